@@ -1,0 +1,1 @@
+"""Decides when a request runs and where. No I/O: the clock and randomness are passed in."""

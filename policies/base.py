@@ -1,0 +1,58 @@
+"""The three kinds of policy. A policy's fields are its options, and it has one method."""
+
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from policies.backend import BackendView
+from policies.request import Request
+
+
+class Context(NamedTuple):
+    """The moment at which a policy is asked."""
+
+    now: float
+    rng: Random
+    num_in_flight: int
+    in_flight_by_class: Mapping[str, int]
+
+
+class Choice(NamedTuple):
+    backend: BackendView
+    reason: str = ""
+
+
+class Refusal(Struct, frozen=True):
+    code: str
+    message: str
+    status: int = 429
+    retry_after_s: float | None = 1.0
+
+
+# dict=True lets a policy keep state of its own, set up in __post_init__.
+class Policy(Struct, forbid_unknown_fields=True, dict=True):
+    pass
+
+
+class AdmissionPolicy(Policy):
+    def admit(
+        self, request: Request, backends: Sequence[BackendView], context: Context
+    ) -> Sequence[BackendView] | Refusal:
+        """The backends that may take the request now. With none, it waits."""
+        raise NotImplementedError
+
+
+class QueuePolicy(Policy):
+    def rank(self, request: Request) -> tuple[float, ...]:
+        """The lowest rank goes first. Asked once, when the request starts to wait."""
+        raise NotImplementedError
+
+
+class RoutingPolicy(Policy):
+    def choose(
+        self, request: Request, backends: Sequence[BackendView], context: Context
+    ) -> Choice | BackendView:
+        """One of `backends`, which come longest unused first, so that `min` rotates ties."""
+        raise NotImplementedError

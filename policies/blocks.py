@@ -1,0 +1,31 @@
+"""Cuts a prompt into blocks and hashes each together with all that comes before it."""
+
+from bisect import bisect_right
+from itertools import islice, pairwise
+
+from xxhash import xxh3_64_intdigest
+
+_MAX_KEY_BYTES = 1 << 28
+
+
+def _block_offsets() -> list[int]:
+    """Blocks widen with depth: short prompts match finely, and long ones stay cheap to index.
+
+    The cuts depend on position alone, so a prompt's blocks lead those of any continuation.
+    """
+    offsets = [0]
+    while (offset := offsets[-1]) < _MAX_KEY_BYTES:
+        offsets.append(offset + max(128, min(offset // 16, 2048), offset // 512))
+    return offsets
+
+
+BLOCK_OFFSETS = _block_offsets()
+BLOCK_BYTES = [end - start for start, end in pairwise(BLOCK_OFFSETS)]
+_BLOCK_SLICES = [slice(start, end) for start, end in pairwise(BLOCK_OFFSETS)]
+
+
+def hash_blocks(namespace: bytes, key: bytes) -> list[int]:
+    """One hash for each whole block of `key`. Keys in different namespaces share none."""
+    link = xxh3_64_intdigest(namespace)
+    num_blocks = bisect_right(BLOCK_OFFSETS, len(key)) - 1
+    return [link := xxh3_64_intdigest(key[cut], link) for cut in islice(_BLOCK_SLICES, num_blocks)]

@@ -1,0 +1,27 @@
+"""The names by which a config file picks a built-in policy."""
+
+from policies import admission, queue_order, routing
+from policies.base import AdmissionPolicy, Policy, QueuePolicy, RoutingPolicy
+
+BUILT_IN: dict[type[Policy], dict[str, type[Policy]]] = {
+    AdmissionPolicy: {
+        "concurrency": admission.Concurrency,
+        "kv_pressure": admission.KvPressure,
+    },
+    QueuePolicy: {
+        "deadline": queue_order.Deadline,
+        "fifo": queue_order.Fifo,
+        "priority": queue_order.Priority,
+    },
+    RoutingPolicy: {
+        "cache_aware": routing.CacheAware,
+        "least_requests": routing.LeastRequests,
+        "power_of_two": routing.PowerOfTwo,
+        "prefix_load": routing.PrefixLoad,
+        "round_robin": routing.RoundRobin,
+        "session": routing.Session,
+    },
+}
+
+DEFAULT_QUEUE = "deadline"
+DEFAULT_ROUTING = "prefix_load"

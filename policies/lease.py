@@ -1,0 +1,96 @@
+"""A lease owns every counter of one request on one backend, from choice to last byte."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from policies.backend import Backend
+from policies.output_lengths import OutputLengths
+from policies.prefix_index import PrefixIndex
+from policies.prompt_lengths import PromptLengths
+from policies.request import Request
+
+
+@dataclass
+class Knowledge:
+    """What traffic has taught, beyond each backend's own state. It outlives any policy."""
+
+    prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
+    prompt_lengths: PromptLengths = field(default_factory=PromptLengths)
+    output_lengths: OutputLengths = field(default_factory=OutputLengths)
+    num_in_flight: int = 0
+    in_flight_by_class: Counter[str] = field(default_factory=Counter)
+
+
+class Lease:
+    def __init__(
+        self,
+        request: Request,
+        backend: Backend,
+        reason: str,
+        knowledge: Knowledge,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.request = request
+        self.backend = backend
+        self.reason = reason
+        self.cached_tokens = backend.shadow.cached_tokens(request)
+        self._cached_blocks = backend.shadow.cached_blocks(request)
+        self._uncached_tokens = request.prompt_tokens - self.cached_tokens
+        self._num_reports = backend.num_reports
+        self._knowledge = knowledge
+        self._on_change = on_change
+        self._is_prefilling = True
+        self._is_released = False
+
+        backend.num_in_flight += 1
+        backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
+        backend.pending_prefill_tokens += self._uncached_tokens
+        backend.unreported_tokens += self._uncached_tokens
+        knowledge.num_in_flight += 1
+        knowledge.in_flight_by_class[request.request_class.name] += 1
+        # Stored at once, so that a burst with one prefix follows its first request.
+        knowledge.prefix_index.store(backend.shadow, request)
+
+    def mark_first_token(self) -> None:
+        if self._is_prefilling:
+            self._end_prefill()
+            self._on_change()
+
+    def finish(self, prompt_tokens: int | None, output_tokens: int | None) -> None:
+        """Releases a request that was served whole, and learns from the counts that are known."""
+        if self._is_released:
+            return
+        request, knowledge = self.request, self._knowledge
+        if prompt_tokens and request.prompt.key_bytes and not request.prompt.other_tokens:
+            knowledge.prompt_lengths.learn(request.model, request.prompt.text_bytes, prompt_tokens)
+        if output_tokens:
+            knowledge.output_lengths.learn(request, output_tokens // request.num_choices)
+        # An engine holds a request's blocks while it runs, so they start to age only now.
+        knowledge.prefix_index.store(self.backend.shadow, request, output_tokens or 0)
+        self.release()
+
+    def fail(self) -> None:
+        """Releases a request that the backend refused or broke off."""
+        if self._is_prefilling:
+            index = self._knowledge.prefix_index
+            index.retract(self.backend.shadow, self.request, self._cached_blocks)
+        self.release()
+
+    def release(self) -> None:
+        """Gives every counter back. Only the first call counts."""
+        if self._is_released:
+            return
+        self._is_released = True
+        if self._is_prefilling:
+            self._end_prefill()
+        self.backend.num_in_flight -= 1
+        if self.backend.num_reports == self._num_reports:
+            self.backend.unreported_tokens -= self._uncached_tokens
+        self._knowledge.num_in_flight -= 1
+        self._knowledge.in_flight_by_class[self.request.request_class.name] -= 1
+        self._on_change()
+
+    def _end_prefill(self) -> None:
+        self._is_prefilling = False
+        self.backend.pending_prefill_tokens -= self._uncached_tokens

@@ -1,0 +1,110 @@
+"""What each backend probably has in its prefix cache, judged from what was sent to it."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Hashable
+from itertools import count
+
+from policies.blocks import BLOCK_BYTES, BLOCK_OFFSETS
+from policies.request import Request
+from policies.settings import PositiveFloat, PositiveInt, Settings
+
+# An OrderedDict entry with its key and value, when the table is at its emptiest.
+_BYTES_PER_BLOCK = 256
+
+
+class PrefixIndexSettings(Settings, frozen=True):
+    max_memory_mb: PositiveFloat = 256
+    default_cache_tokens: PositiveInt = 500_000
+
+
+class ShadowCache:
+    """Evicts as the engine does: least recently used first, and a prompt's tail before its head.
+
+    A block therefore never outlives the one before it, which lets a match be a binary search.
+    """
+
+    def __init__(self) -> None:
+        self.capacity_tokens: int | None = None
+        self.num_tokens = 0
+        self.tokens_by_block: OrderedDict[Hashable, int] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self.tokens_by_block)
+
+    def cached_blocks(self, request: Request) -> int:
+        blocks, held = request.prompt.blocks, self.tokens_by_block
+        if not blocks or blocks[0] not in held:
+            return 0
+        return bisect_left(blocks, True, key=lambda block: block not in held)
+
+    def cached_tokens(self, request: Request) -> int:
+        if not (num_blocks := self.cached_blocks(request)):
+            return 0
+        tokens = request.prompt_tokens * BLOCK_OFFSETS[num_blocks] // request.prompt.key_bytes
+        return min(tokens, request.prompt_tokens - 1)  # engines always compute the last token
+
+    def evict_oldest(self) -> None:
+        self.num_tokens -= self.tokens_by_block.popitem(last=False)[1]
+
+
+class PrefixIndex:
+    """Writes to every shadow cache, so that one memory cap holds over them all."""
+
+    def __init__(self) -> None:
+        self._settings = PrefixIndexSettings()
+        self._shadows: set[ShadowCache] = set()
+        self._filler_ids = count(-1, -1)  # block hashes are never negative
+        self.num_blocks = 0
+
+    def configure(self, settings: PrefixIndexSettings, shadows: set[ShadowCache]) -> None:
+        for removed in self._shadows - shadows:
+            self.clear(removed)
+        self._settings, self._shadows = settings, shadows
+        self._enforce_memory_cap()
+
+    def store(self, shadow: ShadowCache, request: Request, output_tokens: int = 0) -> None:
+        """Marks the prompt as just used. Its answer takes room too, but cannot be matched."""
+        prompt, held = request.prompt, shadow.tokens_by_block
+        if shadow not in self._shadows or not prompt.key_bytes:
+            return
+        blocks_before, added_tokens = len(held), output_tokens
+        if output_tokens:
+            held[next(self._filler_ids)] = output_tokens
+        tokens_per_byte = request.prompt_tokens / prompt.key_bytes
+        for depth in reversed(range(len(prompt.blocks))):
+            block = prompt.blocks[depth]
+            if block in held:
+                held.move_to_end(block)
+            else:
+                held[block] = tokens = round(BLOCK_BYTES[depth] * tokens_per_byte)
+                added_tokens += tokens
+        shadow.num_tokens += added_tokens
+
+        capacity_tokens = shadow.capacity_tokens
+        if capacity_tokens is None:
+            capacity_tokens = self._settings.default_cache_tokens
+        while shadow.num_tokens > capacity_tokens:
+            shadow.evict_oldest()
+        self.num_blocks += len(held) - blocks_before
+        self._enforce_memory_cap()
+
+    def retract(self, shadow: ShadowCache, request: Request, keep_blocks: int) -> None:
+        """Takes back the part of a prompt that the backend turned out not to compute."""
+        for block in request.prompt.blocks[keep_blocks:]:
+            if block in shadow.tokens_by_block:
+                shadow.num_tokens -= shadow.tokens_by_block.pop(block)
+                self.num_blocks -= 1
+
+    def clear(self, shadow: ShadowCache) -> None:
+        self.num_blocks -= len(shadow)
+        shadow.tokens_by_block.clear()
+        shadow.num_tokens = 0
+
+    def _enforce_memory_cap(self) -> None:
+        max_blocks = int(self._settings.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
+        while (excess := self.num_blocks - max_blocks) > 0:
+            largest = max(self._shadows, key=len)
+            for _ in range(min(excess, len(largest) // 2 + 1)):
+                largest.evict_oldest()
+                self.num_blocks -= 1

@@ -1,0 +1,30 @@
+"""Built-in queue policies."""
+
+from policies.base import QueuePolicy
+from policies.classes import UNMATCHED
+from policies.request import Request
+
+
+class Fifo(QueuePolicy):
+    """In order of arrival, whatever the class."""
+
+    def rank(self, request: Request) -> tuple[float, ...]:
+        return (request.arrived_at,)
+
+
+class Priority(QueuePolicy):
+    """Higher class priority first, then in order of arrival."""
+
+    def rank(self, request: Request) -> tuple[float, ...]:
+        return (-request.request_class.priority, request.arrived_at)
+
+
+class Deadline(QueuePolicy):
+    """Higher class priority first, then the request whose first token is due soonest."""
+
+    def rank(self, request: Request) -> tuple[float, ...]:
+        targets = request.targets
+        allowed_ms = (
+            targets.ttft_ms or targets.total_ms or UNMATCHED.targets(request.prompt_tokens).ttft_ms
+        )
+        return (-request.request_class.priority, request.arrived_at + (allowed_ms or 0) / 1000)

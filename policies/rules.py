@@ -1,0 +1,96 @@
+"""The policies in force, called so that a faulty one costs no request."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from policies.backend import BackendView
+from policies.base import (
+    AdmissionPolicy,
+    Choice,
+    Context,
+    Policy,
+    QueuePolicy,
+    Refusal,
+    RoutingPolicy,
+)
+from policies.classes import DEFAULT_CLASSES, RequestClass
+from policies.prefix_index import PrefixIndexSettings
+from policies.queue_order import Fifo
+from policies.request import Request
+from policies.routing import PrefixLoad
+from policies.settings import Count, PositiveFloat, Settings
+
+P = TypeVar("P", bound=Policy)
+
+
+@dataclass(frozen=True)
+class Named(Generic[P]):
+    name: str
+    policy: P
+
+
+class QueueLimits(Settings, frozen=True):
+    max_waiting: Count = 10_000
+    max_wait_s: PositiveFloat = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """All that a reload replaces in the scheduler."""
+
+    routing: Named[RoutingPolicy]
+    queue: Named[QueuePolicy]
+    admission: Sequence[Named[AdmissionPolicy]] = ()
+    classes: Sequence[RequestClass] = DEFAULT_CLASSES
+    limits: QueueLimits = QueueLimits()
+    prefix_index: PrefixIndexSettings = PrefixIndexSettings()
+
+
+@dataclass(frozen=True)
+class GuardedPolicies:
+    """Reports a policy that raises or answers nonsense, and decides without it."""
+
+    rules: Rules
+    on_error: Callable[[str, Exception], None]
+
+    def rank(self, request: Request) -> tuple[float, ...]:
+        try:
+            return tuple(map(float, self.rules.queue.policy.rank(request)))
+        except Exception as error:
+            self.on_error(self.rules.queue.name, error)
+            return Fifo().rank(request)
+
+    def admit(
+        self, request: Request, backends: tuple[BackendView, ...], context: Context
+    ) -> tuple[BackendView, ...] | Refusal | str:
+        """The backends that all agree on, a refusal, or the name of the policy to wait for."""
+        for named in self.rules.admission:
+            try:
+                verdict = named.policy.admit(request, backends, context)
+                if isinstance(verdict, Refusal):
+                    return verdict
+                allowed = set(verdict)
+                if not allowed.issubset(backends):
+                    raise ValueError("admit() returned something that is not one of its backends")
+            except Exception as error:
+                self.on_error(named.name, error)
+                continue
+            if not allowed:
+                return named.name
+            backends = tuple(backend for backend in backends if backend in allowed)
+        return backends
+
+    def choose(
+        self, request: Request, backends: tuple[BackendView, ...], context: Context
+    ) -> Choice:
+        name = self.rules.routing.name
+        try:
+            answer = self.rules.routing.policy.choose(request, backends, context)
+            choice = answer if isinstance(answer, Choice) else Choice(answer)
+            if choice.backend not in backends:
+                raise ValueError("choose() returned something that is not one of its backends")
+        except Exception as error:
+            self.on_error(name, error)
+            name, choice = f"{name} failed", PrefixLoad().choose(request, backends, context)
+        return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
