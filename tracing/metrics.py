@@ -1,0 +1,132 @@
+"""Prometheus figures of ended requests, by class and backend."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+from tracing.timeline import Timeline, total_ms
+
+_NONE = "none"
+_WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_PACE_BOUNDS_S = (
+    0.002,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.04,
+    0.05,
+    0.075,
+    0.1,
+    0.2,
+    0.5,
+    1,
+    2.5,
+    10,
+)
+
+Labels = tuple[str, ...]
+
+
+class _Counter:
+    def __init__(self, name: str, description: str, *more_labels: str) -> None:
+        self._family = name, description
+        self._labels = ("class", "backend", *more_labels)
+        self.values: defaultdict[Labels, float] = defaultdict(float)
+
+    def collect(self) -> Metric:
+        family = CounterMetricFamily(*self._family, labels=self._labels)
+        for labels, value in self.values.items():
+            family.add_metric(labels, value)
+        return family
+
+
+class _Histogram:
+    """Takes all of an answer's gaps in one call, which prometheus_client's cannot."""
+
+    def __init__(self, name: str, description: str, bounds_s: Sequence[float]) -> None:
+        self._family = name, description
+        self._bounds_s = bounds_s
+        self._counts: defaultdict[Labels, list[int]] = defaultdict(
+            lambda: [0] * (len(bounds_s) + 1)
+        )
+        self._sums_s: defaultdict[Labels, float] = defaultdict(float)
+
+    def observe_ms(self, labels: Labels, value_ms: float | None) -> None:
+        if value_ms is not None:
+            self._counts[labels][bisect_left(self._bounds_s, value_ms / 1000)] += 1
+            self._sums_s[labels] += value_ms / 1000
+
+    def observe_many_us(self, labels: Labels, values_us: list[int]) -> None:
+        if not values_us:
+            return
+        ordered_us, counts, num_below = sorted(values_us), self._counts[labels], 0
+        for bucket, bound_s in enumerate(self._bounds_s):
+            num_within = bisect_right(ordered_us, round(bound_s * 1e6), num_below)
+            counts[bucket] += num_within - num_below
+            num_below = num_within
+        counts[-1] += len(ordered_us) - num_below
+        self._sums_s[labels] += sum(ordered_us) / 1e6
+
+    def collect(self) -> Metric:
+        family = HistogramMetricFamily(*self._family, labels=("class", "backend"))
+        bounds = [*(str(float(bound_s)) for bound_s in self._bounds_s), "+Inf"]
+        for labels, counts in self._counts.items():
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
+            family.add_metric(labels, buckets, self._sums_s[labels])
+        return family
+
+
+class RequestMetrics:
+    """Every label comes from the config, so no client can add a series."""
+
+    def __init__(self) -> None:
+        self._requests = _Counter("tokenlane_requests", "Requests ended", "route", "outcome")
+        self._good = _Counter("tokenlane_good_requests", "Served whole and within target", "route")
+        self._retries = _Counter("tokenlane_retries", "Attempts given up for another", "cause")
+        self._prompt = _Counter("tokenlane_prompt_tokens", "From usage, or else estimated")
+        self._output = _Counter("tokenlane_output_tokens", "From usage, or else events counted")
+        self._predicted = _Counter(
+            "tokenlane_predicted_cached_tokens",
+            "Prompt tokens that the prefix index took as cached",
+        )
+        self._cached = _Counter(
+            "tokenlane_cached_tokens", "Prompt tokens that usage gave as cached"
+        )
+        self._client_wait = _Counter("tokenlane_client_wait_seconds", "Spent on slow readers")
+        self._queue = _Histogram("tokenlane_queue_seconds", "Arrival to dispatch", _WAIT_BOUNDS_S)
+        self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", _WAIT_BOUNDS_S)
+        self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _PACE_BOUNDS_S)
+        self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _PACE_BOUNDS_S)
+        self._last_token = _Histogram(
+            "tokenlane_last_token_seconds", "Arrival to last token", _WAIT_BOUNDS_S
+        )
+
+    def record(self, timeline: Timeline) -> None:
+        leg, answer, class_name = timeline.last_leg, timeline.answer, timeline.class_name or _NONE
+        labels = class_name, leg.backend if leg else _NONE
+        self._requests.values[*labels, timeline.route, timeline.outcome.value] += 1
+        self._good.values[*labels, timeline.route] += timeline.is_good
+        self._queue.observe_ms(labels, timeline.queue_ms)
+        for attempt in timeline.attempts[:-1]:
+            failed = attempt.legs[-1]
+            self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
+        if leg is None or timeline.operation is None:
+            return
+        self._prompt.values[labels] += answer.prompt_tokens or timeline.estimated_prompt_tokens or 0
+        self._output.values[labels] += answer.num_tokens or 0
+        self._predicted.values[labels] += leg.predicted_cached_tokens
+        self._cached.values[labels] += answer.cached_tokens or 0
+        self._client_wait.values[labels] += total_ms(timeline.client_waits) / 1000
+        self._ttft.observe_ms(labels, timeline.ttft_ms)
+        self._tpot.observe_ms(labels, timeline.tpot_ms)
+        self._last_token.observe_ms(labels, timeline.last_token_ms)
+        self._gaps.observe_many_us(labels, timeline.gaps_us())
+
+    def collect(self) -> Iterator[Metric]:
+        return (metric.collect() for metric in vars(self).values())

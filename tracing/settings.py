@@ -1,0 +1,19 @@
+"""The `tracing` section of the config. What it leaves out comes from the OTEL_* variables."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    endpoint: Annotated[str, Meta(pattern=r"\Ahttps?://\S+\Z")] | None = None
+    protocol: Literal["http/protobuf", "grpc"] | None = None
+    headers: dict[str, str] = {}
+    service_name: str | None = None
+    sample_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
+    schedule_delay_ms: Annotated[int, Meta(ge=1)] | None = None
+    max_export_mb: Annotated[float, Meta(gt=0)] = 3.0
+    max_queue_mb: Annotated[float, Meta(gt=0)] = 128.0
+    stall_ms: Annotated[float, Meta(gt=0)] = 100.0
+    token_events: bool = False
+    exact_token_counts: bool = False

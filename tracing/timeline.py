@@ -1,0 +1,195 @@
+"""What happened to one request and when, and the figures that follow from it.
+
+Times are seconds on one monotonic clock. A figure that is undefined is None, never zero.
+"""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import pairwise
+
+Interval = tuple[float, float]
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    CLIENT_ERROR = "client_error"
+    CLIENT_LEFT = "client_left"
+    CLIENT_STALLED = "client_stalled"
+    BUSY = "busy"
+    NO_BACKEND = "no_backend"
+    BACKEND_ERROR = "backend_error"
+    TIMEOUT = "timeout"
+    SHUTDOWN = "shutdown"
+    PROXY_ERROR = "proxy_error"
+
+
+@dataclass(slots=True)
+class Answer:
+    """What was seen of a reply, apart from its text."""
+
+    token_times: dict[int, "array[float]"] = field(default_factory=dict)
+    """When each output event arrived, by choice."""
+    id: str | None = None
+    model: str | None = None
+    finish_reasons: list[str] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    engine_ms: dict[str, float] = field(default_factory=dict)
+    """The engine's own queue, prefill and decode times, where it gives them."""
+
+    def note_token(self, choice: int, now: float) -> None:
+        try:
+            self.token_times[choice].append(now)
+        except KeyError:
+            self.token_times[choice] = array("d", [now])
+
+    @property
+    def num_events(self) -> int:
+        return sum(map(len, self.token_times.values()))
+
+    @property
+    def num_tokens(self) -> int | None:
+        """From the backend's usage if it gave one, since an event can hold several tokens."""
+        return (self.num_events or None) if self.output_tokens is None else self.output_tokens
+
+
+@dataclass(slots=True)
+class Leg:
+    """A request's stay on one backend."""
+
+    backend: str
+    host: str
+    port: int
+    reason: str
+    predicted_cached_tokens: int
+    dispatched_at: float
+    ended_at: float = 0.0
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One wait in the queue, and the legs that followed it."""
+
+    queued_at: float
+    decided_at: float = 0.0
+    held_by: str | None = None
+    legs: list[Leg] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Timeline:
+    request_id: str
+    method: str
+    route: str
+    operation: str | None
+    arrived_at: float
+    arrived_unix_ns: int
+    upload_s: float = 0.0
+    ended_at: float = 0.0
+
+    model: str | None = None
+    streamed: bool = False
+    max_tokens: int | None = None
+    num_choices: int = 1
+    class_name: str | None = None
+    estimated_prompt_tokens: int | None = None
+    expected_output_tokens: int | None = None
+    ttft_target_ms: float | None = None
+    tpot_target_ms: float | None = None
+    total_target_ms: float | None = None
+
+    attempts: list[Attempt] = field(default_factory=list)
+    answer: Answer = field(default_factory=Answer)
+    client_waits: list[Interval] = field(default_factory=list)
+    """When the backend went unread because the client was not keeping up."""
+    loop_lags: list[Interval] = field(default_factory=list)
+    """When the proxy's own event loop ran late."""
+
+    outcome: Outcome = Outcome.OK
+    status: int | None = None
+    error: str | None = None
+
+    @property
+    def last_leg(self) -> Leg | None:
+        """The leg that gave the answer, or None if the request ended in the queue."""
+        return self.attempts[-1].legs[-1] if self.attempts and self.attempts[-1].legs else None
+
+    @property
+    def first_token_at(self) -> float | None:
+        return min([times[0] for times in self.answer.token_times.values()], default=None)
+
+    @property
+    def last_token_at(self) -> float | None:
+        return max([times[-1] for times in self.answer.token_times.values()], default=None)
+
+    @property
+    def queue_ms(self) -> float | None:
+        waits = [(attempt.queued_at, attempt.decided_at) for attempt in self.attempts]
+        return total_ms(waits) if waits else None
+
+    @property
+    def ttft_ms(self) -> float | None:
+        first_token_at = self.first_token_at
+        return None if first_token_at is None else (first_token_at - self.arrived_at) * 1000
+
+    @property
+    def tpot_ms(self) -> float | None:
+        choices = self.answer.token_times.values()
+        num_gaps = (self.answer.num_tokens or 0) - len(choices)
+        if not choices or num_gaps < 1:
+            return None
+        return total_ms([(times[0], times[-1]) for times in choices]) / num_gaps
+
+    @property
+    def last_token_ms(self) -> float | None:
+        last_token_at = self.last_token_at
+        if last_token_at is None and not self.streamed and self.outcome is Outcome.OK:
+            last_token_at = self.ended_at if self.answer.output_tokens else None
+        return None if last_token_at is None else (last_token_at - self.arrived_at) * 1000
+
+    def gaps_us(self) -> list[int]:
+        """Every gap in order, one choice after another."""
+        return [
+            int((later - earlier) * 1e6 + 0.5)
+            for times in self.answer.token_times.values()
+            for earlier, later in pairwise(times)
+        ]
+
+    @property
+    def is_good(self) -> bool:
+        """Served whole and within its targets."""
+        if self.outcome is not Outcome.OK:
+            return False
+        if self.streamed:
+            return (
+                _meets(self.ttft_ms, self.ttft_target_ms)
+                and _meets(self.tpot_ms, self.tpot_target_ms)
+                and _meets(self.last_token_ms, self.total_target_ms)
+            )
+        return _meets((self.ended_at - self.arrived_at) * 1000, self._whole_reply_target_ms())
+
+    def _whole_reply_target_ms(self) -> float | None:
+        if self.total_target_ms is not None:
+            return self.total_target_ms
+        num_gaps = (self.answer.num_tokens or 0) / self.num_choices - 1
+        if num_gaps <= 0:
+            return self.ttft_target_ms
+        if self.ttft_target_ms is None or self.tpot_target_ms is None:
+            return None
+        return self.ttft_target_ms + num_gaps * self.tpot_target_ms
+
+
+def total_ms(intervals: list[Interval]) -> float:
+    return sum([end - start for start, end in intervals]) * 1000
+
+
+def clip(intervals: list[Interval], start: float, end: float) -> list[Interval]:
+    return [(max(a, start), min(b, end)) for a, b in intervals if a < end and b > start]
+
+
+def _meets(figure_ms: float | None, target_ms: float | None) -> bool:
+    return figure_ms is None or target_ms is None or figure_ms <= target_ms
