@@ -1,0 +1,1 @@
+"""Reaches LLM servers: addresses, connections, health, and what their metrics say."""

@@ -1,0 +1,45 @@
+"""A backend's URL, in whichever of the usual spellings it was given."""
+
+from typing import NamedTuple, Self
+
+from xxhash import xxh32_hexdigest
+from yarl import URL
+
+
+class Address(NamedTuple):
+    is_tls: bool
+    host: str
+    port: int
+    prefix: str
+    """What goes before `/v1/...`, `/health` and `/metrics`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """No message repeats the URL, which may hold a secret."""
+        try:
+            url = URL(text.strip())
+            host, port = url.raw_host, url.port
+        except ValueError:
+            raise ValueError("the url's host or port is malformed") from None
+        if url.scheme not in ("http", "https") or not host or not port:
+            raise ValueError("the url must start with http:// or https:// and name a host")
+        if url.user or url.password or url.query_string or url.fragment:
+            raise ValueError("the url may hold no credentials, query or fragment; see api_key")
+        prefix = url.raw_path.rstrip("/").removesuffix("/v1")
+        if prefix.endswith(("/completions", "/v1/responses", "/v1/messages", "/v1/models")):
+            raise ValueError("the url names a route; end it at /v1 or before")
+        return cls(url.scheme == "https", host, port, prefix)
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.is_tls else 80) else f"{host}:{self.port}"
+
+    @property
+    def root(self) -> str:
+        return f"{'https' if self.is_tls else 'http'}://{self.authority}{self.prefix}"
+
+    @property
+    def default_name(self) -> str:
+        """The same after a reload and on every replica, yet no hint to clients of where it is."""
+        return f"backend-{xxh32_hexdigest(self.root.encode())[:6]}"

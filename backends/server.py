@@ -1,0 +1,56 @@
+"""A backend as the proxy reaches it: what the scheduler knows, plus the means to talk to it."""
+
+import ssl
+from collections.abc import Callable
+from functools import cache
+
+from backends.health import Health
+from backends.pool import Pool
+from backends.settings import ANY_MODEL, BackendSettings, HealthSettings
+from policies.backend import Backend
+
+ModelCard = dict[str, object]
+
+
+class Server(Backend):
+    def __init__(
+        self,
+        settings: BackendSettings,
+        clock: Callable[[], float],
+        on_health_change: Callable[["Server"], None],
+    ) -> None:
+        super().__init__(settings.display_name)
+        self.address = settings.address
+        self.pool = Pool(self.address, None, clock)
+        self.health = Health(self, clock, lambda: on_health_change(self))
+        self.cards: list[ModelCard] | None = None
+        """Its own /v1/models, or None while that has not been readable."""
+
+    def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
+        self.name = settings.display_name
+        self.labels = settings.labels
+        self.health.settings = health
+        self._configured_models = settings.models
+        self.take_cards(self.cards)
+        key = settings.api_key and settings.api_key.strip()
+        self.auth_headers = {"authorization": f"Bearer {key}"} if key else {}
+        if self.address.is_tls:
+            self.pool.tls = _tls_context(settings.ca_file)
+
+    def take_cards(self, cards: list[ModelCard] | None) -> None:
+        self.cards = cards
+        if self._configured_models:
+            takes_any = ANY_MODEL in self._configured_models
+            self.models = None if takes_any else frozenset(self._configured_models)
+        else:
+            self.models = None if cards is None else frozenset(str(card["id"]) for card in cards)
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    """Shared, since loading the system's certificates takes tens of milliseconds."""
+    return ssl.create_default_context()

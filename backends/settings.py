@@ -1,0 +1,46 @@
+"""The `backends` and `health` sections of the config."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from backends.address import Address
+from policies.settings import Name, PositiveFloat, PositiveInt, Settings
+
+ANY_MODEL = "*"
+
+
+class BackendSettings(Settings, frozen=True):
+    url: str
+    name: Name | None = None
+    api_key: str | None = None
+    ca_file: str | None = None
+    labels: dict[str, str] = {}
+    models: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+
+    def __post_init__(self) -> None:
+        Address.parse(self.url)
+        if self.api_key is not None and not self.api_key.strip():
+            raise ValueError("api_key is empty")
+        if self.api_key and not (self.api_key.isascii() and self.api_key.strip().isprintable()):
+            raise ValueError("api_key holds a character that cannot go in a header")
+
+    @property
+    def address(self) -> Address:
+        return Address.parse(self.url)
+
+    @property
+    def display_name(self) -> str:
+        return self.name or self.address.default_name
+
+
+class HealthSettings(Settings, frozen=True):
+    probe_interval_s: PositiveFloat = 2.0
+    probe_timeout_s: PositiveFloat = 5.0
+    down_after_probes: PositiveInt = 3
+    up_after_probes: PositiveInt = 1
+    eject_after_faults: PositiveInt = 5
+    eject_s: PositiveFloat = 10.0
+    max_eject_s: PositiveFloat = 300.0
+    metrics_interval_s: PositiveFloat = 1.0
+    models_interval_s: PositiveFloat = 10.0
