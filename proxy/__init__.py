@@ -1,0 +1,1 @@
+"""Serves HTTP. A request's way, from arrival to record, is in `exchange`."""

@@ -1,0 +1,89 @@
+"""The HTTP surface: the proxy's own routes, and the door to the backends'."""
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.exposition import generate_latest
+
+from proxy import problems
+from proxy.exchange import Exchange
+from proxy.gauges import ServiceCollector
+from proxy.routes import Api, api_of
+from proxy.service import Service
+
+_BACKLOG = 4096
+
+
+class Handlers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = CollectorRegistry()
+        self._registry.register(ServiceCollector(service))
+        ProcessCollector(registry=self._registry)
+
+    async def health(self, request: web.Request) -> web.Response:
+        return web.json_response({"status": "alive"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        if self._service.is_ready:
+            return web.json_response({"status": "ready"})
+        status = "draining" if self._service.is_draining else "no backend is up"
+        return web.json_response({"status": status}, status=503)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        # The figures are read at one moment, but printing those of a large fleet takes a while.
+        snapshot = _Snapshot(list(self._registry.collect()))
+        page = await asyncio.to_thread(generate_latest, snapshot)
+        return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def models(self, request: web.Request) -> web.Response:
+        names = ("authorization", "x-api-key")
+        credentials = {name: request.headers[name] for name in names if name in request.headers}
+        cards = await self._service.fleet.model_cards(credentials)
+        if (wanted := request.match_info.get("model")) is None:
+            return web.json_response({"object": "list", "data": cards})
+        for card in cards:
+            if card["id"] == wanted:
+                return web.json_response(card)
+        return problems.error_response(problems.model_not_found(wanted), Api.OPENAI, {})
+
+    async def relay(self, request: web.Request) -> web.StreamResponse:
+        route, stored_id = self._service.routes.find(request.method, request.path)
+        if route is None:
+            message = (
+                f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
+                "start with /v1, and more can be listed under extra_routes in its config."
+            )
+            problem = problems.bad_request("unknown_route", message, status=404)
+            return problems.error_response(problem, api_of(request.path), {})
+        if request.transport is None:
+            raise asyncio.CancelledError
+        return await Exchange(self._service, request, request.transport, route, stored_id).run()
+
+
+class _Snapshot:
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+async def listen(service: Service) -> web.AppRunner:
+    handlers, app = Handlers(service), web.Application()
+    app.router.add_get("/health", handlers.health)
+    app.router.add_get("/ready", handlers.ready)
+    app.router.add_get("/metrics", handlers.metrics)
+    app.router.add_get("/v1/models", handlers.models)
+    app.router.add_get("/v1/models/{model:.+}", handlers.models)
+    app.router.add_route("*", "/{path:.*}", handlers.relay)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    address = service.config.listen
+    try:
+        await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG).start()
+    except OSError:
+        await runner.cleanup()
+        raise
+    return runner

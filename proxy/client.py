@@ -1,0 +1,96 @@
+"""Writes a backend's reply straight to the client's socket, so that it needs no task per token."""
+
+import asyncio
+from http.client import responses as reason_phrases
+
+from aiohttp import HttpVersion11, web
+
+
+class Client:
+    def __init__(self, request: web.BaseRequest, transport: asyncio.Transport) -> None:
+        self._request = request
+        self._protocol = request.protocol
+        self._transport = transport
+        self._is_chunked = False
+        self._keeps_alive = request.keep_alive
+        self.status: int | None = None
+        """Set once the head has gone out, after which there is no retrying."""
+        self.has_ended = False
+
+    @property
+    def has_left(self) -> bool:
+        return self._transport.is_closing()
+
+    def start(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
+        self.status = status
+        if length is not None:
+            headers += b"content-length: %d\r\n" % length
+        elif self._request.version >= HttpVersion11:
+            headers += b"transfer-encoding: chunked\r\n"
+            self._is_chunked = True
+            data = data and b"%x\r\n%b\r\n" % (len(data), data)
+        else:
+            self._keeps_alive = False
+        headers += b"connection: keep-alive\r\n" if self._keeps_alive else b"connection: close\r\n"
+        reason = reason_phrases.get(status, "").encode()
+        if not self.has_left:
+            self._transport.writelines(
+                (b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, reason, headers), data)
+            )
+
+    def write(self, data: bytes) -> bool:
+        """Returns whether the client is behind, in which case `catch_up` should follow."""
+        if data and not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        return self._protocol.writing_paused
+
+    def end(self) -> None:
+        self.has_ended = True
+        if self._is_chunked and not self.has_left:
+            self._transport.write(b"0\r\n\r\n")
+
+    @property
+    def has_unsent_bytes(self) -> bool:
+        return not self.has_left and self._transport.get_write_buffer_size() > 0
+
+    async def catch_up(self, stall_s: float) -> bool:
+        """Waits until all is sent. Drops a client that takes nothing for `stall_s`."""
+        transport = self._transport
+        if self.has_left:
+            return True
+        low, high = transport.get_write_buffer_limits()
+        transport.set_write_buffer_limits(0)
+        sent = asyncio.ensure_future(self._request.writer.drain())
+        try:
+            while not sent.done():
+                unsent_bytes = transport.get_write_buffer_size()
+                await asyncio.wait([sent], timeout=stall_s)
+                if not sent.done() and transport.get_write_buffer_size() >= unsent_bytes:
+                    transport.abort()
+                    return False
+        finally:
+            if not sent.cancel():
+                sent.exception()  # a lost connection, which cancels the handler by itself
+            if not self.has_left:
+                transport.set_write_buffer_limits(high, low)
+        return True
+
+    def response(self) -> web.StreamResponse:
+        """Without `end`, the connection closes on an unterminated body, which no client misses."""
+        return _AlreadySent(self._keeps_alive and self.has_ended)
+
+
+class _AlreadySent(web.StreamResponse):
+    def __init__(self, keeps_alive: bool) -> None:
+        super().__init__()
+        self._keeps_alive = keeps_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._keeps_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass

@@ -1,0 +1,81 @@
+"""Prometheus figures of the proxy's present state, read when /metrics is asked for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from backends.server import Server
+from proxy.service import Service
+
+_BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
+    "up": ("Passing its probes", lambda server: server.is_up),
+    "ejected": ("Set aside for faults in real traffic", lambda server: server.health.is_ejected),
+    "in_flight": ("This proxy's requests there", lambda server: server.num_in_flight),
+    "pending_prefill_tokens": (
+        "Uncached prompt tokens with no first token yet",
+        lambda server: server.pending_prefill_tokens,
+    ),
+    "shadow_tokens": ("Tokens taken to be in its cache", lambda server: server.shadow.num_tokens),
+    "reporting": ("Its metrics are readable", lambda server: server.report is not None),
+}
+_REPORTED = {
+    "running": "num_running",
+    "waiting": "num_waiting",
+    "kv_usage": "kv_usage",
+    "kv_capacity_tokens": "kv_capacity_tokens",
+}
+
+
+class ServiceCollector:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        service, scheduler = self._service, self._service.scheduler
+        yield from service.metrics.collect()
+        for name, (description, read) in _BY_BACKEND.items():
+            values = {server.name: read(server) for server in service.fleet.monitors}
+            yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
+        reports = {server.name: server.report for server in service.fleet.monitors if server.report}
+        for name, field in _REPORTED.items():
+            values = {backend: getattr(report, field) for backend, report in reports.items()}
+            yield _gauge(f"tokenlane_backend_{name}", "By its own metrics", "backend", values)
+
+        zeros = {request_class.name: 0 for request_class in scheduler.rules.classes}
+        waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
+        in_flight = scheduler.knowledge.in_flight_by_class
+        yield _gauge("tokenlane_waiting", "In the queue", "class", {**zeros, **waiting})
+        yield _gauge("tokenlane_in_flight", "On a backend", "class", {**zeros, **in_flight})
+        yield GaugeMetricFamily(
+            "tokenlane_prefix_index_blocks",
+            "Held over all backends",
+            scheduler.knowledge.prefix_index.num_blocks,
+        )
+        yield GaugeMetricFamily(
+            "tokenlane_config_current", "0 while the file is refused", service.is_config_current
+        )
+        yield CounterMetricFamily(
+            "tokenlane_loop_lag_seconds", "The event loop ran late", service.loop_watch.total_lag_s
+        )
+        yield _counter("tokenlane_config_reloads", "Reloads", "result", service.reloads)
+        yield _counter(
+            "tokenlane_policy_errors", "Calls that failed", "policy", service.policy_errors
+        )
+        yield _counter("tokenlane_traces", "Sampled requests", "result", service.traces)
+
+
+def _gauge(name: str, description: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(name, description, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric([key], value)
+    return family
+
+
+def _counter(name: str, description: str, label: str, values: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(name, description, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,102 @@
+"""Reads a request's body, and parses it only to learn its model, sizes and prefix hashes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from policies.request import Prompt, Request
+from proxy.problems import Problem, bad_request
+from proxy.prompt_key import read_prompt
+from proxy.routes import Route
+
+_MAX_MODEL_LENGTH = 1024
+_SAMPLE_BYTES = 32_768
+_CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+
+
+class Look(NamedTuple):
+    request: Request
+    sample: bytes = b""
+    """The end of the prompt's text, should its tokens need counting."""
+    previous_response_id: str | None = None
+
+
+async def read_body(request: web.BaseRequest, max_mb: float) -> bytes | Problem:
+    """The limit holds for the body as decompressed."""
+    parts: list[bytes] = []
+    size_bytes, max_bytes = 0, max_mb * 2**20
+    try:
+        while max(size_bytes, request.content_length or 0) <= max_bytes:
+            if not (part := await request.content.readany()):
+                return b"".join(parts)
+            parts.append(part)
+            size_bytes += len(part)
+    except web.RequestPayloadError:
+        return bad_request("invalid_body", "The body does not match its encoding or its framing.")
+    return bad_request("body_too_large", f"The body is over the limit of {max_mb:g} MiB.", 413)
+
+
+def inspect(
+    route: Route, data: bytes, headers: Mapping[str, str], arrived_at: float
+) -> Look | Problem:
+    body = _parse(data)
+    if isinstance(body, Problem):
+        if route.operation:
+            return body
+        body = {}  # other routes may take forms, or no body at all
+
+    prompt, sample = Prompt(text_bytes=len(data) if body else 0), b""
+    if route.operation:
+        try:
+            prompt, key = read_prompt(body)
+            sample = b"" if prompt.other_tokens else key[-_SAMPLE_BYTES:]
+        except (RecursionError, UnicodeError):
+            pass  # costs affinity, not the request
+
+    caps = filter(None, (_positive(body.get(name)) for name in _CAP_FIELDS))
+    request = Request(
+        route=route.path,
+        arrived_at=arrived_at,
+        prompt=prompt,
+        model=body.get("model") or None,
+        streamed=body.get("stream") is True,
+        max_tokens=next(caps, None) if route.generates else 0,
+        num_choices=(_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt")),
+        headers=headers,
+    )
+    previous_id = body.get("previous_response_id")
+    return Look(request, sample, previous_id if isinstance(previous_id, str) else None)
+
+
+def _parse(data: bytes) -> dict[str, Any] | Problem:
+    try:
+        try:
+            body = msgspec.json.decode(data)
+        except ValueError:
+            # vLLM's parser also takes NaN and unpaired surrogates, and clients do send them.
+            body = json.loads(data)
+    except ValueError as error:
+        return bad_request("invalid_json", f"The body is not valid JSON: {error}.")
+    except RecursionError:
+        return bad_request("invalid_json", "The body's JSON is nested too deeply.")
+    if not isinstance(body, dict):
+        return bad_request("invalid_json", "The body must be a JSON object.")
+    model = body.get("model")
+    if model is not None and not (
+        isinstance(model, str) and len(model) <= _MAX_MODEL_LENGTH and model.isprintable()
+    ):
+        return bad_request("invalid_model", "`model` must be a string that names a model.")
+    return body
+
+
+def _positive(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < 2**31 else None
+
+
+def _num_prompts(prompt: object) -> int:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        return len(prompt)
+    return 1

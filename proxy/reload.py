@@ -1,0 +1,69 @@
+"""Applies the config file again when it changes, or when asked to."""
+
+import asyncio
+import contextlib
+import logging
+
+from proxy.config_reader import ConfigError
+from proxy.service import Service
+from proxy.setup import Source
+
+log = logging.getLogger("tokenlane")
+
+POLL_INTERVAL_S = 0.5
+
+
+class Reloader:
+    """Polls by path and compares content, which no editor's save or symlink swap can get past."""
+
+    def __init__(self, source: Source, service: Service, content: bytes) -> None:
+        self._source = source
+        self._service = service
+        self._listen = service.config.listen
+        self._tried: bytes | str = content
+        self._is_asked = asyncio.Event()
+
+    def ask(self) -> None:
+        """Reloads even an unchanged file, since a plugin's code may have changed."""
+        self._is_asked.set()
+
+    async def watch(self) -> None:
+        previous = self._tried
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_asked.wait(), POLL_INTERVAL_S)
+            is_asked = self._is_asked.is_set()
+            self._is_asked.clear()
+            content = await asyncio.to_thread(self._read)
+            # Read twice alike, so that a save in progress is not taken for the new config.
+            if is_asked or previous == content != self._tried:
+                self._tried = content
+                await self._reload(content)
+            previous = content
+
+    def _read(self) -> bytes | str:
+        """The content, or why there is none."""
+        try:
+            return self._source.read()
+        except ConfigError as error:
+            return str(error)
+
+    async def _reload(self, content: bytes | str) -> None:
+        service = self._service
+        try:
+            if isinstance(content, str):
+                raise ConfigError("", content)
+            setup = await asyncio.to_thread(self._source.load, content, bound=self._listen)
+            service.apply(setup)
+        except Exception as error:
+            service.reloads["refused"] += 1
+            service.is_config_current = False
+            is_unforeseen = not isinstance(error, ConfigError)
+            message = "%s is refused and the last good config stays: %s"
+            log.error(message, self._source.path, error, exc_info=is_unforeseen)
+            return
+        service.reloads["applied"] += 1
+        service.is_config_current = True
+        log.info("reloaded: %s", setup.summary)
+        if setup.config.listen != self._listen:
+            log.warning("the change to `listen` takes a restart")

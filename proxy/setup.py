@@ -1,0 +1,143 @@
+"""Makes a checked, ready-to-apply set-up from a config file and the command line's flags."""
+
+import ipaddress
+import ssl
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from backends.settings import BackendSettings
+from policies.admission import Concurrency
+from policies.base import AdmissionPolicy, QueuePolicy, RoutingPolicy
+from policies.builtin import DEFAULT_QUEUE, DEFAULT_ROUTING
+from policies.classes import UNMATCHED
+from policies.rules import QueueLimits, Rules
+from proxy.config import Config, Listen
+from proxy.config_reader import ConfigError, convert, parse_yaml, unknown
+from proxy.plugins import PolicyLoader
+from proxy.routes import RouteTable
+
+
+class Setup(NamedTuple):
+    config: Config
+    rules: Rules
+    routes: RouteTable
+
+    @property
+    def summary(self) -> str:
+        rules = self.rules
+        return (
+            f"backends: {len(self.config.backends)}; "
+            f"classes: {', '.join(each.name for each in rules.classes) or 'none'}; "
+            f"admission: {', '.join(each.name for each in rules.admission) or 'open'}; "
+            f"queue: {rules.queue.name}; routing: {rules.routing.name}"
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the settings come from. Flags win over the file."""
+
+    path: Path | None = None
+    backend_urls: tuple[str, ...] = ()
+    host: str | None = None
+    port: int | None = None
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes() if self.path else b"{}"
+        except OSError as error:
+            raise ConfigError("", f"cannot be read: {error.strerror}") from None
+
+    def load(
+        self, content: bytes, *, needs_backends: bool = True, bound: Listen | None = None
+    ) -> Setup:
+        """`bound` is where a running proxy listens, whatever the file now says."""
+        tree, folder = parse_yaml(content), self.path.parent if self.path else Path()
+        if self.backend_urls:
+            tree["backends"] = [{"url": url} for url in self.backend_urls]
+        config = convert(tree, Config)
+        host, port = self.host or config.listen.host, config.listen.port
+        config = replace(
+            config,
+            listen=replace(config.listen, host=host, port=port if self.port is None else self.port),
+            backends=tuple(_with_ca_file(*pair, folder) for pair in enumerate(config.backends)),
+        )
+        if needs_backends and not config.backends:
+            raise ConfigError("backends", "there are none; list them here or pass --backend URL")
+        setup = Setup(config, _build_rules(config, folder), RouteTable(config.extra_routes))
+        _check_backends(config, (bound or config.listen).host)
+        _check_classes(setup)
+        return setup
+
+
+def _with_ca_file(index: int, backend: BackendSettings, folder: Path) -> BackendSettings:
+    if backend.ca_file is None:
+        return backend
+    path = folder / backend.ca_file
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise ConfigError(f"backends[{index}].ca_file", f"{path}: {error.strerror}") from None
+    return replace(backend, ca_file=str(path))
+
+
+def _build_rules(config: Config, folder: Path) -> Rules:
+    loader = PolicyLoader(folder)
+    limit_keys = QueueLimits.__struct_fields__
+    limits = {key: value for key, value in config.queue.items() if key in limit_keys}
+    return Rules(
+        classes=config.classes,
+        admission=[
+            loader.build(AdmissionPolicy, section, f"admission[{index}]")
+            for index, section in enumerate(config.admission)
+        ],
+        queue=loader.build(QueuePolicy, config.queue, "queue", DEFAULT_QUEUE, limit_keys),
+        routing=loader.build(RoutingPolicy, config.routing, "routing", DEFAULT_ROUTING),
+        limits=convert(limits, QueueLimits, "queue"),
+        prefix_index=config.prefix_index,
+    )
+
+
+def _check_backends(config: Config, host: str) -> None:
+    _check_unique("backends", "url", [backend.address.root for backend in config.backends])
+    _check_unique("backends", "name", [backend.display_name for backend in config.backends])
+    has_keys = any(backend.api_key for backend in config.backends)
+    if has_keys and not config.allow_anonymous and not _is_loopback(host):
+        raise ConfigError(
+            "allow_anonymous",
+            f"anyone who reaches {host} would use the backends' api_key; "
+            "set this to true if that is meant, or leave the key to the clients",
+        )
+
+
+def _check_classes(setup: Setup) -> None:
+    config = setup.config
+    names = [request_class.name for request_class in config.classes]
+    _check_unique("classes", "name", names)
+    for index, request_class in enumerate(config.classes):
+        for route in set(request_class.routes) - setup.routes.paths:
+            raise unknown("route", route, setup.routes.paths, f"classes[{index}].routes")
+        wanted = request_class.backend_labels.items()
+        if config.backends and not any(wanted <= b.labels.items() for b in config.backends):
+            raise ConfigError(f"classes[{index}].backend_labels", "no backend has these labels")
+    for index, named in enumerate(setup.rules.admission):
+        if isinstance(named.policy, Concurrency):
+            for name in named.policy.per_class.keys() - {*names, UNMATCHED.name}:
+                raise unknown("class", name, names, f"admission[{index}].per_class")
+
+
+def _check_unique(place: str, key: str, values: list[str]) -> None:
+    for value, times in Counter(values).items():
+        if times > 1:
+            raise ConfigError(place, f"the {key} {value} is given {times} times")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

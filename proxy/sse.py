@@ -1,0 +1,45 @@
+"""Cuts a server-sent event stream into whole events, wherever the network cut it."""
+
+import re
+
+MAX_EVENT_BYTES = 4 << 20
+
+# The second alternative is how CRLF CRLF ends.
+_BLANK_LINE = re.compile(rb"\n\n|\n\r\n|\r\r")
+_LONGEST_PARTIAL_MATCH = 2
+
+
+class EventSplitter:
+    """Holds back an unfinished event, so that an error event can follow whatever went out."""
+
+    def __init__(self) -> None:
+        self._tail = bytearray()
+        self.is_mid_event = False
+        """Whether part of an event has gone out, because it was too large to hold."""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes, each with all of its bytes."""
+        tail = self._tail
+        if not tail and 0 < data.find(b"\n\n") == len(data) - 2 and b"\r" not in data:
+            return [data]
+        events, start = [], 0
+        search_from = max(0, len(tail) - _LONGEST_PARTIAL_MATCH)
+        tail += data
+        for end in [match.end() for match in _BLANK_LINE.finditer(tail, search_from)]:
+            events.append(bytes(tail[start:end]))
+            start, self.is_mid_event = end, False
+        if len(tail) - start > MAX_EVENT_BYTES:
+            events.append(bytes(tail[start:-_LONGEST_PARTIAL_MATCH]))
+            start, self.is_mid_event = len(tail) - _LONGEST_PARTIAL_MATCH, True
+        del tail[:start]
+        return events
+
+    @property
+    def tail(self) -> bytes:
+        return bytes(self._tail)
+
+
+def event_data(event: bytes) -> bytes | None:
+    """None for an event with no data, such as a comment."""
+    lines = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
+    return b"\n".join(lines).strip() if lines else None

@@ -1,0 +1,3 @@
+from tokenlane.cli import app
+
+app(prog_name="tokenlane")
