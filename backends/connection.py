@@ -25,6 +25,11 @@ class Receiver(Protocol):
     def on_broken(self) -> None: ...
 
 
+class Shortcut(Protocol):
+    def take(self, data: bytes, now: float) -> bool:
+        """Whether the read was whole chunks and is dealt with, so that the parser may skip it."""
+
+
 class Connection(asyncio.Protocol):
     def __init__(
         self, clock: Callable[[], float], on_closed: Callable[["Connection"], None]
@@ -39,6 +44,8 @@ class Connection(asyncio.Protocol):
         self._may_reuse = False
         self._num_requests = 0
         self.read_at = 0.0
+        self.shortcut: Shortcut | None = None
+        """Set by the receiver, to be offered each read that starts a chunk. A miss unsets it."""
 
     @property
     def is_reusable(self) -> bool:
@@ -53,7 +60,7 @@ class Connection(asyncio.Protocol):
         self._receiver = receiver
         self._headers: Headers = []
         self._status = self._head_bytes = 0
-        self._has_head = self._is_complete = self._ends_at_close = False
+        self._has_head = self._is_complete = self._ends_at_close = self._is_between_chunks = False
         self._num_requests += 1
         self._transport.writelines((head, body))
 
@@ -67,7 +74,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """The engine takes a closed socket as the order to stop generating."""
-        self._receiver = None
+        self._receiver = self.shortcut = None
         self._transport.abort()
 
     # Called by the event loop.
@@ -76,11 +83,13 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        receiver = self._receiver
+        self.read_at = now = self._clock()
+        if (shortcut := self.shortcut) and shortcut.take(data, now):
+            return
+        self.shortcut, receiver = None, self._receiver
         if receiver is None:
             self.close()
             return
-        self.read_at = now = self._clock()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -99,6 +108,9 @@ class Connection(asyncio.Protocol):
             parts.clear()
             if self._receiver:
                 receiver.on_body(body, now)
+        # The parser says nothing of a size line that has only begun, so look at the bytes too.
+        if self._is_complete or not (self._is_between_chunks and data.endswith(b"\n\r\n")):
+            self.shortcut = None
         if self._is_complete and self._receiver:
             self._receiver = None
             # A backend that answered before reading the whole request would misread the rest.
@@ -134,6 +146,12 @@ class Connection(asyncio.Protocol):
         self._ends_at_close = not self._may_reuse and not any(
             name in (b"content-length", b"transfer-encoding") for name, _ in self._headers
         )
+
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
 
     def on_message_complete(self) -> None:
         self._is_complete = self._status > 0

@@ -21,6 +21,11 @@ class Client:
     def has_left(self) -> bool:
         return self._transport.is_closing()
 
+    @property
+    def chunked_transport(self) -> asyncio.Transport | None:
+        """The socket, if a ready-made HTTP chunk may be written to it."""
+        return self._transport if self._is_chunked else None
+
     def start(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
         self.status = status
         if length is not None:

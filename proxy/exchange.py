@@ -53,7 +53,7 @@ class Exchange:
         self._route = route
         self._stored_id = stored_id
         self._client = Client(http, transport)
-        self._trace = service.tracer.begin(http.headers)
+        self._trace = service.recorder.begin(http.headers)
         self._trace_id = f"{self._trace.span.trace_id:032x}"
         request_id = http.headers.get("x-request-id", "")
         if not _USABLE_REQUEST_ID.fullmatch(request_id):
@@ -183,7 +183,7 @@ class Exchange:
             will_retry=lambda problem: self._avoid_on_retry(problem) is not None,
         )
         own = {"x-request-id": self._timeline.request_id}
-        if traceparent := self._service.tracer.traceparent(self._trace):
+        if traceparent := self._service.recorder.tracer.traceparent(self._trace):
             own["traceparent"] = traceparent
         relay = Relay(job, connection, self._client, self._service.clock)
         try:
@@ -255,13 +255,11 @@ class Exchange:
         service, timeline, problem = self._service, self._timeline, self._problem
         timeline.ended_at = service.clock()
         timeline.status = self._client.status or timeline.status
-        timeline.loop_lags = service.loop_watch.lags_between(timeline.arrived_at, timeline.ended_at)
         if problem:
             timeline.outcome, timeline.error = problem.outcome, problem.code
             if leg := timeline.last_leg:
                 leg.error = problem.code
-        service.metrics.record(timeline)
-        service.tracer.end(self._trace, timeline)
+        service.recorder.end(self._trace, timeline)
 
     def _note_class(self, request: Request) -> None:
         timeline, self._request = self._timeline, request

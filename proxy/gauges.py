@@ -34,7 +34,8 @@ class ServiceCollector:
 
     def collect(self) -> Iterator[Metric]:
         service, scheduler = self._service, self._service.scheduler
-        yield from service.metrics.collect()
+        service.recorder.flush()
+        yield from service.recorder.metrics.collect()
         for name, (description, read) in _BY_BACKEND.items():
             values = {server.name: read(server) for server in service.fleet.monitors}
             yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
@@ -57,7 +58,9 @@ class ServiceCollector:
             "tokenlane_config_current", "0 while the file is refused", service.is_config_current
         )
         yield CounterMetricFamily(
-            "tokenlane_loop_lag_seconds", "The event loop ran late", service.loop_watch.total_lag_s
+            "tokenlane_loop_lag_seconds",
+            "The event loop ran late",
+            service.recorder.loop_watch.total_lag_s,
         )
         yield _counter("tokenlane_config_reloads", "Reloads", "result", service.reloads)
         yield _counter(

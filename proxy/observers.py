@@ -38,7 +38,8 @@ class Observer:
         """Whether the stream may end here."""
         return self.has_ended
 
-    def read(self, event: bytes, now: float) -> None:
+    def read(self, event: bytes, now: float) -> bool:
+        """Returns whether the event held a token."""
         data = event_data(event)
         if data is None:
             self.has_comment = True
@@ -46,11 +47,12 @@ class Observer:
             self.has_ended = True
         else:
             try:
-                self._read_data(data, now)
+                return self._read_data(data, now)
             except _UNREADABLE:
                 self.has_begun = True
+        return False
 
-    def _read_data(self, data: bytes, now: float) -> None:
+    def _read_data(self, data: bytes, now: float) -> bool:
         raise NotImplementedError
 
     def _note_error(self, error: object) -> None:
@@ -101,7 +103,7 @@ class ChunkObserver(Observer):
         # Some servers never send [DONE].
         return self.has_ended or len(self.answer.finish_reasons) >= self.num_choices
 
-    def read(self, event: bytes, now: float) -> None:
+    def read(self, event: bytes, now: float) -> bool:
         if event.startswith(b"data: {"):
             try:
                 return self._read_data(event[6:], now)
@@ -109,10 +111,11 @@ class ChunkObserver(Observer):
                 pass  # it may have more lines, which the general reading joins
         return super().read(event, now)
 
-    def _read_data(self, data: bytes, now: float) -> None:
+    def _read_data(self, data: bytes, now: float) -> bool:
         chunk, answer = _decode_chunk(data), self.answer
         if answer.id is None:
             usage.note_identity(answer, chunk.id, chunk.model)
+        has_token = False
         for choice in chunk.choices or ():
             delta = choice.delta or _NO_DELTA
             if (
@@ -125,7 +128,7 @@ class ChunkObserver(Observer):
                 or delta.refusal
             ):
                 answer.note_token(choice.index, now)
-                self.has_begun = True
+                self.has_begun = has_token = True
             elif not delta.role:
                 self.has_begun = True
             if choice.finish_reason:
@@ -136,6 +139,7 @@ class ChunkObserver(Observer):
             usage.note_engine_times(answer, chunk.metrics or chunk.timings)
         if chunk.error:
             self._note_error(chunk.error)
+        return has_token
 
 
 class _Item(Struct):
@@ -154,7 +158,7 @@ class _ResponseEvent(Struct):
 class ResponsesObserver(Observer):
     _decode = msgspec.json.Decoder(_ResponseEvent).decode
 
-    def _read_data(self, data: bytes, now: float) -> None:
+    def _read_data(self, data: bytes, now: float) -> bool:
         event = self._decode(data)
         kind = event.type.removeprefix("response.")
         if (kind.endswith(".delta") and event.delta) or (
@@ -162,7 +166,8 @@ class ResponsesObserver(Observer):
         ):
             self.answer.note_token(0, now)
             self.has_begun = True
-        elif kind == "created":
+            return True
+        if kind == "created":
             usage.note_identity(self.answer, event.response.id, event.response.model)
         elif kind in ("completed", "incomplete"):
             usage.note_summary(self.answer, event.response)
@@ -171,6 +176,7 @@ class ResponsesObserver(Observer):
             self._note_error(event.error or event.response.error or {"code": event.code})
         elif kind not in ("queued", "in_progress", "output_item.added", "content_part.added"):
             self.has_begun = True
+        return False
 
 
 class _MessageDelta(Struct):
@@ -192,14 +198,15 @@ class _MessageEvent(Struct):
 class MessagesObserver(Observer):
     _decode = msgspec.json.Decoder(_MessageEvent).decode
 
-    def _read_data(self, data: bytes, now: float) -> None:
+    def _read_data(self, data: bytes, now: float) -> bool:
         event, answer = self._decode(data), self.answer
         kind, delta = event.type, event.delta
         is_tool_call = event.content_block.type == "tool_use"
         if delta.text or delta.thinking or delta.partial_json or is_tool_call:
             answer.note_token(0, now)
             self.has_begun = True
-        elif kind == "message_start":
+            return True
+        if kind == "message_start":
             usage.note_summary(answer, event.message)
             answer.output_tokens = None  # a placeholder; the count comes in message_delta
         elif kind == "message_delta":
@@ -213,6 +220,7 @@ class MessagesObserver(Observer):
             self.has_comment = True
         elif kind != "content_block_start":
             self.has_begun = True
+        return False
 
 
 OBSERVERS: dict[Api, type[Observer]] = {

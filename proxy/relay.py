@@ -17,6 +17,7 @@ from proxy.observers import OBSERVERS, Observer
 from proxy.problems import Problem
 from proxy.routes import Route
 from proxy.sse import EventSplitter
+from proxy.token_shortcut import TokenShortcut
 from proxy.usage import note_whole_reply
 from tracing.timeline import Timeline
 
@@ -92,16 +93,18 @@ class Relay:
             self._length = None
 
     def on_body(self, data: bytes, now: float) -> None:
-        observer = self._observer
+        observer, token = self._observer, None
         if observer:
             events = self._splitter.feed(data)
             for event in events:
-                observer.read(event, now)
+                token = event if observer.read(event, now) else None
             data = b"".join(self._hider.filter(events) if self._hider else events)
         if self._awaits_first_token:
             self._on_early_body(data)
         elif self._client.write(data):
             self._pause()
+        if token and data.endswith(token) and not self._splitter.tail:
+            self._offer_shortcut(token)
 
     def on_end(self) -> None:
         observer, last = self._observer, b""
@@ -120,8 +123,6 @@ class Relay:
 
     def on_broken(self) -> None:
         self._stop(problems.STALE_SOCKET if self._connection.was_stale else problems.BROKEN)
-
-    # Before the first token.
 
     def _on_early_body(self, data: bytes) -> None:
         observer = self._observer
@@ -156,6 +157,12 @@ class Relay:
     def _stream_error(self) -> Problem | None:
         status = self._observer and self._observer.error_status
         return problems.from_backend_status(status) if status else None
+
+    def _offer_shortcut(self, token: bytes) -> None:
+        transport, choices = self._client.chunked_transport, self._job.timeline.answer.token_times
+        if transport and len(choices) == 1 and not self._is_done:
+            [times] = choices.values()
+            self._connection.shortcut = TokenShortcut.like(token, times, transport)
 
     # Back-pressure and time limits.
 

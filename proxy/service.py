@@ -4,24 +4,20 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from random import Random
 
 from backends.fleet import Fleet
 from backends.server import Server
 from policies.lru import Lru
 from policies.scheduler import Scheduler
-from proxy.config_reader import ConfigError
 from proxy.setup import Setup
-from tracing.loop_watch import LoopWatch
-from tracing.metrics import RequestMetrics
-from tracing.settings import TracingSettings
-from tracing.tracer import Tracer, TracingError
+from tracing.recorder import Recorder
+from tracing.tracer import Tracer
 
 log = logging.getLogger("tokenlane")
 
 _MAX_STORED_RESPONSES = 100_000
-_LAST_EXPORT_S = 5.0
 
 
 class Service:
@@ -35,9 +31,7 @@ class Service:
         self.cutoffs: set[asyncio.Timeout] = set()
         """One for each request being served, by which a shutdown can end it."""
         self.response_owners: Lru[str, Server] = Lru(_MAX_STORED_RESPONSES)
-        self.tracer = new_tracer(setup.config.tracing, self.traces)
-        self.metrics = RequestMetrics()
-        self.loop_watch = LoopWatch(clock)
+        self.recorder = Recorder(self._new_tracer(setup), clock)
         self.scheduler = Scheduler(
             setup.rules,
             clock=clock,
@@ -47,27 +41,25 @@ class Service:
         )
         self.fleet = Fleet(clock, self.scheduler.run_pass, self._on_health_change)
         self._alarm: asyncio.TimerHandle | None = None
-        self._samples: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self.apply(setup)
-        self.loop_watch.start()
 
     def apply(self, setup: Setup) -> None:
-        """All or nothing: what can fail comes first, and nothing here awaits."""
+        """No request sees half of a set-up: it is checked already, and nothing here awaits."""
         config = setup.config
-        if config.tracing != self.tracer.settings:
-            old_tracer, self.tracer = self.tracer, new_tracer(config.tracing, self.traces)
-            old_tracer.close(wait_s=0)
+        if config.tracing != self.recorder.tracer.settings:
+            old_tracer, self.recorder.tracer = self.recorder.tracer, self._new_tracer(setup)
+            self._in_background(old_tracer.close())
         self.config, self.routes = config, setup.routes
         self._logged_policies: set[str] = set()
         self.fleet.configure(config.backends, config.health)
         self.scheduler.configure(setup.rules, self.fleet.monitors)
 
     async def close(self) -> None:
-        self.loop_watch.stop()
-        for pending in filter(None, [self._alarm, *self._samples]):
-            pending.cancel()
+        if self._alarm:
+            self._alarm.cancel()
+        await asyncio.gather(self.recorder.close(), *self._background)
         await self.fleet.close()
-        await asyncio.to_thread(self.tracer.close, _LAST_EXPORT_S)
 
     @property
     def is_ready(self) -> bool:
@@ -83,9 +75,15 @@ class Service:
             if num_tokens := await monitor.count_tokens(model, text.decode(errors="ignore")):
                 lengths.learn(model, len(text), num_tokens)
 
-        task = asyncio.create_task(sample())
-        self._samples.add(task)
-        task.add_done_callback(self._samples.discard)
+        self._in_background(sample())
+
+    def _new_tracer(self, setup: Setup) -> Tracer:
+        return Tracer(setup.config.tracing, setup.span_destination, self.traces)
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     def _set_alarm(self, when: float) -> None:
         if self._alarm:
@@ -108,10 +106,3 @@ class Service:
                 name,
                 exc_info=error,
             )
-
-
-def new_tracer(settings: TracingSettings, traces: Counter[str]) -> Tracer:
-    try:
-        return Tracer(settings, traces)
-    except TracingError as error:
-        raise ConfigError("tracing", str(error)) from None

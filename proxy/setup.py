@@ -19,12 +19,14 @@ from proxy.config import Config, Listen
 from proxy.config_reader import ConfigError, convert, parse_yaml, unknown
 from proxy.plugins import PolicyLoader
 from proxy.routes import RouteTable
+from tracing.destination import Destination, find_destination
 
 
 class Setup(NamedTuple):
     config: Config
     rules: Rules
     routes: RouteTable
+    span_destination: Destination | None
 
     @property
     def summary(self) -> str:
@@ -68,7 +70,12 @@ class Source:
         )
         if needs_backends and not config.backends:
             raise ConfigError("backends", "there are none; list them here or pass --backend URL")
-        setup = Setup(config, _build_rules(config, folder), RouteTable(config.extra_routes))
+        try:
+            destination = find_destination(config.tracing)
+        except ValueError as error:
+            raise ConfigError("tracing", str(error)) from None
+        routes = RouteTable(config.extra_routes)
+        setup = Setup(config, _build_rules(config, folder), routes, destination)
         _check_backends(config, (bound or config.listen).host)
         _check_classes(setup)
         return setup

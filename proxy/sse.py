@@ -20,8 +20,10 @@ class EventSplitter:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with all of its bytes."""
         tail = self._tail
-        if not tail and 0 < data.find(b"\n\n") == len(data) - 2 and b"\r" not in data:
-            return [data]
+        if not tail and b"\r" not in data:
+            *whole, rest = data.split(b"\n\n")
+            if not rest:
+                return [event + b"\n\n" for event in whole]
         events, start = [], 0
         search_from = max(0, len(tail) - _LONGEST_PARTIAL_MATCH)
         tail += data

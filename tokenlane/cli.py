@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +11,6 @@ import typer
 
 from proxy import serve as server
 from proxy.config_reader import ConfigError
-from proxy.service import new_tracer
 from proxy.setup import Source
 from tokenlane.policy_list import print_policies
 
@@ -70,7 +68,6 @@ def check(
     source = Source(file, tuple(backends or ()), host)
     with _reporting_errors(file):
         setup = source.load(source.read(), needs_backends=False)
-        new_tracer(setup.config.tracing, Counter()).close(wait_s=0)
     typer.echo(f"{file} is valid ({setup.summary})")
     if not setup.config.backends:
         typer.echo("It lists no backends, so `serve` will need --backend.")

@@ -4,11 +4,10 @@ The GenAI conventions are still moving between packages, so their names are spel
 """
 
 import msgspec
-from opentelemetry.util.types import AttributeValue
 
 from tracing.timeline import Timeline, total_ms
 
-Attributes = dict[str, AttributeValue | None]
+Attributes = dict[str, object]
 
 # Some trace stores index attribute values and refuse long ones.
 _MAX_GAPS_TEXT_BYTES = 30_000
@@ -59,9 +58,9 @@ def request_attributes(timeline: Timeline) -> Attributes:
     return attributes
 
 
-def gap_attributes(timeline: Timeline, gaps_us: list[int]) -> Attributes:
+def gap_attributes(timeline: Timeline) -> Attributes:
     """Every gap, as JSON text: a fraction of the cost of an array attribute to encode."""
-    if not gaps_us:
+    if not (gaps_us := timeline.gaps_us):
         return {}
     attributes: Attributes = {"tokenlane.max_gap_ms": max(gaps_us) / 1000}
     if len(choices := timeline.answer.token_times.values()) > 1:

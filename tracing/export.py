@@ -1,121 +1,109 @@
-"""Sends spans from a thread of its own, bounded in bytes as well as in number.
+"""Queues encoded spans and sends them in batches, bounded in bytes as well as in number.
 
-The SDK's batch processor counts only spans, and a batch of long answers outgrows what a
-collector accepts, which loses it whole.
+A batch of long answers bounded only by count outgrows what a collector takes, and is lost whole.
 """
 
+import asyncio
+import contextlib
 import logging
-import threading
 from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
 
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.resources import Resource
+
+from tracing.collectors import open_collector
+from tracing.destination import Destination
+from tracing.otlp import EncodedSpans, set_attributes
 
 log = logging.getLogger("tokenlane.tracing")
 
-_TYPICAL_SPANS_PER_TRACE = 4
-
-
-class PendingTrace(Protocol):
-    """Spans that are not made until the export thread asks for them."""
-
-    @property
-    def size_bytes(self) -> int: ...
-
-    def __iter__(self) -> Iterator[ReadableSpan]: ...
-
-
-@dataclass(frozen=True)
-class ExportLimits:
-    delay_s: float
-    batch_spans: int
-    batch_bytes: int
-    queue_spans: int | None
-    queue_bytes: int
+_RETRY_DELAYS_S = (0.5, 2.0, 8.0)
 
 
 class ExportQueue:
-    def __init__(self, exporter: SpanExporter, limits: ExportLimits, traces: Counter[str]) -> None:
+    def __init__(self, destination: Destination, resource: Resource, traces: Counter[str]) -> None:
         """`traces` counts what became of each: exported, failed, or dropped at a full queue."""
-        self._exporter = exporter
-        self._limits = limits
+        self._destination = destination
+        self._resource = resource
         self._traces = traces
-        self._pending: deque[PendingTrace] = deque()
-        self._pending_bytes = 0
-        self._lock = threading.Lock()
-        self._wake = threading.Event()
-        self._is_closing = False
-        self._is_failing = False
-        self._thread = threading.Thread(target=self._run, name="span-export", daemon=True)
-        self._thread.start()
+        self._collector = open_collector(destination)
+        self._pending: deque[EncodedSpans] = deque()
+        self._num_spans = self._num_bytes = 0
+        self._wake = asyncio.Event()
+        self._is_closing = self._is_failing = False
+        self._task = asyncio.create_task(self._run())
 
-    def put(self, trace: PendingTrace) -> None:
-        limits, size_bytes = self._limits, trace.size_bytes
-        num_spans = (len(self._pending) + 1) * _TYPICAL_SPANS_PER_TRACE
-        if self._pending_bytes + size_bytes > limits.queue_bytes or (
-            limits.queue_spans and num_spans > limits.queue_spans
-        ):
+    def put(self, spans: EncodedSpans) -> None:
+        limits = self._destination
+        num_spans, num_bytes = self._num_spans + spans.num_spans, self._num_bytes + len(spans.data)
+        if num_bytes > limits.queue_bytes or num_spans > (limits.queue_spans or num_spans):
             self._traces["dropped"] += 1
             return
-        with self._lock:
-            self._pending.append(trace)
-            self._pending_bytes += size_bytes
-        if num_spans >= limits.batch_spans or self._pending_bytes >= limits.batch_bytes:
+        self._pending.append(spans)
+        self._num_spans, self._num_bytes = num_spans, num_bytes
+        if num_spans >= limits.batch_spans or num_bytes >= limits.batch_bytes:
             self._wake.set()
 
-    def close(self, wait_s: float) -> None:
-        """Has what is left sent, and waits at most `wait_s` for that."""
+    async def close(self, wait_s: float) -> None:
+        """Sends what is left, for at most `wait_s`."""
         self._is_closing = True
         self._wake.set()
-        self._thread.join(wait_s)
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._task, wait_s)
+        finally:
+            self._traces["dropped"] += len(self._pending)
+            await self._collector.close()
 
-    def _run(self) -> None:
+    async def _run(self) -> None:
+        loop = asyncio.get_running_loop()
         while self._pending or not self._is_closing:
             if not self._is_closing:
-                self._wake.wait(self._limits.delay_s)
+                timer = loop.call_later(self._destination.delay_s, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
                 self._wake.clear()
-            try:
-                self._send_pending()
-            except Exception:
-                log.exception("could not export a batch of spans")
-        self._exporter.shutdown()
+            num_due = len(self._pending)  # later ones wait to fill a batch of their own
+            while num_due:
+                batch = self._take_batch(num_due)
+                num_due -= len(batch)
+                is_sent = await self._send(self._encode(batch))
+                self._traces["exported" if is_sent else "failed"] += len(batch)
 
-    def _send_pending(self) -> None:
-        batch: list[ReadableSpan] = []
-        batch_bytes = num_traces = 0
-        for _ in range(len(self._pending)):
-            with self._lock:
-                trace = self._pending.popleft()
-                self._pending_bytes -= trace.size_bytes
-            spans = list(trace)
-            size_bytes = sum(map(_encoded_bytes, spans))
-            if batch and (
-                batch_bytes + size_bytes > self._limits.batch_bytes
-                or len(batch) + len(spans) > self._limits.batch_spans
-            ):
-                self._send(batch, num_traces)
-                batch, batch_bytes, num_traces = [], 0, 0
-            batch += spans
-            batch_bytes += size_bytes
-            num_traces += 1
-        if batch:
-            self._send(batch, num_traces)
+    def _take_batch(self, max_traces: int) -> list[bytes]:
+        limits = self._destination
+        batch: list[bytes] = []
+        num_spans = num_bytes = 0
+        while len(batch) < max_traces:
+            spans = self._pending[0]
+            num_spans, num_bytes = num_spans + spans.num_spans, num_bytes + len(spans.data)
+            if batch and (num_spans > limits.batch_spans or num_bytes > limits.batch_bytes):
+                break
+            batch.append(self._pending.popleft().data)
+            self._num_spans -= spans.num_spans
+            self._num_bytes -= len(spans.data)
+        return batch
 
-    def _send(self, batch: list[ReadableSpan], num_traces: int) -> None:
-        failed = self._exporter.export(batch) is not SpanExportResult.SUCCESS
-        self._traces["failed" if failed else "exported"] += num_traces
-        if failed and not self._is_failing:
-            log.warning("the trace collector is not taking spans; they are lost until it does")
-        elif self._is_failing and not failed:
+    def _encode(self, batch: list[bytes]) -> bytes:
+        request = ExportTraceServiceRequest()
+        resource_spans = request.resource_spans.add()
+        set_attributes(resource_spans.resource.attributes, self._resource.attributes)
+        scope_spans = resource_spans.scope_spans.add()
+        scope_spans.MergeFromString(b"".join(batch))
+        scope_spans.scope.name = "tokenlane"
+        return request.SerializeToString()
+
+    async def _send(self, payload: bytes) -> bool:
+        delays_s = iter(_RETRY_DELAYS_S)
+        while failure := await self._collector.send(payload):
+            if not self._is_failing:
+                self._is_failing = True
+                log.warning("the trace collector is not taking spans (%s)", failure.why)
+            delay_s = next(delays_s, None)
+            if delay_s is None or not failure.is_passing or self._is_closing:
+                return False
+            await asyncio.sleep(delay_s)
+        if self._is_failing:
+            self._is_failing = False
             log.info("the trace collector is taking spans again")
-        self._is_failing = failed
-
-
-def _encoded_bytes(span: ReadableSpan) -> int:
-    """An estimate on the high side, which saves encoding each span twice."""
-    values = (span.attributes or {}).values()
-    text_bytes = sum([len(value) for value in values if isinstance(value, str)])
-    return 200 + 64 * len(values) + text_bytes + 24 * len(span.events)
+        return True

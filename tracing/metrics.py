@@ -126,7 +126,7 @@ class RequestMetrics:
         self._ttft.observe_ms(labels, timeline.ttft_ms)
         self._tpot.observe_ms(labels, timeline.tpot_ms)
         self._last_token.observe_ms(labels, timeline.last_token_ms)
-        self._gaps.observe_many_us(labels, timeline.gaps_us())
+        self._gaps.observe_many_us(labels, timeline.gaps_us)
 
     def collect(self) -> Iterator[Metric]:
         return (metric.collect() for metric in vars(self).values())

@@ -18,8 +18,9 @@ class Stall(NamedTuple):
     cause: Literal["backend", "client", "proxy"]
 
 
-def worst_stalls(timeline: Timeline, gaps_us: list[int], min_ms: float) -> list[Stall]:
+def worst_stalls(timeline: Timeline, min_ms: float) -> list[Stall]:
     """The longest gaps of at least `min_ms` that are also well above the answer's own pace."""
+    gaps_us = timeline.gaps_us
     if max(gaps_us, default=0) < min_ms * 1000:
         return []
     usual_us = median_low(gaps_us) if len(gaps_us) > 1 else 0

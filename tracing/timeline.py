@@ -6,6 +6,7 @@ Times are seconds on one monotonic clock. A figure that is undefined is None, ne
 from array import array
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from itertools import pairwise
 
 Interval = tuple[float, float]
@@ -80,7 +81,7 @@ class Attempt:
     legs: list[Leg] = field(default_factory=list)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Timeline:
     request_id: str
     method: str
@@ -151,8 +152,9 @@ class Timeline:
             last_token_at = self.ended_at if self.answer.output_tokens else None
         return None if last_token_at is None else (last_token_at - self.arrived_at) * 1000
 
+    @cached_property
     def gaps_us(self) -> list[int]:
-        """Every gap in order, one choice after another."""
+        """Every gap in order, one choice after another. Read it only after the end."""
         return [
             int((later - earlier) * 1e6 + 0.5)
             for times in self.answer.token_times.values()

@@ -1,0 +1,63 @@
+"""Turns ended timelines into metrics and spans, a few at a time and a moment later.
+
+Done on the spot, the work would delay the same client's next request; done together, it also
+runs on warm processor caches.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from tracing.loop_watch import LoopWatch
+from tracing.metrics import RequestMetrics
+from tracing.otlp import Trace
+from tracing.timeline import Timeline
+from tracing.tracer import Tracer
+
+log = logging.getLogger("tokenlane.tracing")
+
+_DELAY_S = 0.02
+# These bound how long one turn keeps the event loop from the streams.
+_MAX_TIMELINES = 16
+_MAX_EVENTS = 8000
+
+
+class Recorder:
+    def __init__(self, tracer: Tracer, clock: Callable[[], float]) -> None:
+        self.tracer = tracer
+        self.metrics = RequestMetrics()
+        self.loop_watch = LoopWatch(clock)
+        self._ended: list[tuple[Trace, Timeline]] = []
+        self._num_events = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, headers: Mapping[str, str]) -> Trace:
+        self.loop_watch.enter()
+        return self.tracer.begin(headers)
+
+    def end(self, trace: Trace, timeline: Timeline) -> None:
+        self.loop_watch.leave()
+        self._ended.append((trace, timeline))
+        self._num_events += timeline.answer.num_events
+        if len(self._ended) >= _MAX_TIMELINES or self._num_events >= _MAX_EVENTS:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_DELAY_S, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        ended, self._ended, self._num_events, self._timer = self._ended, [], 0, None
+        for trace, timeline in ended:
+            timeline.loop_lags = self.loop_watch.lags_between(
+                timeline.arrived_at, timeline.ended_at
+            )
+            try:
+                self.metrics.record(timeline)
+                self.tracer.end(trace, timeline)
+            except Exception:
+                log.exception("could not record request %s", timeline.request_id)
+
+    async def close(self) -> None:
+        self.flush()
+        await self.tracer.close()
