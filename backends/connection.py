@@ -48,8 +48,12 @@ class Connection(asyncio.Protocol):
         """Set by the receiver, to be offered each read that starts a chunk. A miss unsets it."""
 
     @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    @property
     def is_reusable(self) -> bool:
-        return self._is_complete and self._may_reuse and not self._transport.is_closing()
+        return self._is_complete and self._may_reuse and self.is_open
 
     @property
     def was_stale(self) -> bool:
@@ -62,14 +66,17 @@ class Connection(asyncio.Protocol):
         self._status = self._head_bytes = 0
         self._has_head = self._is_complete = self._ends_at_close = self._is_between_chunks = False
         self._num_requests += 1
-        self._transport.writelines((head, body))
+        if self.is_open:
+            self._transport.writelines((head, body))
+        else:
+            receiver.on_broken()
 
     def pause(self) -> None:
-        if not self._transport.is_closing():
+        if self.is_open:
             self._transport.pause_reading()
 
     def resume(self) -> None:
-        if not self._transport.is_closing():
+        if self.is_open:
             self._transport.resume_reading()
 
     def close(self) -> None:

@@ -34,7 +34,8 @@ class Pool:
             _, connection = await asyncio.get_running_loop().create_connection(
                 self._new_connection, self._address.host, self._address.port, ssl=self.tls
             )
-        self._open.add(connection)
+        if connection.is_open:
+            self._open.add(connection)
         return connection
 
     def put_back(self, connection: Connection) -> None:

@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.exposition import generate_latest
 
 from proxy import problems
+from proxy.client import Client
 from proxy.exchange import Exchange
 from proxy.gauges import ServiceCollector
 from proxy.routes import Api, api_of
@@ -49,7 +50,7 @@ class Handlers:
         return problems.error_response(problems.model_not_found(wanted), Api.OPENAI, {})
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
-        route, stored_id = self._service.routes.find(request.method, request.path)
+        route = self._service.routes.find(request.method, request.path)
         if route is None:
             message = (
                 f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
@@ -59,7 +60,8 @@ class Handlers:
             return problems.error_response(problem, api_of(request.path), {})
         if request.transport is None:
             raise asyncio.CancelledError
-        return await Exchange(self._service, request, request.transport, route, stored_id).run()
+        client = Client(request, request.transport)
+        return await Exchange(self._service, request, client, route).run()
 
 
 class _Snapshot:

@@ -1,7 +1,6 @@
 """A request's way: inspect, classify, admit, wait, route, relay, record."""
 
 import asyncio
-import errno
 import logging
 import re
 import time
@@ -9,7 +8,6 @@ from typing import cast
 
 from aiohttp import web
 
-from backends.connection import Connection
 from backends.server import Server
 from policies.base import Refusal
 from policies.lease import Lease
@@ -17,9 +15,8 @@ from policies.request import Request
 from policies.waiting import Ticket
 from proxy import problems
 from proxy.client import Client
-from proxy.exact_counts import ask_for_usage
 from proxy.headers import request_head
-from proxy.inspection import Look, inspect, read_body
+from proxy.intake import Intake, take_in
 from proxy.problems import Problem, Retry
 from proxy.relay import Job, Relay
 from proxy.routes import Api, Route
@@ -29,32 +26,23 @@ from tracing.timeline import Answer, Attempt, Leg, Timeline
 log = logging.getLogger("tokenlane")
 
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,200}")
-_LOCAL_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 
 class Exchange:
     """aiohttp cancels the handler when the client leaves, so every `await` here is an exit."""
 
+    _intake: Intake
     _request: Request
-    _look: Look
-    _body: bytes
 
     def __init__(
-        self,
-        service: Service,
-        http: web.BaseRequest,
-        transport: asyncio.Transport,
-        route: Route,
-        stored_id: str | None,
+        self, service: Service, http: web.BaseRequest, client: Client, route: Route
     ) -> None:
         self._service = service
         self._config = service.config
         self._http = http
+        self._client = client
         self._route = route
-        self._stored_id = stored_id
-        self._client = Client(http, transport)
         self._trace = service.recorder.begin(http.headers)
-        self._trace_id = f"{self._trace.span.trace_id:032x}"
         request_id = http.headers.get("x-request-id", "")
         if not _USABLE_REQUEST_ID.fullmatch(request_id):
             request_id = f"{self._trace.span.span_id:016x}"
@@ -66,90 +54,58 @@ class Exchange:
             arrived_at=service.clock(),
             arrived_unix_ns=time.time_ns(),
         )
-        self._problem: Problem | None = problems.CLIENT_LEFT  # until it gets further
-        self._owner: Server | None = None
+        self._problem: Problem | None = problems.CLIENT_LEFT  # stands if an `await` is cancelled
         self._tried: frozenset[Server] = frozenset()
-        self._hides_usage = self._can_add_event = False
+        self._can_add_event = False
 
     async def run(self) -> web.StreamResponse:
+        cutoff = asyncio.timeout(None)
         try:
-            async with asyncio.timeout(None) as cutoff:
+            async with cutoff:
                 self._service.cutoffs.add(cutoff)
-                try:
-                    await self._serve()
-                except Exception:
-                    log.exception("request %s failed", self._timeline.request_id)
-                    self._problem = problems.PROXY_ERROR
-                response = self._conclude()
-                await self._flush()
-                return response
-        except TimeoutError:
-            self._problem = problems.SHUTDOWN
-            return self._conclude()
+                await self._serve()
+        except Exception:
+            if not cutoff.expired():
+                log.exception("request %s failed", self._timeline.request_id)
+            self._problem = problems.SHUTDOWN if cutoff.expired() else problems.PROXY_ERROR
         finally:
             self._service.cutoffs.discard(cutoff)
             self._record()
+        return self._conclude()
 
     async def _serve(self) -> None:
-        if problem := await self._take_in():
-            self._problem = problem
+        intake = await take_in(self._service, self._http, self._route, self._timeline)
+        if isinstance(intake, Problem):
+            self._problem = intake
             return
         scheduler = self._service.scheduler
-        self._request = scheduler.classify(self._look.request)
+        self._intake, self._request = intake, scheduler.classify(intake.request)
         avoid: frozenset[Server] | None = frozenset()
         while avoid is not None:
-            self._problem = problems.CLIENT_LEFT
-            decided = asyncio.Event()
-            ticket = Ticket(self._request, decided.set, avoid, self._owner)
+            self._problem, decided = problems.CLIENT_LEFT, asyncio.Event()
+            ticket = Ticket(self._request, decided.set, avoid, intake.owner)
             scheduler.submit(ticket)
             try:
                 await self._attempt(ticket, decided)
             finally:
                 scheduler.close(ticket)
             avoid = self._avoid_on_retry(self._problem)
-
-    async def _take_in(self) -> Problem | None:
-        service, timeline, route = self._service, self._timeline, self._route
-        if service.is_draining:
-            return problems.SHUTDOWN
-        body = await read_body(self._http, self._config.limits.max_body_mb)
-        if isinstance(body, Problem):
-            return body
-        timeline.upload_s = service.clock() - timeline.arrived_at
-        look = inspect(route, body, self._http.headers, timeline.arrived_at)
-        if isinstance(look, Problem):
-            return look
-        request, self._look, self._body = look.request, look, body
-        timeline.model, timeline.streamed = request.model, request.streamed
-        timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
-
-        if not service.fleet.serves(request.model):
-            await service.fleet.search_for_models()
-            if not service.fleet.serves(request.model):
-                return problems.model_not_found(request.model)
-        if stored_id := self._stored_id or look.previous_response_id:
-            owner = service.response_owners.get(stored_id)
-            self._owner = owner if owner in service.fleet.monitors else None
-        # The other APIs put usage in every stream.
-        may_lack_usage = request.streamed and route.generates and route.api is Api.OPENAI
-        if may_lack_usage and self._config.tracing.exact_token_counts:
-            edited = ask_for_usage(body)
-            self._body, self._hides_usage = edited or body, edited is not None
-        return None
+        await self._flush()
 
     async def _attempt(self, ticket: Ticket, decided: asyncio.Event) -> None:
-        timeline = self._timeline
+        timeline, clock = self._timeline, self._service.clock
         attempt = Attempt(ticket.queued_at if timeline.attempts else timeline.arrived_at)
         timeline.attempts.append(attempt)
         timeline.answer = Answer()
         try:
             await decided.wait()
         finally:
-            attempt.decided_at, attempt.held_by = self._service.clock(), ticket.held_by
+            attempt.decided_at, attempt.held_by = clock(), ticket.held_by
             self._note_class(ticket.request)  # a reload may have changed it
         if isinstance(ticket.decision, Refusal):
             self._problem = problems.from_refusal(ticket.decision)
             return
+
         lease = cast(Lease, ticket.decision)
         server = cast(Server, lease.backend)
         self._tried |= {server}
@@ -159,14 +115,19 @@ class Exchange:
         try:
             await self._relay(server, lease)
         finally:
-            leg.ended_at = self._service.clock()
-            leg.error = self._problem.code if self._problem else None
+            leg.ended_at, leg.error = clock(), self._problem.code if self._problem else None
             self._settle(server, lease)
 
     async def _relay(self, server: Server, lease: Lease) -> None:
-        connection = await self._connect(server)
-        if isinstance(connection, Problem):
-            self._problem = connection
+        timeline, body = self._timeline, self._intake.body
+        try:
+            # After a failure, the rest of a pool may be just as stale.
+            connection = server.pool.reuse() if len(timeline.attempts) == 1 else None
+            connection = connection or await server.pool.connect(self._config.timeouts.connect_s)
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError):
+                server.health.mark_down("it refused a connection")
+            self._problem = problems.from_connect_error(error)
             return
 
         def on_first_token() -> None:
@@ -175,45 +136,33 @@ class Exchange:
 
         job = Job(
             self._route,
-            self._timeline,
+            timeline,
             self._config.timeouts,
             self._reply_headers(),
-            self._hides_usage,
+            self._intake.hides_usage,
             on_first_token,
             will_retry=lambda problem: self._avoid_on_retry(problem) is not None,
         )
-        own = {"x-request-id": self._timeline.request_id}
+        own = {"x-request-id": timeline.request_id}
         if traceparent := self._service.recorder.tracer.traceparent(self._trace):
             own["traceparent"] = traceparent
         relay = Relay(job, connection, self._client, self._service.clock)
         try:
-            await relay.run(request_head(self._http, server, len(self._body), own), self._body)
+            await relay.run(request_head(self._http, server, len(body), own), body)
         finally:
             server.pool.put_back(connection)
             self._problem, self._can_add_event = relay.problem, relay.can_add_event
-
-    async def _connect(self, server: Server) -> Connection | Problem:
-        # After a failure, the rest of a pool may be just as stale.
-        if len(self._timeline.attempts) == 1 and (connection := server.pool.reuse()):
-            return connection
-        try:
-            return await server.pool.connect(self._config.timeouts.connect_s)
-        except OSError as error:
-            if error.errno in _LOCAL_SHORTAGES:
-                return problems.OUT_OF_SOCKETS
-            if isinstance(error, ConnectionRefusedError):
-                server.health.mark_down("it refused a connection")
-            return problems.UNREACHABLE
 
     def _settle(self, server: Server, lease: Lease) -> None:
         """Health hears first, so that the freed place is not given to a backend just ejected."""
         problem, answer = self._problem, self._timeline.answer
         if problem is None:
-            server.health.request_succeeded()
+            if self._route.operation:  # a frozen engine still tokenises
+                server.health.request_succeeded()
             lease.finish(answer.prompt_tokens, answer.num_tokens)
             self._note_owner(server)
             if answer.prompt_tokens is None:
-                self._service.sample_tokens(server, self._request.model, self._look.sample)
+                self._service.sample_tokens(server, self._request.model, self._intake.sample)
         elif problem is not problems.CLIENT_LEFT:
             if problem.is_fault:
                 server.health.request_faulted(problem.code)
@@ -228,23 +177,12 @@ class Exchange:
             or len(self._timeline.attempts) > self._config.limits.max_retries
         ):
             return None
-        if self._service.scheduler.candidates(self._request, self._tried, self._owner):
+        if self._service.scheduler.candidates(self._request, self._tried, self._intake.owner):
             return self._tried
         return frozenset() if problem.retry is Retry.ANYWHERE else None
 
-    def _conclude(self) -> web.StreamResponse:
-        client, problem, api = self._client, self._problem, self._route.api
-        if problem and client.status is None:
-            self._timeline.status = problem.status
-            response = problems.error_response(problem, api, self._reply_headers())
-            if self._service.is_draining:
-                response.force_close()
-            return response
-        if problem and not client.has_ended and self._can_add_event:
-            client.write(problems.error_event(problem, api))
-        return client.response()
-
     async def _flush(self) -> None:
+        """The backend is free by now, but a drain must still wait for a slow reader."""
         if self._client.has_unsent_bytes:
             started_at = self._service.clock()
             if not await self._client.catch_up(self._config.timeouts.client_stall_s):
@@ -252,14 +190,25 @@ class Exchange:
             self._timeline.client_waits.append((started_at, self._service.clock()))
 
     def _record(self) -> None:
-        service, timeline, problem = self._service, self._timeline, self._problem
-        timeline.ended_at = service.clock()
-        timeline.status = self._client.status or timeline.status
+        timeline, problem = self._timeline, self._problem
+        timeline.ended_at, timeline.status = self._service.clock(), self._client.status
         if problem:
             timeline.outcome, timeline.error = problem.outcome, problem.code
+            timeline.status = timeline.status or problem.status
             if leg := timeline.last_leg:
                 leg.error = problem.code
-        service.recorder.end(self._trace, timeline)
+        self._service.recorder.end(self._trace, timeline)
+
+    def _conclude(self) -> web.StreamResponse:
+        client, problem, api = self._client, self._problem, self._route.api
+        if problem and client.status is None:
+            response = problems.error_response(problem, api, self._reply_headers())
+            if self._service.is_draining:
+                response.force_close()
+            return response
+        if problem and not client.has_ended and self._can_add_event:
+            client.write(problems.error_event(problem, api))
+        return client.response()
 
     def _note_class(self, request: Request) -> None:
         timeline, self._request = self._timeline, request
@@ -273,8 +222,8 @@ class Exchange:
             self._service.response_owners.put(response_id, server)
 
     def _reply_headers(self) -> dict[str, str]:
-        timeline = self._timeline
-        headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": self._trace_id}
+        timeline, trace_id = self._timeline, f"{self._trace.span.trace_id:032x}"
+        headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": trace_id}
         if timeline.class_name:
             headers["x-tokenlane-class"] = timeline.class_name
             headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"

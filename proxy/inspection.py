@@ -1,11 +1,10 @@
-"""Reads a request's body, and parses it only to learn its model, sizes and prefix hashes."""
+"""Parses a request's body, only to learn its model, sizes and prefix hashes."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-from aiohttp import web
 
 from policies.request import Prompt, Request
 from proxy.problems import Problem, bad_request
@@ -22,21 +21,6 @@ class Look(NamedTuple):
     sample: bytes = b""
     """The end of the prompt's text, should its tokens need counting."""
     previous_response_id: str | None = None
-
-
-async def read_body(request: web.BaseRequest, max_mb: float) -> bytes | Problem:
-    """The limit holds for the body as decompressed."""
-    parts: list[bytes] = []
-    size_bytes, max_bytes = 0, max_mb * 2**20
-    try:
-        while max(size_bytes, request.content_length or 0) <= max_bytes:
-            if not (part := await request.content.readany()):
-                return b"".join(parts)
-            parts.append(part)
-            size_bytes += len(part)
-    except web.RequestPayloadError:
-        return bad_request("invalid_body", "The body does not match its encoding or its framing.")
-    return bad_request("body_too_large", f"The body is over the limit of {max_mb:g} MiB.", 413)
 
 
 def inspect(

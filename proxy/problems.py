@@ -1,5 +1,6 @@
 """Every way in which a request can end badly, and how each is told to the client."""
 
+import errno
 import math
 from enum import Enum, auto
 
@@ -66,6 +67,12 @@ PROXY_ERROR = Problem("proxy_error", 500, Outcome.PROXY_ERROR, "The proxy failed
 def model_not_found(model: str | None) -> Problem:
     message = f"No backend serves the model `{model}`; /v1/models lists those that are served."
     return bad_request("model_not_found", message, status=404)
+
+
+def from_connect_error(error: OSError) -> Problem:
+    """Nothing was delivered, so even a connection that timed out is safe to try elsewhere."""
+    is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+    return OUT_OF_SOCKETS if is_ours else UNREACHABLE
 
 
 def from_refusal(refusal: Refusal) -> Problem:

@@ -68,7 +68,7 @@ class Relay:
                 await self._wait_for_client()
         finally:
             self._timer.cancel()
-            self._stop(problems.CLIENT_LEFT)
+            self._break_off(problems.CLIENT_LEFT)
 
     @property
     def can_add_event(self) -> bool:
@@ -122,13 +122,13 @@ class Relay:
         self._finish(last)
 
     def on_broken(self) -> None:
-        self._stop(problems.STALE_SOCKET if self._connection.was_stale else problems.BROKEN)
+        self._break_off(problems.STALE_SOCKET if self._connection.was_stale else problems.BROKEN)
 
     def _on_early_body(self, data: bytes) -> None:
         observer = self._observer
         if observer is None:
             # JSON is of no use in part, and whole it can be retried and its usage read.
-            has_token, may_hold = not self._is_json, self._is_json
+            has_token, may_hold = not (self._is_json or self.problem), self._is_json
         else:
             has_token = bool(observer.answer.token_times)
             error = self._stream_error()
@@ -195,7 +195,7 @@ class Relay:
         self._timer = self._loop.call_later(min(due_at - now, timeouts.idle_s), self._watch_time)
         if now >= due_at:
             self._timer.cancel()
-            self._stop(problem)
+            self._break_off(problem)
 
     # Endings.
 
@@ -206,15 +206,16 @@ class Relay:
         self._is_done = True
         self._wake.set()
 
+    def _break_off(self, problem: Problem) -> None:
+        """After the closing event the answer is whole, whoever hangs up first; SDKs do."""
+        if self._observer and self._observer.has_ended and not self._is_done:
+            self._connection.close()
+            self._finish(self._hider.flush() if self._hider else b"")
+        else:
+            self._stop(self._stream_error() or problem)
+
     def _stop(self, problem: Problem) -> None:
-        if self._is_done:
-            return
-        self._connection.close()
-        observer = self._observer
-        # After the closing event the answer is whole, whoever hangs up first; SDKs do.
-        if observer and observer.has_ended and not (observer.error_status and problem.is_fault):
-            self._finish(b"")
-            return
-        self.problem = problem
-        self._is_done = True
-        self._wake.set()
+        if not self._is_done:
+            self._connection.close()
+            self.problem, self._is_done = problem, True
+            self._wake.set()

@@ -59,6 +59,11 @@ def api_of(path: str) -> Api:
     return Api.ANTHROPIC if path.startswith("/v1/messages") else Api.OPENAI
 
 
+def stored_response_id(path: str) -> str | None:
+    found = _STORED_RESPONSE.match(path, len("/v1/responses/"))
+    return found[0] if found else None
+
+
 class RouteTable:
     def __init__(self, extra_routes: Iterable[str] = ()) -> None:
         self._routes = {("POST", route.path): route for route in INSPECTED}
@@ -70,10 +75,8 @@ class RouteTable:
     def paths(self) -> set[str]:
         return {path for _, path in self._routes}
 
-    def find(self, method: str, path: str) -> tuple[Route | None, str | None]:
-        """The route, and the id of the stored response that the path names."""
-        if "{" not in path and (route := self._routes.get((method, path))):
-            return route, None
-        if stored := _STORED_RESPONSE.search(path):
-            return self._routes.get((method, _STORED_RESPONSE.sub("{id}", path))), stored[0]
-        return None, None
+    def find(self, method: str, path: str) -> Route | None:
+        if "{" in path:
+            return None
+        route = self._routes.get((method, path))
+        return route or self._routes.get((method, _STORED_RESPONSE.sub("{id}", path)))
