@@ -35,21 +35,21 @@ class OutputLengths:
             self._recent.put(group, lengths)
 
     def _typical(self, request: Request) -> int:
-        for group in _groups(request):
+        for group in _groups(request, size_offsets=(0, -1, 1)):
             lengths = self._recent.get(group)
             if lengths and len(lengths) >= _MIN_SAMPLES:
                 return sorted(lengths)[len(lengths) // 2]
         return _DEFAULT_TOKENS
 
 
-def _groups(request: Request) -> tuple[Hashable, ...]:
+def _groups(request: Request, size_offsets: tuple[int, ...] = (0,)) -> list[Hashable]:
     """Narrowest first. Size tells apart the tasks that share a system prompt, or have none."""
     model, route, prompt = request.model, request.route, request.prompt
-    size = (prompt.text_bytes // 4 + prompt.other_tokens).bit_length() // 2
-    return (
-        (model, route, prompt.system_hash, size),
+    size = (prompt.text_bytes // 4 + prompt.other_tokens).bit_length() // 2  # steps of 4 times
+    return [
+        *[(model, route, prompt.system_hash, size + offset) for offset in size_offsets],
         (model, route, prompt.system_hash),
-        (model, route, None, size),
+        *[(model, route, None, size + offset) for offset in size_offsets],
         (model, route),
         (model,),
-    )
+    ]

@@ -10,7 +10,7 @@ from policies.request import Request
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
 # An OrderedDict entry with its key and value, when the table is at its emptiest.
-_BYTES_PER_BLOCK = 256
+_BYTES_PER_BLOCK = 320
 
 
 class PrefixIndexSettings(Settings, frozen=True):

@@ -8,7 +8,10 @@ Count = Annotated[int, Meta(ge=0)]
 PositiveInt = Annotated[int, Meta(ge=1)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 # Names travel in reply headers and metric labels.
-Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._:-]*\Z")]
+Name = Annotated[
+    str,
+    Meta(pattern=r"\A[A-Za-z0-9._:-]+\Z", description="letters, digits and . _ : - only"),
+]
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -10,7 +10,13 @@ from policies.prefix_index import PrefixIndexSettings
 from policies.settings import PositiveFloat, Settings
 from tracing.settings import TracingSettings
 
-_ExtraRoute = Annotated[str, Meta(pattern=r"\A(GET|POST|PUT|DELETE) (/[A-Za-z0-9_][\w.:-]*)+\Z")]
+_ExtraRoute = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(GET|POST|PUT|DELETE) (/[A-Za-z0-9_][A-Za-z0-9_.:-]*)+\Z",
+        description="a method and a path, such as POST /v1/audio/transcriptions",
+    ),
+]
 
 
 class Listen(Settings, frozen=True):

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -53,10 +53,9 @@ def parse_yaml(content: bytes) -> dict[str, Any]:
 
 
 def _expand(value: Any, place: str) -> Any:
-    """Fills in ${VARIABLES}, and takes a key with no value as left out."""
+    """Fills in ${VARIABLES} after parsing, so that their values need no quoting."""
     if isinstance(value, dict):
-        items = ((str(key), item) for key, item in value.items() if item is not None)
-        return {key: _expand(item, _join(place, key)) for key, item in items}
+        return {str(key): _expand(item, _join(place, str(key))) for key, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, f"{place}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, str):
@@ -68,7 +67,7 @@ def _expand(value: Any, place: str) -> Any:
 
 
 def convert(tree: object, kind: type[T], place: str = "") -> T:
-    _check_keys(tree, inspect.type_info(kind), place)
+    tree = _checked(tree, inspect.type_info(kind), place)
     try:
         return msgspec.convert(tree, kind, strict=False)  # a variable's value is always text
     except msgspec.ValidationError as error:
@@ -87,16 +86,33 @@ def unknown(what: str, given: str, valid: Collection[str], place: str) -> Config
     return ConfigError(place, f"{problem}; expected one of {', '.join(sorted(valid))}")
 
 
-def _check_keys(value: object, kind: inspect.Type, place: str) -> None:
+def _checked(value: object, kind: inspect.Type, place: str) -> object:
+    """Says what msgspec would, but in a user's words, and takes a key with no value as left out."""
+    if isinstance(kind, inspect.UnionType):
+        return _checked(value, kind.types[0], place) if kind.includes_none else value
+    if isinstance(kind, inspect.Metadata):
+        pattern = getattr(kind.type, "pattern", None)
+        if pattern and isinstance(value, str) and not re.search(pattern, value):
+            wanted = (kind.extra_json_schema or {}).get("description", pattern)
+            raise ConfigError(place, f"expected {wanted}")
+        return _checked(value, kind.type, place)
     if isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in kind.fields}
-        for key, item in value.items():
-            if key not in fields:
-                raise unknown("key", key, fields, place)
-            _check_keys(item, fields[key], _join(place, key))
-    elif isinstance(kind, inspect.CollectionType) and isinstance(value, list):
-        for index, item in enumerate(value):
-            _check_keys(item, kind.item_type, f"{place}[{index}]")
+        check_keys(value, fields, place)
+        return {
+            key: _checked(item, fields[key], _join(place, key))
+            for key, item in value.items()
+            if item is not None
+        }
+    if isinstance(kind, inspect.CollectionType) and isinstance(value, list):
+        return [_checked(item, kind.item_type, f"{place}[{i}]") for i, item in enumerate(value)]
+    return value
+
+
+def check_keys(given: Iterable[str], valid: Collection[str], place: str) -> None:
+    for key in given:
+        if key not in valid:
+            raise unknown("key", key, valid, place)
 
 
 def _join(place: str, key: str) -> str:

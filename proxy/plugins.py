@@ -13,7 +13,7 @@ from xxhash import xxh64_hexdigest
 from policies.base import AdmissionPolicy, Policy, QueuePolicy, RoutingPolicy
 from policies.builtin import BUILT_IN
 from policies.rules import Named
-from proxy.config_reader import ConfigError, convert, unknown
+from proxy.config_reader import ConfigError, check_keys, convert, unknown
 
 P = TypeVar("P", bound=Policy)
 
@@ -42,14 +42,12 @@ class PolicyLoader:
         other_keys: tuple[str, ...] = (),
     ) -> Named[P]:
         """`other_keys` belong in the section without being the policy's options."""
-        name, other_keys = section.get("policy", default), ("policy", *other_keys)
+        name, other_keys = section.get("policy") or default, ("policy", *other_keys)
         if not isinstance(name, str):
             raise ConfigError(place, "needs the key `policy`, with a policy's name")
         try:
             found = self.find(kind, name, f"{place}.policy")
-            valid_keys = (*other_keys, *found.__struct_encode_fields__)
-            for key in section.keys() - valid_keys:
-                raise unknown("key", key, valid_keys, place)
+            check_keys(section, (*other_keys, *found.__struct_encode_fields__), place)
             options = {key: value for key, value in section.items() if key not in other_keys}
             return Named(name, convert(options, found, place))
         except ConfigError:

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    endpoint: Annotated[str, Meta(pattern=r"\Ahttps?://\S+\Z")] | None = None
+    endpoint: str | None = None
     protocol: Literal["http/protobuf", "grpc"] | None = None
     headers: dict[str, str] = {}
     service_name: str | None = None

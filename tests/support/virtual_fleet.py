@@ -1,0 +1,80 @@
+"""The scheduler alone, on a clock that the test moves."""
+
+import json
+from random import Random
+
+from policies.backend import Backend
+from policies.base import Refusal
+from policies.blocks import hash_blocks
+from policies.request import Prompt, Request
+from policies.scheduler import Scheduler
+from policies.waiting import Ticket
+from proxy.setup import Source
+from tests.support.wire import CHAT
+
+
+def request(key=b"hello", system_hash=0, **fields):
+    """Four bytes of `key` are one token."""
+    prompt = Prompt(len(key), 0, len(key), hash_blocks(b"", key), system_hash)
+    return Request(**{"route": CHAT, "arrived_at": 0.0, "model": "tiny", "prompt": prompt} | fields)
+
+
+def prompt_of(num_tokens, seed):
+    return Random(seed).randbytes(4 * num_tokens)
+
+
+def rules(**sections):
+    return Source().load(json.dumps(sections).encode(), needs_backends=False).rules
+
+
+class VirtualFleet:
+    def __init__(self, num_backends=3, **sections):
+        self.now, self.alarm_at, self.decided = 0.0, None, []
+        self.backends = [Backend(chr(ord("a") + number)) for number in range(num_backends)]
+        for backend in self.backends:
+            backend.is_up = True
+        self.scheduler = Scheduler(
+            rules(**sections),
+            clock=lambda: self.now,
+            rng=Random(0),
+            set_alarm=lambda when: setattr(self, "alarm_at", when),
+            on_policy_error=self._raise,
+        )
+        self.configure(**sections)
+
+    def configure(self, backends=None, **sections):
+        self.scheduler.configure(rules(**sections), backends or self.backends)
+
+    def submit(self, *arguments, **fields):
+        classified = self.scheduler.classify(request(*arguments, arrived_at=self.now, **fields))
+        ticket = Ticket(classified, lambda: self.decided.append(ticket))
+        self.scheduler.submit(ticket)
+        return ticket
+
+    def start(self, *arguments, **fields):
+        """Leaves a request decoding, and returns its backend's name."""
+        lease = self.submit(*arguments, **fields).decision
+        lease.mark_first_token()
+        return lease.backend.name
+
+    def serve(self, *arguments, **fields):
+        lease = self.submit(*arguments, **fields).decision
+        lease.finish(None, None)
+        return lease.backend.name
+
+    def advance(self, seconds):
+        until = self.now + seconds
+        while self.alarm_at is not None and self.alarm_at <= until:
+            self.now, self.alarm_at = max(self.now, self.alarm_at), None
+            self.scheduler.on_alarm()
+        self.now = until
+
+    @staticmethod
+    def _raise(name, error):
+        raise error
+
+
+def verdict(ticket):
+    if ticket.decision is None:
+        return "waiting"
+    return ticket.decision.code if isinstance(ticket.decision, Refusal) else "running"

@@ -1,0 +1,147 @@
+"""Getting spans to a collector, and living without one."""
+
+import asyncio
+import ssl
+from array import array
+from collections import Counter
+from random import Random
+
+import grpc
+import pytest
+import trustme
+
+from proxy.config_reader import ConfigError
+from proxy.setup import Source
+from tests.support.collector import Collector, gaps_us
+from tests.support.scripted_server import silence, status, words
+from tests.support.waiting import eventually
+from tests.support.wire import STOP, WORD
+from tests.tracing.test_timeline import timeline
+from tracing.destination import find_destination
+from tracing.settings import TracingSettings
+from tracing.tracer import Tracer
+
+
+async def test_200_answers_of_32_000_tokens_arrive_whole_through_the_proxy(lab):
+    """Tokens that come in one read have gaps of 0; the next test has gaps of their real size."""
+    server = await lab.server(lambda call: call.send(WORD * 32_000, STOP))
+    proxy, collector = await lab.traced_proxy([server], {"schedule_delay_ms": 600_000})
+    for _ in range(200):
+        assert (await proxy.ask()).is_ok
+    await proxy.service.recorder.close()
+    assert [len(gaps_us(trace.attributes)) for trace in collector.traces.values()] == [31_999] * 200
+
+
+async def start_grpc(lab, collector):
+    """With gRPC's own default limit, which is 4 MiB."""
+
+    async def export(payload, context):
+        collector.keep(payload)
+        return b""
+
+    server, service = grpc.aio.server(), "opentelemetry.proto.collector.trace.v1.TraceService"
+    methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    lab.stack.push_async_callback(server.stop, None)
+    return f"http://127.0.0.1:{port}"
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+async def test_200_long_answers_that_end_at_once_all_fit_a_4_mib_limit(lab, protocol):
+    collector, rng, results = await lab.start(Collector()), Random(0), Counter()
+    url = await start_grpc(lab, collector) if protocol == "grpc" else collector.url
+    settings = TracingSettings(endpoint=url, protocol=protocol)
+    tracer = Tracer(settings, find_destination(settings), results)
+    moments = array("d", (step * 0.2 + rng.random() / 10 for step in range(32_000)))
+    answer = timeline(moments)
+    for _ in range(200):
+        tracer.end(tracer.begin({}), answer)
+    await eventually(lambda: results.total() == 200, limit_s=60)
+    await tracer.close()
+    assert results["exported"] == len(collector.traces) == 200
+    for trace in collector.traces.values():
+        attributes = trace.attributes
+        assert gaps_us(attributes) == answer.gaps_us
+        assert max(len(value) for value in attributes.values() if isinstance(value, str)) < 30_010
+
+
+async def test_a_dead_collector_costs_no_request_and_bounded_memory(lab):
+    dead = await lab.server(silence)
+    tracing = {"endpoint": dead.url, "schedule_delay_ms": 1, "max_queue_mb": 0.02}
+    proxy = await lab.proxy([await lab.server()], tracing=tracing)
+    await proxy.ask()
+    await eventually(lambda: dead.num_active)
+    assert all([(await proxy.ask()).is_ok for _ in range(100)])
+    assert 70 < await proxy.metric("traces_total", result="dropped") < 100
+    assert len(dead.calls) == 1
+    await dead.stop()
+
+
+async def test_a_passing_refusal_is_retried_and_logged_once(lab, caplog):
+    proxy, collector = await lab.traced_proxy([await lab.server()])
+    take, collector.script = collector.script, status(503)
+    reply = await proxy.ask()
+    await eventually(lambda: collector.calls)
+    collector.script = take
+    assert await collector.trace_of(reply)
+
+    collector.script = status(400)
+    for number in (1, 2, 3):
+        await proxy.ask()
+        await proxy.metric_reaches("traces_total", number, result="failed")
+    assert caplog.text.count("not taking spans") == 2
+
+
+async def test_the_standard_variables_are_followed(lab, monkeypatch):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(lab.folder / "ca.pem")
+    collector = await lab.start(Collector(tls=tls))
+    variables = {
+        "EXPORTER_OTLP_TRACES_ENDPOINT": collector.url + "/as/given",
+        "EXPORTER_OTLP_CERTIFICATE": str(lab.folder / "ca.pem"),
+        "EXPORTER_OTLP_HEADERS": "x-team=a%20b",
+        "EXPORTER_OTLP_COMPRESSION": "gzip",
+        "BSP_SCHEDULE_DELAY": "10",
+        "SERVICE_NAME": "edge",
+        "RESOURCE_ATTRIBUTES": "zone=north",
+        "TRACES_SAMPLER": "traceidratio",
+        "TRACES_SAMPLER_ARG": "0.5",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+    proxy = await lab.proxy([await lab.server()])
+    for trace_id in ("f" * 32, "1" * 32):  # the sampler takes the lower half of all ids
+        await proxy.ask(headers={"traceparent": f"00-{trace_id}-{'1' * 16}-01"})
+    assert (await collector.only_trace()).root.trace_id.hex() == "1" * 32
+    [call] = collector.calls
+    assert (call.path, call.headers["x-team"]) == ("/as/given", "a b")
+    assert call.headers["content-encoding"] == "gzip"
+    assert (collector.resource["service.name"], collector.resource["zone"]) == ("edge", "north")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("OTEL_BSP_SCHEDULE_DELAY", "5s", "must be a whole number"),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "must be http/protobuf or grpc"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "jaeger:4318", "must start with http"),
+    ],
+)
+def test_a_variable_that_cannot_work_is_named(monkeypatch, name, value, message):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=message):
+        Source().load(b"{}", needs_backends=False)
+
+
+async def test_a_reload_can_move_the_export(lab):
+    server, second = await lab.server(words()), await lab.start(Collector())
+    proxy, first = await lab.traced_proxy([server], {"schedule_delay_ms": 600_000})
+    before = await proxy.ask()
+    await proxy.samples()  # has the request recorded
+    proxy.apply([server], tracing={"endpoint": second.url, "schedule_delay_ms": 10})
+    await asyncio.gather(first.trace_of(before), second.trace_of(await proxy.ask()))
+    assert (len(first.traces), len(second.traces)) == (1, 1)
