@@ -76,10 +76,12 @@ class SpanWriter:
 
 
 def set_attributes(key_values: Any, attributes: Attributes) -> None:
-    """Leaves out the attributes whose value is None."""
+    """Leaves out the attributes whose value is None, and keeps times to the microsecond."""
     add = key_values.add
     for key, value in attributes.items():
-        if field := _VALUE_FIELDS.get(type(value)):
+        if type(value) is float:
+            add(key=key).value.double_value = round(value, 3 if key.endswith("_ms") else 6)
+        elif field := _VALUE_FIELDS.get(type(value)):
             setattr(add(key=key).value, field, value)
         elif isinstance(value, list | tuple):
             items = add(key=key).value.array_value.values

@@ -18,8 +18,8 @@ vllm:num_requests_waiting{engine="1"} 50.0
 vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 50.0
 vllm:kv_cache_usage_perc{engine="0"} 0.1
 vllm:kv_cache_usage_perc{engine="1"} 0.9
-vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="None",num_gpu_blocks="10"} 1.0
-vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="200",num_gpu_blocks="10"} 1.0
+vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="None",num_gpu_blocks="10"} 1
+vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="200",num_gpu_blocks="10"} 1
 """
 SGLANG = """\
 sglang:num_running_reqs{dp_rank="0",tp_rank="0"} 4.0

@@ -9,7 +9,10 @@ import pytest
 async def eventually(condition, limit_s=20):
     """The limit only ends a hang; no test depends on how soon the condition holds."""
     async with asyncio.timeout(limit_s):
-        while not (await result if inspect.isawaitable(result := condition()) else result):
+        while True:
+            result = condition()
+            if await result if inspect.isawaitable(result) else result:
+                return
             await asyncio.sleep(0.005)
 
 
