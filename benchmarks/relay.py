@@ -1,0 +1,173 @@
+"""What the proxy itself costs, beside whichever of vllm-router and smg are on PATH.
+
+The proxy has one core, and the clients and backends another. Tokenlane exports a trace of every
+request; the peers run on their defaults, with none. Linux only.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import ctypes
+import json
+import os
+import random
+import shutil
+import socket
+import statistics
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import aiohttp
+import uvloop
+
+from benchmarks.paced_server import PacedServer
+from benchmarks.rounds import print_rounds
+
+PEERS = ("vllm-router", "smg")
+_END_OF_REPLY = b"\r\n0\r\n\r\n"
+
+
+class Workload(NamedTuple):
+    num_clients: int
+    requests_each: int
+    prompt_bytes: int
+    num_tokens: int
+
+
+CHATS = Workload(num_clients=200, requests_each=2, prompt_bytes=4_000, num_tokens=200)
+LONG_PROMPTS = Workload(num_clients=8, requests_each=150, prompt_bytes=64_000, num_tokens=1)
+ONE_BY_ONE = Workload(num_clients=1, requests_each=500, prompt_bytes=4_000, num_tokens=1)
+
+
+class Figures(NamedTuple):
+    cpu_ms_per_chat: float
+    cpu_ms_per_long_prompt: float
+    added_latency_ms: float
+
+
+async def drive(port: int, workload: Workload) -> list[float]:
+    """Each request's duration in seconds. Every prompt is new, the worst case for an index."""
+
+    async def client() -> list[float]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
+        durations_s = []
+        for _ in range(workload.requests_each):
+            message = {
+                "role": "user",
+                "content": random.randbytes(workload.prompt_bytes // 2).hex(),
+            }
+            fields = {"model": "bench", "stream": True, "max_tokens": workload.num_tokens}
+            body = json.dumps(fields | {"messages": [message]}).encode()
+            head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\n"
+            head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+            started_at = time.perf_counter()
+            writer.write(head + body)
+            reply = await reader.readuntil(_END_OF_REPLY)
+            durations_s.append(time.perf_counter() - started_at)
+            if reply.count(b'{"content":') != workload.num_tokens:
+                raise RuntimeError(f"an answer came back incomplete: {reply[:200]!r}")
+        writer.close()
+        return durations_s
+
+    async with asyncio.timeout(120):
+        clients = await asyncio.gather(*(client() for _ in range(workload.num_clients)))
+    return [duration_s for durations_s in clients for duration_s in durations_s]
+
+
+def cpu_s(pid: int) -> float:
+    """Of all the process's threads, at a finer grain than /proc/PID/stat."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def unused_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def command_for(name: str, port: int, urls: list[str]) -> list[str]:
+    if name == "tokenlane":
+        backends = [f"--backend={url}" for url in urls]
+        return [sys.executable, "-m", "tokenlane", "serve", f"--port={port}", *backends]
+    command = ["vllm-router"]
+    if name == "smg":
+        command = ["smg", "launch", "--backend=vllm", "--disable-tokenizer-autoload"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--worker-startup-check-interval=1"]
+    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={unused_port()}"]
+    return [*command, "--log-level=error", "--worker-urls", *urls]
+
+
+@contextlib.asynccontextmanager
+async def running(name: str, core: int, port: int, urls: list[str]) -> AsyncIterator[int]:
+    """Yields the proxy's process id once it is ready."""
+    tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": urls[0], "OTEL_BSP_SCHEDULE_DELAY": "250"}
+    process = await asyncio.create_subprocess_exec(
+        *("taskset", "--cpu-list", str(core), *command_for(name, port, urls)),
+        env=os.environ | (tracing if name == "tokenlane" else {}),
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
+    ready_url = f"http://127.0.0.1:{port}/{'ready' if name == 'tokenlane' else 'readiness'}"
+    try:
+        async with asyncio.timeout(30), aiohttp.ClientSession() as session:
+            is_ready = False
+            while not is_ready:
+                with contextlib.suppress(aiohttp.ClientError):
+                    async with session.get(ready_url) as reply:
+                        is_ready = reply.ok
+                await asyncio.sleep(1)
+        yield process.pid
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def measure(name: str, core: int) -> Figures:
+    server, port = PacedServer(), unused_port()
+    listeners = [await server.listen() for _ in range(4)]
+    ports = [listener.sockets[0].getsockname()[1] for listener in listeners]
+    pacing = asyncio.create_task(server.run())
+    async with running(name, core, port, [f"http://127.0.0.1:{each}" for each in ports]) as pid:
+
+        async def cpu_ms_per_request(workload: Workload) -> float:
+            before_s = cpu_s(pid)
+            num_requests = len(await drive(port, workload))
+            await asyncio.sleep(0.5)  # until the last traces are out
+            return (cpu_s(pid) - before_s) * 1000 / num_requests
+
+        await cpu_ms_per_request(ONE_BY_ONE)  # warms up
+        direct_s = statistics.median(await drive(ports[0], ONE_BY_ONE))
+        added_ms = (statistics.median(await drive(port, ONE_BY_ONE)) - direct_s) * 1000
+        await asyncio.sleep(0.5)
+        figures = Figures(
+            await cpu_ms_per_request(CHATS), await cpu_ms_per_request(LONG_PROMPTS), added_ms
+        )
+    pacing.cancel()
+    for listener in listeners:
+        listener.close()
+    if name == "tokenlane" and not server.span_bytes:
+        raise RuntimeError("no trace was exported, so the run left out a cost")
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    num_rounds = parser.parse_args().rounds
+    peers = [name for name in PEERS if shutil.which(name)]
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        parser.error("this needs two cores")
+    os.sched_setaffinity(0, cores[1:2])
+
+    def run(name: str, _: int) -> Figures:
+        return uvloop.run(measure(name, cores[0]))
+
+    print_rounds(["tokenlane", *peers], num_rounds, run, better=min)
+
+
+if __name__ == "__main__":
+    main()
