@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint bench constraints
+.PHONY: install demo test lint bench constraints
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grpc]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,engine,grpc]'
 	touch $@
+
+demo: install
+	$(BIN)/tokenlane demo
 
 test: install
 	$(BIN)/pytest
@@ -25,6 +28,6 @@ bench: install
 # Pins the newest versions that pyproject.toml allows. The torch pin is kept as it is.
 constraints:
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --editable '.[dev,grpc]'
+	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[dev,engine,grpc]'
 	{ grep -E '^(#|torch==)' constraints.txt; $(BIN)/pip freeze --exclude-editable --exclude torch; } > .venv/pins
 	mv .venv/pins constraints.txt

@@ -11,24 +11,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from tracing.timeline import Timeline, total_ms
 
 _NONE = "none"
-_WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_PACE_BOUNDS_S = (
-    0.002,
-    0.005,
-    0.01,
-    0.015,
-    0.02,
-    0.03,
-    0.04,
-    0.05,
-    0.075,
-    0.1,
-    0.2,
-    0.5,
-    1,
-    2.5,
-    10,
-)
+WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_PACE_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 3, 10)
 
 Labels = tuple[str, ...]
 
@@ -99,12 +83,12 @@ class RequestMetrics:
             "tokenlane_cached_tokens", "Prompt tokens that usage gave as cached"
         )
         self._client_wait = _Counter("tokenlane_client_wait_seconds", "Spent on slow readers")
-        self._queue = _Histogram("tokenlane_queue_seconds", "Arrival to dispatch", _WAIT_BOUNDS_S)
-        self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", _WAIT_BOUNDS_S)
+        self._queue = _Histogram("tokenlane_queue_seconds", "Arrival to dispatch", WAIT_BOUNDS_S)
+        self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", WAIT_BOUNDS_S)
         self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _PACE_BOUNDS_S)
         self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _PACE_BOUNDS_S)
         self._last_token = _Histogram(
-            "tokenlane_last_token_seconds", "Arrival to last token", _WAIT_BOUNDS_S
+            "tokenlane_last_token_seconds", "Arrival to last token", WAIT_BOUNDS_S
         )
 
     def record(self, timeline: Timeline) -> None:

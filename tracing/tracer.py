@@ -1,7 +1,7 @@
 """Places each request in a trace, and has its spans exported when it has ended."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -11,7 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from tracing.destination import Destination
 from tracing.export import ExportQueue
-from tracing.otlp import Trace, new_id
+from tracing.otlp import EncodedSpans, Trace, new_id
 from tracing.settings import TracingSettings
 from tracing.spans import encode_spans
 from tracing.timeline import Timeline
@@ -23,11 +23,16 @@ _LAST_EXPORT_S = 5.0
 
 class Tracer:
     def __init__(
-        self, settings: TracingSettings, destination: Destination | None, traces: Counter[str]
+        self,
+        settings: TracingSettings,
+        destination: Destination | None,
+        traces: Counter[str],
+        default_service: str = "tokenlane",
     ) -> None:
         self.settings = settings
         self._sampler = _sampler(settings)
-        self._queue = destination and ExportQueue(destination, _resource(settings), traces)
+        resource = _resource(settings, default_service)
+        self._queue = destination and ExportQueue(destination, resource, traces)
 
     def begin(self, headers: Mapping[str, str]) -> Trace:
         """Continues the caller's trace if its `traceparent` is valid, and else starts one."""
@@ -50,8 +55,11 @@ class Tracer:
         return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
 
     def end(self, trace: Trace, timeline: Timeline) -> None:
+        self.export(trace, lambda: encode_spans(timeline, trace, self.settings))
+
+    def export(self, trace: Trace, encode: Callable[[], EncodedSpans]) -> None:
         if self._queue and trace.span.trace_flags.sampled:
-            self._queue.put(encode_spans(timeline, trace, self.settings))
+            self._queue.put(encode())
 
     async def close(self) -> None:
         if self._queue:
@@ -64,6 +72,6 @@ def _sampler(settings: TracingSettings) -> Sampler:
     return TracerProvider(shutdown_on_exit=False).sampler  # as OTEL_TRACES_SAMPLER says
 
 
-def _resource(settings: TracingSettings) -> Resource:
+def _resource(settings: TracingSettings, default_service: str) -> Resource:
     name = settings.service_name or OTELResourceDetector().detect().attributes.get(SERVICE_NAME)
-    return Resource.create({SERVICE_NAME: name or "tokenlane"})
+    return Resource.create({SERVICE_NAME: name or default_service})

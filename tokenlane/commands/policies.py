@@ -12,7 +12,8 @@ from policies.builtin import BUILT_IN, DEFAULT_QUEUE, DEFAULT_ROUTING
 from proxy.plugins import ENTRY_POINT_GROUP, describe
 
 
-def print_policies() -> None:
+def policies() -> None:
+    """List the built-in and installed policies, with their options."""
     console, installed = Console(markup=False, highlight=False), {}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:

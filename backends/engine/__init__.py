@@ -1,0 +1,1 @@
+"""The bundled inference server. Only `model/` imports torch."""

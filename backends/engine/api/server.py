@@ -1,0 +1,139 @@
+"""An engine's routes, and the life of its process."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+import uvloop
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from backends.engine.api.generation import Generation
+from backends.engine.api.replies import Reply
+from backends.engine.api.requests import GenerateRequest, RequestError, TokenizeRequest, parse
+from backends.engine.api.telemetry import Telemetry
+from backends.engine.engine import Engine, EngineError
+
+log = logging.getLogger("tokenlane.engine")
+
+_MAX_BODY_BYTES = 32 << 20
+_CHAT = "/v1/chat/completions"
+
+
+class _Handlers:
+    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
+        self._engine = engine
+        self._telemetry = telemetry
+        self._created = int(time.time())
+
+    async def generate(self, http: web.Request) -> web.StreamResponse:
+        engine, arrived_at, is_chat = self._engine, time.monotonic(), http.path == _CHAT
+        request = parse(await http.read(), GenerateRequest, engine.model_name)
+        if getattr(request, needed := "messages" if is_chat else "prompt") is None:
+            raise RequestError(needed, f"`{needed}` is required.")
+        prompts = await asyncio.to_thread(request.tokenize, engine)
+        generation = Generation(engine, request, prompts, arrived_at)
+        reply = Reply(generation, engine.model_name, is_chat)
+        trace = self._telemetry.tracer.begin(http.headers)
+        try:
+            # aiohttp cancels the handler when the client leaves, which aborts the sequences.
+            with generation:
+                if request.stream:
+                    return await _stream(http, reply.events(request.stream_options))
+                return web.Response(body=await reply.whole(), content_type="application/json")
+        finally:
+            self._telemetry.record(generation, trace)
+
+    async def tokenize(self, http: web.Request) -> web.Response:
+        request = parse(await http.read(), TokenizeRequest, self._engine.model_name)
+        tokens, *others = await asyncio.to_thread(request.tokenize, self._engine)
+        if others:
+            raise RequestError("prompt", "`prompt` must be one prompt here.")
+        limit = {"max_model_len": self._engine.max_model_len}
+        return web.json_response({"count": len(tokens), **limit, "tokens": tokens.tolist()})
+
+    async def models(self, http: web.Request) -> web.Response:
+        card = {
+            "id": self._engine.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tokenlane",
+            "max_model_len": self._engine.max_model_len,
+        }
+        return web.json_response({"object": "list", "data": [card]})
+
+    async def health(self, http: web.Request) -> web.Response:
+        return web.Response()
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        page = generate_latest(self._telemetry.registry)
+        return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
+
+
+async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(http)
+        async for event in events:
+            await response.write(event)
+    return response
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        status, param, message = error.status, error.param, str(error)
+    except web.HTTPClientError as error:
+        status, param, message = error.status, None, f"{request.path}: {error.text}"
+    kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
+    fields = {"message": message, "type": kind, "param": param, "code": status}
+    return web.json_response({"error": fields}, status=status)
+
+
+@contextlib.asynccontextmanager
+async def listening(engine: Engine, host: str, port: int) -> AsyncIterator[int]:
+    """Yields the port. If a step fails, the error ends the block: the cache cannot be trusted."""
+    telemetry = Telemetry(engine)
+    handlers = _Handlers(engine, telemetry)
+    app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
+    app.router.add_post(_CHAT, handlers.generate)
+    app.router.add_post("/v1/completions", handlers.generate)
+    app.router.add_post("/tokenize", handlers.tokenize)
+    app.router.add_get("/v1/models", handlers.models)
+    app.router.add_get("/health", handlers.health)
+    app.router.add_get("/metrics", handlers.metrics)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, backlog=1024).start()
+        except OSError as error:
+            raise EngineError(f"cannot listen: {error.strerror or error}") from None
+        async with asyncio.TaskGroup() as tasks:
+            steps = tasks.create_task(engine.run())
+            yield runner.addresses[0][1]
+            steps.cancel()
+    finally:
+        await runner.cleanup()
+        await telemetry.tracer.close()
+
+
+def serve(engine: Engine, host: str, port: int) -> None:
+    """Until SIGTERM or Ctrl-C."""
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with listening(engine, host, port) as bound_port:
+            log.info("listening on http://%s:%d (%s)", host, bound_port, engine.model_name)
+            await stop.wait()
+
+    uvloop.run(run())

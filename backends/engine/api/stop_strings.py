@@ -1,0 +1,21 @@
+"""Ends an answer at a stop string, of which no part may have been sent."""
+
+
+class StopStrings:
+    def __init__(self, strings: list[str]) -> None:
+        self._strings = strings
+        self.held = ""
+        """The end of the text, for as long as it could be the start of a stop string."""
+        self.is_reached = False
+
+    def release(self, text: str) -> str:
+        """Takes more text, and gives what is safe to send."""
+        text, self.held = self.held + text, ""
+        if found := [(text.find(s) + len(s), -len(s)) for s in self._strings if s in text]:
+            self.is_reached = True
+            return text[: sum(min(found))]  # up to the start of the one that ended first
+        for start in range(len(text) if self._strings else 0):
+            if any(string.startswith(text[start:]) for string in self._strings):
+                self.held = text[start:]
+                return text[:start]
+        return text

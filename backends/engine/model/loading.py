@@ -1,0 +1,116 @@
+"""Builds an engine around a Hugging Face model, or says why it cannot be served correctly."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from backends.engine.blocks import BlockManager
+from backends.engine.engine import Engine, EngineError
+from backends.engine.model.attention import paged_attention
+from backends.engine.model.layers import speed_up
+from backends.engine.model.runner import Runner
+from backends.engine.model.tokenizer import ModelTokenizer
+from backends.engine.scheduler import Scheduler
+from backends.engine.settings import EngineSettings
+
+log = logging.getLogger("tokenlane.engine")
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_CPU_CACHE_MB = 1024
+_TOKEN_BUDGETS = {"cpu": 256, "cuda": 4096}
+
+AttentionInterface.register("tokenlane", paged_attention)
+
+
+def load_engine(settings: EngineSettings) -> Engine:
+    device = _pick_device(settings)
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    try:
+        config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
+        max_model_len = _check_servable(config, settings.max_model_len)
+        tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
+        model = _load_model(settings, device)
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
+
+    token_budget = settings.token_budget or _TOKEN_BUDGETS[device]
+    runner = Runner(model, settings.block_tokens)
+    if device == "cuda":  # what the largest step needs is then no longer counted as free
+        runner.rehearse(token_budget, settings.max_running)
+    num_blocks = int(_cache_bytes(settings, device) // runner.block_bytes)
+    cache_tokens = num_blocks * settings.block_tokens
+    if cache_tokens < (settings.max_model_len or 1):
+        raise EngineError(
+            f"a KV cache of {cache_tokens} tokens cannot hold one request; "
+            "raise --cache-mb or lower --max-model-len"
+        )
+    runner.allocate(num_blocks)
+    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
+    thread.submit(runner.rehearse, num_tokens=2, num_answers=1).result()
+    log.info("running on %s in %s, with a cache of %d tokens", device, model.dtype, cache_tokens)
+    return Engine(
+        model_name=settings.served_name or settings.model,
+        max_model_len=min(max_model_len, cache_tokens),
+        tokenizer=ModelTokenizer(tokenizer, model),
+        scheduler=Scheduler(
+            BlockManager(num_blocks, settings.block_tokens), token_budget, settings.max_running
+        ),
+        run_step=lambda chunks: asyncio.wrap_future(thread.submit(runner.run, chunks)),
+    )
+
+
+def _pick_device(settings: EngineSettings) -> str:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise EngineError("--device cuda was asked for, but torch finds no GPU")
+    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _check_servable(config: Any, max_model_len: int | None) -> int:
+    """Returns the context length to serve."""
+    if config.model_type not in FAMILIES:
+        raise EngineError(f"it is a {config.model_type} model, not one of {', '.join(FAMILIES)}")
+    if getattr(config, "quantization_config", None):
+        raise EngineError("its weights are quantised, which this engine does not support")
+    if (rope_type := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise EngineError(
+            f"its `{rope_type}` rotary embedding changes with a sequence's length, "
+            "so cached keys would be wrong"
+        )
+    length: int = max_model_len or config.max_position_embeddings
+    if length > config.max_position_embeddings:
+        raise EngineError(f"--max-model-len is over its {config.max_position_embeddings} positions")
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if window and window < length and "sliding_attention" in layer_types:
+        raise EngineError(
+            f"it attends through a sliding window of {window} tokens, which this engine does not; "
+            f"with --max-model-len {window} the window makes no difference"
+        )
+    return length
+
+
+def _load_model(settings: EngineSettings, device: str) -> Any:
+    by_device = "bfloat16" if device == "cuda" else "float32"
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        settings.model,
+        dtype=by_device if settings.dtype == "auto" else settings.dtype,
+        attn_implementation="tokenlane",
+        output_loading_info=True,
+    )
+    model, found = loaded
+    if missing := found["missing_keys"]:  # transformers would fill them with noise
+        raise EngineError(f"its checkpoint lacks {len(missing)} weights, such as {min(missing)}")
+    speed_up(model.to(device).requires_grad_(False))
+    return model
+
+
+def _cache_bytes(settings: EngineSettings, device: str) -> float:
+    if settings.cache_mb or device == "cpu":
+        return (settings.cache_mb or _CPU_CACHE_MB) * 2**20
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return free_bytes * settings.gpu_memory_share

@@ -1,0 +1,56 @@
+"""A model's own tokenizer and chat template."""
+
+from array import array
+from collections.abc import Callable, Mapping
+from inspect import signature
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
+
+# Enough of the prompt for a decoder to know whether the answer opens with a space.
+_CONTEXT_TOKENS = 4
+
+
+class ModelTokenizer:
+    def __init__(self, tokenizer: Any, model: Any) -> None:
+        self._tokenizer = tokenizer
+        self.vocab_size: int = model.config.vocab_size
+        listed = model.generation_config.eos_token_id
+        ends = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
+        tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return array("I", tokens)
+
+    def encode_chat(
+        self, messages: list[dict[str, str]], template_options: Mapping[str, object]
+    ) -> "array[int]":
+        render = self._tokenizer.apply_chat_template
+        if not self._tokenizer.chat_template:
+            raise ValueError("this model has no chat template; use /v1/completions")
+        # A client may set the template's variables, but not swap the template.
+        for name in template_options.keys() & signature(render).parameters.keys():
+            raise ValueError(f"chat_template_kwargs may not set `{name}`")
+        try:
+            text = render(messages, tokenize=False, add_generation_prompt=True, **template_options)
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refused them: {error}") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decoder(self, prompt: "array[int]") -> Callable[[int], str]:
+        backend, context = self._tokenizer.backend_tokenizer, prompt[-_CONTEXT_TOKENS:].tolist()
+        if backend.decode(context).endswith("\N{REPLACEMENT CHARACTER}"):
+            context = []  # or the stream would take it for part of the answer
+        stream = DecodeStream(context, skip_special_tokens=True)
+
+        def decode(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(backend, token) or ""
+            except Exception:  # untyped; a stray byte has changed how earlier bytes read
+                stream = DecodeStream(skip_special_tokens=True)
+                return stream.step(backend, token) or ""
+
+        return decode

@@ -1,0 +1,59 @@
+"""One answer in the making."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: "array[int]"
+    """The prompt, then the answer so far."""
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    rng: Random = field(default_factory=Random)
+    end_tokens: frozenset[int] = frozenset()
+    cache_salt: str = ""
+    on_token: Callable[[int], None] = lambda token: None
+
+    num_prompt_tokens: int = field(init=False)
+    num_computed: int = 0
+    """Tokens whose keys and values are in the cache, or will be when this step ends."""
+    num_cached: int = 0
+    """Prompt tokens found in the cache when it first started."""
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    started_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.tokens)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
+
+    def append(self, token: int, now: float) -> None:
+        self.tokens.append(token)
+        if self.first_token_at is None:
+            self.first_token_at = now
+        self.last_token_at = now
+        if token in self.end_tokens:
+            self.finish_reason = "stop"
+        elif self.num_output_tokens >= self.max_tokens:
+            self.finish_reason = "length"
+        self.on_token(token)

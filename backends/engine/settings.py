@@ -1,0 +1,24 @@
+"""The options of `tokenlane engine`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Device = Literal["auto", "cpu", "cuda"]
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What is None is chosen to suit the model and the device."""
+
+    model: str
+    served_name: str | None = None
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+    token_budget: int | None = None
+    max_running: int = 256
+    block_tokens: int = 16
+    cache_mb: float | None = None
+    gpu_memory_share: float = 0.85

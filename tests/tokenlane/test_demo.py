@@ -1,0 +1,54 @@
+import asyncio
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.support.models import save_tiny
+from tests.support.waiting import program
+
+
+async def start_demo(*flags):
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "tokenlane", "demo", *flags),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        start_new_session=True,
+    )
+
+
+async def assert_nothing_is_left(demo):
+    await demo.wait()
+    with pytest.raises(ProcessLookupError):
+        os.killpg(demo.pid, signal.SIGKILL)
+
+
+async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
+    program("curl")
+    demo = await start_demo("--port=0")
+    try:
+        async with asyncio.timeout(600):
+            shown = (await demo.stdout.readuntil(b"config.yaml")).decode()
+            row = r"^\w+ (\d) +short_prompt_short_answer +(engine-\d) +(\d+)/\d+(?: +[\d.]+ ms){3}$"
+            turns = re.findall(row, shown, re.MULTILINE)
+            assert len(turns) == 9 and len({backend for _, backend, _ in turns}) == 2
+            assert all(int(cached) >= 32 for number, _, cached in turns if number == "3")
+            assert "Paris" in shown
+            line = re.search("curl .*", shown)[0]
+            curl = await asyncio.create_subprocess_shell(line, stdout=asyncio.subprocess.PIPE)
+            assert b'"role":"assistant"' in (await curl.communicate())[0]
+    finally:
+        os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
+    await assert_nothing_is_left(demo)
+    assert (demo.returncode, (await demo.stdout.read()).strip()) == (0, b"")
+
+
+async def test_an_engine_that_cannot_start_ends_the_demo_with_its_reason(tmp_path):
+    demo = await start_demo("--model", save_tiny(tmp_path, "mistral", sliding_window=64))
+    output, _ = await demo.communicate()
+    assert demo.returncode == 1 and b"engine-0 has stopped" in output
+    assert b"sliding window of 64" in output
+    await assert_nothing_is_left(demo)

@@ -1,0 +1,84 @@
+"""`engine` and `demo`. torch is imported only once one of them runs."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from backends.engine.api import server
+from backends.engine.engine import EngineError
+from backends.engine.settings import Device, Dtype, EngineSettings
+from tokenlane.commands.terminal import fail, reporting, start_logging
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Port = Annotated[int, Option(min=0, max=65535, help="Port to listen on.")]
+
+
+def engine(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
+    port: Port = 8000,
+    served_name: Annotated[
+        str | None, Option(help="The model's name for clients.", show_default="MODEL")
+    ] = None,
+    device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
+    dtype: Annotated[Dtype, Option(help="auto is bfloat16 on a GPU, else float32.")] = "auto",
+    threads: Annotated[int | None, Option(min=1, help="CPU threads.", show_default="all")] = None,
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
+    ] = None,
+    token_budget: Annotated[
+        int | None, Option(min=1, help="Tokens in one step.", show_default="256; 4096 on a GPU")
+    ] = None,
+    max_running: Annotated[
+        int, Option(min=1, help="Answers in one step.")
+    ] = EngineSettings.max_running,
+    block_tokens: Annotated[
+        int, Option(min=1, help="Tokens in a block of the KV cache.")
+    ] = EngineSettings.block_tokens,
+    cache_mb: Annotated[
+        int | None, Option(min=1, help="Size of the KV cache.", show_default="1024 on a CPU")
+    ] = None,
+    gpu_memory_share: Annotated[
+        float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
+    ] = EngineSettings.gpu_memory_share,
+) -> None:
+    """Serve a model with the bundled engine."""
+    start_logging()
+    _require_engine_extra()
+    from backends.engine.model.loading import load_engine
+
+    settings = EngineSettings(
+        model=model,
+        served_name=served_name,
+        device=device,
+        dtype=dtype,
+        threads=threads,
+        max_model_len=max_model_len,
+        token_budget=token_budget,
+        max_running=max_running,
+        block_tokens=block_tokens,
+        cache_mb=cache_mb,
+        gpu_memory_share=gpu_memory_share,
+    )
+    with reporting(EngineError, model):
+        server.serve(load_engine(settings), host, port)
+
+
+def demo(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
+    port: Port = 8080,
+) -> None:
+    """Start two engines behind the proxy, chat with them, and keep serving."""
+    _require_engine_extra()
+    from tokenlane.demo import DemoError, run_demo
+
+    with reporting(DemoError):
+        run_demo(model, port)
+
+
+def _require_engine_extra() -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        fail("this needs torch and transformers; in a clone, run: pip install '.[engine]'")

@@ -1,0 +1,50 @@
+"""`serve` and `check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from proxy import serve as server
+from proxy.config_reader import ConfigError
+from proxy.setup import Source
+from tokenlane.commands.terminal import reporting, start_logging
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend", metavar="URL", help="A server; repeat for more. Replaces the file's."
+    ),
+]
+Host = Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")]
+
+
+def serve(
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="YAML config, applied again when it changes."),
+    ] = None,
+    backends: Backends = None,
+    host: Host = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Port to listen on.", show_default="8080")
+    ] = None,
+) -> None:
+    """Run the proxy."""
+    start_logging()
+    with reporting(ConfigError, config):
+        server.serve(Source(config, tuple(backends or ()), host, port))
+
+
+def check(
+    file: Annotated[Path, typer.Argument(help="YAML config.")],
+    backends: Backends = None,
+    host: Host = None,
+) -> None:
+    """Say what is wrong with a config file, without serving."""
+    source = Source(file, tuple(backends or ()), host)
+    with reporting(ConfigError, file):
+        setup = source.load(source.read(), needs_backends=False)
+    typer.echo(f"{file} is valid ({setup.summary})")
+    if not setup.config.backends:
+        typer.echo("It lists no backends, so `serve` will need --backend.")

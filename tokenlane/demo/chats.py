@@ -1,0 +1,66 @@
+"""The demo's conversations, and the table of how each turn was served."""
+
+import asyncio
+import json
+import time
+
+import aiohttp
+from rich.console import Console
+
+_SYSTEM = "You are a helpful assistant. Answer in one short sentence."
+_CONVERSATIONS = {
+    "travel": ("What is the capital of France?", "Name a museum there.", "What is it known for?"),
+    "python": ("What is a Python list?", "How do I sort one?", "And how do I reverse it?"),
+    "space": ("What is the Moon?", "Does it have air?", "Who first walked on it?"),
+}
+_ROW = "{:<8} {:<25} {:<8} {:>7} {:>8} {:>7} {:>7}"
+
+
+async def show_chats(url: str, model: str, console: Console) -> None:
+    headings = ("turn", "class", "backend", "cached", "queue", "TTFT", "TPOT")
+    console.print("\n" + _ROW.format(*headings), style="bold")
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+
+        async def converse(name: str) -> None:
+            messages = [{"role": "system", "content": _SYSTEM}]
+            for number, question in enumerate(_CONVERSATIONS[name], start=1):
+                messages.append({"role": "user", "content": question})
+                answer, figures = await _ask(session, model, messages)
+                messages.append({"role": "assistant", "content": answer})
+                console.print(_ROW.format(f"{name} {number}", *figures))
+                line = f"  {question} {' '.join(answer.split())}"
+                console.print(line, style="dim", soft_wrap=False, no_wrap=True, overflow="ellipsis")
+
+        await asyncio.gather(*map(converse, _CONVERSATIONS))
+    console.print("\n`cached` is how many of the prompt's tokens the engine did not compute again.")
+
+
+async def _ask(
+    session: aiohttp.ClientSession, model: str, messages: list[dict[str, str]]
+) -> tuple[str, list[str]]:
+    body = {"model": model, "messages": messages, "max_tokens": 32, "temperature": 0}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    answer, moments, usage = "", [time.monotonic()], None
+    async with session.post("/v1/chat/completions", json=body) as reply:
+        async for line in reply.content:
+            event = json.loads(line[len("data: ") :]) if line.startswith(b"data: {") else {}
+            usage = event.get("usage") or usage
+            if text := "".join(choice["delta"]["content"] for choice in event.get("choices", ())):
+                answer += text
+                moments.append(time.monotonic())
+    if usage is None:
+        raise aiohttp.ClientPayloadError("the answer broke off")
+    sent_at, *token_times = moments
+    num_gaps = usage["completion_tokens"] - 1
+    return answer, [
+        reply.headers["x-tokenlane-class"],
+        reply.headers["x-tokenlane-backend"],
+        f"{usage['prompt_tokens_details']['cached_tokens']}/{usage['prompt_tokens']}",
+        f"{reply.headers['x-tokenlane-queue-ms']} ms",
+        _in_ms(token_times[0] - sent_at) if token_times else "-",
+        _in_ms((token_times[-1] - token_times[0]) / num_gaps) if token_times and num_gaps else "-",
+    ]
+
+
+def _in_ms(duration_s: float) -> str:
+    return f"{duration_s * 1000:.0f} ms"
