@@ -51,6 +51,7 @@ def _read_vllm(series: _Series) -> EngineReport:
         kv_usage=_fullest(series["kv_cache_usage_perc"] or series["gpu_cache_usage_perc"]),
         kv_capacity_tokens=sum(map(capacity_tokens, configs)) or None,
         caches_prefixes=all(config.get("enable_prefix_caching") != "False" for config in configs),
+        output_tokens=_total(series["generation_tokens_total"]) or None,
     )
 
 
@@ -83,6 +84,7 @@ _ADAPTERS = (
             "kv_cache_usage_perc",
             "gpu_cache_usage_perc",
             "cache_config_info",
+            "generation_tokens_total",
         ),
         _read_vllm,
     ),

@@ -140,12 +140,12 @@ class Monitor:
             problem = f"/metrics failed: {_describe(error)}"
         if found is None:
             self._log_change("load", f"is routed on the proxy's own counts ({problem})")
-            server.take_report(None)
+            server.take_report(None, self._clock())
             return
         adapter, report = found
         self._log_change("load", f"reports its load as {adapter.name}")
         self._tokenizer = adapter.tokenizer
-        server.take_report(report)
+        server.take_report(report, self._clock())
 
     async def _call(
         self, path: str, json: object = None, credentials: Mapping[str, str] | None = None

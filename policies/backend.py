@@ -1,12 +1,19 @@
 """What is known about one backend, and the read-only view of it that policies get."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from types import MappingProxyType
 
 from msgspec import Struct
 
+from policies.costs.activity import Activity
+from policies.costs.model import Estimate
+from policies.costs.stay import Forecast
+from policies.harm import Harm, harm_of, risk_of
 from policies.prefix_index import ShadowCache
 from policies.request import Request
+from policies.survival import Survival
 
 
 class EngineReport(Struct, frozen=True):
@@ -17,6 +24,8 @@ class EngineReport(Struct, frozen=True):
     kv_usage: float | None = None
     kv_capacity_tokens: int | None = None
     caches_prefixes: bool = True
+    output_tokens: int | None = None
+    """Since it started."""
 
 
 class Backend:
@@ -28,6 +37,8 @@ class Backend:
         self.is_up = False
         self.ejected_until = 0.0
         self.shadow = ShadowCache()
+        self.activity = Activity(Estimate())
+        self.survival: Mapping[str, Survival] = defaultdict(Survival)
         self.view = BackendView(self)
 
         # Only leases change these.
@@ -38,7 +49,12 @@ class Backend:
 
         self.report: EngineReport | None = None
         self.num_reports = 0
-        self.num_foreign = 0
+
+    def join(self, costs: Estimate, survival: Mapping[str, Survival]) -> None:
+        """Shares in what a fleet has learnt."""
+        self.survival = survival
+        if self.activity.model.fleet is not costs:
+            self.activity.learn_afresh(costs)
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
@@ -46,16 +62,17 @@ class Backend:
     def has_labels(self, labels: Mapping[str, str]) -> bool:
         return labels.items() <= self.labels.items()
 
-    def take_report(self, report: EngineReport | None) -> None:
+    def take_report(self, report: EngineReport | None, now: float) -> None:
         """None means that the server gave no figures, which leaves the proxy's own counts."""
         self.report = report
         self.num_reports += 1
         # Against our peak, so that a request of ours that just ended is not taken for another's.
         num_reported = report.num_running + report.num_waiting if report else 0
-        self.num_foreign = max(0, num_reported - self.peak_in_flight)
+        self.activity.num_foreign = max(0, num_reported - self.peak_in_flight)
         self.peak_in_flight = self.num_in_flight
         self.unreported_tokens = 0
         if report:
+            self.activity.take_report(report.num_running, report.output_tokens, now)
             self.shadow.capacity_tokens = report.kv_capacity_tokens if report.caches_prefixes else 0
 
 
@@ -81,7 +98,7 @@ class BackendView:
     @property
     def load(self) -> int:
         """`num_in_flight`, plus the requests that its metrics show from other clients."""
-        return self._backend.num_in_flight + self._backend.num_foreign
+        return self._backend.num_in_flight + self._backend.activity.num_foreign
 
     @property
     def pending_prefill_tokens(self) -> int:
@@ -94,6 +111,34 @@ class BackendView:
 
     def cached_tokens(self, request: Request) -> int:
         return self._backend.shadow.cached_tokens(request)
+
+    @property
+    def requests(self) -> Iterator[Request]:
+        """This proxy's requests there."""
+        activity = self._backend.activity
+        return (stay.request for stay in chain(activity.answering, activity.prefilling))
+
+    def num_sharing(self, request: Request) -> int:
+        """How many of `requests` open with all that is cached there of this one."""
+        if not (depth := self._backend.shadow.cached_blocks(request)):
+            return 0
+        last = request.prompt.blocks[depth - 1 : depth]
+        return sum([other.prompt.blocks[depth - 1 : depth] == last for other in self.requests])
+
+    def forecast(self, request: Request, now: float) -> Forecast | None:
+        """None until a few requests have taught the cost model."""
+        backend = self._backend
+        cache_tokens = backend.report.kv_capacity_tokens if backend.report else None
+        cached_tokens = backend.shadow.cached_tokens(request)
+        return backend.activity.forecast(request, cached_tokens, cache_tokens, now)
+
+    def harm(self, request: Request, forecast: Forecast, now: float) -> Harm:
+        """How many answers there its prefill would push past their TPOT target."""
+        return harm_of(request, forecast, self._backend.activity, self._backend.survival, now)
+
+    def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
+        """That it would miss its own TPOT target there, if such a prefill followed its own."""
+        return risk_of(request, forecast, prefill_s, self._backend.survival)
 
     def kv_usage_with(self, request: Request) -> float | None:
         """The share of its KV cache in use once it has this request too, or None if unknown."""

@@ -17,6 +17,10 @@ class Context(NamedTuple):
     rng: Random
     num_in_flight: int
     in_flight_by_class: Mapping[str, int]
+    held_prefill_s: Mapping[BackendView, float]
+    """The prefill time of the requests that are on hold for each backend."""
+    long_prefill_share: float
+    """Of the backends' recent time, how much went on prefills that endanger answers."""
 
 
 class Choice(NamedTuple):
@@ -31,6 +35,15 @@ class Refusal(Struct, frozen=True):
     retry_after_s: float | None = 1.0
 
 
+class Hold(NamedTuple):
+    """Asks to be asked again later, while the requests behind this one go ahead."""
+
+    for_s: float
+    reason: str
+    otherwise: Choice | Refusal
+    """What happens at once if the queue's limits leave no room to hold it."""
+
+
 # dict=True lets a policy keep state of its own, set up in __post_init__.
 class Policy(Struct, forbid_unknown_fields=True, dict=True):
     pass
@@ -39,7 +52,7 @@ class Policy(Struct, forbid_unknown_fields=True, dict=True):
 class AdmissionPolicy(Policy):
     def admit(
         self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Sequence[BackendView] | Refusal:
+    ) -> Sequence[BackendView] | Refusal | Hold:
         """The backends that may take the request now. With none, it waits."""
         raise NotImplementedError
 
@@ -53,6 +66,6 @@ class QueuePolicy(Policy):
 class RoutingPolicy(Policy):
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Choice | BackendView:
+    ) -> Choice | BackendView | Hold:
         """One of `backends`, which come longest unused first, so that `min` rotates ties."""
         raise NotImplementedError

@@ -1,12 +1,13 @@
 """The names by which a config file picks a built-in policy."""
 
-from policies import admission, queue_order, routing
+from policies import admission, queue_order, routing, slo
 from policies.base import AdmissionPolicy, Policy, QueuePolicy, RoutingPolicy
 
 BUILT_IN: dict[type[Policy], dict[str, type[Policy]]] = {
     AdmissionPolicy: {
         "concurrency": admission.Concurrency,
         "kv_pressure": admission.KvPressure,
+        "slo": slo.SloAdmission,
     },
     QueuePolicy: {
         "deadline": queue_order.Deadline,
@@ -20,8 +21,9 @@ BUILT_IN: dict[type[Policy], dict[str, type[Policy]]] = {
         "prefix_load": routing.PrefixLoad,
         "round_robin": routing.RoundRobin,
         "session": routing.Session,
+        "slo": slo.SloRouting,
     },
 }
 
 DEFAULT_QUEUE = "deadline"
-DEFAULT_ROUTING = "prefix_load"
+DEFAULT_ROUTING = "slo"

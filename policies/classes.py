@@ -76,7 +76,10 @@ def _within(value: int, low: int, high: int | None) -> bool:
     return low <= value and (high is None or value <= high)
 
 
-_DEFAULT_TARGETS = RequestClass("default", ttft_ms=1000, ttft_ms_per_1k_tokens=100, tpot_ms=50)
+DEFAULT_TPOT_MS = 50
+_DEFAULT_TARGETS = RequestClass(
+    "default", ttft_ms=1000, ttft_ms_per_1k_tokens=100, tpot_ms=DEFAULT_TPOT_MS
+)
 
 UNMATCHED = RequestClass("other")
 

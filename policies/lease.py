@@ -1,14 +1,17 @@
 """A lease owns every counter of one request on one backend, from choice to last byte."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policies.backend import Backend
+from policies.costs.model import Estimate
+from policies.long_prefills import LongPrefills
 from policies.output_lengths import OutputLengths
 from policies.prefix_index import PrefixIndex
 from policies.prompt_lengths import PromptLengths
 from policies.request import Request
+from policies.survival import Survival
 
 
 @dataclass
@@ -18,6 +21,9 @@ class Knowledge:
     prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
     prompt_lengths: PromptLengths = field(default_factory=PromptLengths)
     output_lengths: OutputLengths = field(default_factory=OutputLengths)
+    costs: Estimate = field(default_factory=Estimate)
+    survival: defaultdict[str, Survival] = field(default_factory=lambda: defaultdict(Survival))
+    long_prefills: LongPrefills = field(default_factory=LongPrefills)
     num_in_flight: int = 0
     in_flight_by_class: Counter[str] = field(default_factory=Counter)
 
@@ -29,13 +35,20 @@ class Lease:
         backend: Backend,
         reason: str,
         knowledge: Knowledge,
+        clock: Callable[[], float],
         on_change: Callable[[], None],
     ) -> None:
         self.request = request
         self.backend = backend
         self.reason = reason
-        self.cached_tokens = backend.shadow.cached_tokens(request)
+        self.forecast = forecast = backend.view.forecast(request, now := clock())
+        self.cached_tokens = (
+            forecast.cached_tokens if forecast else backend.shadow.cached_tokens(request)
+        )
         self._cached_blocks = backend.shadow.cached_blocks(request)
+        self._stay = backend.activity.start(request, self.cached_tokens, forecast, now)
+        self._output_tokens: int | None = None
+        self._clock = clock
         self._uncached_tokens = request.prompt_tokens - self.cached_tokens
         self._num_reports = backend.num_reports
         self._knowledge = knowledge
@@ -49,11 +62,16 @@ class Lease:
         backend.unreported_tokens += self._uncached_tokens
         knowledge.num_in_flight += 1
         knowledge.in_flight_by_class[request.request_class.name] += 1
+        if forecast:
+            knowledge.long_prefills.note(forecast.prefill_s, request.pace_s, now)
         # Stored at once, so that a burst with one prefix follows its first request.
         knowledge.prefix_index.store(backend.shadow, request)
 
-    def mark_first_token(self) -> None:
+    def mark_first_token(self, token_times: Mapping[int, Sequence[float]]) -> None:
+        """`token_times` goes on growing as the answer streams."""
         if self._is_prefilling:
+            self._stay.token_times = token_times
+            self.backend.activity.first_token(self._stay, self._clock())
             self._end_prefill()
             self._on_change()
 
@@ -65,7 +83,9 @@ class Lease:
         if prompt_tokens and request.prompt.key_bytes and not request.prompt.other_tokens:
             knowledge.prompt_lengths.learn(request.model, request.prompt.text_bytes, prompt_tokens)
         if output_tokens:
-            knowledge.output_lengths.learn(request, output_tokens // request.num_choices)
+            knowledge.output_lengths.learn(request, each := output_tokens // request.num_choices)
+            knowledge.survival[request.request_class.name].learn(each)
+        self._output_tokens = output_tokens
         # An engine holds a request's blocks while it runs, so they start to age only now.
         knowledge.prefix_index.store(self.backend.shadow, request, output_tokens or 0)
         self.release()
@@ -84,6 +104,7 @@ class Lease:
         self._is_released = True
         if self._is_prefilling:
             self._end_prefill()
+        self.backend.activity.end(self._stay, self._output_tokens, self._clock())
         self.backend.num_in_flight -= 1
         if self.backend.num_reports == self._num_reports:
             self.backend.unreported_tokens -= self._uncached_tokens

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from itertools import count
 
-from policies.blocks import BLOCK_BYTES, BLOCK_OFFSETS
+from policies.blocks import BLOCK_BYTES
 from policies.request import Request
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
@@ -41,8 +41,8 @@ class ShadowCache:
     def cached_tokens(self, request: Request) -> int:
         if not (num_blocks := self.cached_blocks(request)):
             return 0
-        tokens = request.prompt_tokens * BLOCK_OFFSETS[num_blocks] // request.prompt.key_bytes
-        return min(tokens, request.prompt_tokens - 1)  # engines always compute the last token
+        # Engines always compute the last token.
+        return min(request.tokens_in_blocks(num_blocks), request.prompt_tokens - 1)
 
     def evict_oldest(self) -> None:
         self.num_tokens -= self.tokens_by_block.popitem(last=False)[1]

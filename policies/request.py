@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from policies.classes import UNMATCHED, RequestClass, Targets
+from policies.blocks import BLOCK_OFFSETS
+from policies.classes import DEFAULT_TPOT_MS, UNMATCHED, RequestClass, Targets
 
 
 class Prompt(Struct, frozen=True):
@@ -33,7 +34,26 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
+    targets: Targets = Targets(None, None, None)
 
     @property
-    def targets(self) -> Targets:
-        return self.request_class.targets(self.prompt_tokens)
+    def tpot_allowance_s(self) -> float | None:
+        """Its TPOT target, or what a target for the total leaves to each expected token."""
+        ttft_ms, tpot_ms, total_ms = self.targets
+        if total_ms:
+            share_ms = max(total_ms - (ttft_ms or 0), total_ms / 2) / (
+                self.expected_output_tokens or 1
+            )
+            tpot_ms = min(tpot_ms or share_ms, share_ms)
+        return tpot_ms and tpot_ms / 1000
+
+    @property
+    def pace_s(self) -> float:
+        """The same, or the default where it has no such target: the scale of its times."""
+        return self.tpot_allowance_s or DEFAULT_TPOT_MS / 1000
+
+    def tokens_in_blocks(self, num_blocks: int) -> int:
+        """Of the prompt's first blocks."""
+        return (
+            num_blocks and self.prompt_tokens * BLOCK_OFFSETS[num_blocks] // self.prompt.key_bytes
+        )

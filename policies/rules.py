@@ -9,6 +9,7 @@ from policies.base import (
     AdmissionPolicy,
     Choice,
     Context,
+    Hold,
     Policy,
     QueuePolicy,
     Refusal,
@@ -22,6 +23,8 @@ from policies.routing import PrefixLoad
 from policies.settings import Count, PositiveFloat, Settings
 
 P = TypeVar("P", bound=Policy)
+
+_MIN_HOLD_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,15 @@ class GuardedPolicies:
 
     def admit(
         self, request: Request, backends: tuple[BackendView, ...], context: Context
-    ) -> tuple[BackendView, ...] | Refusal | str:
-        """The backends that all agree on, a refusal, or the name of the policy to wait for."""
+    ) -> tuple[BackendView, ...] | Refusal | Hold | str:
+        """The backends that all agree on, a refusal, a hold, or the name of the policy to wait for."""
         for named in self.rules.admission:
             try:
                 verdict = named.policy.admit(request, backends, context)
                 if isinstance(verdict, Refusal):
                     return verdict
+                if isinstance(verdict, Hold):
+                    return _named_hold(verdict, named.name, backends)
                 allowed = set(verdict)
                 if not allowed.issubset(backends):
                     raise ValueError("admit() returned something that is not one of its backends")
@@ -83,14 +88,27 @@ class GuardedPolicies:
 
     def choose(
         self, request: Request, backends: tuple[BackendView, ...], context: Context
-    ) -> Choice:
+    ) -> Choice | Hold:
         name = self.rules.routing.name
         try:
             answer = self.rules.routing.policy.choose(request, backends, context)
-            choice = answer if isinstance(answer, Choice) else Choice(answer)
-            if choice.backend not in backends:
-                raise ValueError("choose() returned something that is not one of its backends")
+            if isinstance(answer, Hold):
+                return _named_hold(answer, name, backends)
+            return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)
         except Exception as error:
             self.on_error(name, error)
-            name, choice = f"{name} failed", PrefixLoad().choose(request, backends, context)
-        return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
+            fallback = PrefixLoad().choose(request, backends, context)
+            return _named(fallback, f"{name} failed", backends)
+
+
+def _named(choice: Choice, name: str, backends: tuple[BackendView, ...]) -> Choice:
+    if choice.backend not in backends:
+        raise ValueError("it chose something that is not one of its backends")
+    return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
+
+
+def _named_hold(hold: Hold, name: str, backends: tuple[BackendView, ...]) -> Hold:
+    for_s, reason, otherwise = hold
+    if not isinstance(otherwise, Refusal):
+        otherwise = _named(otherwise, name, backends)
+    return Hold(max(_MIN_HOLD_S, for_s), f"{name}: {reason}", otherwise)

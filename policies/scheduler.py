@@ -10,8 +10,8 @@ from types import MappingProxyType
 from msgspec.structs import replace
 
 from policies.backend import Backend, BackendView
-from policies.base import Context, Refusal
-from policies.classes import UNMATCHED
+from policies.base import Choice, Context, Hold, Refusal
+from policies.classes import UNMATCHED, RequestClass
 from policies.lease import Knowledge, Lease
 from policies.request import Request
 from policies.rules import GuardedPolicies, Rules
@@ -20,6 +20,9 @@ from policies.waiting import Ticket, WaitingLine
 NO_BACKEND = Refusal("no_backend", "No backend that can serve this request is up.", status=503)
 QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.")
 QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue's time limit.")
+
+# A held request is priced again and again, so their number bounds the scheduler's CPU.
+_MAX_HELD = 64
 
 
 class Scheduler:
@@ -48,6 +51,8 @@ class Scheduler:
         self.rules = rules
         self._policies = GuardedPolicies(rules, self._on_policy_error)
         self._backends = {backend.view: backend for backend in backends}
+        for backend in self._backends.values():
+            backend.join(self.knowledge.costs, self.knowledge.survival)
         shadows = {backend.shadow for backend in self._backends.values()}
         self.knowledge.prefix_index.configure(rules.prefix_index, shadows)
         tickets, self.waiting = self.waiting, WaitingLine()
@@ -58,32 +63,22 @@ class Scheduler:
 
     def classify(self, request: Request) -> Request:
         """The request with its estimated lengths and its class."""
+        prompt_tokens = self.knowledge.prompt_lengths.estimate(request.model, request.prompt)
+        output_tokens = self.knowledge.output_lengths.expect(request)
         request = replace(
-            request,
-            prompt_tokens=self.knowledge.prompt_lengths.estimate(request.model, request.prompt),
-            expected_output_tokens=self.knowledge.output_lengths.expect(request),
+            request, prompt_tokens=prompt_tokens, expected_output_tokens=output_tokens
         )
-        uncached_tokens = request.prompt_tokens
-        if any(candidate.looks_at_cache for candidate in self.rules.classes):
-            shadows = (backend.shadow for backend in self._backends.values() if backend.is_up)
-            uncached_tokens -= max((shadow.cached_tokens(request) for shadow in shadows), default=0)
-        for candidate in self.rules.classes:
-            if candidate.matches(
-                model=request.model,
-                route=request.route,
-                prompt_tokens=request.prompt_tokens,
-                uncached_tokens=uncached_tokens,
-                output_tokens=request.expected_output_tokens,
-            ):
-                return replace(request, request_class=candidate)
-        return replace(request, request_class=UNMATCHED)
+        found = self._find_class(request)
+        return replace(request, request_class=found, targets=found.targets(prompt_tokens))
 
     def submit(self, ticket: Ticket) -> None:
         """Queues a classified request. Its decision may be made before this returns."""
         ticket.queued_at = self._clock()
         self.waiting.add(ticket, self._policies.rank(ticket.request))
         self.run_pass()
-        if ticket.decision is None and len(self.waiting) > self.rules.limits.max_waiting:
+        waiting = self.waiting
+        is_blocked = ticket.decision is None and ticket not in waiting.held_until
+        if is_blocked and len(waiting) - len(waiting.held_until) > self.rules.limits.max_waiting:
             shed = self.waiting.first_to_shed(ticket)
             self._decide(shed, QUEUE_FULL)
             shed.on_decision()
@@ -122,15 +117,17 @@ class Scheduler:
         if not self.waiting:
             return
         now, decided = self._clock(), []
-        while self.waiting and self._expires_at(oldest := next(iter(self.waiting))) <= now:
-            self._decide(oldest, QUEUE_TIMEOUT)
-            decided.append(oldest)
+        self.waiting.end_holds(now)
         for ticket in self.waiting.heads():
             if decision := self._place(ticket, now):
                 self._decide(ticket, decision)
                 decided.append(ticket)
+        while self.waiting and self._expires_at(oldest := next(iter(self.waiting))) <= now:
+            self._decide(oldest, QUEUE_TIMEOUT)
+            decided.append(oldest)
         if self.waiting:
-            alarm_at = self._expires_at(next(iter(self.waiting)))
+            expires_at = self._expires_at(next(iter(self.waiting)))
+            alarm_at = min([expires_at, *self.waiting.held_until.values()])
             if self._alarm_at is None or alarm_at < self._alarm_at:
                 self._alarm_at = alarm_at
                 self._set_alarm(alarm_at)
@@ -143,17 +140,66 @@ class Scheduler:
         views = tuple([b.view for b in self.candidates(request, ticket.avoid, ticket.only)])
         if not views:
             return NO_BACKEND
-        by_class = MappingProxyType(knowledge.in_flight_by_class)
-        context = Context(now, self._rng, knowledge.num_in_flight, by_class)
+        context = Context(
+            now,
+            self._rng,
+            knowledge.num_in_flight,
+            MappingProxyType(knowledge.in_flight_by_class),
+            self._held_prefill_s(),
+            knowledge.long_prefills.busy_backends(now) / len(self._backends),
+        )
         admitted = self._policies.admit(request, views, context)
-        if isinstance(admitted, Refusal):
-            return admitted
         if isinstance(admitted, str):
             ticket.held_by = admitted
             return None
-        view, reason = self._policies.choose(request, admitted, context)
-        self._backends[view] = backend = self._backends.pop(view)
-        return Lease(request, backend, reason, knowledge, self.run_pass)
+        if isinstance(admitted, Refusal | Hold):
+            verdict: Choice | Refusal | Hold = admitted
+        else:
+            verdict = self._policies.choose(request, admitted, context)
+        if isinstance(verdict, Hold):
+            if self._hold(ticket, verdict, now):
+                return None
+            verdict = verdict.otherwise
+        if isinstance(verdict, Refusal):
+            return verdict
+        self._backends[verdict.backend] = backend = self._backends.pop(verdict.backend)
+        return Lease(request, backend, verdict.reason, knowledge, self._clock, self.run_pass)
+
+    def _hold(self, ticket: Ticket, hold: Hold, now: float) -> bool:
+        """Never so that the queue's limits would then refuse it."""
+        has_room = len(self.waiting.held_until) < min(_MAX_HELD, self.rules.limits.max_waiting)
+        if not has_room or now + hold.for_s >= self._expires_at(ticket):
+            return False
+        ticket.held_by, ticket.held_for = hold.reason, None
+        if isinstance(choice := hold.otherwise, Choice):
+            forecast = choice.backend.forecast(ticket.request, now)
+            ticket.held_for = forecast and (choice.backend, forecast.prefill_s)
+        self.waiting.hold(ticket, now + hold.for_s)
+        return True
+
+    def _held_prefill_s(self) -> dict[BackendView, float]:
+        totals: dict[BackendView, float] = {}
+        for ticket in self.waiting.held_until:
+            if ticket.held_for:
+                view, prefill_s = ticket.held_for
+                totals[view] = totals.get(view, 0.0) + prefill_s
+        return totals
+
+    def _find_class(self, request: Request) -> RequestClass:
+        uncached_tokens = request.prompt_tokens
+        if any(candidate.looks_at_cache for candidate in self.rules.classes):
+            shadows = (backend.shadow for backend in self._backends.values() if backend.is_up)
+            uncached_tokens -= max((shadow.cached_tokens(request) for shadow in shadows), default=0)
+        for candidate in self.rules.classes:
+            if candidate.matches(
+                model=request.model,
+                route=request.route,
+                prompt_tokens=request.prompt_tokens,
+                uncached_tokens=uncached_tokens,
+                output_tokens=request.expected_output_tokens,
+            ):
+                return candidate
+        return UNMATCHED
 
     def _decide(self, ticket: Ticket, decision: Lease | Refusal) -> None:
         self.waiting.remove(ticket)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from policies.backend import Backend
+from policies.backend import Backend, BackendView
 from policies.base import Refusal
 from policies.lease import Lease
 from policies.request import Request
@@ -24,7 +24,9 @@ class Ticket:
     """Set when the request refers to state that one backend holds."""
     queued_at: float = 0.0
     held_by: str | None = None
-    """The admission policy that made it, or those ahead of it, wait."""
+    """The policy that made it, or those ahead of it, wait."""
+    held_for: tuple[BackendView, float] | None = None
+    """While on hold, where it would go and how long its prefill would take."""
     decision: Lease | Refusal | None = None
 
     @property
@@ -46,6 +48,8 @@ class WaitingLine:
         self._lanes: dict[Hashable, list[_Entry]] = {}
         self._entries: OrderedDict[Ticket, _Entry] = OrderedDict()
         self._serials = count()
+        self.held_until: dict[Ticket, float] = {}
+        """Tickets that have stepped out of their lane for a while."""
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -62,22 +66,36 @@ class WaitingLine:
         insort(lane, entry)
 
     def remove(self, ticket: Ticket) -> None:
-        entry, lane = self._entries.pop(ticket), self._lanes[ticket.lane]
-        del lane[bisect_left(lane, entry)]
-        if not lane:
-            del self._lanes[ticket.lane]
+        if self.held_until.pop(ticket, None) is None:
+            self._leave_lane(ticket)
+        del self._entries[ticket]
+
+    def hold(self, ticket: Ticket, until: float) -> None:
+        self._leave_lane(ticket)
+        self.held_until[ticket] = until
+
+    def end_holds(self, now: float) -> None:
+        for ticket in [ticket for ticket, until in self.held_until.items() if until <= now]:
+            del self.held_until[ticket]
+            insort(self._lanes.setdefault(ticket.lane, []), self._entries[ticket])
 
     def heads(self) -> Iterator[Ticket]:
-        """In rank order. A lane moves up if the caller removes its head, and is skipped if not."""
+        """In rank order. A lane moves up if its head is removed or held, and else is skipped."""
         heap = [lane[0] for lane in self._lanes.values()]
         heapq.heapify(heap)
         while heap:
             ticket = heapq.heappop(heap)[2]
             yield ticket
-            if ticket not in self._entries and (lane := self._lanes.get(ticket.lane)):
+            if (lane := self._lanes.get(ticket.lane)) and lane[0][2] is not ticket:
                 heapq.heappush(heap, lane[0])
 
     def first_to_shed(self, newcomer: Ticket) -> Ticket:
         """The newcomer, unless a class of lower priority has a request waiting."""
         tails = (lane[-1][2] for lane in self._lanes.values())
-        return min(newcomer, *tails, key=lambda ticket: ticket.request.request_class.priority)
+        return min([newcomer, *tails], key=lambda ticket: ticket.request.request_class.priority)
+
+    def _leave_lane(self, ticket: Ticket) -> None:
+        lane = self._lanes[ticket.lane]
+        del lane[bisect_left(lane, self._entries[ticket])]
+        if not lane:
+            del self._lanes[ticket.lane]

@@ -21,7 +21,8 @@ from proxy.problems import Problem, Retry
 from proxy.relay import Job, Relay
 from proxy.routes import Api, Route
 from proxy.service import Service
-from tracing.timeline import Answer, Attempt, Leg, Timeline
+from proxy.timelines import leg_of, note_class
+from tracing.timeline import Answer, Attempt, Timeline
 
 log = logging.getLogger("tokenlane")
 
@@ -101,7 +102,8 @@ class Exchange:
             await decided.wait()
         finally:
             attempt.decided_at, attempt.held_by = clock(), ticket.held_by
-            self._note_class(ticket.request)  # a reload may have changed it
+            self._request = ticket.request  # a reload may have changed its class
+            note_class(timeline, ticket.request)
         if isinstance(ticket.decision, Refusal):
             self._problem = problems.from_refusal(ticket.decision)
             return
@@ -109,8 +111,7 @@ class Exchange:
         lease = cast(Lease, ticket.decision)
         server = cast(Server, lease.backend)
         self._tried |= {server}
-        host, port = server.address.host, server.address.port
-        leg = Leg(server.name, host, port, lease.reason, lease.cached_tokens, attempt.decided_at)
+        leg = leg_of(lease, timeline, server.address.host, server.address.port, attempt.decided_at)
         attempt.legs.append(leg)
         try:
             await self._relay(server, lease)
@@ -131,7 +132,7 @@ class Exchange:
             return
 
         def on_first_token() -> None:
-            lease.mark_first_token()
+            lease.mark_first_token(timeline.answer.token_times)
             self._note_owner(server)
 
         job = Job(
@@ -156,6 +157,7 @@ class Exchange:
     def _settle(self, server: Server, lease: Lease) -> None:
         """Health hears first, so that the freed place is not given to a backend just ejected."""
         problem, answer = self._problem, self._timeline.answer
+        self._timeline.neighbours = server.activity.some_streams()
         if problem is None:
             if self._route.operation:  # a frozen engine still tokenises
                 server.health.request_succeeded()
@@ -209,13 +211,6 @@ class Exchange:
         if problem and not client.has_ended and self._can_add_event:
             client.write(problems.error_event(problem, api))
         return client.response()
-
-    def _note_class(self, request: Request) -> None:
-        timeline, self._request = self._timeline, request
-        timeline.class_name = request.request_class.name
-        timeline.estimated_prompt_tokens = request.prompt_tokens
-        timeline.expected_output_tokens = request.expected_output_tokens
-        timeline.ttft_target_ms, timeline.tpot_target_ms, timeline.total_target_ms = request.targets
 
     def _note_owner(self, server: Server) -> None:
         if self._route.api is Api.RESPONSES and (response_id := self._timeline.answer.id):

@@ -25,8 +25,9 @@ class Route(NamedTuple):
         return self.operation not in (None, "embeddings")
 
 
+CHAT = Route("/v1/chat/completions", Api.OPENAI, "chat")
 INSPECTED = (
-    Route("/v1/chat/completions", Api.OPENAI, "chat"),
+    CHAT,
     Route("/v1/completions", Api.OPENAI, "text_completion"),
     Route("/v1/responses", Api.RESPONSES, "chat"),
     Route("/v1/messages", Api.ANTHROPIC, "chat"),

@@ -94,7 +94,8 @@ class Service:
     def _on_health_change(self, server: Server) -> None:
         if not server.is_up:  # it will most likely come back restarted, with an empty cache
             self.scheduler.knowledge.prefix_index.clear(server.shadow)
-            server.take_report(None)
+            server.take_report(None, self.clock())
+            server.activity.learn_afresh(self.scheduler.knowledge.costs)
         self.scheduler.run_pass()
 
     def _on_policy_error(self, name: str, error: Exception) -> None:

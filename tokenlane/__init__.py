@@ -1,8 +1,17 @@
 """Tokenlane's public API: all that a policy plugin needs."""
 
 from policies.backend import BackendView, EngineReport
-from policies.base import AdmissionPolicy, Choice, Context, QueuePolicy, Refusal, RoutingPolicy
+from policies.base import (
+    AdmissionPolicy,
+    Choice,
+    Context,
+    Hold,
+    QueuePolicy,
+    Refusal,
+    RoutingPolicy,
+)
 from policies.classes import RequestClass, Targets
+from policies.costs.stay import Forecast
 from policies.request import Request
 
 __all__ = [
@@ -11,6 +20,8 @@ __all__ = [
     "Choice",
     "Context",
     "EngineReport",
+    "Forecast",
+    "Hold",
     "QueuePolicy",
     "Refusal",
     "Request",

@@ -55,6 +55,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         attributes["tokenlane.backend"] = leg.backend
         attributes["tokenlane.routing_reason"] = leg.reason
         attributes["tokenlane.predicted_cached_tokens"] = leg.predicted_cached_tokens
+        attributes["tokenlane.predicted_ttft_ms"] = leg.predicted_ttft_ms
     return attributes
 
 

@@ -87,6 +87,9 @@ class RequestMetrics:
         self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", WAIT_BOUNDS_S)
         self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _PACE_BOUNDS_S)
         self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _PACE_BOUNDS_S)
+        self._ttft_error = _Histogram(
+            "tokenlane_ttft_error_seconds", "Between predicted and observed TTFT", WAIT_BOUNDS_S
+        )
         self._last_token = _Histogram(
             "tokenlane_last_token_seconds", "Arrival to last token", WAIT_BOUNDS_S
         )
@@ -107,7 +110,9 @@ class RequestMetrics:
         self._predicted.values[labels] += leg.predicted_cached_tokens
         self._cached.values[labels] += answer.cached_tokens or 0
         self._client_wait.values[labels] += total_ms(timeline.client_waits) / 1000
-        self._ttft.observe_ms(labels, timeline.ttft_ms)
+        self._ttft.observe_ms(labels, ttft_ms := timeline.ttft_ms)
+        if ttft_ms is not None and leg.predicted_ttft_ms is not None:
+            self._ttft_error.observe_ms(labels, abs(ttft_ms - leg.predicted_ttft_ms))
         self._tpot.observe_ms(labels, timeline.tpot_ms)
         self._last_token.observe_ms(labels, timeline.last_token_ms)
         self._gaps.observe_many_us(labels, timeline.gaps_us)

@@ -1,6 +1,8 @@
 """Finds the gaps that stand out in an answer, and who caused each."""
 
 import heapq
+from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median_low
 from typing import Literal, NamedTuple
@@ -10,12 +12,14 @@ from tracing.timeline import Timeline, clip, total_ms
 MAX_STALLS = 5
 _TIMES_THE_MEDIAN = 3
 
+Cause = Literal["backend", "client", "proxy", "held_back"]
+
 
 class Stall(NamedTuple):
     start: float
     end: float
     gap_index: int
-    cause: Literal["backend", "client", "proxy"]
+    cause: Cause
 
 
 def worst_stalls(timeline: Timeline, min_ms: float) -> list[Stall]:
@@ -37,10 +41,18 @@ def worst_stalls(timeline: Timeline, min_ms: float) -> list[Stall]:
     )
 
 
-def _cause(timeline: Timeline, start: float, end: float) -> Literal["backend", "client", "proxy"]:
+def _cause(timeline: Timeline, start: float, end: float) -> Cause:
     half_ms = (end - start) * 1000 / 2
     if total_ms(clip(timeline.client_waits, start, end)) > half_ms:
         return "client"
     if total_ms(clip(timeline.loop_lags, start, end)) > half_ms:
         return "proxy"
+    if any(_ran_through(events, start, end) for events in timeline.neighbours):
+        return "held_back"  # by a tool-call parser, say: an engine's stall stops every stream
     return "backend"
+
+
+def _ran_through(events: Sequence[float], start: float, end: float) -> bool:
+    within = events[bisect_left(events, start) : bisect_left(events, end)]
+    gaps = [later - earlier for earlier, later in pairwise([start, *within, end])]
+    return max(gaps) < (end - start) / 2

@@ -4,6 +4,7 @@ Times are seconds on one monotonic clock. A figure that is undefined is None, ne
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -69,6 +70,7 @@ class Leg:
     dispatched_at: float
     ended_at: float = 0.0
     error: str | None = None
+    predicted_ttft_ms: float | None = None
 
 
 @dataclass(slots=True)
@@ -109,6 +111,8 @@ class Timeline:
     """When the backend went unread because the client was not keeping up."""
     loop_lags: list[Interval] = field(default_factory=list)
     """When the proxy's own event loop ran late."""
+    neighbours: list[Sequence[float]] = field(default_factory=list)
+    """The event times of a few streams on the same backend."""
 
     outcome: Outcome = Outcome.OK
     status: int | None = None

@@ -1,5 +1,6 @@
 """Fills each step's token budget: a token for every running answer, then chunks of prompts."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     start: int
-    tokens: list[int]
+    tokens: "array[int]"
     blocks: list[int]
     yields_token: bool
 
@@ -92,7 +93,7 @@ class Scheduler:
 
     def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         start = sequence.num_computed
-        tokens = sequence.tokens[start : start + budget].tolist()
+        tokens = sequence.tokens[start : start + budget]
         # Shared at once: each layer writes all of a step's keys before it reads any.
         self.blocks.advance(sequence, len(tokens))
         is_last = sequence.num_computed == len(sequence.tokens)

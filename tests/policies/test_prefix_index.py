@@ -14,7 +14,9 @@ def cached(fleet, key):
 
 def with_cache(num_tokens, **report):
     fleet = VirtualFleet(1)
-    fleet.backends[0].take_report(EngineReport(0, 0, kv_capacity_tokens=num_tokens, **report))
+    fleet.backends[0].take_report(
+        EngineReport(0, 0, kv_capacity_tokens=num_tokens, **report), now=0.0
+    )
     return fleet
 
 

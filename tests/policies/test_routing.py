@@ -37,15 +37,15 @@ def test_round_robin_ignores_load():
 def test_least_requests_counts_other_clients_but_not_ours_twice():
     fleet = fleet_with("least_requests", 2)
     fleet.start()
-    fleet.backends[0].take_report(EngineReport(num_running=1, num_waiting=0))
-    fleet.backends[1].take_report(EngineReport(num_running=3, num_waiting=1))
+    fleet.backends[0].take_report(EngineReport(num_running=1, num_waiting=0), now=0.0)
+    fleet.backends[1].take_report(EngineReport(num_running=3, num_waiting=1), now=0.0)
     assert [backend.view.load for backend in fleet.backends] == [1, 4]
     assert [fleet.start() for _ in range(4)] == list("aaab")
 
 
 def test_power_of_two_never_takes_the_busiest():
     fleet = fleet_with("power_of_two")
-    fleet.backends[1].take_report(EngineReport(num_running=99, num_waiting=0))
+    fleet.backends[1].take_report(EngineReport(num_running=99, num_waiting=0), now=0.0)
     assert {fleet.serve() for _ in range(50)} == {"a", "c"}
 
 
@@ -59,7 +59,7 @@ def test_prefix_load_prices_prefills_until_their_first_token():
     fleet = fleet_with("prefix_load", 2)
     long_prefill = fleet.submit(prompt_of(50_000, 0)).decision
     assert [fleet.start(prompt_of(100, seed)) for seed in (1, 2, 3)] == list("bbb")
-    long_prefill.mark_first_token()
+    long_prefill.mark_first_token({})
     assert fleet.start(prompt_of(100, 4)) == "a"
 
 

@@ -95,14 +95,18 @@ def test_a_pass_looks_at_the_head_of_the_queue_only(monkeypatch):
 
 def test_kv_pressure_counts_what_was_sent_since_the_report():
     fleet = VirtualFleet(1, admission=[{"policy": "kv_pressure", "max_usage": 0.9}])
-    fleet.backends[0].take_report(EngineReport(1, 0, kv_usage=0.5, kv_capacity_tokens=10_000))
+    fleet.backends[0].take_report(
+        EngineReport(1, 0, kv_usage=0.5, kv_capacity_tokens=10_000), now=0.0
+    )
     tickets = [fleet.submit(prompt_of(1500, seed)) for seed in range(3)]
     assert list(map(verdict, tickets)) == ["running", "running", "waiting"]
 
 
 def test_kv_pressure_lets_an_idle_backend_take_anything():
     fleet = VirtualFleet(1, admission=[{"policy": "kv_pressure"}])
-    fleet.backends[0].take_report(EngineReport(0, 0, kv_usage=0.0, kv_capacity_tokens=1000))
+    fleet.backends[0].take_report(
+        EngineReport(0, 0, kv_usage=0.0, kv_capacity_tokens=1000), now=0.0
+    )
     assert verdict(fleet.submit(prompt_of(990, 0))) == "running"
 
 
@@ -123,7 +127,7 @@ class AnyHistory(RuleBasedStateMachine):
     @precondition(lambda self: self.leases())
     @rule(data=st.data())
     def first_token(self, data):
-        data.draw(st.sampled_from(self.leases())).mark_first_token()
+        data.draw(st.sampled_from(self.leases())).mark_first_token({})
 
     @precondition(lambda self: self.open)
     @rule(data=st.data(), how=st.sampled_from(["finish", "fail", "hang up"]))
@@ -133,12 +137,12 @@ class AnyHistory(RuleBasedStateMachine):
             lease.finish(50, 70) if how == "finish" else lease.fail()
         self.fleet.scheduler.close(ticket)
         if isinstance(lease, Lease):
-            lease.mark_first_token()  # late news must change nothing
+            lease.mark_first_token({})  # late news must change nothing
 
     @rule(seconds=st.sampled_from([1, 100]), index=st.integers(0, 2), is_up=st.booleans())
     def time_passes(self, seconds, index, is_up):
         self.fleet.backends[index].is_up = is_up
-        self.fleet.backends[index].take_report(EngineReport(1, 0, 0.5, 1000))
+        self.fleet.backends[index].take_report(EngineReport(1, 0, 0.5, 1000), now=0.0)
         self.fleet.advance(seconds)
 
     @rule(

@@ -54,7 +54,7 @@ class VirtualFleet:
     def start(self, *arguments, **fields):
         """Leaves a request decoding, and returns its backend's name."""
         lease = self.submit(*arguments, **fields).decision
-        lease.mark_first_token()
+        lease.mark_first_token({})
         return lease.backend.name
 
     def serve(self, *arguments, **fields):

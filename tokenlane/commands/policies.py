@@ -7,7 +7,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from policies.base import Policy
+from policies.base import AdmissionPolicy, Policy
 from policies.builtin import BUILT_IN, DEFAULT_QUEUE, DEFAULT_ROUTING
 from proxy.plugins import ENTRY_POINT_GROUP, describe
 
@@ -30,7 +30,8 @@ def policies() -> None:
         table.add_column(kind.__name__.removesuffix("Policy").lower(), no_wrap=True, min_width=26)
         table.add_column()
         for name, policy in sorted((plugins | built_in).items()):
-            mark = " (default)" if name in (DEFAULT_QUEUE, DEFAULT_ROUTING) else ""
+            is_default = kind is not AdmissionPolicy and name in (DEFAULT_QUEUE, DEFAULT_ROUTING)
+            mark = " (default)" if is_default else ""
             table.add_row(f"  {name}{mark}", (policy.__doc__ or "").strip().partition("\n")[0])
             for option, description in _options(policy):
                 table.add_row(f"    {option}", description, style="dim")

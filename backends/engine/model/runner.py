@@ -30,9 +30,9 @@ class Runner:
 
     def rehearse(self, num_tokens: int, num_answers: int) -> None:
         """Runs a step of this size on block 0, before anything is cached."""
-        sequence = Sequence(array("I", [0]), max_tokens=1)
-        prefill = Chunk(sequence, 0, [0] * num_tokens, [0] * num_tokens, yields_token=True)
-        self.run([*[Chunk(sequence, 0, [0], [0], yields_token=True)] * num_answers, prefill])
+        sequence = Sequence(token := array("I", [0]), max_tokens=1)
+        prefill = Chunk(sequence, 0, token * num_tokens, [0] * num_tokens, yields_token=True)
+        self.run([*[Chunk(sequence, 0, token, [0], yields_token=True)] * num_answers, prefill])
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[int]:

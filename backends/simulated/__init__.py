@@ -1,0 +1,1 @@
+"""A server that takes the time a GPU would, and computes nothing."""

@@ -1,0 +1,54 @@
+"""How long a simulated server's step takes."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from backends.engine.blocks import BlockManager
+from backends.engine.scheduler import Chunk, Scheduler
+from policies.settings import PositiveFloat, PositiveInt, Settings
+
+_Cost = Annotated[float, Meta(ge=0)]
+
+
+class Profile(Settings, frozen=True):
+    """The defaults model Llama-3.1-8B in bfloat16 on one H100."""
+
+    step_ms: PositiveFloat = 6.0
+    prefill_token_us: _Cost = 19.0
+    attention_pair_ns: _Cost = 0.8
+    answer_us: _Cost = 6.0
+    context_token_ns: _Cost = 44.0
+    cache_tokens: PositiveInt = 467_280
+    block_tokens: PositiveInt = 256
+    token_budget: PositiveInt = 8192
+    max_running: PositiveInt = 1024
+
+    def __post_init__(self) -> None:
+        if self.cache_tokens < 2 * self.block_tokens:
+            raise ValueError("cache_tokens must be at least twice block_tokens")
+
+    @property
+    def max_model_len(self) -> int:
+        return self.cache_tokens // self.block_tokens * self.block_tokens
+
+    def new_scheduler(self) -> Scheduler:
+        blocks = BlockManager(self.cache_tokens // self.block_tokens, self.block_tokens)
+        return Scheduler(blocks, self.token_budget, self.max_running)
+
+    def decode_s(self, num_answers: int, context_tokens: int) -> float:
+        """A step with no prefill in it."""
+        answers_s = num_answers * self.answer_us / 1e6
+        return self.step_ms / 1e3 + answers_s + context_tokens * self.context_token_ns / 1e9
+
+    def step_s(self, chunks: list[Chunk]) -> float:
+        num_answers = context_tokens = 0
+        prefill_ns = 0.0
+        for chunk in chunks:
+            if (size := len(chunk.tokens)) == 1 and chunk.sequence.num_output_tokens:
+                num_answers += 1
+                context_tokens += chunk.end
+            else:
+                attention_ns = self.attention_pair_ns * (chunk.start + size / 2)
+                prefill_ns += size * (self.prefill_token_us * 1e3 + attention_ns)
+        return self.decode_s(num_answers, context_tokens) + prefill_ns / 1e9

@@ -1,0 +1,28 @@
+"""The bundled engine with a sleep in place of its model."""
+
+import asyncio
+import time
+
+from backends.engine.engine import Engine
+from backends.engine.scheduler import Chunk
+from backends.simulated.profile import Profile
+from backends.simulated.tokenizer import END, WORD, ByteTokenizer
+
+_ANSWER_TOKENS = 256
+_MAX_CATCH_UP_S = 0.02
+
+
+def simulated_engine(profile: Profile, model_name: str) -> Engine:
+    scheduler, ends_at, is_busy = profile.new_scheduler(), 0.0, False
+
+    async def run_step(chunks: list[Chunk]) -> list[int]:
+        nonlocal ends_at, is_busy
+        # A step follows on from the last one's end, so that late wake-ups do not add up.
+        now = time.monotonic()
+        ends_at = (max(ends_at, now - _MAX_CATCH_UP_S) if is_busy else now) + profile.step_s(chunks)
+        await asyncio.sleep(ends_at - now)
+        sequences = [chunk.sequence for chunk in chunks if chunk.yields_token]
+        is_busy = any(each.num_output_tokens + 1 < each.max_tokens for each in scheduler.running)
+        return [END if each.num_output_tokens >= _ANSWER_TOKENS else WORD for each in sequences]
+
+    return Engine(model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step)

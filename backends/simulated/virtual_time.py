@@ -1,0 +1,105 @@
+"""The same server on a virtual clock."""
+
+import heapq
+from array import array
+from collections.abc import Callable
+from itertools import count
+
+from backends.engine.scheduler import Chunk
+from backends.engine.sequence import Sequence
+from backends.simulated.profile import Profile
+from backends.simulated.tokenizer import WORD
+from policies.backend import EngineReport
+
+
+class VirtualClock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = count()
+
+    def call_at(self, when: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (max(when, self.now), next(self._serials), action))
+
+    def run(self) -> None:
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class VirtualServer:
+    """Most steps only add a token to every answer. It coasts through those without planning them."""
+
+    def __init__(self, profile: Profile, clock: VirtualClock, may_coast: bool = True) -> None:
+        self.profile = profile
+        self.scheduler = profile.new_scheduler()
+        self._clock = clock
+        self._may_coast = may_coast
+        self._chunks: list[Chunk] = []
+        self._is_busy = False
+        self._steps_to_coast = self._steps_coasted = self._context_tokens = 0
+
+    def submit(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+        self._steps_to_coast = 0
+        if not self._is_busy:
+            self._start_step()
+
+    def report(self) -> EngineReport:
+        scheduler, blocks = self.scheduler, self.scheduler.blocks
+        return EngineReport(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            kv_usage=1 - blocks.num_free / blocks.num_blocks,
+            kv_capacity_tokens=self.profile.max_model_len,
+            output_tokens=scheduler.totals.output_tokens,
+        )
+
+    def _start_step(self) -> None:
+        self._chunks = self.scheduler.plan_step(self._clock.now)
+        self._is_busy = bool(self._chunks)
+        if self._chunks:
+            self._clock.call_at(self._clock.now + self.profile.step_s(self._chunks), self._end_step)
+
+    def _end_step(self) -> None:
+        tokens = [WORD for chunk in self._chunks if chunk.yields_token]
+        self.scheduler.end_step(self._chunks, tokens, self._clock.now)
+        self._steps_to_coast = self._uneventful_steps() if self._may_coast else 0
+        self._context_tokens = sum(len(sequence.tokens) for sequence in self.scheduler.running)
+        self._coast()
+
+    def _uneventful_steps(self) -> int:
+        """Before any could start, finish or run out of blocks."""
+        running, blocks = self.scheduler.running, self.scheduler.blocks
+        if not running or self.scheduler.waiting or len(running) > self.profile.token_budget:
+            return 0
+        if (
+            running[-1].num_computed < len(running[-1].tokens) - 1
+            or not self._chunks[-1].yields_token
+        ):
+            return 0
+        room = blocks.num_free // len(running) * blocks.block_tokens
+        return min(room, *(each.max_tokens - each.num_output_tokens - 1 for each in running))
+
+    def _coast(self) -> None:
+        running = self.scheduler.running
+        if self._steps_coasted < self._steps_to_coast:
+            step_s = self.profile.decode_s(len(running), self._context_tokens)
+            self._clock.call_at(self._clock.now + step_s, self._end_coasted_step)
+            return
+        if steps := self._steps_coasted:
+            for sequence in running:
+                sequence.tokens.extend(array("I", [WORD]) * steps)
+                self.scheduler.blocks.grow(sequence, len(sequence.tokens) - 1)
+                self.scheduler.blocks.advance(sequence, steps)
+        self._steps_coasted = 0
+        self._start_step()
+
+    def _end_coasted_step(self) -> None:
+        running = self.scheduler.running
+        for sequence in running:
+            sequence.on_token(WORD)
+        self._steps_coasted += 1
+        self._context_tokens += len(running)
+        self.scheduler.totals.output_tokens += len(running)
+        self._coast()

@@ -1,0 +1,1 @@
+"""What work costs on each backend, learnt from traffic, and what each is doing now."""

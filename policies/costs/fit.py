@@ -1,0 +1,71 @@
+"""An online linear fit with weights that cannot be negative, for durations of any size."""
+
+import math
+from collections.abc import Sequence
+from operator import mul
+
+_MEMORY_SAMPLES = 150
+_SETTLED_SAMPLES = 16
+_SOLVE_EVERY = 4
+# Past this log ratio to its prediction, a sample counts for less.
+_OUTLIER = 0.25
+_LEVEL_GAIN = 0.1
+
+
+class Fit:
+    """Least squares on the relative error, which forgets old samples."""
+
+    def __init__(self, doubts: Sequence[float]) -> None:
+        """Until samples tell two features apart, the one with less doubt gets the weight."""
+        self._doubts = doubts
+        self._gram = [[0.0] * len(doubts) for _ in doubts]
+        self._moments = [0.0] * len(doubts)
+        self.weights = [0.0] * len(doubts)
+        self.num_samples = 0
+
+    def learn(self, features: Sequence[float], value: float) -> float:
+        """Returns how far off the prediction was, as the size of the log ratio."""
+        predicted = sum(map(mul, self.weights, features)) or value
+        error = math.log(value / predicted)
+        importance, level = 1 / value**2, 1.0
+        is_settled = self.num_samples >= _SETTLED_SAMPLES
+        if is_settled:
+            importance = _OUTLIER / max(abs(error), _OUTLIER) / max(value, predicted) ** 2
+            # Forgetting alone is slow to follow a change of speed, so the past is scaled too.
+            level = math.exp(_LEVEL_GAIN * max(-_OUTLIER, min(error, _OUTLIER)))
+        kept = (1 - 1 / _MEMORY_SAMPLES) / level
+        kept_of_gram, weighted = kept / level, [importance * feature for feature in features]
+        self._moments = [kept * m + w * value for m, w in zip(self._moments, weighted, strict=True)]
+        self._gram = [
+            [kept_of_gram * cell + w * feature for cell, feature in zip(row, features, strict=True)]
+            for row, w in zip(self._gram, weighted, strict=True)
+        ]
+        self.num_samples += 1
+        if is_settled and self.num_samples % _SOLVE_EVERY:
+            self.weights = [weight * level for weight in self.weights]
+        else:
+            self._solve()
+        return abs(error)
+
+    def _solve(self) -> None:
+        """Drops the feature that comes out most negative, until none does."""
+        gram = self._gram
+        used = [index for index, row in enumerate(gram) if row[index] > 1e-100]
+        while True:
+            found = dict(zip(used, self._solve_for(used), strict=True))
+            worst = min(used, key=lambda index: found[index] * math.sqrt(gram[index][index]))
+            if found[worst] >= 0:
+                break
+            used.remove(worst)
+        self.weights = [found.get(index, 0.0) for index in range(len(gram))]
+
+    def _solve_for(self, used: list[int]) -> list[float]:
+        """Gauss-Jordan. The ridge keeps the matrix positive definite, so it needs no pivoting."""
+        rows = [[self._gram[i][j] for j in used] + [self._moments[i]] for i in used]
+        for place, index in enumerate(used):
+            rows[place][place] *= 1 + self._doubts[index] / min(self.num_samples, _MEMORY_SAMPLES)
+        for place in range(len(used)):
+            pivot = [cell / rows[place][place] for cell in rows[place]]
+            rows = [[a - row[place] * b for a, b in zip(row, pivot, strict=True)] for row in rows]
+            rows[place] = pivot
+        return [row[-1] for row in rows]

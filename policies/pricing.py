@@ -1,0 +1,108 @@
+"""What sending a request to each backend would cost, in expected misses.
+
+Every time is divided by the request's TPOT target, so the prices suit fast and slow hardware alike.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from policies.backend import BackendView
+from policies.base import Context
+from policies.costs.stay import Forecast
+from policies.harm import Harm
+from policies.request import Request
+
+# Prefill uses up the fleet, which later requests pay for.
+_PREFILL_PRICE = 0.15
+# Delay, to this request and to its batch. It spreads answers evenly, which is best until long
+# prefills are common: those need a backend with few answers, so then it counts for little.
+_DELAY_PRICE = 0.1
+_LEAST_DELAY_PRICE = 0.0007
+_COMMON_LONG_PREFILLS = 0.003
+# Keeps new answers off a backend that a held prefill is waiting for.
+_RESERVATION_PRICE = 1.5
+_FORECAST_MARGIN = 1.05
+_NUM_WARMEST, _NUM_IDLEST = 4, 12
+_NUM_RUNNERS_UP = 2
+
+_by_cost = attrgetter("cost")
+
+
+@dataclass(slots=True)
+class Option:
+    backend: BackendView
+    forecast: Forecast
+    cost: float
+    slack_s: float
+    """How much later it could be sent there and still meet its target."""
+    is_within_reach: bool
+    """Whether that backend could meet the targets if it had nothing else to do."""
+    harm: Harm = Harm(0.0, 0.0)
+
+
+def price(request: Request, backends: Sequence[BackendView], context: Context) -> list[Option]:
+    """Cheapest first, before harm. Empty while there is no cost model."""
+    now, pace_s, num_tokens = context.now, request.pace_s, request.expected_output_tokens
+    forecasts = {
+        backend: forecast
+        for backend in _shortlist(request, backends)
+        if (forecast := backend.forecast(request, now))
+    }
+    if not forecasts:
+        return []
+    allowed_s = (request.targets.ttft_ms or request.targets.total_ms or math.inf) / 1000
+    left_s = request.arrived_at + allowed_s - now - pace_s / 2
+    commonness = context.long_prefill_share / _COMMON_LONG_PREFILLS
+    delay_price = _LEAST_DELAY_PRICE + _DELAY_PRICE / (1 + commonness**2)
+    unit_s = max(pace_s, min([forecast.idle_step_s for forecast in forecasts.values()]))
+    # Computing a prefix that many share is an investment, or one backend would get them all.
+    warmest = max(forecasts, key=lambda backend: forecasts[backend].cached_tokens)
+    shared_tokens = forecasts[warmest].cached_tokens
+    discount = 1 - 1 / max(1, warmest.num_sharing(request)) ** 2 if shared_tokens else 0
+
+    options = []
+    for backend, forecast in forecasts.items():
+        cached_tokens, wait_s, prefill_s, _, ttft_s, step_s, own_step_s, idle_step_s = forecast
+        load, is_pace_reachable = backend.load, idle_step_s < pace_s
+        invested_tokens = discount * (shared_tokens - cached_tokens)
+        prefill_s *= 1 - invested_tokens / (request.prompt_tokens - cached_tokens)
+        delay_s = wait_s + prefill_s * (1 + load) + num_tokens * (step_s + load * own_step_s)
+        cost = (_PREFILL_PRICE * prefill_s + delay_price * delay_s) / unit_s
+        if num_tokens > 1 and is_pace_reachable:
+            # The nearer a step is to the target, the likelier every answer is to miss.
+            risk = min(1, step_s / pace_s) ** 4
+            cost += risk + load * (risk - min(1, (step_s - own_step_s) / pace_s) ** 4)
+        if held_s := context.held_prefill_s.get(backend):
+            cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
+        own_s = _FORECAST_MARGIN * (ttft_s - wait_s)
+        is_within_reach = is_pace_reachable and own_s <= allowed_s
+        options.append(Option(backend, forecast, cost, left_s - wait_s - own_s, is_within_reach))
+    return sorted(options, key=_by_cost)
+
+
+def with_harm(options: list[Option], request: Request, now: float) -> list[Option]:
+    """Adds harm to the costs, for as far down the list as could still win. Cheapest first."""
+    priced: list[Option] = []
+    lowest = math.inf
+    for option in options:
+        if option.cost >= lowest and len(priced) > _NUM_RUNNERS_UP:
+            break
+        if option.backend.num_in_flight:
+            option.harm = option.backend.harm(request, option.forecast, now)
+            option.cost += option.harm.total
+        lowest = min(lowest, option.cost)
+        priced.append(option)
+    return sorted(priced, key=_by_cost)
+
+
+def _shortlist(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
+    """In a large fleet, those with the most of its prompt and those with the least to do."""
+    if len(backends) <= _NUM_WARMEST + _NUM_IDLEST:
+        return backends
+    by_load = sorted(backends, key=attrgetter("load"))
+    warmest = heapq.nlargest(_NUM_WARMEST, by_load, key=lambda each: each.cached_tokens(request))
+    clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[: _NUM_IDLEST // 2]
+    return list(dict.fromkeys([*warmest, *clearest, *by_load]))[: _NUM_WARMEST + _NUM_IDLEST]

@@ -1,0 +1,1 @@
+"""Workloads, and the means to run them: on a server, or in simulation."""

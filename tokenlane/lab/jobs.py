@@ -1,0 +1,116 @@
+"""A workload's requests, as lengths and shared pieces from which text is made when needed."""
+
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+# Each is one token in common vocabularies, and with its space one of the simulator's.
+_WORDS = [
+    "the",
+    "and",
+    "for",
+    "you",
+    "not",
+    "are",
+    "but",
+    "all",
+    "can",
+    "her",
+    "was",
+    "one",
+    "our",
+    "out",
+    "day",
+    "get",
+    "has",
+    "him",
+    "his",
+    "how",
+    "man",
+    "new",
+    "now",
+    "old",
+    "see",
+    "two",
+    "way",
+    "who",
+    "boy",
+    "did",
+    "its",
+    "let",
+    "put",
+    "say",
+    "she",
+    "too",
+    "use",
+    "act",
+    "add",
+    "age",
+    "ago",
+    "air",
+    "arm",
+    "art",
+    "ask",
+    "bad",
+    "bag",
+    "bed",
+    "big",
+    "bit",
+    "box",
+    "bus",
+    "buy",
+    "car",
+    "cat",
+    "cup",
+    "cut",
+    "dog",
+    "dry",
+    "ear",
+    "eat",
+]
+_WORD_BYTES = 4
+_POOL_WORDS = 1 << 16
+_LABEL_WORDS = 8
+
+
+class LabError(Exception):
+    pass
+
+
+class Piece(NamedTuple):
+    """Pieces with the same id are the same text."""
+
+    id: int
+    num_tokens: int
+
+
+class Job(NamedTuple):
+    at_s: float
+    pieces: tuple[Piece, ...]
+    output_tokens: int
+    streamed: bool = True
+    follows: int | None = None
+    """The job whose end `at_s` counts from, if not from the start of the run."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(piece.num_tokens for piece in self.pieces)
+
+    def text(self, salt: int = 0) -> str:
+        """Different salts share no text, so one run cannot warm the cache for the next."""
+        return "".join([_text_of(piece, salt) for piece in self.pieces])
+
+
+def _text_of(piece: Piece, salt: int) -> str:
+    number, size = hash((piece.id, salt)), piece.num_tokens * _WORD_BYTES
+    pool = _pool()
+    # Two short cuts first, so that pieces differ from their first few words on.
+    first, second, third = ((number >> shift) % _POOL_WORDS * _WORD_BYTES for shift in (0, 16, 32))
+    cut = _LABEL_WORDS // 2 * _WORD_BYTES
+    text = pool[first : first + cut] + pool[second : second + cut] + pool[third : third + size]
+    return (text * -(-size // len(text)))[:size]
+
+
+@cache
+def _pool() -> str:
+    return "".join(f" {word}" for word in Random(0).choices(_WORDS, k=_POOL_WORDS)) * 2

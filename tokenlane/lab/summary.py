@@ -1,0 +1,77 @@
+"""The figures of a run, for all of its requests or for one class."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tokenlane.lab.jobs import Job
+from tracing.records import Record
+from tracing.timeline import Outcome
+
+ALL = "all classes"
+
+
+class Summary(NamedTuple):
+    """A figure that no request defines is None."""
+
+    requests: int
+    good_pct: float
+    good_tokens_pct: float | None
+    """The share of prompt tokens that are in good requests, since shedding drops the long ones."""
+    unserved: int
+    cached_pct: float | None
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+    tpot_p50_ms: float | None
+    tpot_p99_ms: float | None
+
+
+def percentile(values: Iterable[float | None], rank: float) -> float | None:
+    """Leaves out what is undefined."""
+    ordered = sorted(value for value in values if value is not None)
+    return ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)] if ordered else None
+
+
+def summarise(records: Sequence[Record]) -> Summary:
+    def token_share(part: Iterable[int | None], among: Iterable[Record]) -> float | None:
+        whole = sum(record.prompt_tokens or 0 for record in among)
+        return 100 * sum(tokens or 0 for tokens in part) / whole if whole else None
+
+    good = [record for record in records if record.good]
+    with_cache = [record for record in records if record.cached_tokens is not None]
+    return Summary(
+        len(records),
+        100 * len(good) / len(records),
+        token_share((record.prompt_tokens for record in good), records),
+        sum(record.outcome is not Outcome.OK for record in records),
+        token_share((record.cached_tokens for record in with_cache), with_cache),
+        *(percentile((record.ttft_ms for record in records), rank) for rank in (50, 99)),
+        *(percentile((record.tpot_ms for record in records), rank) for rank in (50, 99)),
+    )
+
+
+def by_class(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """All of them first, and then each class if there are several."""
+    classes = defaultdict(list)
+    for record in records:
+        classes[record.class_name or "none"].append(record)
+    return {ALL: list(records)} | (dict(sorted(classes.items())) if len(classes) > 1 else {})
+
+
+class RunSummary(NamedTuple):
+    classes: dict[str, Summary]
+    conversation_s: float | None
+    """The mean time from first request to last answer, where turns wait for each other."""
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job], records: Sequence[Record]) -> "RunSummary":
+        opened_s: dict[int, float] = {}
+        durations_s: dict[float, float] = {}
+        for index, (job, record) in enumerate(zip(jobs, records, strict=False)):
+            opened_s[index] = start_s = (
+                record.arrived_s if job.follows is None else opened_s[job.follows]
+            )
+            if job.follows is not None:
+                durations_s[start_s] = record.arrived_s + record.ended_ms / 1000 - start_s
+        mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
+        return cls({name: summarise(each) for name, each in by_class(records).items()}, mean_s)

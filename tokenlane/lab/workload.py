@@ -1,0 +1,67 @@
+"""What `bench` and `simulate` are asked to run."""
+
+from functools import lru_cache
+from pathlib import Path
+from random import Random
+
+from msgspec import Struct
+
+from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
+from tokenlane.lab.trace_files import read_trace
+
+_SYNTHETIC_REQUESTS = 1000
+_SYNTHETIC_RATE = 2.0
+
+
+class Workload(Struct, frozen=True):
+    source: str
+    """A built-in name, or a trace file."""
+    num_requests: int | None = None
+    rate: float | None = None
+    """Requests a second. None keeps a trace's own pace."""
+    scale: float = 1.0
+    unstreamed_share: float = 0.0
+    seed: int = 0
+
+    def jobs(self) -> list[Job]:
+        if self.source in SYNTHETIC:
+            size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.rate or _SYNTHETIC_RATE
+            jobs = synthetic_jobs(self.source, size, rate, Random(self.seed))
+        else:
+            jobs = self._paced(_trace(self.source, self.seed)[: self.num_requests])
+        rng = Random(self.seed)
+        return [self._varied(job, rng) for job in jobs]
+
+    def mean_rate(self) -> float:
+        if self.rate or self.source in SYNTHETIC:
+            return self.rate or _SYNTHETIC_RATE
+        jobs = self.jobs()
+        return len(jobs) / (jobs[-1].at_s or 1)
+
+    def _paced(self, jobs: list[Job]) -> list[Job]:
+        if self.rate is None:
+            return jobs
+        if not jobs[-1].at_s:  # all at one moment, so there is no pattern to keep
+            return [job._replace(at_s=index / self.rate) for index, job in enumerate(jobs)]
+        factor = len(jobs) / self.rate / jobs[-1].at_s
+        return [job._replace(at_s=job.at_s * factor) for job in jobs]
+
+    def _varied(self, job: Job, rng: Random) -> Job:
+        job = job._replace(streamed=rng.random() >= self.unstreamed_share)
+        if self.scale == 1:
+            return job
+        pieces = tuple(Piece(id_, max(1, round(size * self.scale))) for id_, size in job.pieces)
+        output_tokens = max(1, round(job.output_tokens * self.scale))
+        return job._replace(pieces=pieces, output_tokens=output_tokens)
+
+
+@lru_cache(maxsize=1)
+def _trace(source: str, seed: int) -> list[Job]:
+    """Kept, because a search runs one trace at many rates."""
+    if not Path(source).exists():
+        raise LabError(f"{source} is neither a file nor one of {', '.join(SYNTHETIC)}")
+    try:
+        return read_trace(Path(source), Random(seed))
+    except LabError as error:
+        raise LabError(f"{source}: {error}") from None

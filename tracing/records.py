@@ -1,0 +1,127 @@
+"""The record format: JSON Lines, with a header and then one line for each request.
+
+A record holds lengths and times, never text. Its times are milliseconds from its arrival.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tracing.timeline import Attempt, Outcome, Timeline
+
+FORMAT = "tokenlane-records"
+VERSION = 1
+
+
+class Header(Struct, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    source: str
+    """The command that wrote it."""
+    tokenlane_version: str
+    started: str
+    workload: dict[str, Any] = {}
+    setup: dict[str, Any] = {}
+
+
+class LegRecord(Struct, omit_defaults=True):
+    backend: str
+    dispatched_ms: float
+    ended_ms: float
+    reason: str = ""
+    predicted_cached_tokens: int = 0
+    predicted_ttft_ms: float | None = None
+    error: str | None = None
+
+
+class AttemptRecord(Struct, omit_defaults=True):
+    queued_ms: float
+    decided_ms: float
+    held_by: str | None = None
+    legs: list[LegRecord] = []
+
+
+class Record(Struct, kw_only=True, omit_defaults=True):
+    id: str
+    arrived_s: float
+    """From the start of the run."""
+    class_name: str | None
+    model: str | None = None
+    streamed: bool
+    outcome: Outcome
+    status: int | None = None
+    error: str | None = None
+    good: bool
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+    queue_ms: float | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    last_token_ms: float | None = None
+    ended_ms: float
+    ttft_target_ms: float | None = None
+    tpot_target_ms: float | None = None
+    total_target_ms: float | None = None
+    engine_ms: dict[str, float] = {}
+    attempts: list[AttemptRecord] = []
+    gaps_us: list[int] = []
+
+
+def record_of(timeline: Timeline, run_started_at: float) -> Record:
+    answer, arrived_at = timeline.answer, timeline.arrived_at
+    return Record(
+        id=timeline.request_id,
+        arrived_s=round(arrived_at - run_started_at, 6),
+        class_name=timeline.class_name,
+        model=timeline.model,
+        streamed=timeline.streamed,
+        outcome=timeline.outcome,
+        status=timeline.status,
+        error=timeline.error,
+        good=timeline.is_good,
+        prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
+        cached_tokens=answer.cached_tokens,
+        output_tokens=answer.num_tokens,
+        queue_ms=_rounded(timeline.queue_ms),
+        ttft_ms=_rounded(timeline.ttft_ms),
+        tpot_ms=_rounded(timeline.tpot_ms),
+        last_token_ms=_rounded(timeline.last_token_ms),
+        ended_ms=_ms(timeline.ended_at - arrived_at),
+        ttft_target_ms=_rounded(timeline.ttft_target_ms),
+        tpot_target_ms=timeline.tpot_target_ms,
+        total_target_ms=timeline.total_target_ms,
+        engine_ms=answer.engine_ms,
+        attempts=[_attempt_record(attempt, arrived_at) for attempt in timeline.attempts],
+        gaps_us=timeline.gaps_us,
+    )
+
+
+def _attempt_record(attempt: Attempt, arrived_at: float) -> AttemptRecord:
+    legs = [
+        LegRecord(
+            leg.backend,
+            _ms(leg.dispatched_at - arrived_at),
+            _ms(leg.ended_at - arrived_at),
+            leg.reason,
+            leg.predicted_cached_tokens,
+            _rounded(leg.predicted_ttft_ms),
+            leg.error,
+        )
+        for leg in attempt.legs
+    ]
+    queued_ms, decided_ms = (
+        _ms(attempt.queued_at - arrived_at),
+        _ms(attempt.decided_at - arrived_at),
+    )
+    return AttemptRecord(queued_ms, decided_ms, attempt.held_by, legs)
+
+
+def _ms(duration_s: float) -> float:
+    return round(duration_s * 1000, 3)
+
+
+def _rounded(value_ms: float | None) -> float | None:
+    return None if value_ms is None else round(value_ms, 3)
