@@ -24,11 +24,12 @@ classes:
 admission:
   - {policy: concurrency, per_backend: 128}
   - {policy: kv_pressure, max_usage: 0.9}
+  # - {policy: slo}    # under overload, refuses what would miss its targets or break others'
 
 queue: {policy: deadline, max_waiting: 10000, max_wait_s: 60}
 
 # `tokenlane policies` lists the others.
-routing: {policy: prefix_load}
+routing: {policy: slo}
 
 # The Jaeger of compose.yaml.
 tracing: {endpoint: "http://127.0.0.1:4318"}

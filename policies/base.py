@@ -17,8 +17,10 @@ class Context(NamedTuple):
     rng: Random
     num_in_flight: int
     in_flight_by_class: Mapping[str, int]
+    held: Sequence[Request]
+    """The others that are on hold."""
     held_prefill_s: Mapping[BackendView, float]
-    """The prefill time of the requests that are on hold for each backend."""
+    """Their prefill time, by the backend that each is waiting for."""
     long_prefill_share: float
     """Of the backends' recent time, how much went on prefills that endanger answers."""
 

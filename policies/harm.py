@@ -18,7 +18,7 @@ from policies.survival import MAX_TOKENS, Survival
 _PAYBACK_SHARE = 0.6
 # It aims a little inside the target, because forecasts err.
 _AIM = 0.93
-_PRIORITY_FACTOR = 4
+PRIORITY_FACTOR = 4
 
 
 class Harm(NamedTuple):
@@ -66,7 +66,7 @@ def harm_of(
         beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
         chance = max(0.0, at_least[int(first_missing)] - beyond) / at_least[int(made)]
         if (other := victim.request_class.priority) != priority:
-            chance *= _PRIORITY_FACTOR if other > priority else 1 / _PRIORITY_FACTOR
+            chance *= PRIORITY_FACTOR if other > priority else 1 / PRIORITY_FACTOR
         total += chance
         if victim.request_class.has_targets:
             to_set_targets += chance

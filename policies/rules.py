@@ -67,7 +67,7 @@ class GuardedPolicies:
     def admit(
         self, request: Request, backends: tuple[BackendView, ...], context: Context
     ) -> tuple[BackendView, ...] | Refusal | Hold | str:
-        """The backends that all agree on, a refusal, a hold, or the name of the policy to wait for."""
+        """The backends that all agree on, a refusal, a hold, or which policy to wait for."""
         for named in self.rules.admission:
             try:
                 verdict = named.policy.admit(request, backends, context)

@@ -145,6 +145,7 @@ class Scheduler:
             self._rng,
             knowledge.num_in_flight,
             MappingProxyType(knowledge.in_flight_by_class),
+            [each.request for each in self.waiting.held_until],
             self._held_prefill_s(),
             knowledge.long_prefills.busy_backends(now) / len(self._backends),
         )

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from policies.backend import BackendView
 from policies.base import AdmissionPolicy, Choice, Context, Hold, Refusal, RoutingPolicy
+from policies.harm import PRIORITY_FACTOR
 from policies.pricing import Option, price, with_harm
 from policies.request import Request
 from policies.routing import PrefixLoad
@@ -15,6 +16,7 @@ from policies.routing import PrefixLoad
 # In expected misses: worth holding a request for, and worth refusing it for.
 _NOTABLE_HARM = 0.03
 _INTOLERABLE_HARM = 0.5
+_RIVALS_PER_BACKEND = 3
 # In TPOT targets: the work that an engine may have ahead, and the slack kept for the last moment.
 _LEAD = 2
 _LAST_MOMENT = 2
@@ -88,11 +90,12 @@ class SloAdmission(AdmissionPolicy):
         if not in_time:
             # An idle backend takes anything, or a wrong forecast could never be put right.
             return [backend for backend in backends if not backend.load] or _too_late(options)
+        tolerable = _tolerable_harm(request, len(backends), context)
         if harmless := [
             option.backend
             for option in in_time
             if option.backend.harm(request, option.forecast, context.now).to_set_targets
-            <= _INTOLERABLE_HARM
+            <= tolerable
         ]:
             return harmless
         refusal = Refusal(
@@ -104,6 +107,14 @@ class SloAdmission(AdmissionPolicy):
             return refusal
         for_s = max(request.pace_s, spare_s * _RECHECK_SHARE)
         return Hold(for_s, "its prefill would make others miss their targets", refusal)
+
+
+def _tolerable_harm(request: Request, num_backends: int, context: Context) -> float:
+    """With many others waiting, a refusal leaves no backend idle, so it can be choosier."""
+    priority = request.request_class.priority
+    others = [other.request_class.priority for other in context.held]
+    rivals = sum(PRIORITY_FACTOR if other > priority else other == priority for other in others)
+    return _INTOLERABLE_HARM / max(1, rivals / (_RIVALS_PER_BACKEND * num_backends)) ** 2
 
 
 def _too_late(options: list[Option]) -> Refusal:

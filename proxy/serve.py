@@ -22,7 +22,7 @@ _DRAIN_POLL_S = 0.05
 
 def serve(source: Source) -> None:
     """Returns after a drain. Raises ConfigError if it cannot start."""
-    _raise_open_file_limit()
+    raise_open_file_limit()
     uvloop.run(_serve(source))
 
 
@@ -72,7 +72,7 @@ async def drain(service: Service, hurry: asyncio.Event) -> None:
         await asyncio.sleep(_DRAIN_POLL_S)
 
 
-def _raise_open_file_limit() -> None:
+def raise_open_file_limit() -> None:
     """Each stream takes two sockets, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:

@@ -5,8 +5,9 @@ import ssl
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from backends.settings import BackendSettings
@@ -37,6 +38,17 @@ class Setup(NamedTuple):
             f"admission: {', '.join(each.name for each in rules.admission) or 'open'}; "
             f"queue: {rules.queue.name}; routing: {rules.routing.name}"
         )
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For a record file's header. Policies' options are left out, as they may be secret."""
+        rules = self.rules
+        return {
+            "classes": msgspec.to_builtins(rules.classes),
+            "admission": [each.name for each in rules.admission],
+            "queue": rules.queue.name,
+            "routing": rules.routing.name,
+        }
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tokenlane.commands import engine, policies, proxy
+from tokenlane.commands import bench, engine, policies, proxy, simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (proxy.serve, proxy.check, policies.policies, engine.engine, engine.demo):
+for command in (
+    *(proxy.serve, proxy.check, policies.policies, engine.engine, engine.demo),
+    *(bench.bench, simulate.simulate),
+):
     app.command()(command)
 
 

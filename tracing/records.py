@@ -3,6 +3,8 @@
 A record holds lengths and times, never text. Its times are milliseconds from its arrival.
 """
 
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +21,7 @@ class Header(Struct, kw_only=True):
     source: str
     """The command that wrote it."""
     tokenlane_version: str
-    started: str
+    written: str
     workload: dict[str, Any] = {}
     setup: dict[str, Any] = {}
 
@@ -68,6 +70,16 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     engine_ms: dict[str, float] = {}
     attempts: list[AttemptRecord] = []
     gaps_us: list[int] = []
+
+
+def new_header(source: str, workload: dict[str, Any], setup: dict[str, Any]) -> Header:
+    return Header(
+        source=source,
+        tokenlane_version=version("tokenlane"),
+        written=datetime.now(UTC).isoformat(timespec="seconds"),
+        workload=workload,
+        setup=setup,
+    )
 
 
 def record_of(timeline: Timeline, run_started_at: float) -> Record:

@@ -28,7 +28,7 @@ class VirtualClock:
 
 
 class VirtualServer:
-    """Most steps only add a token to every answer. It coasts through those without planning them."""
+    """Most steps only add a token to every answer. It coasts through those, unplanned."""
 
     def __init__(self, profile: Profile, clock: VirtualClock, may_coast: bool = True) -> None:
         self.profile = profile

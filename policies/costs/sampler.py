@@ -92,7 +92,7 @@ class Sampler:
 
 
 def _witnessed(answers: Iterable[Stay], start: float, end: float) -> Sequence[float]:
-    """The busiest witness's events from the last one before `start`. A quieter one was held back."""
+    """The busiest witness's events from the last before `start`. A quieter one was held back."""
     witnesses = (stay.events for stay in answers if stay.events and stay.events[0] <= start)
     seen = [
         events[bisect_right(events, start) - 1 : bisect_right(events, end)]

@@ -35,7 +35,11 @@ sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1.6e+05
 @pytest.mark.parametrize(
     ("page", "kind", "report"),
     [
-        (fixture("vllm_metrics.txt").decode(), "vllm", EngineReport(0, 0, 0.0, 11648)),
+        (
+            fixture("vllm_metrics.txt").decode(),
+            "vllm",
+            EngineReport(0, 0, 0.0, 11648, output_tokens=125),
+        ),
         (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False)),
         (TWO_ENGINES, "vllm", EngineReport(7, 50, 0.9, 360)),
         (SGLANG, "sglang", EngineReport(5, 2, 0.28, 160_000)),

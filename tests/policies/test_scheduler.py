@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from policies.admission import Concurrency
 from policies.backend import EngineReport
-from policies.base import QueuePolicy, RoutingPolicy
+from policies.base import Choice, Hold, QueuePolicy, RoutingPolicy
 from policies.builtin import BUILT_IN
 from policies.lease import Lease
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, verdict
@@ -110,6 +110,19 @@ def test_kv_pressure_lets_an_idle_backend_take_anything():
     assert verdict(fleet.submit(prompt_of(990, 0))) == "running"
 
 
+class Hesitant(RoutingPolicy):
+    def choose(self, request, backends, context):
+        return Hold(0.4, "unsure", Choice(backends[0]))
+
+
+def test_a_policy_that_always_holds_cannot_make_the_queue_refuse():
+    fleet = VirtualFleet(routing={"policy": f"{__name__}:Hesitant"}, queue={"max_wait_s": 1})
+    tickets = [fleet.submit() for _ in range(100)]
+    assert Counter(map(verdict, tickets)) == {"waiting": 64, "running": 36}
+    fleet.advance(1)
+    assert set(map(verdict, tickets)) == {"running"} and "unsure" in tickets[0].held_by
+
+
 class AnyHistory(RuleBasedStateMachine):
     """Arrivals, first tokens, finishes, failures, hang-ups, reports and reloads, in any order."""
 
@@ -122,7 +135,8 @@ class AnyHistory(RuleBasedStateMachine):
 
     @rule(model=st.sampled_from(["vip", "quick", "batch"]), size=st.integers(1, 900))
     def arrive(self, model, size):
-        self.open.append(self.fleet.submit(prompt_of(size, size % 3), model=model))
+        prompt, streamed = prompt_of(size, size % 3), size % 2 == 0
+        self.open.append(self.fleet.submit(prompt, model=model, streamed=streamed))
 
     @precondition(lambda self: self.leases())
     @rule(data=st.data())
@@ -142,11 +156,11 @@ class AnyHistory(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 100]), index=st.integers(0, 2), is_up=st.booleans())
     def time_passes(self, seconds, index, is_up):
         self.fleet.backends[index].is_up = is_up
-        self.fleet.backends[index].take_report(EngineReport(1, 0, 0.5, 1000), now=0.0)
+        self.fleet.backends[index].take_report(EngineReport(1, 0, 0.5, 1000), self.fleet.now)
         self.fleet.advance(seconds)
 
     @rule(
-        routing=st.sampled_from(list(BUILT_IN[RoutingPolicy])),
+        routing=st.sampled_from([*BUILT_IN[RoutingPolicy], f"{__name__}:Hesitant"]),
         queue=st.sampled_from(list(BUILT_IN[QueuePolicy])),
         limit=st.integers(1, 3),
         first=st.integers(0, 2),
@@ -169,7 +183,7 @@ class AnyHistory(RuleBasedStateMachine):
         shadows = [backend.shadow for backend in self.fleet.backends]
         assert scheduler.knowledge.prefix_index.num_blocks == sum(map(len, shadows))
         for backend in self.fleet.backends:
-            assert backend.num_in_flight == by_backend[backend]
+            assert backend.num_in_flight == by_backend[backend] == len([*backend.view.requests])
             assert backend.shadow.num_tokens == sum(backend.shadow.tokens_by_block.values())
 
     def teardown(self):

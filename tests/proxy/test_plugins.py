@@ -140,4 +140,4 @@ async def test_the_worked_example_spills_over_only_when_full(lab):
 def test_an_installed_plugin_is_listed_with_its_options():
     listing = CliRunner().invoke(app, ["policies"]).output
     assert "by_name" in listing and "name: (required)" in listing
-    assert "prefix_load (default)" in listing and "max_usage: 0.9" in listing
+    assert "slo (default)" in listing and "max_usage: 0.9" in listing

@@ -125,7 +125,9 @@ async def test_counters_return_to_zero_after_any_mix_over_real_sockets(lab, seed
 
     def sections():
         return {
-            "routing": {"policy": rng.choice(["prefix_load", "power_of_two", "round_robin"])},
+            "routing": {
+                "policy": rng.choice(["slo", "prefix_load", "power_of_two", "round_robin"])
+            },
             "admission": [{"policy": "concurrency", "per_backend": rng.randint(2, 8)}],
             "classes": [{"name": rng.choice("xyz"), "max_prompt_tokens": 300}],
             "queue": {"max_waiting": 20, "max_wait_s": 0.2},

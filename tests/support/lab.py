@@ -126,7 +126,7 @@ class InProcess(Front):
         assert knowledge.num_in_flight == 0 and not any(knowledge.in_flight_by_class.values())
         for server in self.ever_served:
             counters = server.num_in_flight, server.pending_prefill_tokens, server.unreported_tokens
-            assert counters == (0, 0, 0)
+            assert counters == (0, 0, 0) and not any(server.view.requests)
 
 
 def config_text(servers, **sections):
@@ -175,10 +175,16 @@ class Lab:
 
     async def command(self, *flags):
         """`tokenlane serve` as a process of its own, once it is ready."""
-        log = self.folder / f"serve-{time.monotonic_ns()}.log"
+        front = await self.started("serve", *flags)
+        await eventually(lambda: " is up" in front.log.read_text())
+        return front
+
+    async def started(self, command, *flags):
+        """A command that serves, once it listens."""
+        log = self.folder / f"{command}-{time.monotonic_ns()}.log"
         with log.open("wb") as output:
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "tokenlane", "serve", "--port", "0", *flags, stderr=output
+                sys.executable, "-m", "tokenlane", command, "--port", "0", *flags, stderr=output
             )
         self.stack.push_async_callback(end_process, process)
         await eventually(
@@ -188,7 +194,6 @@ class Lab:
         port = int(re.search(r"listening on http://[\d.]+:(\d+)", log.read_text())[1])
         front = Front(await self._session(), port)
         front.process, front.log = process, log
-        await eventually(lambda: " is up" in log.read_text())
         return front
 
     async def _session(self):

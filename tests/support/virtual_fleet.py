@@ -57,9 +57,9 @@ class VirtualFleet:
         lease.mark_first_token({})
         return lease.backend.name
 
-    def serve(self, *arguments, **fields):
+    def serve(self, *arguments, output_tokens=None, **fields):
         lease = self.submit(*arguments, **fields).decision
-        lease.finish(None, None)
+        lease.finish(None, output_tokens)
         return lease.backend.name
 
     def advance(self, seconds):

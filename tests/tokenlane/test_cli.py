@@ -5,20 +5,15 @@ import signal
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from tests.support.collector import Collector
+from tests.support.commands import run
 from tests.support.lab import config_text
 from tests.support.scripted_server import gated, silence
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD
-from tokenlane.cli import app
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
 @pytest.mark.parametrize("name", ["tokenlane.yaml", "plugin.yaml"])

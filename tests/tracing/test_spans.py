@@ -36,7 +36,7 @@ async def test_the_span_tells_the_story_and_holds_no_text(lab):
         "tokenlane.output_tokens_source": "usage",
     }
     assert {key: trace.attributes.get(key) for key in expected} == expected
-    assert trace.attributes["tokenlane.routing_reason"].startswith("prefix_load: ")
+    assert trace.attributes["tokenlane.routing_reason"].startswith("slo: ")
     assert (trace.root.name, collector.resource["service.name"]) == ("chat tiny", "tokenlane")
     assert all(span.parent_span_id == trace.root.span_id for span in trace.spans[1:])
     assert attributes_of(trace.children("prefill")[0])["tokenlane.engine.queue_ms"] == 3.5

@@ -109,6 +109,16 @@ def test_a_stall_is_put_down_to_whoever_took_most_of_it():
     assert found == [(1, "backend"), (3, "client"), (5, "proxy")]
 
 
+@pytest.mark.parametrize(
+    ("neighbour", "cause"),
+    [([0, 0.01, 0.02, 1, 1.01], "backend"), ([tick / 100 for tick in range(200)], "held_back")],
+)
+def test_a_gap_is_the_engines_only_if_its_other_streams_share_it(neighbour, cause):
+    moments = [0, 0.01, 1, 1.01]
+    [stall] = worst_stalls(timeline(moments, neighbours=[moments, neighbour]), min_ms=100)
+    assert stall.cause == cause
+
+
 def test_a_slow_but_even_answer_has_no_stalls_and_a_rough_one_at_most_five():
     assert worst_stalls(timeline(range(20)), min_ms=100) == []
     rough = timeline([second + tick / 100 for second in range(20) for tick in range(4)])

@@ -1,6 +1,7 @@
 """`engine` and `demo`. torch is imported only once one of them runs."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,9 @@ from typer import Option
 from backends.engine.api import server
 from backends.engine.engine import EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings
+from backends.simulated.profile import Profile
+from backends.simulated.real_time import simulated_engine
+from tokenlane.commands.options import read_profile
 from tokenlane.commands.terminal import fail, reporting, start_logging
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +21,7 @@ Port = Annotated[int, Option(min=0, max=65535, help="Port to listen on.")]
 
 
 def engine(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
     port: Port = 8000,
     served_name: Annotated[
@@ -44,9 +48,24 @@ def engine(
     gpu_memory_share: Annotated[
         float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
     ] = EngineSettings.gpu_memory_share,
+    simulate: Annotated[
+        bool, Option("--simulate", help="Load no model, and take the time that a GPU would.")
+    ] = False,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="The simulated server's speed and size.")
+    ] = None,
 ) -> None:
     """Serve a model with the bundled engine."""
     start_logging()
+    if simulate:
+        if token_budget or cache_mb or max_model_len:
+            fail("a simulated server takes its sizes from --profile")
+        timing = read_profile(profile) if profile else Profile()
+        with reporting(EngineError):
+            server.serve(simulated_engine(timing, served_name or model or "simulated"), host, port)
+        return
+    if model is None or profile:
+        fail("name a MODEL, or pass --simulate, which is what takes --profile")
     _require_engine_extra()
     from backends.engine.model.loading import load_engine
 

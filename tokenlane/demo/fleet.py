@@ -29,7 +29,7 @@ _CONFIG = """\
 # Save a change, and it applies within two seconds. `tokenlane policies` lists the choices.
 backends:
 {backends}
-routing: {{policy: prefix_load}}
+routing: {{policy: slo}}
 """
 
 

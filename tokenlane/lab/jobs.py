@@ -4,70 +4,15 @@ from functools import cache
 from random import Random
 from typing import NamedTuple
 
+from proxy.routes import CHAT
+from tracing.timeline import Timeline
+
 # Each is one token in common vocabularies, and with its space one of the simulator's.
-_WORDS = [
-    "the",
-    "and",
-    "for",
-    "you",
-    "not",
-    "are",
-    "but",
-    "all",
-    "can",
-    "her",
-    "was",
-    "one",
-    "our",
-    "out",
-    "day",
-    "get",
-    "has",
-    "him",
-    "his",
-    "how",
-    "man",
-    "new",
-    "now",
-    "old",
-    "see",
-    "two",
-    "way",
-    "who",
-    "boy",
-    "did",
-    "its",
-    "let",
-    "put",
-    "say",
-    "she",
-    "too",
-    "use",
-    "act",
-    "add",
-    "age",
-    "ago",
-    "air",
-    "arm",
-    "art",
-    "ask",
-    "bad",
-    "bag",
-    "bed",
-    "big",
-    "bit",
-    "box",
-    "bus",
-    "buy",
-    "car",
-    "cat",
-    "cup",
-    "cut",
-    "dog",
-    "dry",
-    "ear",
-    "eat",
-]
+_WORDS = (
+    " the and for you not are but all can her was one our out day get has him his how man new now"
+    " old see two way who boy did its let put say she too use act add age ago air arm art ask bad"
+    " bag bed big bit box bus buy car cat cup cut dog dry ear eat"
+)
 _WORD_BYTES = 4
 _POOL_WORDS = 1 << 16
 _LABEL_WORDS = 8
@@ -100,6 +45,18 @@ class Job(NamedTuple):
         """Different salts share no text, so one run cannot warm the cache for the next."""
         return "".join([_text_of(piece, salt) for piece in self.pieces])
 
+    def timeline(self, index: int, now: float) -> Timeline:
+        return Timeline(
+            request_id=str(index),
+            method="POST",
+            route=CHAT.path,
+            operation=CHAT.operation,
+            arrived_at=now,
+            arrived_unix_ns=0,
+            streamed=self.streamed,
+            estimated_prompt_tokens=self.prompt_tokens,
+        )
+
 
 def _text_of(piece: Piece, salt: int) -> str:
     number, size = hash((piece.id, salt)), piece.num_tokens * _WORD_BYTES
@@ -113,4 +70,4 @@ def _text_of(piece: Piece, salt: int) -> str:
 
 @cache
 def _pool() -> str:
-    return "".join(f" {word}" for word in Random(0).choices(_WORDS, k=_POOL_WORDS)) * 2
+    return "".join(f" {word}" for word in Random(0).choices(_WORDS.split(), k=_POOL_WORDS)) * 2

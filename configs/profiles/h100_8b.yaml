@@ -1,0 +1,15 @@
+# A simulated server. These are the defaults, which model Llama-3.1-8B in bfloat16 on one H100.
+#   tokenlane simulate --profile configs/profiles/h100_8b.yaml
+#   tokenlane engine --simulate --profile configs/profiles/h100_8b.yaml
+
+# A step takes the sum of these.
+step_ms: 6
+prefill_token_us: 19      # for each prompt token that it computes
+attention_pair_ns: 0.8    # for each of those, times the tokens before it
+answer_us: 6              # for each running answer
+context_token_ns: 44      # for each token that those answers read
+
+token_budget: 8192        # tokens in one step
+max_running: 1024
+cache_tokens: 467280
+block_tokens: 256

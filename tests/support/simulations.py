@@ -1,0 +1,32 @@
+"""Short runs of the real scheduler over simulated servers."""
+
+import json
+from itertools import count
+
+from backends.simulated.profile import Profile
+from proxy.setup import Source
+from tokenlane.lab.jobs import Job, Piece
+from tokenlane.lab.simulation import Fleet, Simulation
+
+TARGETS = {"ttft_ms": 1000, "ttft_ms_per_1k_tokens": 100, "tpot_ms": 50}
+ONE_CLASS = [{"name": "all", **TARGETS}]
+
+_ids = count(10**6)
+
+
+def job(at_s, prompt_tokens, output_tokens, **fields):
+    return Job(at_s, (Piece(next(_ids), prompt_tokens),), output_tokens, **fields)
+
+
+def simulation(replicas=2, profiles=None, tokens_per_event=1, **sections):
+    config = json.dumps({"classes": ONE_CLASS} | sections).encode()
+    setup = Source().load(config, needs_backends=False)
+    return Simulation(setup, Fleet(replicas, profiles or [Profile()], tokens_per_event))
+
+
+def good_share(records):
+    return sum(record.good for record in records) / len(records)
+
+
+def backend_of(record):
+    return record.attempts[0].legs[0].backend

@@ -1,0 +1,110 @@
+import gzip
+import json
+
+import pytest
+
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.synthetic import SYNTHETIC
+from tokenlane.lab.workload import Workload
+
+ROWS = [
+    {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},
+    {"timestamp": 0, "input_length": 700, "output_length": 6, "hash_ids": [0, 2]},
+    {"timestamp": 3000, "input_length": 1100, "output_length": 7, "hash_ids": [0, 1, 3]},
+]
+MOONCAKE = "".join(json.dumps(row) + "\n" for row in ROWS)
+AZURE = """\
+TIMESTAMP,ContextTokens,GeneratedTokens
+2023-11-16 18:15:46.5000000,374,44
+2023-11-16 18:15:47.0000000,396,109
+2023-11-16 18:15:48.5000000,879,55
+"""
+
+
+def jobs_of(tmp_path, content, name="trace.txt", **options):
+    path = tmp_path / f"{len(list(tmp_path.iterdir()))}{name}"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Workload(str(path), **options).jobs()
+
+
+def test_mooncake_rows_share_text_as_far_as_their_hashes_do(tmp_path):
+    first, second, third = sorted(jobs_of(tmp_path, MOONCAKE), key=lambda job: job.prompt_tokens)
+    assert [len(job.text()) for job in (first, second, third)] == [2400, 2800, 4400]
+    assert third.text().startswith(first.text())
+    assert (
+        first.text()[:2048] == second.text()[:2048] and first.text()[:2080] != second.text()[:2080]
+    )
+    assert first.text()[:32] != first.text(salt=1)[:32]
+    assert 0 < first.at_s != second.at_s < third.at_s == 3
+
+
+def test_azure_rows_keep_their_pace_or_take_the_one_asked_for(tmp_path):
+    jobs = jobs_of(tmp_path, AZURE)
+    found = [(job.at_s, job.prompt_tokens, job.output_tokens) for job in jobs]
+    assert found == [(0, 374, 44), (0.5, 396, 109), (2, 879, 55)]
+    assert len({job.text()[:32] for job in jobs}) == 3
+    assert [job.at_s for job in jobs_of(tmp_path, AZURE, rate=3)] == [0, 0.25, 1]
+    [small] = jobs_of(tmp_path, AZURE, num_requests=1, scale=0.5)
+    assert (small.prompt_tokens, small.output_tokens) == (187, 22)
+
+
+def unsorted(text):
+    lines = text.splitlines(keepends=True)
+    return "".join(lines[::-1] if text.startswith("{") else [lines[0], *lines[:0:-1]])
+
+
+def columns_reversed(text):
+    if text.startswith("{"):
+        return "\n".join(json.dumps(dict(reversed(row.items()))) for row in ROWS)
+    return "\n".join(";".join(line.split(",")[::-1]) for line in text.splitlines())
+
+
+@pytest.mark.parametrize("clean", [MOONCAKE, AZURE], ids=["mooncake", "azure"])
+@pytest.mark.parametrize(
+    "as_saved",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\n" + text.replace("\n", "\n \n"),
+        unsorted,
+        columns_reversed,
+        str.upper,
+        str.lower,
+    ],
+    ids=["gzip", "bom", "crlf", "blank lines", "unsorted", "columns", "upper", "lower"],
+)
+def test_a_trace_as_people_save_it_gives_the_same_jobs(tmp_path, clean, as_saved):
+    content = as_saved(clean)
+    name = "trace.gz" if isinstance(content, bytes) else "trace.txt"
+    assert jobs_of(tmp_path, content, name) == jobs_of(tmp_path, clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        (AZURE.splitlines()[0], "holds no requests"),
+        (AZURE.encode("utf-16"), "not UTF-8"),
+        (AZURE.replace("ContextTokens", "Prompt"), "line 1 must name the column ContextTokens"),
+        (AZURE.replace("396", "many"), "line 3: ContextTokens must be a number of tokens, not 'ma"),
+        (AZURE.replace("396", "1,396"), "line 3 has more values"),
+        (AZURE.replace("2023-11-16", "11/12/2023"), "line 2: TIMESTAMP must be a time such as"),
+        (MOONCAKE[:-10], "line 3 is not one JSON object"),
+        (MOONCAKE.replace("700", "-7"), "line 2: input_length must be a number of tokens"),
+        (MOONCAKE.replace("output_length", "out"), "line 1 has no output_length"),
+        (json.dumps(ROWS), "line 1 is not a JSON object"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_its_line_and_cause(tmp_path, content, message):
+    with pytest.raises(LabError, match=message):
+        jobs_of(tmp_path, content)
+
+
+@pytest.mark.parametrize("name", SYNTHETIC)
+def test_a_built_in_workload_follows_its_seed_and_rate(name):
+    jobs = Workload(name, 9000, rate=5).jobs()
+    assert (
+        jobs == Workload(name, 9000, rate=5).jobs() != Workload(name, 9000, rate=5, seed=1).jobs()
+    )
+    assert len(jobs) == 9000 and max(job.at_s for job in jobs) == pytest.approx(1800, rel=0.2)

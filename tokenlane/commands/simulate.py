@@ -1,0 +1,147 @@
+"""`simulate`."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+from typer import Option
+
+from backends.simulated.profile import Profile
+from proxy.config_reader import ConfigError
+from proxy.setup import Source
+from tokenlane.commands import options
+from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.experiment import Experiment, Finding
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.record_files import check_writable
+from tokenlane.lab.search import MAX_REPLICAS
+from tokenlane.lab.simulation import Fleet
+from tokenlane.lab.tables import plain_console, print_runs
+from tokenlane.lab.workload import Workload
+
+T = TypeVar("T")
+
+_DEFAULT_REPLICAS = 4
+
+
+def simulate(
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="The classes and policies, as `serve` takes them.")
+    ] = None,
+    policies: Annotated[
+        list[str] | None,
+        Option("--policy", metavar="NAME", help="A routing policy; repeat to compare several."),
+    ] = None,
+    workload: options.WorkloadName = "mix",
+    requests: options.Requests = None,
+    rate: options.Rate = None,
+    scale: options.Scale = 1.0,
+    unstreamed: options.Unstreamed = 0.0,
+    seed: options.Seed = 0,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Servers.", show_default="the config's backends, or 4")
+    ] = None,
+    profiles: Annotated[
+        list[Path] | None,
+        Option("--profile", metavar="FILE", help="A server's speed; repeat for a mixed fleet."),
+    ] = None,
+    tokens_per_event: Annotated[int, Option(min=1, help="Tokens in a stream's event.")] = 1,
+    find_rate: Annotated[
+        float | None,
+        Option(min=1, max=100, metavar="PCT", help="Find the highest rate with this much good."),
+    ] = None,
+    find_replicas: Annotated[
+        float | None,
+        Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with this much good."),
+    ] = None,
+    out: options.Out = None,
+) -> None:
+    """Try policies on simulated servers, in virtual time."""
+    if sum(option is not None for option in (find_rate, find_replicas, out)) > 1:
+        fail("use only one of --find-rate, --find-replicas and --out")
+    with reporting(ConfigError, config), reporting(LabError):
+        source = Source(config)
+        setup = source.load(content := source.read(), needs_backends=False)
+        fleet = Fleet(
+            replicas or len(setup.config.backends) or _DEFAULT_REPLICAS,
+            [options.read_profile(path) for path in profiles or ()] or [Profile()],
+            tokens_per_event,
+        )
+        work = Workload(workload, requests, rate, scale, unstreamed, seed)
+        base = Experiment(source, content, work, fleet)
+        experiments = {name: base.with_policy(name) for name in policies or ()}
+        for experiment in experiments.values():
+            experiment.load()
+        experiments = experiments or {setup.rules.routing.name: base}
+
+        what = f"Simulated: {len(work.jobs())} requests of {workload}"
+        at_rate, on_fleet = (
+            f"at {work.mean_rate():.3g} a second",
+            f"on {fleet.num_replicas} servers",
+        )
+        if find_rate:
+            found = _each({n: partial(e.find_rate, find_rate) for n, e in experiments.items()})
+            _print_findings(f"{what} {on_fleet}", found, find_rate, _describe_rate)
+        elif find_replicas:
+            found = _each(
+                {n: partial(e.find_replicas, find_replicas) for n, e in experiments.items()}
+            )
+            _print_findings(f"{what} {at_rate}", found, find_replicas, _describe_replicas)
+        else:
+            paths = _record_paths(out, list(experiments))
+            runs = _each({n: partial(e.run, paths.get(n)) for n, e in experiments.items()})
+            print_runs(f"{what} {at_rate} {on_fleet}", runs, "policy")
+            for path in paths.values():
+                plain_console().print(f"Records are in {path}", soft_wrap=True)
+
+
+def _each(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T]:
+    with ProcessPoolExecutor(min(len(tasks), os.cpu_count() or 1)) as pool:
+        futures = {name: pool.submit(task) for name, task in tasks.items()}
+        shown = track(futures.items(), "Simulating", console=Console(stderr=True), transient=True)
+        return {name: future.result() for name, future in shown}
+
+
+def _record_paths(out: Path | None, policies: list[str]) -> dict[str, Path]:
+    """With several policies, each one's name goes into the file's."""
+    if out is None:
+        return {}
+    paths = {
+        name: out.with_stem(f"{out.stem}.{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')}")
+        for name in policies
+    }
+    paths = paths if len(policies) > 1 else {policies[0]: out}
+    for path in paths.values():
+        check_writable(path)
+    return paths
+
+
+def _print_findings(
+    title: str,
+    findings: Mapping[str, Finding],
+    good_pct: float,
+    describe: Callable[[float | None], str],
+) -> None:
+    runs = {name: found.summary for name, found in findings.items() if found.summary}
+    if runs:
+        print_runs(f"{title}, each policy at its limit", runs, "policy")
+    for name, found in findings.items():
+        line = f"{name} keeps {good_pct:g}% good {describe(found.value)}"
+        plain_console().print(line, soft_wrap=True)
+
+
+def _describe_rate(rate: float | None) -> str:
+    if rate == math.inf:
+        return "at every rate tried; use more --requests"
+    return f"up to {rate:.3g} requests a second" if rate else "at no rate"
+
+
+def _describe_replicas(count: float | None) -> str:
+    return f"with {count:g} replicas" if count else f"with no fleet of up to {MAX_REPLICAS}"

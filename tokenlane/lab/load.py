@@ -1,0 +1,180 @@
+"""Sends a workload to an OpenAI-compatible server, on schedule however slowly it answers."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from backends.address import Address
+from policies.classes import UNMATCHED, RequestClass
+from proxy import problems
+from proxy.observers import ChunkObserver
+from proxy.problems import Problem
+from proxy.routes import CHAT
+from proxy.sse import EventSplitter
+from proxy.usage import note_whole_reply
+from tokenlane.lab.jobs import Job, LabError
+from tracing.records import Record, record_of
+from tracing.timeline import Attempt, Leg, Timeline
+
+_MAX_ERROR_LENGTH = 300
+
+
+@dataclass(frozen=True)
+class Target:
+    address: Address
+    model: str | None = None
+    api_key: str | None = None
+    classes: Sequence[RequestClass] = ()
+    ignore_eos: bool = True
+    timeout_s: float = 600.0
+    salt: int = 0
+
+
+@dataclass
+class Run:
+    """Filled in as the run goes, so that an interrupted one keeps what it has."""
+
+    records: dict[int, Record] = field(default_factory=dict)
+    model_card: dict[str, Any] = field(default_factory=dict)
+    max_late_s: float = 0.0
+    first_error: str | None = None
+
+
+class Load:
+    def __init__(self, target: Target, run: Run, on_progress: Callable[[Record], None]) -> None:
+        self._target = target
+        self._run = run
+        self._on_progress = on_progress
+
+    async def send(self, jobs: Sequence[Job]) -> None:
+        target, followers = self._target, defaultdict(list)
+        for index, job in enumerate(jobs):
+            followers[job.follows].append(index)
+
+        async def send_one(index: int) -> None:
+            self._run.records[index] = record = await self._ask(index, jobs[index])
+            self._on_progress(record)
+            await send_followers(index)
+
+        async def send_followers(leader: int | None) -> None:
+            from_at = time.monotonic()
+            for index in sorted(followers[leader], key=lambda index: jobs[index].at_s):
+                await asyncio.sleep((due_at := from_at + jobs[index].at_s) - time.monotonic())
+                self._run.max_late_s = max(self._run.max_late_s, time.monotonic() - due_at)
+                tasks.create_task(send_one(index))
+
+        async with aiohttp.ClientSession(
+            # Shorter than the 5 s after which engines close an idle connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            headers={"authorization": f"Bearer {target.api_key}"} if target.api_key else {},
+            timeout=aiohttp.ClientTimeout(total=target.timeout_s),
+        ) as self._session:
+            self._run.model_card = await self._find_model()
+            self._started_at = time.monotonic()
+            async with asyncio.TaskGroup() as tasks:
+                await send_followers(None)
+
+    async def _find_model(self) -> dict[str, Any]:
+        wanted, url = self._target.model, self._target.address.root + "/v1/models"
+        cards: list[dict[str, Any]] = []
+        try:
+            async with self._session.get(url) as reply:
+                if reply.status in (401, 403):
+                    raise LabError(f"{url} gave HTTP {reply.status}; check --api-key")
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    listed = msgspec.json.decode(await reply.read())["data"]
+                    cards = [card for card in listed if wanted in (None, card["id"])]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise LabError(f"{url} cannot be reached: {error}") from None
+        if not (cards or wanted):
+            raise LabError(f"{url} lists no model; name one with --model")
+        return cards[0] if cards else {"id": wanted}
+
+    async def _ask(self, index: int, job: Job) -> Record:
+        body = {
+            "model": self._run.model_card["id"],
+            "messages": [{"role": "user", "content": job.text(self._target.salt)}],
+            "max_tokens": job.output_tokens,
+            "temperature": 0,
+            **({"ignore_eos": True} if self._target.ignore_eos else {}),
+            **({"stream": True, "stream_options": {"include_usage": True}} if job.streamed else {}),
+        }
+        data, headers = msgspec.json.encode(body), {"content-type": "application/json"}
+        timeline = job.timeline(index, time.monotonic())
+        timeline.model, timeline.max_tokens = self._run.model_card["id"], job.output_tokens
+        problem: Problem | None
+        try:
+            url = self._target.address.root + CHAT.path
+            async with self._session.post(url, data=data, headers=headers) as reply:
+                self._note_head(timeline, reply)
+                problem = await self._read(timeline, reply)
+        except TimeoutError:
+            problem = problems.REPLY_TIMEOUT
+        except aiohttp.ClientError as error:
+            problem = problems.BROKEN if timeline.status else problems.UNREACHABLE
+            self._note_error(str(error))
+        timeline.ended_at = time.monotonic()
+        if problem:
+            timeline.outcome, timeline.error = problem.outcome, problem.code
+            self._note_error(problem.message)
+        if leg := timeline.last_leg:
+            leg.ended_at, leg.error = timeline.ended_at, timeline.error
+        self._judge(timeline, job)
+        return record_of(timeline, self._started_at)
+
+    def _note_head(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> None:
+        """What a Tokenlane in front of the server tells."""
+        timeline.status, headers = reply.status, reply.headers
+        timeline.class_name = headers.get("x-tokenlane-class")
+        if queue_ms := headers.get("x-tokenlane-queue-ms"):
+            attempt = Attempt(timeline.arrived_at, timeline.arrived_at + float(queue_ms) / 1000)
+            timeline.attempts.append(attempt)
+            if backend := headers.get("x-tokenlane-backend"):
+                attempt.legs.append(Leg(backend, "", 0, "", 0, attempt.decided_at))
+
+    async def _read(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> Problem | None:
+        if not reply.ok:
+            self._note_error(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
+            return problems.from_backend_status(reply.status)
+        if not timeline.streamed:
+            note_whole_reply(timeline.answer, await reply.read())
+            return None if timeline.answer.finish_reasons else problems.BROKEN
+        splitter, observer = EventSplitter(), ChunkObserver(timeline.answer, num_choices=1)
+        async for data in reply.content.iter_any():
+            now = time.monotonic()
+            for event in splitter.feed(data):
+                observer.read(event, now)
+        if observer.error_status:
+            return problems.from_backend_status(observer.error_status)
+        return None if observer.is_whole else problems.BROKEN
+
+    def _judge(self, timeline: Timeline, job: Job) -> None:
+        """By the class that a proxy gave it if the config has that, and else by its lengths."""
+        prompt_tokens = timeline.answer.prompt_tokens or job.prompt_tokens
+        classes = self._target.classes
+        named = [each for each in classes if each.name == timeline.class_name]
+        matching = named or [
+            each
+            for each in classes
+            if each.matches(
+                model=timeline.model,
+                route=timeline.route,
+                prompt_tokens=prompt_tokens,
+                uncached_tokens=prompt_tokens - (timeline.answer.cached_tokens or 0),
+                output_tokens=job.output_tokens,
+            )
+        ]
+        found = matching[0] if matching else UNMATCHED
+        timeline.class_name = found.name
+        targets = found.targets(prompt_tokens)
+        timeline.ttft_target_ms, timeline.tpot_target_ms, timeline.total_target_ms = targets
+
+    def _note_error(self, message: str) -> None:
+        self._run.first_error = self._run.first_error or message[:_MAX_ERROR_LENGTH]

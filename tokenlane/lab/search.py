@@ -1,0 +1,36 @@
+"""Finds the limit of a fleet by running it again and again."""
+
+import math
+from collections.abc import Callable
+
+_RATE_PRECISION = 1.015
+_MAX_RATE_FACTOR = 64
+MAX_REPLICAS = 1024
+
+
+def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None:
+    """To within 1.5%. None if even a 64th of `start` fails, and infinite if 64 times it passes."""
+    passes, factor = is_good(start), 1.1
+    near = start
+    while is_good(far := near * factor if passes else near / factor) == passes:
+        if not 1 / _MAX_RATE_FACTOR < far / start < _MAX_RATE_FACTOR:
+            return math.inf if passes else None
+        near, factor = far, min(factor**2, 4)
+    good, bad = (near, far) if passes else (far, near)
+    while bad / good > _RATE_PRECISION:
+        middle = math.sqrt(good * bad)
+        good, bad = (middle, bad) if is_good(middle) else (good, middle)
+    return good
+
+
+def fewest_replicas(is_good: Callable[[int], bool], start: int) -> int | None:
+    """None if not even `MAX_REPLICAS` do."""
+    bad, good = 0, start
+    while not is_good(good):
+        if good >= MAX_REPLICAS:
+            return None
+        bad, good = good, min(2 * good, MAX_REPLICAS)
+    while good - bad > 1:
+        middle = (good + bad) // 2
+        bad, good = (bad, middle) if is_good(middle) else (middle, good)
+    return good

@@ -1,0 +1,52 @@
+"""Prints the summaries of runs."""
+
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tokenlane.lab.summary import RunSummary, Summary
+
+_HEADINGS = ("requests", "good %", "good tokens %", "unserved", "cached %")
+_HEADINGS_MS = ("TTFT p50/p99 ms", "TPOT p50/p99 ms")
+
+
+def plain_console() -> Console:
+    """Wide enough that a table in a file or a pipe keeps its figures whole."""
+    console = Console(markup=False, highlight=False)
+    console.width = max(console.width, 150) if not console.is_terminal else console.width
+    return console
+
+
+def print_runs(title: str, runs: Mapping[str, RunSummary], heading: str = "run") -> None:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in (heading, "class"):
+        table.add_column(name, overflow="fold")
+    for name in (*_HEADINGS, *_HEADINGS_MS):
+        table.add_column(name, justify="right", overflow="fold")
+    for label, run in runs.items():
+        for number, (class_name, summary) in enumerate(run.classes.items()):
+            table.add_row("" if number else label, class_name, *_cells(summary))
+        table.add_section()
+    console = plain_console()
+    console.print(table)
+    for label, run in runs.items():
+        if run.conversation_s is not None:
+            console.print(f"{label}: a conversation takes {run.conversation_s:.1f} s on average")
+
+
+def figure(value: float | None, decimals: int = 0) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def _cells(summary: Summary) -> list[str]:
+    return [
+        str(summary.requests),
+        figure(summary.good_pct, 1),
+        figure(summary.good_tokens_pct, 1),
+        str(summary.unserved),
+        figure(summary.cached_pct, 1),
+        f"{figure(summary.ttft_p50_ms)}/{figure(summary.ttft_p99_ms)}",
+        f"{figure(summary.tpot_p50_ms, 1)}/{figure(summary.tpot_p99_ms, 1)}",
+    ]
