@@ -1,13 +1,16 @@
 """The HTTP surface: the proxy's own routes, and the door to the backends'."""
 
 import asyncio
+from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from proxy import problems
+from proxy import admin_access, problems
 from proxy.client import Client
+from proxy.dashboard.routes import Dashboard
 from proxy.exchange import Exchange
 from proxy.gauges import ServiceCollector
 from proxy.routes import Api, api_of
@@ -72,6 +75,17 @@ class _Snapshot:
         return self._metrics
 
 
+def _for_admins(service: Service, handler: Any) -> Handler:
+    async def guarded(request: web.Request) -> web.StreamResponse:
+        if problem := admin_access.refusal(request, service.config, service.bound.host):
+            challenge = {"www-authenticate": 'Basic realm="Tokenlane admin key"'}
+            return problems.error_response(problem, Api.OPENAI, challenge)
+        response: web.StreamResponse = await handler(request)
+        return response
+
+    return guarded
+
+
 async def listen(service: Service) -> web.AppRunner:
     handlers, app = Handlers(service), web.Application()
     app.router.add_get("/health", handlers.health)
@@ -79,6 +93,8 @@ async def listen(service: Service) -> web.AppRunner:
     app.router.add_get("/metrics", handlers.metrics)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/v1/models/{model:.+}", handlers.models)
+    for route in Dashboard(service).routes():
+        app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
     app.router.add_route("*", "/{path:.*}", handlers.relay)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()

@@ -8,7 +8,7 @@ from backends.settings import BackendSettings, HealthSettings
 from policies.classes import DEFAULT_CLASSES, RequestClass
 from policies.prefix_index import PrefixIndexSettings
 from policies.settings import PositiveFloat, Settings
-from tracing.settings import TracingSettings
+from tracing.settings import RecordSettings, TracingSettings
 
 _ExtraRoute = Annotated[
     str,
@@ -38,6 +38,13 @@ class Limits(Settings, frozen=True):
     max_retries: Annotated[int, Meta(ge=0, le=2)] = 2
 
 
+class Admin(Settings, frozen=True):
+    key: Annotated[str, Meta(pattern=r"\S", description="a key that is not empty")] | None = None
+    jaeger_url: Annotated[str, Meta(pattern=r"\Ahttps?://", description="an http or https URL")] = (
+        "http://127.0.0.1:16686"
+    )
+
+
 class Config(Settings, frozen=True):
     listen: Listen = Listen()
     backends: tuple[BackendSettings, ...] = ()
@@ -51,5 +58,7 @@ class Config(Settings, frozen=True):
     health: HealthSettings = HealthSettings()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
     tracing: TracingSettings = TracingSettings()
+    records: RecordSettings = RecordSettings()
+    admin: Admin = Admin()
     extra_routes: tuple[_ExtraRoute, ...] = ()
     allow_anonymous: bool = False

@@ -54,8 +54,9 @@ class ServiceCollector:
             "Held over all backends",
             scheduler.knowledge.prefix_index.num_blocks,
         )
+        is_current = not (service.last_reload and service.last_reload.error)
         yield GaugeMetricFamily(
-            "tokenlane_config_current", "0 while the file is refused", service.is_config_current
+            "tokenlane_config_current", "0 while the file is refused", is_current
         )
         yield CounterMetricFamily(
             "tokenlane_loop_lag_seconds",
@@ -67,6 +68,7 @@ class ServiceCollector:
             "tokenlane_policy_errors", "Calls that failed", "policy", service.policy_errors
         )
         yield _counter("tokenlane_traces", "Sampled requests", "result", service.traces)
+        yield _counter("tokenlane_records", "Requests to record", "result", service.records)
 
 
 def _gauge(name: str, description: str, label: str, values: Mapping[str, float | None]) -> Metric:

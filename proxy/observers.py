@@ -85,6 +85,7 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     id: Any = None
     model: Any = None
+    system_fingerprint: Any = None
     usage: Any = None
     metrics: Any = None
     timings: Any = None
@@ -133,6 +134,8 @@ class ChunkObserver(Observer):
                 self.has_begun = True
             if choice.finish_reason:
                 usage.note_finish(answer, choice.finish_reason)
+        if chunk.system_fingerprint:
+            usage.note_server(answer, chunk.system_fingerprint)
         if chunk.usage:
             usage.note_usage(answer, chunk.usage)
         if chunk.metrics or chunk.timings:

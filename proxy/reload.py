@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import time
 
 from proxy.config_reader import ConfigError
-from proxy.service import Service
+from proxy.service import Reload, Service
 from proxy.setup import Source
 
 log = logging.getLogger("tokenlane")
@@ -19,7 +20,6 @@ class Reloader:
     def __init__(self, source: Source, service: Service, content: bytes) -> None:
         self._source = source
         self._service = service
-        self._listen = service.config.listen
         self._tried: bytes | str = content
         self._is_asked = asyncio.Event()
 
@@ -53,17 +53,17 @@ class Reloader:
         try:
             if isinstance(content, str):
                 raise ConfigError("", content)
-            setup = await asyncio.to_thread(self._source.load, content, bound=self._listen)
+            setup = await asyncio.to_thread(self._source.load, content, bound=service.bound)
             service.apply(setup)
         except Exception as error:
             service.reloads["refused"] += 1
-            service.is_config_current = False
+            service.last_reload = Reload(time.time(), str(error))
             is_unforeseen = not isinstance(error, ConfigError)
             message = "%s is refused and the last good config stays: %s"
             log.error(message, self._source.path, error, exc_info=is_unforeseen)
             return
         service.reloads["applied"] += 1
-        service.is_config_current = True
+        service.last_reload = Reload(time.time(), None)
         log.info("reloaded: %s", setup.summary)
-        if setup.config.listen != self._listen:
+        if setup.config.listen != service.bound:
             log.warning("the change to `listen` takes a restart")

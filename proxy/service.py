@@ -6,18 +6,28 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from backends.fleet import Fleet
 from backends.server import Server
 from policies.lru import Lru
 from policies.scheduler import Scheduler
 from proxy.setup import Setup
+from tracing.record_log import RecordLog
 from tracing.recorder import Recorder
+from tracing.records import new_header
 from tracing.tracer import Tracer
 
 log = logging.getLogger("tokenlane")
 
 _MAX_STORED_RESPONSES = 100_000
+
+
+class Reload(NamedTuple):
+    unix_s: float
+    error: str | None
 
 
 class Service:
@@ -26,7 +36,9 @@ class Service:
         self.traces: Counter[str] = Counter(exported=0, failed=0, dropped=0)
         self.reloads: Counter[str] = Counter(applied=0, refused=0)
         self.policy_errors: Counter[str] = Counter()
-        self.is_config_current = True
+        self.records: Counter[str] = Counter(written=0, failed=0, dropped=0)
+        self.last_reload: Reload | None = None
+        self.bound = setup.config.listen
         self.is_draining = False
         self.cutoffs: set[asyncio.Timeout] = set()
         """One for each request being served, by which a shutdown can end it."""
@@ -50,6 +62,7 @@ class Service:
         if config.tracing != self.recorder.tracer.settings:
             old_tracer, self.recorder.tracer = self.recorder.tracer, self._new_tracer(setup)
             self._in_background(old_tracer.close())
+        self._configure_records(setup)
         self.config, self.routes = config, setup.routes
         self._logged_policies: set[str] = set()
         self.fleet.configure(config.backends, config.health)
@@ -76,6 +89,21 @@ class Service:
                 lengths.learn(model, len(text), num_tokens)
 
         self._in_background(sample())
+
+    def _configure_records(self, setup: Setup) -> None:
+        settings, old_log = setup.config.records, self.recorder.record_log
+        if old_log and old_log.settings.path == settings.path:
+            old_log.settings, old_log.header = (
+                settings,
+                replace(old_log.header, setup=setup.described),
+            )
+            return
+        if old_log:
+            self._in_background(asyncio.to_thread(old_log.close))
+        self.recorder.record_log = None
+        if settings.path:
+            header = new_header("serve", {}, setup.described, time.time())
+            self.recorder.record_log = RecordLog(settings, header, self.clock(), self.records)
 
     def _new_tracer(self, setup: Setup) -> Tracer:
         return Tracer(setup.config.tracing, setup.span_destination, self.traces)

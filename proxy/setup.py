@@ -1,6 +1,7 @@
 """Makes a checked, ready-to-apply set-up from a config file and the command line's flags."""
 
 import ipaddress
+import os
 import ssl
 from collections import Counter
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from proxy.config_reader import ConfigError, convert, parse_yaml, unknown
 from proxy.plugins import PolicyLoader
 from proxy.routes import RouteTable
 from tracing.destination import Destination, find_destination
+from tracing.settings import RecordSettings
 
 
 class Setup(NamedTuple):
@@ -59,6 +61,7 @@ class Source:
     backend_urls: tuple[str, ...] = ()
     host: str | None = None
     port: int | None = None
+    records: Path | None = None
 
     def read(self) -> bytes:
         try:
@@ -79,6 +82,7 @@ class Source:
             config,
             listen=replace(config.listen, host=host, port=port if self.port is None else self.port),
             backends=tuple(_with_ca_file(*pair, folder) for pair in enumerate(config.backends)),
+            records=self._record_settings(config.records, folder),
         )
         if needs_backends and not config.backends:
             raise ConfigError("backends", "there are none; list them here or pass --backend URL")
@@ -91,6 +95,13 @@ class Source:
         _check_backends(config, (bound or config.listen).host)
         _check_classes(setup)
         return setup
+
+    def _record_settings(self, settings: RecordSettings, folder: Path) -> RecordSettings:
+        if not (path := self.records or (settings.path and folder / settings.path)):
+            return settings
+        if not os.access(path.parent, os.W_OK) or (path.exists() and not path.is_file()):
+            raise ConfigError("records.path", f"{path} must be a file in a folder that is writable")
+        return replace(settings, path=str(path))
 
 
 def _with_ca_file(index: int, backend: BackendSettings, folder: Path) -> BackendSettings:
@@ -125,7 +136,7 @@ def _check_backends(config: Config, host: str) -> None:
     _check_unique("backends", "url", [backend.address.root for backend in config.backends])
     _check_unique("backends", "name", [backend.display_name for backend in config.backends])
     has_keys = any(backend.api_key for backend in config.backends)
-    if has_keys and not config.allow_anonymous and not _is_loopback(host):
+    if has_keys and not config.allow_anonymous and not is_loopback(host):
         raise ConfigError(
             "allow_anonymous",
             f"anyone who reaches {host} would use the backends' api_key; "
@@ -155,7 +166,7 @@ def _check_unique(place: str, key: str, values: list[str]) -> None:
             raise ConfigError(place, f"the {key} {value} is given {times} times")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -47,6 +47,7 @@ class Summary(Struct):
 
     id: Any = None
     model: Any = None
+    system_fingerprint: Any = None
     usage: Any = None
     metrics: Any = None
     timings: Any = None
@@ -63,6 +64,7 @@ def note_whole_reply(answer: Answer, body: bytes) -> None:
 
 def note_summary(answer: Answer, summary: Summary) -> None:
     note_identity(answer, summary.id, summary.model)
+    note_server(answer, summary.system_fingerprint)
     note_usage(answer, summary.usage)
     note_engine_times(answer, summary.metrics or summary.timings)
     reasons = [choice.finish_reason for choice in summary.choices or ()]
@@ -72,6 +74,10 @@ def note_summary(answer: Answer, summary: Summary) -> None:
 
 def note_identity(answer: Answer, response_id: object, model: object) -> None:
     answer.id, answer.model = _label(response_id), _label(model)
+
+
+def note_server(answer: Answer, fingerprint: object) -> None:
+    answer.server = _label(fingerprint)
 
 
 def note_finish(answer: Answer, reason: object) -> None:

@@ -1,4 +1,4 @@
-"""Turns ended timelines into metrics and spans, a few at a time and a moment later.
+"""Turns ended timelines into metrics, spans and records, a few at a time and a moment later.
 
 Done on the spot, the work would delay the same client's next request; done together, it also
 runs on warm processor caches.
@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from tracing.loop_watch import LoopWatch
 from tracing.metrics import RequestMetrics
 from tracing.otlp import Trace
+from tracing.recent import Recent
+from tracing.record_log import RecordLog
 from tracing.timeline import Timeline
 from tracing.tracer import Tracer
 
@@ -26,6 +28,8 @@ class Recorder:
     def __init__(self, tracer: Tracer, clock: Callable[[], float]) -> None:
         self.tracer = tracer
         self.metrics = RequestMetrics()
+        self.recent = Recent()
+        self.record_log: RecordLog | None = None
         self.loop_watch = LoopWatch(clock)
         self._ended: list[tuple[Trace, Timeline]] = []
         self._num_events = 0
@@ -55,9 +59,14 @@ class Recorder:
             try:
                 self.metrics.record(timeline)
                 self.tracer.end(trace, timeline)
+                self.recent.add(timeline)
+                if self.record_log:
+                    self.record_log.put(timeline)
             except Exception:
                 log.exception("could not record request %s", timeline.request_id)
 
     async def close(self) -> None:
         self.flush()
+        if self.record_log:
+            await asyncio.to_thread(self.record_log.close)
         await self.tracer.close()

@@ -3,13 +3,12 @@
 A record holds lengths and times, never text. Its times are milliseconds from its arrival.
 """
 
-from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
 from msgspec import Struct
 
-from tracing.timeline import Attempt, Outcome, Timeline
+from tracing.timeline import Attempt, Outcome, Timeline, total_ms
 
 FORMAT = "tokenlane-records"
 VERSION = 1
@@ -21,12 +20,13 @@ class Header(Struct, kw_only=True):
     source: str
     """The command that wrote it."""
     tokenlane_version: str
-    written: str
+    started_unix_s: float
+    """What `arrived_s` counts from; 0 in a simulation."""
     workload: dict[str, Any] = {}
     setup: dict[str, Any] = {}
 
 
-class LegRecord(Struct, omit_defaults=True):
+class LegRecord(Struct, omit_defaults=True, gc=False):
     backend: str
     dispatched_ms: float
     ended_ms: float
@@ -36,19 +36,23 @@ class LegRecord(Struct, omit_defaults=True):
     error: str | None = None
 
 
-class AttemptRecord(Struct, omit_defaults=True):
+class AttemptRecord(Struct, omit_defaults=True, gc=False):
     queued_ms: float
     decided_ms: float
     held_by: str | None = None
     legs: list[LegRecord] = []
 
 
-class Record(Struct, kw_only=True, omit_defaults=True):
+class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     id: str
     arrived_s: float
     """From the start of the run."""
     class_name: str | None
+    trace_id: str | None = None
+    route: str
+    generates: bool = True
     model: str | None = None
+    server: str | None = None
     streamed: bool
     outcome: Outcome
     status: int | None = None
@@ -58,12 +62,18 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    prefix_hashes: list[int] = []
+    """Two prompts are alike for as far as these are."""
+    prefix_tokens: list[int] = []
+    answer_hash: str | None = None
 
     queue_ms: float | None = None
     ttft_ms: float | None = None
     tpot_ms: float | None = None
     last_token_ms: float | None = None
     ended_ms: float
+    client_wait_ms: float = 0.0
+    loop_lag_ms: float = 0.0
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
     total_target_ms: float | None = None
@@ -72,11 +82,13 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     gaps_us: list[int] = []
 
 
-def new_header(source: str, workload: dict[str, Any], setup: dict[str, Any]) -> Header:
+def new_header(
+    source: str, workload: dict[str, Any], setup: dict[str, Any], started_unix_s: float = 0.0
+) -> Header:
     return Header(
         source=source,
         tokenlane_version=version("tokenlane"),
-        written=datetime.now(UTC).isoformat(timespec="seconds"),
+        started_unix_s=started_unix_s,
         workload=workload,
         setup=setup,
     )
@@ -84,11 +96,16 @@ def new_header(source: str, workload: dict[str, Any], setup: dict[str, Any]) -> 
 
 def record_of(timeline: Timeline, run_started_at: float) -> Record:
     answer, arrived_at = timeline.answer, timeline.arrived_at
+    prefix_hashes, prefix_tokens = timeline.prefix()
     return Record(
         id=timeline.request_id,
         arrived_s=round(arrived_at - run_started_at, 6),
         class_name=timeline.class_name,
+        trace_id=f"{timeline.trace_id:032x}" if timeline.trace_id else None,
+        route=timeline.route,
+        generates=timeline.operation not in (None, "embeddings"),
         model=timeline.model,
+        server=answer.server,
         streamed=timeline.streamed,
         outcome=timeline.outcome,
         status=timeline.status,
@@ -97,11 +114,15 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
         cached_tokens=answer.cached_tokens,
         output_tokens=answer.num_tokens,
+        prefix_hashes=prefix_hashes,
+        prefix_tokens=prefix_tokens,
         queue_ms=_rounded(timeline.queue_ms),
         ttft_ms=_rounded(timeline.ttft_ms),
         tpot_ms=_rounded(timeline.tpot_ms),
         last_token_ms=_rounded(timeline.last_token_ms),
         ended_ms=_ms(timeline.ended_at - arrived_at),
+        client_wait_ms=round(total_ms(timeline.client_waits), 3),
+        loop_lag_ms=round(total_ms(timeline.loop_lags), 3),
         ttft_target_ms=_rounded(timeline.ttft_target_ms),
         tpot_target_ms=timeline.tpot_target_ms,
         total_target_ms=timeline.total_target_ms,

@@ -1,4 +1,4 @@
-"""The `tracing` section of the config. What it leaves out comes from the OTEL_* variables."""
+"""The `tracing` and `records` sections of the config."""
 
 from typing import Annotated, Literal
 
@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 
 class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """What this leaves out comes from the OTEL_* variables."""
+
     endpoint: str | None = None
     protocol: Literal["http/protobuf", "grpc"] | None = None
     headers: dict[str, str] = {}
@@ -17,3 +19,9 @@ class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     stall_ms: Annotated[float, Meta(gt=0)] = 100.0
     token_events: bool = False
     exact_token_counts: bool = False
+
+
+class RecordSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    path: str | None = None
+    max_file_mb: Annotated[float, Meta(gt=0)] = 256.0
+    max_files: Annotated[int, Meta(ge=2, le=1000)] = 8

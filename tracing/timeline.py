@@ -4,7 +4,7 @@ Times are seconds on one monotonic clock. A figure that is undefined is None, ne
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -34,6 +34,8 @@ class Answer:
     """When each output event arrived, by choice."""
     id: str | None = None
     model: str | None = None
+    server: str | None = None
+    """Its `system_fingerprint`, in which vLLM gives its version."""
     finish_reasons: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -93,6 +95,8 @@ class Timeline:
     arrived_unix_ns: int
     upload_s: float = 0.0
     ended_at: float = 0.0
+    trace_id: int | None = None
+    """Set if its spans are exported."""
 
     model: str | None = None
     streamed: bool = False
@@ -101,6 +105,8 @@ class Timeline:
     class_name: str | None = None
     estimated_prompt_tokens: int | None = None
     expected_output_tokens: int | None = None
+    prefix: Callable[[], tuple[list[int], list[int]]] = lambda: ([], [])
+    """The hashes of the prompt's pieces, and their tokens. Only a record needs them."""
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
     total_target_ms: float | None = None

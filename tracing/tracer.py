@@ -55,6 +55,8 @@ class Tracer:
         return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
 
     def end(self, trace: Trace, timeline: Timeline) -> None:
+        if trace.span.trace_flags.sampled:
+            timeline.trace_id = trace.span.trace_id
         self.export(trace, lambda: encode_spans(timeline, trace, self.settings))
 
     def export(self, trace: Trace, encode: Callable[[], EncodedSpans]) -> None:

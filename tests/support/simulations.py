@@ -5,8 +5,11 @@ from itertools import count
 
 from backends.simulated.profile import Profile
 from proxy.setup import Source
+from tests.support.commands import run
 from tokenlane.lab.jobs import Job, Piece
+from tokenlane.lab.record_files import write_records
 from tokenlane.lab.simulation import Fleet, Simulation
+from tracing.records import new_header
 
 TARGETS = {"ttft_ms": 1000, "ttft_ms_per_1k_tokens": 100, "tpot_ms": 50}
 ONE_CLASS = [{"name": "all", **TARGETS}]
@@ -26,6 +29,18 @@ def simulation(replicas=2, profiles=None, tokens_per_event=1, **sections):
 
 def good_share(records):
     return sum(record.good for record in records) / len(records)
+
+
+def saved(folder, records):
+    path = folder / f"run-{next(_ids)}.jsonl"
+    write_records(path, new_header("simulate", {}, {}), records)
+    return path
+
+
+def findings_of(folder, records):
+    result = run("report", saved(folder, records), "--json")
+    assert result.exit_code == 0, result.exception
+    return json.loads(result.stdout)
 
 
 def backend_of(record):

@@ -36,7 +36,7 @@ async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
             turns = re.findall(row, shown, re.MULTILINE)
             assert len(turns) == 9 and len({backend for _, backend, _ in turns}) == 2
             assert all(int(cached) >= 32 for number, _, cached in turns if number == "3")
-            assert "Paris" in shown
+            assert "Paris" in shown and re.search(r"http://\S+/ui", shown)
             line = re.search("curl .*", shown)[0]
             curl = await asyncio.create_subprocess_shell(line, stdout=asyncio.subprocess.PIPE)
             assert b'"role":"assistant"' in (await curl.communicate())[0]

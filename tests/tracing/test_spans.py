@@ -148,4 +148,4 @@ async def test_clients_cannot_add_metric_series(lab):
             await proxy.get(f"/v1/responses/id-{number}")
         return len(await proxy.samples())
 
-    assert await series_after(range(2)) == await series_after(range(2, 40))
+    assert await series_after(range(20)) == await series_after(range(20, 60))

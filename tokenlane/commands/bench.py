@@ -2,8 +2,10 @@
 
 import contextlib
 import random
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
@@ -17,14 +19,19 @@ from proxy.config_reader import ConfigError
 from proxy.serve import raise_open_file_limit
 from proxy.setup import Source
 from tokenlane.commands import options
+from tokenlane.commands.output import check_html, show
 from tokenlane.commands.terminal import fail, reporting
-from tokenlane.lab.jobs import Job, LabError
+from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.record_files import check_writable, write_records
 from tokenlane.lab.summary import RunSummary
+from tokenlane.lab.sweep import Dimension, Sweep, Sweeper
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
+from tracing.records import Record, new_header
 from tracing.timeline import Outcome
+
+T = TypeVar("T")
 
 _NOTABLY_LATE_S = 0.25
 
@@ -49,31 +56,44 @@ def bench(
     ignore_eos: Annotated[bool, Option(help="Makes answers as long as the workload says.")] = True,
     timeout_s: Annotated[float, Option(callback=options.positive, help="For one request.")] = 600,
     out: options.Out = None,
+    sweep: Annotated[
+        Dimension | None, Option(help="In place of a workload, vary only this, idle and loaded.")
+    ] = None,
+    values: Annotated[
+        list[int] | None, Option("--value", min=1, help="A point of the sweep; repeat for more.")
+    ] = None,
+    load: Annotated[int, Option(min=0, help="Other answers in the sweep's loaded half.")] = 8,
+    html: options.Html = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Put open-loop load on a server, and say how much of it was within target."""
+    if not sweep and (values or html or as_json):
+        fail("--value, --html and --json go with --sweep; for a workload, use --out and `report`")
     with reporting(ValueError):
         address = Address.parse(url)
     with reporting(ConfigError, config), reporting(LabError):
         source = Source(config)
         classes = source.load(source.read(), needs_backends=False).rules.classes
-        work = Workload(workload, requests, rate, scale, unstreamed, seed)
-        jobs = work.jobs()
+        salt = random.getrandbits(32) if salt is None else salt
+        target = Target(address, model, api_key, classes, ignore_eos, timeout_s, salt)
         if out:
             check_writable(out)
-        salt = random.getrandbits(32) if salt is None else salt
-        run = _send(Target(address, model, api_key, classes, ignore_eos, timeout_s, salt), jobs)
-    if not (records := [run.records[index] for index in sorted(run.records)]):
+        if sweep:
+            _sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
+        else:
+            _bench(target, Workload(workload, requests, rate, scale, unstreamed, seed), out)
+
+
+def _bench(target: Target, workload: Workload, out: Path | None) -> None:
+    jobs, load = workload.jobs(), Load(target, run := Run())
+    with contextlib.suppress(KeyboardInterrupt):  # what has ended is still worth having
+        _with_progress(load, len(jobs), partial(load.send, jobs))
+    if not (records := _keep(target, run, msgspec.to_builtins(workload), out)):
         fail("no request had ended")
-    if out:
-        setup = {"url": address.root, "model": run.model_card, "salt": salt}
-        write_records(
-            out, "bench", work, setup | {"classes": msgspec.to_builtins(classes)}, records
-        )
-    title = f"{len(records)} requests of {workload} at {work.mean_rate():.3g} a second"
     is_whole = len(records) == len(jobs)
-    print_runs(
-        title, {address.authority: RunSummary.of(jobs if is_whole else (), records)}, "server"
-    )
+    title = f"{len(records)} requests of {workload.source} at {workload.mean_rate():.3g} a second"
+    summary = RunSummary.of(jobs if is_whole else (), records)
+    print_runs(title, {target.address.authority: summary}, "server")
     if run.max_late_s > _NOTABLY_LATE_S:
         typer.echo(f"This client fell {run.max_late_s:.2f} s behind, so the figures include it.")
     if run.first_error:
@@ -82,14 +102,37 @@ def bench(
         raise typer.Exit(1)
 
 
-def _send(target: Target, jobs: list[Job]) -> Run:
-    """Ctrl-C ends the run early, and keeps the requests that have ended."""
+def _sweep(
+    target: Target, sweep: Sweep, out: Path | None, html: Path | None, as_json: bool
+) -> None:
+    from tokenlane.report.sections import sweep_sections
+
+    check_html(html, [out] if out else [])
+    load, num_points = Load(target, run := Run()), len(sweep.values) * len(sweep.loads)
+    try:
+        result = _with_progress(load, num_points, lambda tick: Sweeper(sweep, load, tick).run())
+    finally:
+        _keep(target, run, {"source": f"sweep of {sweep.dimension}"}, out)
+    title = f"Sweep of {sweep.dimension} on {run.model_card['id']}"
+    show(title, sweep_sections(result), html, result if as_json else None)
+
+
+def _with_progress(load: Load, total: int, work: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with load.connected():
+            return await work(lambda: progress.advance(bar))
+
     raise_open_file_limit()
-    run, columns = Run(), (*Progress.get_default_columns(), MofNCompleteColumn())
-    with (
-        Progress(*columns, console=Console(stderr=True), transient=True) as progress,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        bar = progress.add_task("Requests", total=len(jobs))
-        uvloop.run(Load(target, run, lambda _: progress.advance(bar)).send(jobs))
-    return run
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        bar = progress.add_task("Sending", total=total)
+        return uvloop.run(run())
+
+
+def _keep(target: Target, run: Run, workload: dict[str, Any], out: Path | None) -> list[Record]:
+    records = [run.records[index] for index in sorted(run.records)]
+    if out and records:
+        setup = {"url": target.address.root, "model": run.model_card, "salt": target.salt}
+        setup["classes"] = msgspec.to_builtins(target.classes)
+        write_records(out, new_header("bench", workload, setup, run.started_unix_s), records)
+    return records

@@ -21,7 +21,12 @@ def positive(value: float | None) -> float | None:
 
 
 WorkloadName = Annotated[
-    str, Option("--workload", metavar="NAME|FILE", help=f"{', '.join(SYNTHETIC)}, or a trace file.")
+    str,
+    Option(
+        "--workload",
+        metavar="NAME|FILE",
+        help=f"{', '.join(SYNTHETIC)}, a trace, or a file of records.",
+    ),
 ]
 Requests = Annotated[
     int | None, Option(min=1, help="How many.", show_default="1000, or the whole trace")
@@ -34,6 +39,8 @@ Scale = Annotated[float, Option(callback=positive, help="Multiplies every length
 Unstreamed = Annotated[float, Option(min=0, max=1, help="Share of requests that are not streamed.")]
 Seed = Annotated[int, Option(help="For all that is random in the workload.")]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write one record for each request.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 
 def read_profile(path: Path) -> Profile:

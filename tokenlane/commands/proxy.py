@@ -29,11 +29,14 @@ def serve(
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Port to listen on.", show_default="8080")
     ] = None,
+    records: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one record for each request.")
+    ] = None,
 ) -> None:
     """Run the proxy."""
     start_logging()
     with reporting(ConfigError, config):
-        server.serve(Source(config, tuple(backends or ()), host, port))
+        server.serve(Source(config, tuple(backends or ()), host, port, records))
 
 
 def check(

@@ -152,4 +152,5 @@ def _print_next_steps(url: str, model: str, config: Path, console: Console) -> N
         f"  curl -i {url}/v1/chat/completions -H 'content-type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n"
     )
+    console.print(f"Each request's waterfall and gaps are at {url}/ui")
     console.print(f"To swap a policy while it serves, edit {config}")

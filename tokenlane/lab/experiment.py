@@ -16,6 +16,7 @@ from tokenlane.lab.search import fewest_replicas, highest_rate
 from tokenlane.lab.simulation import Fleet, Simulation
 from tokenlane.lab.summary import ALL, RunSummary
 from tokenlane.lab.workload import Workload
+from tracing.records import new_header
 
 
 class Finding(NamedTuple):
@@ -47,7 +48,8 @@ class Experiment(NamedTuple):
         records = Simulation(setup, self.fleet, self.workload.seed).run(jobs)
         if out:
             described = msgspec.to_builtins(self.fleet._asdict()) | setup.described
-            write_records(out, "simulate", self.workload, described, records)
+            header = new_header("simulate", msgspec.to_builtins(self.workload), described)
+            write_records(out, header, records)
         return RunSummary.of(jobs, records)
 
     def find_rate(self, good_pct: float) -> Finding:

@@ -1,6 +1,7 @@
 """A workload's requests, as lengths and shared pieces from which text is made when needed."""
 
 from functools import cache
+from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
@@ -27,6 +28,11 @@ class Piece(NamedTuple):
 
     id: int
     num_tokens: int
+
+    @classmethod
+    def unique(cls, number: int, num_tokens: int) -> "Piece":
+        """Below the ids of traces, and below -2, which Python hashes as it does -1."""
+        return cls(-3 - number, num_tokens)
 
 
 class Job(NamedTuple):
@@ -55,7 +61,12 @@ class Job(NamedTuple):
             arrived_unix_ns=0,
             streamed=self.streamed,
             estimated_prompt_tokens=self.prompt_tokens,
+            prefix=self.prefix,
         )
+
+    def prefix(self) -> tuple[list[int], list[int]]:
+        hashes = accumulate(self.pieces, lambda link, piece: hash((link, piece)) % 2**48, initial=0)
+        return list(hashes)[1:], [piece.num_tokens for piece in self.pieces]
 
 
 def _text_of(piece: Piece, salt: int) -> str:

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
+from xxhash import xxh3_64
 
 from backends.address import Address
 from policies.classes import UNMATCHED, RequestClass
@@ -17,7 +18,7 @@ from proxy import problems
 from proxy.observers import ChunkObserver
 from proxy.problems import Problem
 from proxy.routes import CHAT
-from proxy.sse import EventSplitter
+from proxy.sse import EventSplitter, event_data
 from proxy.usage import note_whole_reply
 from tokenlane.lab.jobs import Job, LabError
 from tracing.records import Record, record_of
@@ -43,43 +44,48 @@ class Run:
 
     records: dict[int, Record] = field(default_factory=dict)
     model_card: dict[str, Any] = field(default_factory=dict)
+    started_unix_s: float = 0.0
     max_late_s: float = 0.0
     first_error: str | None = None
 
 
 class Load:
-    def __init__(self, target: Target, run: Run, on_progress: Callable[[Record], None]) -> None:
+    def __init__(self, target: Target, run: Run) -> None:
         self._target = target
-        self._run = run
-        self._on_progress = on_progress
+        self.run = run
 
-    async def send(self, jobs: Sequence[Job]) -> None:
-        target, followers = self._target, defaultdict(list)
-        for index, job in enumerate(jobs):
-            followers[job.follows].append(index)
-
-        async def send_one(index: int) -> None:
-            self._run.records[index] = record = await self._ask(index, jobs[index])
-            self._on_progress(record)
-            await send_followers(index)
-
-        async def send_followers(leader: int | None) -> None:
-            from_at = time.monotonic()
-            for index in sorted(followers[leader], key=lambda index: jobs[index].at_s):
-                await asyncio.sleep((due_at := from_at + jobs[index].at_s) - time.monotonic())
-                self._run.max_late_s = max(self._run.max_late_s, time.monotonic() - due_at)
-                tasks.create_task(send_one(index))
-
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        target = self._target
         async with aiohttp.ClientSession(
             # Shorter than the 5 s after which engines close an idle connection.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             headers={"authorization": f"Bearer {target.api_key}"} if target.api_key else {},
             timeout=aiohttp.ClientTimeout(total=target.timeout_s),
         ) as self._session:
-            self._run.model_card = await self._find_model()
-            self._started_at = time.monotonic()
-            async with asyncio.TaskGroup() as tasks:
-                await send_followers(None)
+            self.run.model_card = await self._find_model()
+            self._started_at, self.run.started_unix_s = time.monotonic(), time.time()
+            yield
+
+    async def send(self, jobs: Sequence[Job], on_progress: Callable[[], None]) -> None:
+        followers = defaultdict(list)
+        for index, job in enumerate(jobs):
+            followers[job.follows].append(index)
+
+        async def send_one(index: int) -> None:
+            await self.ask(index, jobs[index])
+            on_progress()
+            await send_followers(index)
+
+        async def send_followers(leader: int | None) -> None:
+            from_at = time.monotonic()
+            for index in sorted(followers[leader], key=lambda index: jobs[index].at_s):
+                await asyncio.sleep((due_at := from_at + jobs[index].at_s) - time.monotonic())
+                self.run.max_late_s = max(self.run.max_late_s, time.monotonic() - due_at)
+                tasks.create_task(send_one(index))
+
+        async with asyncio.TaskGroup() as tasks:
+            await send_followers(None)
 
     async def _find_model(self) -> dict[str, Any]:
         wanted, url = self._target.model, self._target.address.root + "/v1/models"
@@ -97,9 +103,9 @@ class Load:
             raise LabError(f"{url} lists no model; name one with --model")
         return cards[0] if cards else {"id": wanted}
 
-    async def _ask(self, index: int, job: Job) -> Record:
+    async def ask(self, index: int, job: Job) -> Record:
         body = {
-            "model": self._run.model_card["id"],
+            "model": self.run.model_card["id"],
             "messages": [{"role": "user", "content": job.text(self._target.salt)}],
             "max_tokens": job.output_tokens,
             "temperature": 0,
@@ -108,13 +114,14 @@ class Load:
         }
         data, headers = msgspec.json.encode(body), {"content-type": "application/json"}
         timeline = job.timeline(index, time.monotonic())
-        timeline.model, timeline.max_tokens = self._run.model_card["id"], job.output_tokens
+        timeline.model, timeline.max_tokens = self.run.model_card["id"], job.output_tokens
         problem: Problem | None
+        messages: list[bytes] = []
         try:
             url = self._target.address.root + CHAT.path
             async with self._session.post(url, data=data, headers=headers) as reply:
                 self._note_head(timeline, reply)
-                problem = await self._read(timeline, reply)
+                problem = await self._read(timeline, reply, messages)
         except TimeoutError:
             problem = problems.REPLY_TIMEOUT
         except aiohttp.ClientError as error:
@@ -127,7 +134,9 @@ class Load:
         if leg := timeline.last_leg:
             leg.ended_at, leg.error = timeline.ended_at, timeline.error
         self._judge(timeline, job)
-        return record_of(timeline, self._started_at)
+        self.run.records[index] = record = record_of(timeline, self._started_at)
+        record.answer_hash = None if problem else _answer_hash(messages)
+        return record
 
     def _note_head(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> None:
         """What a Tokenlane in front of the server tells."""
@@ -139,18 +148,22 @@ class Load:
             if backend := headers.get("x-tokenlane-backend"):
                 attempt.legs.append(Leg(backend, "", 0, "", 0, attempt.decided_at))
 
-    async def _read(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> Problem | None:
+    async def _read(
+        self, timeline: Timeline, reply: aiohttp.ClientResponse, messages: list[bytes]
+    ) -> Problem | None:
         if not reply.ok:
             self._note_error(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
             return problems.from_backend_status(reply.status)
         if not timeline.streamed:
-            note_whole_reply(timeline.answer, await reply.read())
+            messages.append(await reply.read())
+            note_whole_reply(timeline.answer, messages[0])
             return None if timeline.answer.finish_reasons else problems.BROKEN
         splitter, observer = EventSplitter(), ChunkObserver(timeline.answer, num_choices=1)
         async for data in reply.content.iter_any():
             now = time.monotonic()
             for event in splitter.feed(data):
-                observer.read(event, now)
+                if observer.read(event, now):
+                    messages.append(event_data(event) or b"")
         if observer.error_status:
             return problems.from_backend_status(observer.error_status)
         return None if observer.is_whole else problems.BROKEN
@@ -177,4 +190,18 @@ class Load:
         timeline.ttft_target_ms, timeline.tpot_target_ms, timeline.total_target_ms = targets
 
     def _note_error(self, message: str) -> None:
-        self._run.first_error = self._run.first_error or message[:_MAX_ERROR_LENGTH]
+        self.run.first_error = self.run.first_error or message[:_MAX_ERROR_LENGTH]
+
+
+def _answer_hash(messages: list[bytes]) -> str | None:
+    """Of the text alone, so that it does not depend on how the text was cut into events."""
+    digest = xxh3_64()
+    try:
+        for message in messages:
+            [choice] = msgspec.json.decode(message)["choices"]
+            digest.update(
+                ((choice.get("delta") or choice["message"]).get("content") or "").encode()
+            )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    return digest.hexdigest()

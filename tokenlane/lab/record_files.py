@@ -1,14 +1,20 @@
-"""Writes a run's records."""
+"""Writes a run's records, and reads them back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from tokenlane.lab.jobs import LabError
-from tokenlane.lab.workload import Workload
-from tracing.records import Record, new_header
+from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.text_files import read_lines
+from tracing.records import FORMAT, VERSION, Header, Record
+
+_decode_record = msgspec.json.Decoder(Record).decode
+
+
+class _Version(msgspec.Struct):
+    format: str
+    version: int
 
 
 def check_writable(path: Path) -> None:
@@ -20,8 +26,87 @@ def check_writable(path: Path) -> None:
         raise LabError(f"{path} cannot be written: {error.strerror}") from None
 
 
-def write_records(
-    path: Path, source: str, workload: Workload, setup: dict[str, Any], records: Iterable[Record]
-) -> None:
-    header = new_header(source, msgspec.to_builtins(workload), setup)
+def write_records(path: Path, header: Header, records: Iterable[Record]) -> None:
     path.write_bytes(msgspec.json.Encoder().encode_lines([header, *records]))
+
+
+def is_header(line: str) -> bool:
+    return f'"{FORMAT}"' in line
+
+
+class RecordReader:
+    """Reads files as one run, on the clock of the first header."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self.headers: list[Header] = []
+        self.torn_lines: list[str] = []
+        """Where a crash or a full disk cut a line short."""
+
+    def __iter__(self) -> Iterator[Record]:
+        for path in self._paths:
+            try:
+                yield from self._read(path)
+            except LabError as error:
+                raise LabError(f"{path}: {error}") from None
+
+    def _read(self, path: Path) -> Iterator[Record]:
+        offset_s = torn_number = None
+        for number, line in read_lines(path):
+            try:
+                record = _decode_record(line)
+            except msgspec.DecodeError as error:
+                record = None
+                if header := _header_in(line):
+                    self.headers.append(header)
+                    offset_s = header.started_unix_s - self.headers[0].started_unix_s
+                    torn_number = None
+                    continue
+                if offset_s is not None and isinstance(error, msgspec.ValidationError):
+                    raise LabError(f"line {number} is not a record: {error}") from None
+            if offset_s is None:
+                raise LabError(f"line {number} is not the header of a file of Tokenlane's records")
+            if torn_number:  # only the last line before a header, or before the end, can be torn
+                raise LabError(f"line {torn_number} is not valid JSON")
+            if record is None:
+                torn_number = number
+                self.torn_lines.append(f"{path}, line {number}")
+            else:
+                record.arrived_s += offset_s
+                yield record
+
+
+def _header_in(line: str) -> Header | None:
+    try:
+        found = msgspec.json.decode(line, type=_Version)
+        if found.format == FORMAT and found.version > VERSION:
+            raise LabError(f"its records are of version {found.version}; upgrade Tokenlane")
+        return msgspec.json.decode(line, type=Header) if found.format == FORMAT else None
+    except msgspec.DecodeError:
+        return None
+
+
+def replay_jobs(path: Path) -> list[Job]:
+    """Requests that got no answer keep their place, with an answer of the median length."""
+    sizes: dict[int, int] = {}
+    jobs: list[Job] = []
+    for record in RecordReader([path]):
+        if not record.generates or not (left := record.prompt_tokens):
+            continue
+        pieces = []
+        for digest, tokens in zip(record.prefix_hashes, record.prefix_tokens, strict=False):
+            # A shared piece must be as long in every prompt, though its tokens were estimated.
+            if size := min(left, sizes.setdefault(digest, tokens)):
+                pieces.append(Piece(digest, size))
+                left -= size
+        pieces += [Piece.unique(len(jobs), left)] * bool(left)
+        jobs.append(
+            Job(record.arrived_s, tuple(pieces), record.output_tokens or 0, record.streamed)
+        )
+    if not (lengths := sorted(job.output_tokens for job in jobs if job.output_tokens)):
+        raise LabError(f"{path}: it holds no answered requests")
+    first_s, usual = min(job.at_s for job in jobs), lengths[len(lengths) // 2]
+    return [
+        job._replace(at_s=job.at_s - first_s, output_tokens=job.output_tokens or usual)
+        for job in sorted(jobs)
+    ]

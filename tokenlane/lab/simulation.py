@@ -122,6 +122,7 @@ class _Exchange:
         del self._ticket  # it refers back to this, and a cycle would keep the prompt in memory
         timeline.attempts.append(Attempt(timeline.arrived_at, now, ticket.held_by))
         note_class(timeline, ticket.request)
+        timeline.prefix = job.prefix
         if isinstance(ticket.decision, Refusal):
             self._end(problems.from_refusal(ticket.decision))
             return

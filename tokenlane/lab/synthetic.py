@@ -40,6 +40,11 @@ class _Maker:
     def mix(self) -> list[Job]:
         return self._rng.choices([self.chat, self.documents, self.long_answers], [3, 4, 2])[0]()
 
+    def interference(self) -> list[Job]:
+        """Several answers begin, and then long prompts arrive among them."""
+        answers = [Job(n / 20, (self._piece(100, 0),), 100 + 100 * n) for n in range(6)]
+        return answers + [Job(at_s, (self._piece(24_000, 0),), 2) for at_s in (0.5, 1.5)]
+
     def agent(self) -> list[Job]:
         """Each turn adds a tool's output, and is sent shortly after the one before has ended."""
         jobs, history = [], [self._agent_system]
@@ -63,6 +68,7 @@ SYNTHETIC: dict[str, Callable[[_Maker], list[Job]]] = {
     "long_answers": _Maker.long_answers,
     "mix": _Maker.mix,
     "agent": _Maker.agent,
+    "interference": _Maker.interference,
 }
 
 

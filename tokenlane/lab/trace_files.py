@@ -1,9 +1,7 @@
 """Reads public request traces: Mooncake's JSON Lines and Azure's CSV."""
 
 import csv
-import gzip
 import json
-import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import groupby
@@ -15,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.text_files import read_lines
 
 _MOONCAKE_BLOCK_TOKENS = 512
 
@@ -30,7 +29,7 @@ class _Row(NamedTuple):
 
 
 def read_trace(path: Path, rng: Random) -> list[Job]:
-    lines = read_lines(path)
+    lines = list(read_lines(path))
     is_json = lines[0][1].lstrip().startswith(("{", "["))
     rows = sorted(_mooncake_rows(lines) if is_json else _azure_rows(lines))
     if not rows:
@@ -42,26 +41,9 @@ def read_trace(path: Path, rng: Random) -> list[Job]:
     for (at_s, alike), end_s in zip(ticks, ends_s, strict=True):
         for row in alike:
             offset_s = rng.uniform(0, end_s - at_s) if len(alike) > 1 else 0
-            pieces = _pieces(row, unique_id=-1 - len(jobs))
+            pieces = _pieces(row, len(jobs))
             jobs.append(Job(at_s - rows[0].at_s + offset_s, pieces, max(1, row.output_tokens)))
     return sorted(jobs, key=lambda job: job.at_s)
-
-
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
-    try:
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            lines = [(number, line) for number, line in enumerate(file, 1) if line.strip()]
-    except UnicodeDecodeError:
-        raise LabError(
-            "it is not UTF-8 text; if it is compressed, its name must end in .gz"
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise LabError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if not lines:
-        raise LabError("it is empty")
-    return lines
 
 
 def _mooncake_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
@@ -135,11 +117,10 @@ def _plain(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def _pieces(row: _Row, unique_id: int) -> tuple[Piece, ...]:
+def _pieces(row: _Row, number: int) -> tuple[Piece, ...]:
     pieces, left = [], max(1, row.prompt_tokens)
     for hash_id in row.hash_ids:
         if left:
             pieces.append(Piece(hash_id, min(left, _MOONCAKE_BLOCK_TOKENS)))
             left -= pieces[-1].num_tokens
-    # Doubled, because Python hashes -1 and -2 alike.
-    return (*pieces, Piece(2 * unique_id - 1, left)) if left else tuple(pieces)
+    return (*pieces, Piece.unique(number, left)) if left else tuple(pieces)

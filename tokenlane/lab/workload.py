@@ -7,7 +7,9 @@ from random import Random
 from msgspec import Struct
 
 from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.record_files import is_header, replay_jobs
 from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
+from tokenlane.lab.text_files import read_lines
 from tokenlane.lab.trace_files import read_trace
 
 _SYNTHETIC_REQUESTS = 1000
@@ -16,7 +18,7 @@ _SYNTHETIC_RATE = 2.0
 
 class Workload(Struct, frozen=True):
     source: str
-    """A built-in name, or a trace file."""
+    """A built-in name, a trace, or a file of records."""
     num_requests: int | None = None
     rate: float | None = None
     """Requests a second. None keeps a trace's own pace."""
@@ -48,7 +50,7 @@ class Workload(Struct, frozen=True):
         return [job._replace(at_s=job.at_s * factor) for job in jobs]
 
     def _varied(self, job: Job, rng: Random) -> Job:
-        job = job._replace(streamed=rng.random() >= self.unstreamed_share)
+        job = job._replace(streamed=rng.random() >= self.unstreamed_share and job.streamed)
         if self.scale == 1:
             return job
         pieces = tuple(Piece(id_, max(1, round(size * self.scale))) for id_, size in job.pieces)
@@ -62,6 +64,8 @@ def _trace(source: str, seed: int) -> list[Job]:
     if not Path(source).exists():
         raise LabError(f"{source} is neither a file nor one of {', '.join(SYNTHETIC)}")
     try:
-        return read_trace(Path(source), Random(seed))
+        if not is_header(next(read_lines(Path(source)))[1]):
+            return read_trace(Path(source), Random(seed))
     except LabError as error:
         raise LabError(f"{source}: {error}") from None
+    return replay_jobs(Path(source))

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator
+from importlib.metadata import version
 
 import msgspec
 
@@ -10,6 +11,8 @@ from backends.engine.api.generation import Generation
 from backends.engine.api.requests import StreamOptions
 
 Json = dict[str, object]
+
+_FINGERPRINT = f"tokenlane-{version('tokenlane')}"
 
 # vLLM's names for the engine's own times.
 _PHASE_FIELDS = {
@@ -67,7 +70,7 @@ class Reply:
     def _totals(self) -> Json:
         phases = self._generation.phases.items()
         times = {_PHASE_FIELDS[name]: (end - start) * 1000 for name, (start, end) in phases}
-        return {"usage": self._usage(), "metrics": times}
+        return {"usage": self._usage(), "metrics": times, "system_fingerprint": _FINGERPRINT}
 
     def _usage(self) -> Json:
         generation = self._generation

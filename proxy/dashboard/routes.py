@@ -1,0 +1,120 @@
+"""The dashboard's page and the data that it polls."""
+
+from importlib.resources import files
+
+import msgspec
+from aiohttp import web
+
+from proxy.service import Service
+from proxy.status import Json, status_of
+from tracing.recent import BUCKET_S, NUM_BUCKETS, Tally
+from tracing.records import record_of
+from tracing.stalls import worst_stalls
+from tracing.timeline import Timeline
+
+_FILES = {
+    "": ("index.html", "text/html"),
+    "/style.css": ("style.css", "text/css"),
+    "/app.js": ("app.js", "text/javascript"),
+    "/charts.js": ("charts.js", "text/javascript"),
+}
+# Were a client's text ever to get into the page as markup, it could still run and load nothing.
+_HEADERS = {"content-security-policy": "default-src 'self'; frame-ancestors 'none'"}
+_NUM_LISTED = 50
+_MAX_PLOTTED_GAPS = 1000
+
+
+class Dashboard:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._points: dict[tuple[int, str, int], Json] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(f"/ui{path}", self._file) for path in (*_FILES, "/")),
+            web.get("/ui/state", self._state),
+            web.get(r"/ui/requests/{serial:\d{1,18}}", self._request),
+        ]
+
+    async def _file(self, request: web.Request) -> web.Response:
+        if request.path == "/ui/":
+            raise web.HTTPFound("../ui")  # the page's links are relative to that
+        name, kind = _FILES[request.path.removeprefix("/ui")]
+        text = files(__package__).joinpath("static", name).read_text(encoding="utf-8")
+        return web.Response(text=text, content_type=kind, headers=_HEADERS)
+
+    async def _state(self, request: web.Request) -> web.Response:
+        self._service.recorder.flush()
+        latest = list(self._service.recorder.recent.timelines)[: -_NUM_LISTED - 1 : -1]
+        listed = [{"serial": serial} | _summary(timeline) for serial, timeline in latest]
+        history = {"history": self._history(), "history_s": BUCKET_S * NUM_BUCKETS}
+        return _json(
+            status_of(self._service) | history | {"bucket_s": BUCKET_S, "requests": listed}
+        )
+
+    async def _request(self, request: web.Request) -> web.Response:
+        config = self._service.config
+        timeline = dict(self._service.recorder.recent.timelines).get(
+            int(request.match_info["serial"])
+        )
+        if timeline is None:
+            raise web.HTTPNotFound(text="That request is no longer kept.")
+        record, gaps_us = record_of(timeline, 0.0), timeline.gaps_us
+        stride = 1 + len(gaps_us) // _MAX_PLOTTED_GAPS
+        record.gaps_us = [max(gaps_us[n : n + stride]) for n in range(0, len(gaps_us), stride)]
+        record.prefix_hashes = record.prefix_tokens = []
+        stalls = [
+            {
+                "start_ms": (start - timeline.arrived_at) * 1000,
+                "ms": (end - start) * 1000,
+                "cause": cause,
+            }
+            for start, end, _, cause in worst_stalls(timeline, config.tracing.stall_ms)
+        ]
+        link = record.trace_id and f"{config.admin.jaeger_url.rstrip('/')}/trace/{record.trace_id}"
+        return _json(
+            {"record": record, "gaps_per_point": stride, "stalls": stalls, "trace_url": link}
+        )
+
+    def _history(self) -> list[Json]:
+        """A bucket's percentiles are kept for as long as its count stays the same."""
+        now_bucket = int(self._service.clock() // BUCKET_S)
+        known, self._points = self._points, {}
+        for bucket, tallies in self._service.recorder.recent.buckets:
+            for name, tally in tallies.items():
+                if now_bucket - bucket < NUM_BUCKETS:
+                    key = bucket, name, tally.num_requests
+                    self._points[key] = known.get(key) or _point(tally)
+        return [
+            {"ago_s": (now_bucket - bucket) * BUCKET_S, "class": name} | point
+            for (bucket, name, _), point in self._points.items()
+        ]
+
+
+def _point(tally: Tally) -> Json:
+    point: Json = {"requests": tally.num_requests, "good": tally.num_good}
+    for name, samples in zip(("ttft", "tpot"), zip(*tally.samples, strict=True), strict=True):
+        if known := sorted(sample for sample in samples if sample is not None):
+            point[name] = [round(known[len(known) * rank // 100], 1) for rank in (50, 95)]
+    return point
+
+
+def _summary(timeline: Timeline) -> Json:
+    leg, answer = timeline.last_leg, timeline.answer
+    return {
+        "unix_ms": timeline.arrived_unix_ns // 10**6,
+        "model": timeline.model,
+        "class": timeline.class_name,
+        "backend": leg and leg.backend,
+        "result": timeline.error or ("good" if timeline.is_good else "slow"),
+        "prompt_tokens": answer.prompt_tokens or timeline.estimated_prompt_tokens,
+        "cached_tokens": answer.cached_tokens,
+        "output_tokens": answer.num_tokens,
+        "queue_ms": timeline.queue_ms,
+        "ttft_ms": timeline.ttft_ms,
+        "tpot_ms": timeline.tpot_ms,
+    }
+
+
+def _json(content: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")

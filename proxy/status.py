@@ -1,0 +1,51 @@
+"""The proxy's present state, as JSON for the dashboard and the admin routes."""
+
+from collections import Counter
+
+from backends.server import Server
+from proxy.service import Service
+
+Json = dict[str, object]
+
+
+def status_of(service: Service) -> Json:
+    scheduler, now = service.scheduler, service.clock()
+    waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
+    oldest = next(iter(scheduler.waiting), None)
+    in_flight, rules = scheduler.knowledge.in_flight_by_class, scheduler.rules
+    names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
+    return {
+        "ready": service.is_ready,
+        "backends": [backend_status(server) for server in service.fleet.monitors],
+        "queue": {
+            "waiting": len(scheduler.waiting),
+            "held": len(scheduler.waiting.held_until),
+            "longest_wait_ms": oldest and (now - oldest.queued_at) * 1000,
+        },
+        "classes": [
+            {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]} for name in names
+        ],
+        "policies": {
+            "admission": [each.name for each in rules.admission],
+            "queue": rules.queue.name,
+            "routing": rules.routing.name,
+        },
+        "last_reload": service.last_reload and service.last_reload._asdict(),
+    }
+
+
+def backend_status(server: Server) -> Json:
+    report, costs = server.report, server.activity.model.costs
+    return {
+        "name": server.name,
+        "state": "down" if not server.is_up else "ejected" if server.health.is_ejected else "up",
+        "models": server.models and sorted(server.models),
+        "in_flight": server.num_in_flight,
+        "pending_prefill_tokens": server.pending_prefill_tokens,
+        "engine_waiting": report and report.num_waiting,
+        "kv_usage": report and report.kv_usage,
+        "cache_tokens": report and report.kv_capacity_tokens,
+        "shadow_tokens": server.shadow.num_tokens,
+        "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
+        "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
+    }

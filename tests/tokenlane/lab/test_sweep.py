@@ -1,0 +1,33 @@
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from backends.simulated.profile import Profile
+from tests.tokenlane.report.test_report import EXAMPLE
+from tokenlane.lab.sweep import Sweep, Sweeper
+
+
+class Formula:
+    """Answers at once, with the gaps that a profile gives for the requests that are open."""
+
+    def __init__(self, profile):
+        self.profile, self.open = profile, {}
+
+    async def ask(self, number, job):
+        self.open[number] = job.prompt_tokens + job.output_tokens // 2
+        try:
+            await asyncio.sleep(0)
+            step_s = self.profile.decode_s(len(self.open), sum(self.open.values()))
+            await asyncio.sleep(0 if job.output_tokens < 500 else 3600)
+        finally:
+            del self.open[number]
+        gaps_us = [round(step_s * 1e6)] * (job.output_tokens - 1)
+        return replace(EXAMPLE, gaps_us=gaps_us, output_tokens=job.output_tokens)
+
+
+@pytest.mark.parametrize("dimension", ["prompt", "concurrency"])
+async def test_the_crossover_is_where_the_batch_costs_as_much_as_the_weights(dimension):
+    result = await Sweeper(Sweep(dimension), Formula(Profile()), lambda: None).run()
+    assert result.decode.step_ms == pytest.approx(6, rel=0.03)
+    assert result.decode.crossover_answers == pytest.approx(6 / (0.006 + 1024 * 44e-6), rel=0.15)

@@ -1,0 +1,43 @@
+"""How much of the prefill that was computed had been computed before, and where."""
+
+from collections import defaultdict
+
+import numpy as np
+from msgspec import Struct
+
+from tokenlane.report.columns import Columns
+from tokenlane.report.phases import Phases
+
+
+class CacheUse(Struct):
+    """Shares of the computed prompt tokens."""
+
+    evicted_pct: float
+    """Sent to the same backend before."""
+    elsewhere_pct: float
+    """Sent before, but only to other backends."""
+
+
+def find_cache_use(run: Columns, phases: Phases) -> CacheUse | None:
+    is_known = phases.served & ~(
+        np.isnan(run["cached_tokens"]) & np.isnan(run["predicted_cached_tokens"])
+    )
+    rows = np.flatnonzero(is_known[: len(run.prefixes)])
+    seen_anywhere: set[int] = set()
+    seen_on: defaultdict[float, set[int]] = defaultdict(set)
+    computed = evicted = elsewhere = 0.0
+    for row in rows[np.argsort(run["arrived_s"][rows])]:
+        hashes, tokens = run.prefixes[row]
+        seen_here, uncached = seen_on[run["backend"][row]], phases.uncached_tokens[row]
+        cached = run["prompt_tokens"][row] - uncached
+        # Hashes are chained, so those that were seen are always the first ones.
+        here = max(cached, sum(tokens[: len(seen_here.intersection(hashes))]))
+        anywhere = max(here, sum(tokens[: len(seen_anywhere.intersection(hashes))]))
+        computed += uncached
+        evicted += here - cached
+        elsewhere += anywhere - here
+        seen_here.update(hashes)
+        seen_anywhere.update(hashes)
+    if not seen_anywhere:
+        return None
+    return CacheUse(float(100 * evicted / computed), float(100 * elsewhere / computed))

@@ -1,0 +1,189 @@
+"""Two runs side by side, with the uncertainty of each difference."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from tokenlane.report.columns import Columns, Floats, Mask
+from tokenlane.report.findings import Findings, analyse, groups_of, steady_state
+from tracing.timeline import Outcome
+
+# Requests that are close in time suffer together, so stretches are resampled, not requests.
+_NUM_STRETCHES = 20
+_NUM_RESAMPLES = 400
+_MAX_SAMPLE = 20_000
+_NOTABLE_DIFFERENCE = 0.1
+
+
+class Difference(Struct):
+    base: float
+    new: float
+    low: float
+    high: float
+    """The 95% confidence interval of new minus base."""
+    change: Literal["better", "worse", "unclear"]
+
+
+class Answers(Struct):
+    compared: int
+    changed: int
+
+
+class Comparison(Struct):
+    note: str | None
+    warnings: list[str]
+    regressions: list[str]
+    classes: dict[str, dict[str, Difference]]
+    backend_seconds_per_good_request: tuple[float | None, float | None]
+    answers: Answers | None
+    base: Findings
+    new: Findings
+
+
+class Gate(NamedTuple):
+    max_good_drop_pct: float
+    max_slowdown_pct: float | None
+    needs_same_answers: bool
+
+
+def compare_runs(
+    base: Columns, new: Columns, warm_up_s: float | None, gate: Gate, note: str | None
+) -> Comparison:
+    steady = [steady_state(run, warm_up_s) for run in (base, new)]
+    before, after = analyse(base, steady[0]), analyse(new, steady[1])
+    base_groups, new_groups = groups_of(base, steady[0]), groups_of(new, steady[1])
+    classes = {
+        name: _differences(base, mask, new, new_groups[name])
+        for name, mask in base_groups.items()
+        if name in new_groups
+    }
+    warnings = _unlike_workloads(before, after)
+    if lone := sorted(base_groups.keys() ^ new_groups.keys()):
+        warnings.append(f"Only one of the runs has the classes {', '.join(lone)}.")
+    answers = _answers(base, new)
+    if answers is None and base.answer_hashes and new.answer_hashes:
+        warnings.append("Answers are compared only between runs of one workload with one --salt.")
+    costs = _cost(base, steady[0]), _cost(new, steady[1])
+    regressions = _regressions(classes, answers, gate)
+    return Comparison(note, warnings, regressions, classes, costs, answers, before, after)
+
+
+def _differences(base: Columns, in_base: Mask, new: Columns, in_new: Mask) -> dict[str, Difference]:
+    def failed(run: Columns) -> Floats:
+        return np.where(run.has_outcome(Outcome.OK, Outcome.CLIENT_LEFT), 0.0, 100.0)
+
+    figures: dict[str, tuple[Callable[[Columns], Floats], Callable[[Floats], float]]] = {
+        "good_pct": (lambda run: 100 * run["good"], np.mean),
+        "error_pct": (failed, np.mean),
+    }
+    for column in ("ttft_ms", "tpot_ms", "last_token_ms"):
+        for rank in (50, 95):
+            name = column.replace("_ms", f"_p{rank}_ms")
+            figures[name] = (partial(_column, column), partial(np.percentile, q=rank))
+    differences, rng = {}, np.random.default_rng(0)
+    for name, (read, statistic) in figures.items():
+        before, after = _in_order(base, read(base), in_base), _in_order(new, read(new), in_new)
+        if len(before) and len(after):
+            resampled = _resample(after, statistic, rng) - _resample(before, statistic, rng)
+            low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+            is_higher_better = name == "good_pct"
+            change: Literal["better", "worse", "unclear"] = "unclear"
+            if low > 0 or high < 0:
+                change = "better" if (low > 0) == is_higher_better else "worse"
+            differences[name] = Difference(
+                float(statistic(before)), float(statistic(after)), low, high, change
+            )
+    return differences
+
+
+def _column(name: str, run: Columns) -> Floats:
+    return run[name]
+
+
+def _in_order(run: Columns, values: Floats, among: Mask) -> Floats:
+    known = among & ~np.isnan(values)
+    return values[known][np.argsort(run["arrived_s"][known], kind="stable")]
+
+
+def _resample(
+    values: Floats, statistic: Callable[[Floats], float], rng: np.random.Generator
+) -> Floats:
+    sample = values[:: 1 + len(values) // _MAX_SAMPLE]
+    stretches = np.array_split(sample, min(_NUM_STRETCHES, len(sample)))
+    draws = rng.integers(len(stretches), size=(_NUM_RESAMPLES, len(stretches)))
+    found: Floats = np.array(
+        [statistic(np.concatenate([stretches[n] for n in draw])) for draw in draws]
+    )
+    return found + float(statistic(values) - statistic(sample))
+
+
+def _unlike_workloads(base: Findings, new: Findings) -> list[str]:
+    def traits(findings: Findings) -> dict[str, float | None]:
+        period = findings.periods["steady"]
+        return {
+            "arrival rate": period.rate,
+            "median prompt": period.prompt_tokens.p50,
+            "p95 prompt": period.prompt_tokens.p95,
+            "median answer": period.output_tokens.p50,
+        }
+
+    warnings = [
+        f"The workloads differ: the {name} goes from {before:.4g} to {after:.4g}."
+        for (name, before), after in zip(traits(base).items(), traits(new).values(), strict=True)
+        if before and after and abs(after / before - 1) > _NOTABLE_DIFFERENCE
+    ]
+    for name, before_value, after_value in (
+        ("workload", base.workload.get("source"), new.workload.get("source")),
+        ("models", base.models, new.models),
+        ("command that made the records", base.source, new.source),
+    ):
+        if before_value != after_value:
+            warnings.append(f"The runs differ in the {name}: {before_value}, then {after_value}.")
+    return warnings
+
+
+def _answers(base: Columns, new: Columns) -> Answers | None:
+    def identity(run: Columns) -> list[object]:
+        header = run.headers[0]
+        return [header.setup.get("salt"), *map(header.workload.get, ("source", "seed", "scale"))]
+
+    shared = base.answer_hashes.keys() & new.answer_hashes.keys()
+    if not shared or identity(base) != identity(new):
+        return None
+    return Answers(len(shared), sum(base.answer_hashes[n] != new.answer_hashes[n] for n in shared))
+
+
+def _cost(run: Columns, among: Mask) -> float | None:
+    num_backends = run.headers[-1].setup.get("num_replicas") or len(run.backend_names)
+    arrived_s = run["arrived_s"][among]
+    duration_s = (arrived_s + run["ended_ms"][among] / 1000).max() - arrived_s.min()
+    num_good = run["good"][among].sum()
+    return float(num_backends * duration_s / num_good) if num_good else None
+
+
+def _regressions(
+    classes: dict[str, dict[str, Difference]], answers: Answers | None, gate: Gate
+) -> list[str]:
+    found = []
+    for class_name, differences in classes.items():
+        for name, difference in differences.items():
+            worsening = abs(difference.new - difference.base)
+            if name.endswith("_pct"):
+                is_too_much = worsening > gate.max_good_drop_pct
+            else:
+                limit_pct = gate.max_slowdown_pct
+                is_too_much = (
+                    limit_pct is not None and worsening > difference.base * limit_pct / 100
+                )
+            if is_too_much and difference.change == "worse":
+                found.append(
+                    f"{class_name}: {name} went from {difference.base:.4g} to {difference.new:.4g}."
+                )
+    if gate.needs_same_answers and (answers is None or answers.changed):
+        found.append(
+            f"{answers.changed} answers changed." if answers else "No answers were comparable."
+        )
+    return found

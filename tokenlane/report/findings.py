@@ -1,0 +1,196 @@
+"""All that a report says of one run. `--json` prints this."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.summary import ALL
+from tokenlane.report.cache_use import CacheUse, find_cache_use
+from tokenlane.report.columns import Columns, Floats, Mask
+from tokenlane.report.gaps import histogram_percentile_ms
+from tokenlane.report.phases import Phases, PrefillTime, split_into_phases
+from tokenlane.report.stalls import Stalls, find_stalls
+from tokenlane.report.verdict import Diagnosis, Verdict
+from tokenlane.report.what_if import Scenario, Typical, scenarios
+
+_RANKS = (50, 95, 99)
+_LONG_ANSWER_TOKENS = 512
+_WARM_UP_SHARE, _MAX_WARM_UP_S = 0.1, 60.0
+_MIN_REQUESTS_FOR_WARM_UP = 50
+
+
+class Spread(Struct):
+    p50: float | None
+    p95: float | None
+    p99: float | None
+
+
+class Period(Struct):
+    requests: int
+    duration_s: float
+    rate: float | None
+    mean_concurrency: float | None
+    good_pct: float
+    cached_pct: float | None
+    prompt_tokens: Spread
+    output_tokens: Spread
+
+
+class ClassFigures(Struct):
+    requests: int
+    good_pct: float
+    ttft_ms: Spread
+    tpot_ms: Spread
+    gap_ms: Spread
+    last_token_ms: Spread
+    without_ttft: int
+    without_tpot: int
+    errors: dict[str, int]
+
+
+class TimeSpent(Struct):
+    """The mean of the requests that were served, in milliseconds."""
+
+    proxy_queue: float
+    engine_queue: float
+    prefill: float
+    transport: float
+    decode: float
+    inferred_pct: float
+    """The share of them whose engine gave no figures of its own."""
+
+
+class WhatIf(Struct):
+    requests: int
+    typical: Typical
+    scenarios: list[Scenario]
+
+
+class Findings(Struct):
+    run: str
+    source: str
+    tokenlane_version: str
+    models: list[str]
+    servers: list[str]
+    workload: dict[str, Any]
+    setup: dict[str, Any]
+    torn_lines: list[str]
+    verdict: Verdict
+    periods: dict[str, Period]
+    cache_use: CacheUse | None
+    classes: dict[str, ClassFigures]
+    time_spent: dict[str, TimeSpent]
+    stalls: Stalls
+    what_if: dict[str, WhatIf]
+
+
+def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
+    if warm_up_s is None:
+        is_long = len(run) >= _MIN_REQUESTS_FOR_WARM_UP
+        warm_up_s = is_long * min(_MAX_WARM_UP_S, _WARM_UP_SHARE * run["arrived_s"].max())
+    if not (steady := run["arrived_s"] >= warm_up_s).any():
+        raise LabError(f"{run.name}: no request arrived after a warm-up of {warm_up_s:g} s")
+    return steady
+
+
+def groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
+    classes = run.by_class(among)
+    return {ALL: among} | (classes if len(classes) > 1 else {})
+
+
+def analyse(run: Columns, steady: Mask) -> Findings:
+    header, phases = run.headers[-1], split_into_phases(run)
+    prefills, cache_use = PrefillTime(run, phases), find_cache_use(run, phases)
+    groups, served = groups_of(run, steady), steady & phases.served
+    periods = {"warm-up": ~steady, "steady": steady}
+    is_long = run["output_tokens"] > _LONG_ANSWER_TOKENS
+    answers = {"short answers": served & ~is_long, "long answers": served & is_long}
+    return Findings(
+        run.name,
+        header.source,
+        header.tokenlane_version,
+        [model for model, _ in run.models.most_common(5)],
+        [server for server, _ in run.servers.most_common(5)],
+        header.workload,
+        header.setup,
+        run.torn_lines,
+        Diagnosis(run, phases, prefills, cache_use, steady).verdict(),
+        {name: _period(run, mask) for name, mask in periods.items() if mask.any()},
+        cache_use,
+        {name: _class_figures(run, name, mask) for name, mask in groups.items()},
+        {
+            n: _time_spent(phases, mask & served)
+            for n, mask in groups.items()
+            if (mask & served).any()
+        },
+        find_stalls(run, phases, prefills, steady),
+        {name: _what_if(run, phases, mask) for name, mask in answers.items() if mask.any()},
+    )
+
+
+def _spread(values: Floats) -> Spread:
+    known = values[~np.isnan(values)]
+    return (
+        Spread(*np.percentile(known, _RANKS).tolist()) if len(known) else Spread(None, None, None)
+    )
+
+
+def _period(run: Columns, among: Mask) -> Period:
+    arrived_s = run["arrived_s"][among]
+    from_s, to_s = arrived_s.min(), arrived_s.max()
+    ended_s, duration_s = run["arrived_s"] + run["ended_ms"] / 1000, float(to_s - from_s)
+    open_s = (np.minimum(ended_s, to_s) - np.maximum(run["arrived_s"], from_s)).clip(0).sum()
+    with_cache = among & (run["cached_tokens"] >= 0) & (run["prompt_tokens"] > 0)
+    cached, prompt = (run[name][with_cache].sum() for name in ("cached_tokens", "prompt_tokens"))
+    return Period(
+        len(arrived_s),
+        duration_s,
+        (len(arrived_s) - 1) / duration_s if duration_s else None,
+        float(open_s / duration_s) if duration_s else None,
+        float(100 * run["good"][among].mean()),
+        float(100 * cached / prompt) if prompt else None,
+        _spread(run["prompt_tokens"][among]),
+        _spread(run["output_tokens"][among]),
+    )
+
+
+def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
+    """Gaps and errors are counted as the file is read, so they include the warm-up."""
+    histogram = np.sum(
+        [h for each, h in run.gaps.histograms.items() if name in (ALL, each)], axis=0
+    )
+    errors: Counter[str] = Counter()
+    for (class_name, code), count in run.errors.items():
+        if name in (ALL, class_name):
+            errors[code] += count
+    return ClassFigures(
+        int(among.sum()),
+        float(100 * run["good"][among].mean()),
+        _spread(run["ttft_ms"][among]),
+        _spread(run["tpot_ms"][among]),
+        Spread(*(histogram_percentile_ms(histogram, rank) for rank in _RANKS)),
+        _spread(run["last_token_ms"][among]),
+        int(np.isnan(run["ttft_ms"][among]).sum()),
+        int(np.isnan(run["tpot_ms"][among]).sum()),
+        dict(errors.most_common()),
+    )
+
+
+def _time_spent(phases: Phases, among: Mask) -> TimeSpent:
+    parts = phases.proxy_queue, phases.engine_queue, phases.prefill, phases.transport, phases.decode
+    inferred_pct = float(100 * (~phases.from_engine[among]).mean())
+    return TimeSpent(*(float(part[among].mean()) for part in parts), inferred_pct)  # type: ignore[call-arg]
+
+
+def _what_if(run: Columns, phases: Phases, among: Mask) -> WhatIf:
+    spent, tokens = (
+        _time_spent(phases, among),
+        float(np.nan_to_num(run["output_tokens"][among]).mean()),
+    )
+    tpot_ms = spent.decode / (tokens - 1) if tokens > 1 else 0.0
+    queue_ms = spent.proxy_queue + spent.engine_queue
+    typical = Typical(queue_ms, spent.prefill, spent.transport, max(1, tokens), tpot_ms)
+    return WhatIf(int(among.sum()), typical, scenarios(typical))

@@ -1,0 +1,112 @@
+"""Splits each request's time into phases, by the engine's own figures or else by inference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenlane.report.columns import Columns, Floats, Mask
+from tracing.timeline import Outcome
+
+# The requests of a size that were this quick are taken to have met no queue in the engine.
+_UNQUEUED_PERCENTILE = 20
+
+
+@dataclass
+class Phases:
+    """In milliseconds, for each record."""
+
+    served: Mask
+    from_engine: Mask
+    uncached_tokens: Floats
+    proxy_queue: Floats
+    engine_queue: Floats
+    prefill: Floats
+    transport: Floats
+    decode: Floats
+
+    @property
+    def start(self) -> Floats:
+        """TTFT, or its estimate where the reply was not streamed."""
+        return self.proxy_queue + self.engine_queue + self.prefill + self.transport
+
+
+def split_into_phases(run: Columns) -> Phases:
+    cached = np.where(
+        np.isnan(run["cached_tokens"]), run["predicted_cached_tokens"], run["cached_tokens"]
+    )
+    uncached = np.maximum(np.nan_to_num(run["prompt_tokens"]) - np.nan_to_num(cached), 1)
+    served = run.has_outcome(Outcome.OK) & ~np.isnan(run["last_token_ms"])
+    from_engine = served & ~np.isnan(run["engine_prefill_ms"])
+    has_ttft, proxy_queue = ~np.isnan(run["ttft_ms"]), run["dispatched_ms"]
+    on_backend = np.where(has_ttft, run["ttft_ms"], run["last_token_ms"]) - proxy_queue
+
+    unqueued = _unqueued_prefill_ms(run, uncached, on_backend, served & has_ttft)
+    prefill = np.where(from_engine, run["engine_prefill_ms"], np.minimum(unqueued, on_backend))
+    engine_queue = np.where(has_ttft, on_backend - prefill, 0)
+    engine_queue = np.where(from_engine, np.nan_to_num(run["engine_queue_ms"]), engine_queue)
+    transport = np.where(has_ttft, on_backend - prefill - engine_queue, 0).clip(0)
+    phases = Phases(
+        served, from_engine, uncached, proxy_queue, engine_queue, prefill, transport, prefill
+    )
+    phases.decode = (run["last_token_ms"] - phases.start).clip(0)
+    return phases
+
+
+def _unqueued_prefill_ms(run: Columns, uncached: Floats, waited_ms: Floats, known: Mask) -> Floats:
+    """A curve through the quick requests of each size. It includes their transport."""
+    pairs = uncached * (np.nan_to_num(run["prompt_tokens"]) - uncached / 2).clip(0)
+    features = np.column_stack([np.ones(len(run)), uncached, pairs])
+    sizes, quick = np.floor(2 * np.log2(uncached)), np.zeros(len(run), dtype=bool)
+    for size in np.unique(sizes[known]):
+        alike = known & (sizes == size)
+        rate = waited_ms / uncached
+        quick |= alike & (rate <= np.percentile(rate[alike], _UNQUEUED_PERCENTILE))
+    quick &= waited_ms > 0
+    if not quick.any():
+        return np.zeros(len(run))
+    relative = features[quick] / waited_ms[quick, None]
+    scales = relative.max(axis=0).clip(1e-12)
+    weights = np.linalg.lstsq(relative / scales, np.ones(quick.sum()), rcond=1e-3)[0] / scales
+    curve: Floats = (features @ weights).clip(0)
+    return curve
+
+
+class PrefillTime:
+    """When each backend was computing prompts."""
+
+    def __init__(self, run: Columns, phases: Phases) -> None:
+        self._run = run
+        self.ends_s = run["arrived_s"] + (phases.start - phases.transport / 2) / 1000
+        self.starts_s = self.ends_s - phases.prefill / 1000
+        self.rows_by_end = {}
+        self._busy: dict[int, tuple[Floats, Floats]] = {}
+        for backend in run.backend_names.values():
+            rows = np.flatnonzero(phases.served & (run["backend"] == backend))
+            if len(rows):
+                self.rows_by_end[backend] = rows[np.argsort(self.ends_s[rows])]
+                rows = rows[np.argsort(self.starts_s[rows])]
+                ends = np.maximum.accumulate(self.ends_s[rows])
+                starts = np.maximum(self.starts_s[rows], np.append(-np.inf, ends[:-1]))
+                totals = np.cumsum(ends - starts)
+                moments = np.column_stack([starts, ends]).ravel()
+                self._busy[backend] = (
+                    moments,
+                    np.column_stack([totals - (ends - starts), totals]).ravel(),
+                )
+
+    def share_between(self, from_s: Floats, to_s: Floats) -> Floats:
+        """For each record, how much of that time its backend spent on prefill."""
+        busy_s = np.zeros(len(self._run))
+        for backend, (moments, totals) in self._busy.items():
+            own = self._run["backend"] == backend
+            busy_s[own] = np.interp(to_s[own], moments, totals) - np.interp(
+                from_s[own], moments, totals
+            )
+        return busy_s / np.maximum(to_s - from_s, 1e-9)
+
+    def fleet_share(self) -> float:
+        if not self._busy:
+            return 0.0
+        duration_s = max(moments[-1] for moments, _ in self._busy.values())
+        busy_s = sum(totals[-1] for _, totals in self._busy.values())
+        return float(busy_s / len(self._busy) / max(duration_s, 1e-9))

@@ -1,0 +1,99 @@
+"""Appends records to a file from a thread of its own, and rotates it."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from tracing.records import Header, record_of
+from tracing.settings import RecordSettings
+from tracing.timeline import Timeline
+
+log = logging.getLogger("tokenlane.tracing")
+
+_MAX_QUEUED = 2000
+_CLOSE_WAIT_S = 5.0
+
+
+class RecordLog:
+    def __init__(
+        self, settings: RecordSettings, header: Header, started_at: float, counts: Counter[str]
+    ) -> None:
+        """`counts` says what became of each: written, failed, or dropped at a full queue."""
+        assert settings.path
+        self.settings = settings
+        self.header = header
+        """For the next file."""
+        self._path = Path(settings.path)
+        self._started_at = started_at
+        self._counts = counts
+        # Never stored, so that nobody can test a guess at a prompt against its hashes.
+        self._secret = int.from_bytes(os.urandom(8))
+        self._queue: queue.SimpleQueue[Timeline | None] = queue.SimpleQueue()
+        self._file: BinaryIO | None = None
+        self._is_failing = False
+        self._thread = threading.Thread(target=self._run, name="records", daemon=True)
+        self._thread.start()
+
+    def put(self, timeline: Timeline) -> None:
+        if self._queue.qsize() < _MAX_QUEUED:
+            self._queue.put(timeline)
+        else:
+            self._counts["dropped"] += 1
+
+    def close(self) -> None:
+        """Blocks until the rest is written, for a few seconds at most."""
+        self._queue.put(None)
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _run(self) -> None:
+        while timeline := self._queue.get():
+            record = record_of(timeline, self._started_at)
+            record.prefix_hashes = [
+                xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16
+                for each in record.prefix_hashes
+            ]
+            try:
+                self._write(msgspec.json.encode(record) + b"\n")
+            except OSError as error:
+                self._counts["failed"] += 1
+                if not self._is_failing:
+                    log.error("records cannot be written to %s: %s", self._path, error.strerror)
+                self._is_failing = True
+            else:
+                self._counts["written"] += 1
+                if self._is_failing:
+                    log.info("records are being written again")
+                self._is_failing = False
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _write(self, line: bytes) -> None:
+        if self._file is None or self._file.tell() >= self.settings.max_file_mb * 2**20:
+            self._file = self._next_file()
+        if self._is_failing or not self._file.tell():
+            # A header may come again anywhere, and a failed write may have left half a line.
+            header = msgspec.json.encode(self.header) + b"\n"
+            line = (b"\n" if self._file.tell() else b"") + header + line
+        self._file.write(line)
+
+    def _next_file(self) -> BinaryIO:
+        """An earlier run's file is moved aside like a full one."""
+        if self._file:
+            self._file.close()
+            self._file = None
+        if self._path.exists() and self._path.stat().st_size:
+            older = [f"{self._path}.{n}" for n in range(1, self.settings.max_files)]
+            names = [self._path, *map(Path, older)]
+            for newer_name, older_name in zip(names[-2::-1], names[:0:-1], strict=True):
+                with contextlib.suppress(FileNotFoundError):
+                    newer_name.replace(older_name)
+        return self._path.open("ab", buffering=0)
