@@ -118,6 +118,12 @@ class BackendView:
         activity = self._backend.activity
         return (stay.request for stay in chain(activity.answering, activity.prefilling))
 
+    @property
+    def is_plainly_idle(self) -> bool:
+        """It has no requests, and costs what any backend of the fleet does."""
+        backend, activity = self._backend, self._backend.activity
+        return not (backend.num_in_flight or activity.num_foreign or activity.model.is_unlike_fleet)
+
     def num_sharing(self, request: Request) -> int:
         """How many of `requests` open with all that is cached there of this one."""
         if not (depth := self._backend.shadow.cached_blocks(request)):

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from itertools import count
 
 from policies.blocks import BLOCK_BYTES
-from policies.request import Request
+from policies.request import Prompt, Request
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
 # An OrderedDict entry with its key and value, when the table is at its emptiest.
@@ -27,6 +27,7 @@ class ShadowCache:
     def __init__(self) -> None:
         self.capacity_tokens: int | None = None
         self.num_tokens = 0
+        self.newest: Prompt | None = None
         self.tokens_by_block: OrderedDict[Hashable, int] = OrderedDict()
 
     def __len__(self) -> int:
@@ -72,7 +73,9 @@ class PrefixIndex:
         if output_tokens:
             held[next(self._filler_ids)] = output_tokens
         tokens_per_byte = request.prompt_tokens / prompt.key_bytes
-        for depth in reversed(range(len(prompt.blocks))):
+        # If nothing was stored since its dispatch, it is still there and still the newest.
+        is_newest, shadow.newest = shadow.newest is prompt, prompt
+        for depth in reversed(range(0 if is_newest else len(prompt.blocks))):
             block = prompt.blocks[depth]
             if block in held:
                 held.move_to_end(block)
@@ -91,6 +94,7 @@ class PrefixIndex:
 
     def retract(self, shadow: ShadowCache, request: Request, keep_blocks: int) -> None:
         """Takes back the part of a prompt that the backend turned out not to compute."""
+        shadow.newest = None
         for block in request.prompt.blocks[keep_blocks:]:
             if block in shadow.tokens_by_block:
                 shadow.num_tokens -= shadow.tokens_by_block.pop(block)
@@ -99,7 +103,7 @@ class PrefixIndex:
     def clear(self, shadow: ShadowCache) -> None:
         self.num_blocks -= len(shadow)
         shadow.tokens_by_block.clear()
-        shadow.num_tokens = 0
+        shadow.num_tokens, shadow.newest = 0, None
 
     def _enforce_memory_cap(self) -> None:
         max_blocks = int(self._settings.max_memory_mb * 2**20) // _BYTES_PER_BLOCK

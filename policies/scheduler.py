@@ -58,7 +58,7 @@ class Scheduler:
         tickets, self.waiting = self.waiting, WaitingLine()
         for ticket in tickets:
             ticket.request = self.classify(ticket.request)
-            self.waiting.add(ticket, self._policies.rank(ticket.request))
+            self._enqueue(ticket)
         self.run_pass()
 
     def classify(self, request: Request) -> Request:
@@ -73,9 +73,17 @@ class Scheduler:
 
     def submit(self, ticket: Ticket) -> None:
         """Queues a classified request. Its decision may be made before this returns."""
-        ticket.queued_at = self._clock()
-        self.waiting.add(ticket, self._policies.rank(ticket.request))
-        self.run_pass()
+        ticket.queued_at = now = self._clock()
+        if self.waiting:
+            self._enqueue(ticket)
+            self.run_pass()
+        elif decision := self._place(ticket, now):  # the usual case, which needs no place in line
+            ticket.decision = decision
+            ticket.on_decision()
+            return
+        else:
+            self._enqueue(ticket)
+            self._renew_alarm()
         waiting = self.waiting
         is_blocked = ticket.decision is None and ticket not in waiting.held_until
         if is_blocked and len(waiting) - len(waiting.held_until) > self.rules.limits.max_waiting:
@@ -126,11 +134,7 @@ class Scheduler:
             self._decide(oldest, QUEUE_TIMEOUT)
             decided.append(oldest)
         if self.waiting:
-            expires_at = self._expires_at(next(iter(self.waiting)))
-            alarm_at = min([expires_at, *self.waiting.held_until.values()])
-            if self._alarm_at is None or alarm_at < self._alarm_at:
-                self._alarm_at = alarm_at
-                self._set_alarm(alarm_at)
+            self._renew_alarm()
         # Last, because a callback may come straight back into the scheduler.
         for ticket in decided:
             ticket.on_decision()
@@ -175,6 +179,7 @@ class Scheduler:
         if isinstance(choice := hold.otherwise, Choice):
             forecast = choice.backend.forecast(ticket.request, now)
             ticket.held_for = forecast and (choice.backend, forecast.prefill_s)
+        self._enqueue(ticket)
         self.waiting.hold(ticket, now + hold.for_s)
         return True
 
@@ -201,6 +206,17 @@ class Scheduler:
             ):
                 return candidate
         return UNMATCHED
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        if ticket not in self.waiting:
+            self.waiting.add(ticket, self._policies.rank(ticket.request))
+
+    def _renew_alarm(self) -> None:
+        expires_at = self._expires_at(next(iter(self.waiting)))
+        alarm_at = min([expires_at, *self.waiting.held_until.values()])
+        if self._alarm_at is None or alarm_at < self._alarm_at:
+            self._alarm_at = alarm_at
+            self._set_alarm(alarm_at)
 
     def _decide(self, ticket: Ticket, decision: Lease | Refusal) -> None:
         self.waiting.remove(ticket)

@@ -35,6 +35,9 @@ class SloRouting(RoutingPolicy):
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
     ) -> Choice | Hold:
+        if not context.held and all(backend.is_plainly_idle for backend in backends):
+            warmest = max(backends, key=lambda backend: backend.cached_tokens(request))
+            return Choice(warmest, "all are idle, and none has more of the prompt cached")
         if not (options := price(request, backends, context)):
             backend, reason = PrefixLoad().choose(request, backends, context)
             return Choice(backend, f"no cost model yet, so {reason}")

@@ -4,8 +4,8 @@ import math
 from itertools import accumulate
 
 MAX_TOKENS = 4096
-_RENEW_EVERY = 64
-_KEPT_AT_RENEWAL = 0.95
+_RENEW_EVERY = 128
+_KEPT_AT_RENEWAL = 0.9
 # Worth this many answers, it keeps every length possible.
 _PRIOR_WEIGHT = 16
 _PRIOR_MEAN_TOKENS = 300

@@ -54,6 +54,9 @@ class WaitingLine:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._entries
+
     def __iter__(self) -> Iterator[Ticket]:
         """Longest waiting first."""
         return iter(self._entries)

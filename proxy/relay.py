@@ -144,7 +144,8 @@ class Relay:
             self._pause()
         if has_token:
             self._awaits_first_token = False
-            self._job.on_first_token()
+            # Once the rest of this read has gone out, since it can start a scheduling pass.
+            self._loop.call_soon(self._job.on_first_token)
 
     def _send(self, data: bytes) -> bool:
         if self._client.status is None:

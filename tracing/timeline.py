@@ -1,6 +1,7 @@
 """What happened to one request and when, and the figures that follow from it.
 
 Times are seconds on one monotonic clock. A figure that is undefined is None, never zero.
+Those of the answer are cached, so read them only after the end.
 """
 
 from array import array
@@ -129,11 +130,11 @@ class Timeline:
         """The leg that gave the answer, or None if the request ended in the queue."""
         return self.attempts[-1].legs[-1] if self.attempts and self.attempts[-1].legs else None
 
-    @property
+    @cached_property
     def first_token_at(self) -> float | None:
         return min([times[0] for times in self.answer.token_times.values()], default=None)
 
-    @property
+    @cached_property
     def last_token_at(self) -> float | None:
         return max([times[-1] for times in self.answer.token_times.values()], default=None)
 
@@ -142,12 +143,12 @@ class Timeline:
         waits = [(attempt.queued_at, attempt.decided_at) for attempt in self.attempts]
         return total_ms(waits) if waits else None
 
-    @property
+    @cached_property
     def ttft_ms(self) -> float | None:
         first_token_at = self.first_token_at
         return None if first_token_at is None else (first_token_at - self.arrived_at) * 1000
 
-    @property
+    @cached_property
     def tpot_ms(self) -> float | None:
         choices = self.answer.token_times.values()
         num_gaps = (self.answer.num_tokens or 0) - len(choices)
@@ -155,7 +156,7 @@ class Timeline:
             return None
         return total_ms([(times[0], times[-1]) for times in choices]) / num_gaps
 
-    @property
+    @cached_property
     def last_token_ms(self) -> float | None:
         last_token_at = self.last_token_at
         if last_token_at is None and not self.streamed and self.outcome is Outcome.OK:
@@ -164,14 +165,14 @@ class Timeline:
 
     @cached_property
     def gaps_us(self) -> list[int]:
-        """Every gap in order, one choice after another. Read it only after the end."""
+        """Every gap in order, one choice after another."""
         return [
             int((later - earlier) * 1e6 + 0.5)
             for times in self.answer.token_times.values()
             for earlier, later in pairwise(times)
         ]
 
-    @property
+    @cached_property
     def is_good(self) -> bool:
         """Served whole and within its targets."""
         if self.outcome is not Outcome.OK:

@@ -51,8 +51,8 @@ def test_a_hold_keeps_within_its_limits_and_never_ends_in_a_refusal(sections, lo
     assert long.status == 200 and long.queue_ms <= longest_ms
 
 
-def test_an_idle_fleet_adds_no_delay_and_names_the_runners_up():
-    records = simulation(3).run(WARM_UP)
+def test_an_idle_fleet_adds_no_delay_and_a_choice_names_its_runners_up():
+    records = simulation(3).run([*WARM_UP, job(100, 100, 500), job(101, 100, 5)])
     assert {record.queue_ms for record in records} == {0}
     assert records[-1].attempts[0].legs[0].reason.count("replica-") == 2
 

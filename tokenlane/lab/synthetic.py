@@ -1,7 +1,7 @@
-"""The built-in workloads. Each yields conversations without end, arriving at one turn a second."""
+"""The built-in workloads. Each is a kind of conversation."""
 
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import accumulate, count
 from random import Random
 
 from tokenlane.lab.jobs import Job, Piece
@@ -82,6 +82,10 @@ def synthetic_jobs(name: str, num_requests: int, rate: float, rng: Random) -> li
                 jobs.append(job._replace(follows=len(jobs) - 1))
         if len(jobs) == num_requests:
             break
+    if name in ("chat", "mix"):
+        # Chats last minutes, so a run would ramp up and trail off. Only their order is kept.
+        moments_s = accumulate(rng.expovariate(rate) for _ in jobs)
+        return [job._replace(at_s=at_s) for job, at_s in zip(sorted(jobs), moments_s, strict=True)]
     return jobs
 
 

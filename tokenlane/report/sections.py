@@ -82,7 +82,7 @@ def sweep_sections(result: SweepResult) -> list[Section]:
         ]
         if (crossover := decode.crossover_answers) is not None:
             lines.append(
-                f"Decode is bound by the weights up to about {crossover:,.0f} such answers at once, "
+                f"Decode is bound by the weights up to about {crossover:,.0f} such answers, "
                 "and by batch and context beyond that."
             )
         sections.append(Section("What bounds decode", lines))
@@ -117,8 +117,8 @@ def _workload_parts(findings: Findings) -> list[str | Table]:
             f"Of the prompt tokens computed, {use.evicted_pct:.0f}% had been sent to the same "
             f"backend before, and {use.elsewhere_pct:.0f}% only to another."
         )
-    headings = ["period", "requests", "seconds", "a second", "open at once", "good %", "cached %"]
-    headings += ["prompt tokens p50 / 95 / 99", "output tokens p50 / 95 / 99"]
+    headings = ["period", "requests", "seconds", "rate/s", "concurrency", "good %", "cached %"]
+    headings += ["prompt tokens", "output tokens"]
     rows = [
         [
             *(name, str(each.requests), figure(each.duration_s), figure(each.rate, 1)),
@@ -131,7 +131,7 @@ def _workload_parts(findings: Findings) -> list[str | Table]:
         ]
         for name, each in findings.periods.items()
     ]
-    return [*lines, Table(headings, rows)]
+    return [*lines, "Lengths are median / p95 / p99.", Table(headings, rows)]
 
 
 def _latency_parts(findings: Findings) -> list[str | Table]:

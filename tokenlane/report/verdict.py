@@ -127,6 +127,7 @@ class Diagnosis:
         behind_prompts = (in_engine_queue & ~for_room) | (in_proxy_queue & (self._holder == "slo"))
         refused = run.has_outcome(Outcome.BUSY)
         slow_steps = late_tokens & (self._pace_ms > 0.9 * run["tpot_target_ms"])
+        slow_steps &= self._prefill_share_of_decode < 0.5
         slow_alone = slow_steps & (self._best_pace_ms > 0.9 * run["tpot_target_ms"])
         return {
             "errors": ~phases.served & ~refused,
@@ -243,6 +244,11 @@ class Diagnosis:
     def _prefill_share_of_engine_queue(self) -> Floats:
         from_s = self.run["arrived_s"] + self.phases.proxy_queue / 1000
         return self.prefills.share_between(from_s, from_s + self.phases.engine_queue / 1000)
+
+    @property
+    def _prefill_share_of_decode(self) -> Floats:
+        from_s = self.run["arrived_s"] + self.phases.start / 1000
+        return self.prefills.share_between(from_s, from_s + self.phases.decode / 1000)
 
     @property
     def _holder(self) -> str | None:

@@ -95,7 +95,7 @@ function showCharts({ history }, colourOf) {
 function showRequests({ requests }) {
   if (byId("requests").matches(":hover, :focus-within") && byId("requests").querySelector("td")) return;
   const columns = {
-    time: (r) => new Date(r.unix_ms).toLocaleTimeString(),
+    arrived: (r) => new Date(r.unix_ms).toLocaleTimeString(),
     result: (r) => badge(r.result),
     model: (r) => r.model,
     class: (r) => r.class,
