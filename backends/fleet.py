@@ -22,9 +22,11 @@ class Fleet:
         clock: Callable[[], float],
         on_news: Callable[[], None],
         on_health_change: Callable[[Server], None],
+        on_restart: Callable[[Server], None],
     ) -> None:
         self._clock = clock
         self._on_news = on_news
+        self._on_restart = on_restart
         self._on_health_change = on_health_change
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
@@ -47,7 +49,9 @@ class Fleet:
             monitor = removed.pop(server, None)
             if monitor is None:
                 log.info("%s is %s", server.name, server.address.root)
-                monitor = Monitor(server, self._session, self._clock, self._on_news)
+                monitor = Monitor(
+                    server, self._session, self._clock, self._on_news, self._on_restart
+                )
             self.monitors[server] = monitor
         for server, monitor in removed.items():
             log.info("%s is removed; its %d requests run on", server.name, server.num_in_flight)

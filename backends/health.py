@@ -20,7 +20,7 @@ class Health:
         self._backend = backend
         self._clock = clock
         self._on_change = on_change
-        self._is_judged = False
+        self._is_judged = self.has_been_up = False
         self._num_passes = self._num_misses = self._num_faults = 0
         self._last_eject_s = 0.0
 
@@ -32,6 +32,7 @@ class Health:
         self._num_passes, self._num_misses = self._num_passes + 1, 0
         if not self._backend.is_up and self._num_passes >= self.settings.up_after_probes:
             log.info("%s is up", self._backend.name)
+            self.start_ramp()
             self._set_up(True)
 
     def probe_failed(self, why: str) -> None:
@@ -57,20 +58,20 @@ class Health:
             return
         self._num_faults += 1
         if self._num_faults >= self.settings.eject_after_faults:
-            eject_s = min(
-                2 * self._last_eject_s or self.settings.eject_s, self.settings.max_eject_s
-            )
-            self._last_eject_s = eject_s
-            self._backend.ejected_until = self._clock() + eject_s
-            log.warning(
-                "%s is ejected for %g s after %d faults in a row, the last being %s",
-                self._backend.name,
-                eject_s,
-                self._num_faults,
-                why,
-            )
-            self._on_change()
+            self.eject(f"after {self._num_faults} faults in a row, the last being {why}")
+
+    def eject(self, why: str) -> None:
+        eject_s = min(2 * self._last_eject_s or self.settings.eject_s, self.settings.max_eject_s)
+        self._last_eject_s, self._num_faults = eject_s, self.settings.eject_after_faults
+        self._backend.ejected_until = self._clock() + eject_s
+        self.start_ramp()
+        log.warning("%s is ejected for %g s %s", self._backend.name, eject_s, why)
+        self._on_change()
+
+    def start_ramp(self) -> None:
+        self._backend.ramp = max(self._clock(), self._backend.ejected_until), self.settings.ramp_s
 
     def _set_up(self, is_up: bool) -> None:
+        self.has_been_up |= is_up
         self._is_judged, self._backend.is_up = True, is_up
         self._on_change()

@@ -5,6 +5,7 @@ These calls use a client of their own, so they never wait behind streams.
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable, Mapping
 
 import aiohttp
@@ -37,13 +38,16 @@ class Monitor:
         session: aiohttp.ClientSession,
         clock: Callable[[], float],
         on_news: Callable[[], None],
+        on_restart: Callable[[Server], None],
     ) -> None:
         self._server = server
         self._session = session
         self._clock = clock
         self._on_news = on_news
+        self._on_restart = on_restart
         self._tokenizer = Tokenizer()
-        self._models_read_at = self._metrics_due_at = 0.0
+        self._models_read_at = self._metrics_due_at = self._counted_at = 0.0
+        self._output_tokens = 0
         self._logged: dict[str, str] = {}
         self._tasks = [
             asyncio.create_task(self._watch_health()),
@@ -94,11 +98,25 @@ class Monitor:
         server = self._server
         while True:
             await self._probe()
+            self._eject_if_frozen()
             server.pool.close_idle()
             interval_s = server.health.settings.probe_interval_s
             await asyncio.sleep(
                 interval_s if server.is_up else min(interval_s, _DOWN_PROBE_INTERVAL_S)
             )
+
+    def _eject_if_frozen(self) -> None:
+        """A busy engine sends tokens, or its metrics count them. A frozen one may pass probes."""
+        server, limit_s = self._server, self._server.health.settings.frozen_after_s
+        since, has_counter = (
+            self._clock() - limit_s,
+            bool(server.report and server.report.output_tokens),
+        )
+        if not server.is_up or server.health.is_ejected or self._counted_at > since:
+            return
+        due_at = server.activity.token_due_at(can_see_all=has_counter)
+        if due_at is not None and due_at < since and not server.pool.has_read_since(since):
+            server.health.eject(f"as it has requests, but has made no token for {limit_s:g} s")
 
     async def _probe(self) -> None:
         server, started_at = self._server, self._clock()
@@ -123,7 +141,10 @@ class Monitor:
     async def _watch_load(self) -> None:
         server = self._server
         while True:
-            await asyncio.sleep(server.health.settings.metrics_interval_s)
+            # Uneven, so that a large fleet's pages do not all arrive in one turn of the loop.
+            await asyncio.sleep(
+                server.health.settings.metrics_interval_s * random.uniform(0.7, 1.3)
+            )
             if server.is_up and self._clock() >= self._metrics_due_at:
                 await self._scrape()
                 self._on_news()
@@ -145,6 +166,11 @@ class Monitor:
         adapter, report = found
         self._log_change("load", f"reports its load as {adapter.name}")
         self._tokenizer = adapter.tokenizer
+        if (output_tokens := report.output_tokens or 0) != self._output_tokens:
+            if output_tokens < self._output_tokens and server.shadow:
+                log.info("%s has restarted, so its cache is taken to be empty", server.name)
+                self._on_restart(server)
+            self._output_tokens, self._counted_at = output_tokens, self._clock()
         server.take_report(report, self._clock())
 
     async def _call(

@@ -18,6 +18,7 @@ class Pool:
         self.tls = tls
         self._address = address
         self._clock = clock
+        self._closed_read_at = 0.0
         self._open: set[Connection] = set()
         self._idle_since: dict[Connection, float] = {}
 
@@ -46,7 +47,7 @@ class Pool:
             connection.close()
 
     def has_read_since(self, moment: float) -> bool:
-        return any(connection.read_at >= moment for connection in self._open)
+        return self._closed_read_at >= moment or any(each.read_at >= moment for each in self._open)
 
     def close_idle(self, max_idle_s: float = _MAX_IDLE_S) -> None:
         now = self._clock()
@@ -59,5 +60,6 @@ class Pool:
         return Connection(self._clock, self._forget)
 
     def _forget(self, connection: Connection) -> None:
+        self._closed_read_at = max(self._closed_read_at, connection.read_at)
         self._open.discard(connection)
         self._idle_since.pop(connection, None)

@@ -39,6 +39,10 @@ class Server(Backend):
 
     def take_cards(self, cards: list[ModelCard] | None) -> None:
         self.cards = cards
+        lengths = {str(card["id"]): card.get("max_model_len") for card in cards or ()}
+        self.context_tokens = {
+            name: size for name, size in lengths.items() if isinstance(size, int)
+        }
         if self._configured_models:
             takes_any = ANY_MODEL in self._configured_models
             self.models = None if takes_any else frozenset(self._configured_models)

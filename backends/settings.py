@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from backends.address import Address
-from policies.settings import Name, PositiveFloat, PositiveInt, Settings
+from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 
 ANY_MODEL = "*"
 
@@ -42,5 +42,7 @@ class HealthSettings(Settings, frozen=True):
     eject_after_faults: PositiveInt = 5
     eject_s: PositiveFloat = 10.0
     max_eject_s: PositiveFloat = 300.0
+    frozen_after_s: PositiveFloat = 30.0
+    ramp_s: NonNegativeFloat = 30.0
     metrics_interval_s: PositiveFloat = 1.0
     models_interval_s: PositiveFloat = 10.0

@@ -23,13 +23,14 @@ def time_calls(
     scheduler, durations_ms = simulation.scheduler, []
     untimed = getattr(scheduler, method)
 
-    def timed(*arguments: object) -> None:
+    def timed(*arguments: object) -> object:
         is_busy = scheduler.knowledge.num_in_flight >= min_running
         is_counted = is_busy and len(scheduler.waiting) >= min_waiting
         started_at = time.perf_counter()
-        untimed(*arguments)
+        result = untimed(*arguments)
         if is_counted:
             durations_ms.append((time.perf_counter() - started_at) * 1000)
+        return result
 
     setattr(scheduler, method, timed)
     simulation.run(workload.jobs())
@@ -38,8 +39,8 @@ def time_calls(
 
 def main() -> None:
     cases = {
-        "an arrival, from queue to lease, with 2,000 answers running": partial(
-            time_calls, "submit", Workload("mix", 6000, rate=400), 2000, 0
+        "a routing decision, with 2,000 answers running": partial(
+            time_calls, "consider", Workload("mix", 6000, rate=400), 2000, 0
         ),
         "a pass, with 10,000 waiting": partial(
             time_calls,

@@ -44,7 +44,7 @@ groups:
           summary: "{{ $labels.instance }} refuses its config file, and would not start with it."
 
       - alert: TokenlaneSaturated
-        expr: rate(tokenlane_loop_lag_seconds_total[5m]) > 0.2
+        expr: avg_over_time(tokenlane_saturated[5m]) > 0.5
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -35,7 +35,12 @@ class Backend:
         self.models: frozenset[str] | None = None
         """None when any model may be sent to it."""
         self.is_up = False
+        self.context_tokens: Mapping[str | None, int] = {}
+        """By model, where it says."""
+        self.is_draining = False
         self.ejected_until = 0.0
+        self.ramp = (0.0, 0.0)
+        """When it came into service, and for how long it then takes less than its share."""
         self.shadow = ShadowCache()
         self.activity = Activity(Estimate())
         self.survival: Mapping[str, Survival] = defaultdict(Survival)
@@ -58,6 +63,12 @@ class Backend:
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
+
+    def is_settled(self, now: float) -> bool:
+        return now >= self.ramp[0] + self.ramp[1]
+
+    def ramp_share(self, now: float) -> float:
+        return (now - self.ramp[0]) / self.ramp[1] if self.ramp[1] else 1.0
 
     def has_labels(self, labels: Mapping[str, str]) -> bool:
         return labels.items() <= self.labels.items()

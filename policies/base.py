@@ -64,6 +64,10 @@ class QueuePolicy(Policy):
         """The lowest rank goes first. Asked once, when the request starts to wait."""
         raise NotImplementedError
 
+    def turn(self, request: Request, service: float) -> tuple[float, ...]:
+        """Orders tenants ahead of `rank`, anew each time. `service` is their tokens over weight."""
+        return ()
+
 
 class RoutingPolicy(Policy):
     def choose(

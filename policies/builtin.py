@@ -1,16 +1,18 @@
 """The names by which a config file picks a built-in policy."""
 
-from policies import admission, queue_order, routing, slo
+from policies import admission, queue_order, rate_limit, routing, slo
 from policies.base import AdmissionPolicy, Policy, QueuePolicy, RoutingPolicy
 
 BUILT_IN: dict[type[Policy], dict[str, type[Policy]]] = {
     AdmissionPolicy: {
         "concurrency": admission.Concurrency,
         "kv_pressure": admission.KvPressure,
+        "rate_limit": rate_limit.RateLimit,
         "slo": slo.SloAdmission,
     },
     QueuePolicy: {
         "deadline": queue_order.Deadline,
+        "fair": queue_order.Fair,
         "fifo": queue_order.Fifo,
         "priority": queue_order.Priority,
     },

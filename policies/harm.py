@@ -37,7 +37,7 @@ def harm_of(
     now: float,
 ) -> Harm:
     steps, step_s = forecast.prefill_steps, forecast.step_s
-    starts_at, priority = now + forecast.wait_s, request.request_class.priority
+    starts_at, priority = now + forecast.wait_s, request.priority
     duration_s = forecast.prefill_s + steps * step_s
     total = to_set_targets = 0.0
     for stay in chain(activity.answering, activity.prefilling):
@@ -65,7 +65,7 @@ def harm_of(
         at_least = survival[victim.request_class.name].at_least
         beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
         chance = max(0.0, at_least[int(first_missing)] - beyond) / at_least[int(made)]
-        if (other := victim.request_class.priority) != priority:
+        if (other := victim.priority) != priority:
             chance *= PRIORITY_FACTOR if other > priority else 1 / PRIORITY_FACTOR
         total += chance
         if victim.request_class.has_targets:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from policies.accounts import Accounts
 from policies.backend import Backend
 from policies.costs.model import Estimate
 from policies.long_prefills import LongPrefills
@@ -24,6 +25,7 @@ class Knowledge:
     costs: Estimate = field(default_factory=Estimate)
     survival: defaultdict[str, Survival] = field(default_factory=lambda: defaultdict(Survival))
     long_prefills: LongPrefills = field(default_factory=LongPrefills)
+    accounts: Accounts = field(default_factory=Accounts)
     num_in_flight: int = 0
     in_flight_by_class: Counter[str] = field(default_factory=Counter)
 
@@ -62,6 +64,7 @@ class Lease:
         backend.unreported_tokens += self._uncached_tokens
         knowledge.num_in_flight += 1
         knowledge.in_flight_by_class[request.request_class.name] += 1
+        knowledge.accounts.charge(request)
         if forecast:
             knowledge.long_prefills.note(forecast.prefill_s, request.pace_s, now)
         # Stored at once, so that a burst with one prefix follows its first request.
@@ -86,6 +89,8 @@ class Lease:
             knowledge.output_lengths.learn(request, each := output_tokens // request.num_choices)
             knowledge.survival[request.request_class.name].learn(each)
         self._output_tokens = output_tokens
+        used_tokens = (prompt_tokens or request.prompt_tokens) + (output_tokens or 0)
+        knowledge.accounts.correct(request, used_tokens)
         # An engine holds a request's blocks while it runs, so they start to age only now.
         knowledge.prefix_index.store(self.backend.shadow, request, output_tokens or 0)
         self.release()
@@ -95,6 +100,7 @@ class Lease:
         if self._is_prefilling:
             index = self._knowledge.prefix_index
             index.retract(self.backend.shadow, self.request, self._cached_blocks)
+            self._knowledge.accounts.correct(self.request, 0)
         self.release()
 
     def release(self) -> None:

@@ -13,18 +13,25 @@ class Fifo(QueuePolicy):
 
 
 class Priority(QueuePolicy):
-    """Higher class priority first, then in order of arrival."""
+    """Higher priority first, then in order of arrival."""
 
     def rank(self, request: Request) -> tuple[float, ...]:
-        return (-request.request_class.priority, request.arrived_at)
+        return (-request.priority, request.arrived_at)
 
 
 class Deadline(QueuePolicy):
-    """Higher class priority first, then the request whose first token is due soonest."""
+    """Higher priority first, then the request whose first token is due soonest."""
 
     def rank(self, request: Request) -> tuple[float, ...]:
         targets = request.targets
         allowed_ms = (
             targets.ttft_ms or targets.total_ms or UNMATCHED.targets(request.prompt_tokens).ttft_ms
         )
-        return (-request.request_class.priority, request.arrived_at + (allowed_ms or 0) / 1000)
+        return (-request.priority, request.arrived_at + (allowed_ms or 0) / 1000)
+
+
+class Fair(Priority):
+    """Higher priority first, then the tenant that has had the fewest tokens for its weight."""
+
+    def turn(self, request: Request, service: float) -> tuple[float, ...]:
+        return (-request.priority, service)

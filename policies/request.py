@@ -1,6 +1,7 @@
 """A request as policies see it: sizes and hashes, never its text."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -19,6 +20,15 @@ class Prompt(Struct, frozen=True):
     system_hash: int = 0
 
 
+class Tenant(NamedTuple):
+    name: str | None = None
+    priority: int = 0
+    weight: float = 1.0
+
+
+NOBODY = Tenant()
+
+
 class Request(Struct, frozen=True, kw_only=True):
     route: str
     arrived_at: float
@@ -29,12 +39,21 @@ class Request(Struct, frozen=True, kw_only=True):
     """The cap on each choice; 0 on routes that generate nothing."""
     num_choices: int = 1
     headers: Mapping[str, str] = {}
+    tenant: Tenant = NOBODY
 
     # The scheduler fills these in before any policy sees the request.
     prompt_tokens: int = 0
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
     targets: Targets = Targets(None, None, None)
+
+    @property
+    def priority(self) -> int:
+        return self.request_class.priority + self.tenant.priority
+
+    @property
+    def expected_tokens(self) -> int:
+        return self.prompt_tokens + self.expected_output_tokens * self.num_choices
 
     @property
     def tpot_allowance_s(self) -> float | None:

@@ -20,7 +20,7 @@ from policies.prefix_index import PrefixIndexSettings
 from policies.queue_order import Fifo
 from policies.request import Request
 from policies.routing import PrefixLoad
-from policies.settings import Count, PositiveFloat, Settings
+from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
 P = TypeVar("P", bound=Policy)
 
@@ -36,6 +36,7 @@ class Named(Generic[P]):
 class QueueLimits(Settings, frozen=True):
     max_waiting: Count = 10_000
     max_wait_s: PositiveFloat = 60.0
+    no_backend_wait_s: NonNegativeFloat = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,13 @@ class GuardedPolicies:
         except Exception as error:
             self.on_error(self.rules.queue.name, error)
             return Fifo().rank(request)
+
+    def turn(self, request: Request, service: float) -> tuple[float, ...]:
+        try:
+            return tuple(map(float, self.rules.queue.policy.turn(request, service)))
+        except Exception as error:
+            self.on_error(self.rules.queue.name, error)
+            return ()
 
     def admit(
         self, request: Request, backends: tuple[BackendView, ...], context: Context

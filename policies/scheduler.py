@@ -9,10 +9,13 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
+from policies.accounts import Reservation
 from policies.backend import Backend, BackendView
 from policies.base import Choice, Context, Hold, Refusal
+from policies.candidates import preferred
 from policies.classes import UNMATCHED, RequestClass
 from policies.lease import Knowledge, Lease
+from policies.rate_limit import RateLimit
 from policies.request import Request
 from policies.rules import GuardedPolicies, Rules
 from policies.waiting import Ticket, WaitingLine
@@ -42,6 +45,7 @@ class Scheduler:
         self._rng = rng
         self._set_alarm = set_alarm
         self._alarm_at: float | None = None
+        self._expects_backend_until = 0.0
         self._on_policy_error = on_policy_error
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
         self.configure(rules, ())
@@ -50,7 +54,11 @@ class Scheduler:
         """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
         self.rules = rules
         self._policies = GuardedPolicies(rules, self._on_policy_error)
-        self._backends = {backend.view: backend for backend in backends}
+        before, self._backends = self._backends, {backend.view: backend for backend in backends}
+        if any(backend.is_up and view not in self._backends for view, backend in before.items()):
+            self.note_loss()
+        admission = (named.policy for named in rules.admission)
+        self._rate_limit = next((each for each in admission if isinstance(each, RateLimit)), None)
         for backend in self._backends.values():
             backend.join(self.knowledge.costs, self.knowledge.survival)
         shadows = {backend.shadow for backend in self._backends.values()}
@@ -71,9 +79,16 @@ class Scheduler:
         found = self._find_class(request)
         return replace(request, request_class=found, targets=found.targets(prompt_tokens))
 
+    def reserve(self, request: Request) -> Reservation | Refusal | None:
+        """Once for each classified request, against its tenant's rate limit if there is one."""
+        if self._rate_limit is None:
+            return None
+        return self._rate_limit.reserve(request, self.knowledge.accounts.of(request), self._clock())
+
     def submit(self, ticket: Ticket) -> None:
         """Queues a classified request. Its decision may be made before this returns."""
         ticket.queued_at = now = self._clock()
+        self.knowledge.accounts.note_arrival(ticket.request)
         if self.waiting:
             self._enqueue(ticket)
             self.run_pass()
@@ -100,22 +115,46 @@ class Scheduler:
             ticket.decision.release()
 
     def candidates(
-        self, request: Request, avoid: frozenset[Backend], only: Backend | None
+        self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
     ) -> list[Backend]:
         """Where the request could run, limits aside."""
         labels = {} if only else request.request_class.backend_labels
-        up = [
+        able = [
             backend
             for backend in self._backends.values()
             if backend.is_up
+            and (backend is only if only else not backend.is_draining)
             and backend.serves(request.model)
             and (not labels or backend.has_labels(labels))
-            and (only is None or backend is only)
             and backend not in avoid
         ]
-        # Ejection prefers a backend's peers to it, so it never leaves a request with nowhere to go.
-        now = self._clock()
-        return [backend for backend in up if backend.ejected_until <= now] or up
+        return preferred(able, request, self._clock())
+
+    def consider(
+        self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
+    ) -> Choice | Refusal | Hold | str:
+        """What would become of it now, or what it would wait for. Nothing is reserved."""
+        views = tuple([backend.view for backend in self.candidates(request, avoid, only)])
+        now, knowledge = self._clock(), self.knowledge
+        if not views:
+            return NO_BACKEND.code if now < self._expects_backend_until else NO_BACKEND
+        context = Context(
+            now,
+            self._rng,
+            knowledge.num_in_flight,
+            MappingProxyType(knowledge.in_flight_by_class),
+            [each.request for each in self.waiting.held_until],
+            self._held_prefill_s(),
+            knowledge.long_prefills.busy_backends(now) / len(self._backends),
+        )
+        admitted = self._policies.admit(request, views, context)
+        if isinstance(admitted, str | Refusal | Hold):
+            return admitted
+        return self._policies.choose(request, admitted, context)
+
+    def note_loss(self) -> None:
+        """A backend has just gone. In a rollout another is about to come, so requests wait."""
+        self._expects_backend_until = self._clock() + self.rules.limits.no_backend_wait_s
 
     def on_alarm(self) -> None:
         self._alarm_at = None
@@ -126,7 +165,7 @@ class Scheduler:
             return
         now, decided = self._clock(), []
         self.waiting.end_holds(now)
-        for ticket in self.waiting.heads():
+        for ticket in self.waiting.heads(self._turn):
             if decision := self._place(ticket, now):
                 self._decide(ticket, decision)
                 decided.append(ticket)
@@ -141,26 +180,10 @@ class Scheduler:
 
     def _place(self, ticket: Ticket, now: float) -> Lease | Refusal | None:
         request, knowledge = ticket.request, self.knowledge
-        views = tuple([b.view for b in self.candidates(request, ticket.avoid, ticket.only)])
-        if not views:
-            return NO_BACKEND
-        context = Context(
-            now,
-            self._rng,
-            knowledge.num_in_flight,
-            MappingProxyType(knowledge.in_flight_by_class),
-            [each.request for each in self.waiting.held_until],
-            self._held_prefill_s(),
-            knowledge.long_prefills.busy_backends(now) / len(self._backends),
-        )
-        admitted = self._policies.admit(request, views, context)
-        if isinstance(admitted, str):
-            ticket.held_by = admitted
+        verdict = self.consider(request, ticket.avoid, ticket.only)
+        if isinstance(verdict, str):
+            ticket.held_by = verdict
             return None
-        if isinstance(admitted, Refusal | Hold):
-            verdict: Choice | Refusal | Hold = admitted
-        else:
-            verdict = self._policies.choose(request, admitted, context)
         if isinstance(verdict, Hold):
             if self._hold(ticket, verdict, now):
                 return None
@@ -207,6 +230,9 @@ class Scheduler:
                 return candidate
         return UNMATCHED
 
+    def _turn(self, request: Request) -> tuple[float, ...]:
+        return self._policies.turn(request, self.knowledge.accounts.of(request).service)
+
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket not in self.waiting:
             self.waiting.add(ticket, self._policies.rank(ticket.request))
@@ -214,6 +240,8 @@ class Scheduler:
     def _renew_alarm(self) -> None:
         expires_at = self._expires_at(next(iter(self.waiting)))
         alarm_at = min([expires_at, *self.waiting.held_until.values()])
+        if self._clock() < self._expects_backend_until:
+            alarm_at = min(alarm_at, self._expects_backend_until)
         if self._alarm_at is None or alarm_at < self._alarm_at:
             self._alarm_at = alarm_at
             self._set_alarm(alarm_at)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=0)]
 PositiveInt = Annotated[int, Meta(ge=1)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
+NonNegativeFloat = Annotated[float, Meta(ge=0)]
 # Names travel in reply headers and metric labels.
 Name = Annotated[
     str,

@@ -114,8 +114,8 @@ class SloAdmission(AdmissionPolicy):
 
 def _tolerable_harm(request: Request, num_backends: int, context: Context) -> float:
     """With many others waiting, a refusal leaves no backend idle, so it can be choosier."""
-    priority = request.request_class.priority
-    others = [other.request_class.priority for other in context.held]
+    priority = request.priority
+    others = [other.priority for other in context.held]
     rivals = sum(PRIORITY_FACTOR if other > priority else other == priority for other in others)
     return _INTOLERABLE_HARM / max(1, rivals / (_RIVALS_PER_BACKEND * num_backends)) ** 2
 

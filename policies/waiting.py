@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -10,7 +10,7 @@ from itertools import count
 from policies.backend import Backend, BackendView
 from policies.base import Refusal
 from policies.lease import Lease
-from policies.request import Request
+from policies.request import Request, Tenant
 
 
 @dataclass(slots=True, eq=False)
@@ -30,15 +30,20 @@ class Ticket:
     decision: Lease | Refusal | None = None
 
     @property
-    def lane(self) -> Hashable:
+    def need(self) -> Hashable:
+        """Tickets with the same need compete for the same backends under the same limits."""
         return self.request.request_class.name, self.request.model, self.avoid, self.only
+
+    @property
+    def lane(self) -> Hashable:
+        return self.need, self.request.tenant
 
 
 _Entry = tuple[tuple[float, ...], int, Ticket]
 
 
 class WaitingLine:
-    """Tickets that compete for the same backends under the same limits share a lane.
+    """A tenant's tickets with one need share a lane.
 
     Only a lane's head is ever offered. A pass thus costs one step a lane plus one a dispatch,
     and a blocked class or model does not hold up the others.
@@ -82,20 +87,30 @@ class WaitingLine:
             del self.held_until[ticket]
             insort(self._lanes.setdefault(ticket.lane, []), self._entries[ticket])
 
-    def heads(self) -> Iterator[Ticket]:
-        """In rank order. A lane moves up if its head is removed or held, and else is skipped."""
-        heap = [lane[0] for lane in self._lanes.values()]
+    def heads(self, turn: Callable[[Request], tuple[float, ...]]) -> Iterator[Ticket]:
+        """In order. A lane moves up if its head is removed or held; if not, its need is blocked."""
+        heap = [(turn(lane[0][2].request), lane[0]) for lane in self._lanes.values()]
         heapq.heapify(heap)
+        blocked: dict[Hashable, Ticket] = {}
         while heap:
-            ticket = heapq.heappop(heap)[2]
+            ticket = heapq.heappop(heap)[1][2]
+            if ahead := blocked.get(ticket.need):
+                ticket.held_by = ahead.held_by
+                continue
             yield ticket
-            if (lane := self._lanes.get(ticket.lane)) and lane[0][2] is not ticket:
-                heapq.heappush(heap, lane[0])
+            if lane := self._lanes.get(ticket.lane):
+                if lane[0][2] is ticket:
+                    blocked[ticket.need] = ticket
+                else:
+                    heapq.heappush(heap, (turn(lane[0][2].request), lane[0]))
 
     def first_to_shed(self, newcomer: Ticket) -> Ticket:
-        """The newcomer, unless a class of lower priority has a request waiting."""
-        tails = (lane[-1][2] for lane in self._lanes.values())
-        return min([newcomer, *tails], key=lambda ticket: ticket.request.request_class.priority)
+        """Of the lowest priority, and then of the tenant that has the most waiting."""
+        waiting = Counter[Tenant]()
+        for lane in self._lanes.values():
+            waiting[lane[0][2].request.tenant] += len(lane)
+        tails = [newcomer, *(lane[-1][2] for lane in self._lanes.values())]
+        return min(tails, key=lambda tail: (tail.request.priority, -waiting[tail.request.tenant]))
 
     def _leave_lane(self, ticket: Ticket) -> None:
         lane = self._lanes[ticket.lane]

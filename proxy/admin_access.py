@@ -19,7 +19,7 @@ _WRONG_KEY = bad_request(
 
 
 def refusal(request: web.Request, config: Config, bound_host: str) -> Problem | None:
-    is_reading = request.method in ("GET", "HEAD")
+    is_reading = request.method == "GET" or request.path == "/admin/explain"
     # The Host header counts too, or a web page could read this by rebinding its name to loopback.
     if is_reading and is_loopback(bound_host) and is_loopback(request.url.host or ""):
         return None

@@ -9,14 +9,18 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.exposition import generate_latest
 
 from proxy import admin_access, problems
+from proxy.admin import Admin
 from proxy.client import Client
 from proxy.dashboard.routes import Dashboard
 from proxy.exchange import Exchange
 from proxy.gauges import ServiceCollector
+from proxy.headers import cors_headers
+from proxy.listener import Listener, open_listener
+from proxy.problems import Problem
 from proxy.routes import Api, api_of
 from proxy.service import Service
 
-_BACKLOG = 4096
+_MAX_EXPLAINED_BYTES = 4 << 20
 
 
 class Handlers:
@@ -42,29 +46,41 @@ class Handlers:
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def models(self, request: web.Request) -> web.Response:
-        names = ("authorization", "x-api-key")
+        service = self._service
+        cors = cors_headers(request, service.config.cors_origins)
+        if isinstance(problem := service.tenants.identify(request.headers), Problem):
+            return problems.error_response(problem, Api.OPENAI, cors)
+        names = () if service.config.tenants else ("authorization", "x-api-key")
         credentials = {name: request.headers[name] for name in names if name in request.headers}
-        cards = await self._service.fleet.model_cards(credentials)
+        cards = await service.fleet.model_cards(credentials)
         if (wanted := request.match_info.get("model")) is None:
-            return web.json_response({"object": "list", "data": cards})
+            return web.json_response({"object": "list", "data": cards}, headers=cors)
         for card in cards:
             if card["id"] == wanted:
-                return web.json_response(card)
-        return problems.error_response(problems.model_not_found(wanted), Api.OPENAI, {})
+                return web.json_response(card, headers=cors)
+        return problems.error_response(problems.model_not_found(wanted), Api.OPENAI, cors)
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
         route = self._service.routes.find(request.method, request.path)
         if route is None:
-            message = (
-                f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
-                "start with /v1, and more can be listed under extra_routes in its config."
-            )
-            problem = problems.bad_request("unknown_route", message, status=404)
-            return problems.error_response(problem, api_of(request.path), {})
+            return self._off_route(request)
         if request.transport is None:
             raise asyncio.CancelledError
         client = Client(request, request.transport)
         return await Exchange(self._service, request, client, route).run()
+
+    def _off_route(self, request: web.Request) -> web.Response:
+        cors = cors_headers(request, self._service.config.cors_origins)
+        if cors and request.method == "OPTIONS" and not request.path.startswith(("/admin", "/ui")):
+            asked = request.headers.get("access-control-request-headers", "")
+            cors |= {"access-control-allow-headers": asked, "access-control-max-age": "600"}
+            return web.Response(status=204, headers=cors | {"access-control-allow-methods": "*"})
+        message = (
+            f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
+            "start with /v1, and more can be listed under extra_routes in its config."
+        )
+        problem = problems.bad_request("unknown_route", message, status=404)
+        return problems.error_response(problem, api_of(request.path), cors)
 
 
 class _Snapshot:
@@ -86,22 +102,14 @@ def _for_admins(service: Service, handler: Any) -> Handler:
     return guarded
 
 
-async def listen(service: Service) -> web.AppRunner:
-    handlers, app = Handlers(service), web.Application()
+async def listen(service: Service) -> Listener:
+    handlers, app = Handlers(service), web.Application(client_max_size=_MAX_EXPLAINED_BYTES)
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/ready", handlers.ready)
     app.router.add_get("/metrics", handlers.metrics)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/v1/models/{model:.+}", handlers.models)
-    for route in Dashboard(service).routes():
+    for route in (*Dashboard(service).routes(), *Admin(service).routes()):
         app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
     app.router.add_route("*", "/{path:.*}", handlers.relay)
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
-    await runner.setup()
-    address = service.config.listen
-    try:
-        await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG).start()
-    except OSError:
-        await runner.cleanup()
-        raise
-    return runner
+    return await open_listener(app, service.bound, lambda: service.config.timeouts.request_head_s)

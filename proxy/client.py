@@ -14,7 +14,9 @@ class Client:
         self._is_chunked = False
         self._keeps_alive = request.keep_alive
         self.status: int | None = None
-        """Set once the head has gone out, after which there is no retrying."""
+        """Set once a head has gone out."""
+        self.has_begun = False
+        """Whether any of a backend's reply has, after which there is no retrying."""
         self.has_ended = False
 
     @property
@@ -27,6 +29,19 @@ class Client:
         return self._transport if self._is_chunked else None
 
     def start(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
+        self.has_begun = True
+        if self.status is None:
+            self._write_head(status, headers, length, data)
+        else:
+            self.write(data)
+
+    def heartbeat(self, headers: bytes) -> None:
+        """The first commits the reply to being a stream with status 200."""
+        if self.status is None:
+            self._write_head(200, b"content-type: text/event-stream\r\n" + headers, None, b"")
+        self.write(b": keep-alive\n\n")
+
+    def _write_head(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
         self.status = status
         if length is not None:
             headers += b"content-length: %d\r\n" % length

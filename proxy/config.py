@@ -1,13 +1,13 @@
 """The shape of the config file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from backends.settings import BackendSettings, HealthSettings
 from policies.classes import DEFAULT_CLASSES, RequestClass
 from policies.prefix_index import PrefixIndexSettings
-from policies.settings import PositiveFloat, Settings
+from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from tracing.settings import RecordSettings, TracingSettings
 
 _ExtraRoute = Annotated[
@@ -17,11 +17,27 @@ _ExtraRoute = Annotated[
         description="a method and a path, such as POST /v1/audio/transcriptions",
     ),
 ]
+_Key = Annotated[
+    str, Meta(pattern=r"\A\s*[!-~]+\s*\Z", description="a key of ASCII, without spaces")
+]
+_Origin = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(\*|[a-z-]+://[\w.:\[\]-]+)\Z",
+        description="* or an origin with no path, such as https://app.example.com",
+    ),
+]
 
 
 class Listen(Settings, frozen=True):
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    tls_cert_file: str | None = None
+    tls_key_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("tls_key_file needs tls_cert_file")
 
 
 class Timeouts(Settings, frozen=True):
@@ -30,16 +46,41 @@ class Timeouts(Settings, frozen=True):
     idle_s: PositiveFloat = 120.0
     whole_reply_s: PositiveFloat = 3600.0
     client_stall_s: PositiveFloat = 120.0
+    request_head_s: PositiveFloat = 30.0
+    request_body_s: PositiveFloat = 300.0
+    heartbeat_s: PositiveFloat | None = None
+    drain_delay_s: NonNegativeFloat = 0.0
     drain_s: PositiveFloat = 600.0
 
 
 class Limits(Settings, frozen=True):
     max_body_mb: PositiveFloat = 128.0
     max_retries: Annotated[int, Meta(ge=0, le=2)] = 2
+    retry_share: Annotated[float, Meta(ge=0, le=2)] = 0.2
+    retry_burst: PositiveInt = 500
+    max_buffered_mb: PositiveFloat = 4096.0
+
+
+class TenantSettings(Settings, frozen=True):
+    name: Name
+    keys: tuple[_Key, ...] = ()
+    priority: int = 0
+    weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
+
+
+class Auth(Settings, frozen=True):
+    trust_gateway: bool = False
+    cache_salt_per_tenant: bool = False
+
+
+class LogSettings(Settings, frozen=True):
+    format: Literal["text", "json"] = "text"
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    requests: Literal["none", "failed", "all"] = "failed"
 
 
 class Admin(Settings, frozen=True):
-    key: Annotated[str, Meta(pattern=r"\S", description="a key that is not empty")] | None = None
+    key: _Key | None = None
     jaeger_url: Annotated[str, Meta(pattern=r"\Ahttps?://", description="an http or https URL")] = (
         "http://127.0.0.1:16686"
     )
@@ -61,4 +102,8 @@ class Config(Settings, frozen=True):
     records: RecordSettings = RecordSettings()
     admin: Admin = Admin()
     extra_routes: tuple[_ExtraRoute, ...] = ()
+    tenants: tuple[TenantSettings, ...] = ()
+    auth: Auth = Auth()
+    cors_origins: tuple[_Origin, ...] = ()
+    log: LogSettings = LogSettings()
     allow_anonymous: bool = False

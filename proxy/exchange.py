@@ -9,20 +9,22 @@ from typing import cast
 from aiohttp import web
 
 from backends.server import Server
+from policies.accounts import Reservation
 from policies.base import Refusal
 from policies.lease import Lease
 from policies.request import Request
 from policies.waiting import Ticket
 from proxy import problems
+from proxy.budgets import Buffer
 from proxy.client import Client
-from proxy.headers import request_head
+from proxy.headers import cors_headers, rate_limit_headers, reply_headers, request_head
 from proxy.intake import Intake, take_in
 from proxy.problems import Problem, Retry
 from proxy.relay import Job, Relay
 from proxy.routes import Api, Route
-from proxy.service import Service
+from proxy.service import Service, Stored
 from proxy.timelines import leg_of, note_class
-from tracing.timeline import Answer, Attempt, Timeline
+from tracing.timeline import Answer, Attempt, Outcome, Timeline
 
 log = logging.getLogger("tokenlane")
 
@@ -57,7 +59,11 @@ class Exchange:
         )
         self._problem: Problem | None = problems.CLIENT_LEFT  # stands if an `await` is cancelled
         self._tried: frozenset[Server] = frozenset()
-        self._can_add_event = False
+        self._relay_now: Relay | None = None
+        self._buffer = Buffer(service.budgets)
+        self._reservation: Reservation | None = None
+        self._heartbeat: asyncio.TimerHandle | None = None
+        self._more_headers = cors_headers(http, self._config.cors_origins)
 
     async def run(self) -> web.StreamResponse:
         cutoff = asyncio.timeout(None)
@@ -71,16 +77,19 @@ class Exchange:
             self._problem = problems.SHUTDOWN if cutoff.expired() else problems.PROXY_ERROR
         finally:
             self._service.cutoffs.discard(cutoff)
+            self._buffer.release()
+            if self._heartbeat:
+                self._heartbeat.cancel()
             self._record()
         return self._conclude()
 
     async def _serve(self) -> None:
-        intake = await take_in(self._service, self._http, self._route, self._timeline)
-        if isinstance(intake, Problem):
-            self._problem = intake
+        if problem := await self._admit():
+            self._problem = problem
             return
-        scheduler = self._service.scheduler
-        self._intake, self._request = intake, scheduler.classify(intake.request)
+        scheduler, intake = self._service.scheduler, self._intake
+        if self._request.streamed and self._route.generates:
+            self._schedule_heartbeat()
         avoid: frozenset[Server] | None = frozenset()
         while avoid is not None:
             self._problem, decided = problems.CLIENT_LEFT, asyncio.Event()
@@ -91,7 +100,29 @@ class Exchange:
             finally:
                 scheduler.close(ticket)
             avoid = self._avoid_on_retry(self._problem)
+            self._service.budgets.retries_owed += avoid is not None
         await self._flush()
+
+    async def _admit(self) -> Problem | None:
+        service, timeline = self._service, self._timeline
+        if service.is_refusing:
+            return problems.SHUTDOWN
+        if isinstance(tenant := service.tenants.identify(self._http.headers), Problem):
+            return tenant
+        timeline.tenant = tenant.name
+        intake = await take_in(service, self._http, self._route, tenant, timeline, self._buffer)
+        if isinstance(intake, Problem):
+            return intake
+        self._intake, self._request = intake, service.scheduler.classify(intake.request)
+        if reserved := service.scheduler.reserve(self._request):
+            account = service.scheduler.knowledge.accounts.of(self._request)
+            self._more_headers |= rate_limit_headers(account)
+            if isinstance(reserved, Refusal):
+                note_class(timeline, self._request)
+                return problems.from_refusal(reserved)
+            self._reservation = reserved
+        service.budgets.note_request(self._config.limits)
+        return None
 
     async def _attempt(self, ticket: Ticket, decided: asyncio.Event) -> None:
         timeline, clock = self._timeline, self._service.clock
@@ -147,12 +178,13 @@ class Exchange:
         own = {"x-request-id": timeline.request_id}
         if traceparent := self._service.recorder.tracer.traceparent(self._trace):
             own["traceparent"] = traceparent
-        relay = Relay(job, connection, self._client, self._service.clock)
+        head = request_head(self._http, server, len(body), own, bool(self._config.tenants))
+        self._relay_now = relay = Relay(job, connection, self._client, self._service.clock)
         try:
-            await relay.run(request_head(self._http, server, len(body), own), body)
+            await relay.run(head, body)
         finally:
             server.pool.put_back(connection)
-            self._problem, self._can_add_event = relay.problem, relay.can_add_event
+            self._problem = relay.problem
 
     def _settle(self, server: Server, lease: Lease) -> None:
         """Health hears first, so that the freed place is not given to a backend just ejected."""
@@ -175,13 +207,32 @@ class Exchange:
         if (
             problem is None
             or problem.retry is Retry.NEVER
-            or self._client.status is not None
+            or self._client.has_begun
+            or not self._service.budgets.has_retry(self._config.limits)
             or len(self._timeline.attempts) > self._config.limits.max_retries
         ):
             return None
         if self._service.scheduler.candidates(self._request, self._tried, self._intake.owner):
             return self._tried
-        return frozenset() if problem.retry is Retry.ANYWHERE else None
+        # With every backend down, it waits like a newcomer in case this is a rollout.
+        may_wait = problem is problems.UNREACHABLE and not any(each.is_up for each in self._tried)
+        return frozenset() if may_wait or problem.retry is Retry.ANYWHERE else None
+
+    def _schedule_heartbeat(self) -> None:
+        def beat() -> None:
+            if self._can_add_event:
+                self._client.heartbeat(reply_headers((), self._reply_headers()))
+            self._schedule_heartbeat()
+
+        if interval_s := self._config.timeouts.heartbeat_s:
+            self._heartbeat = asyncio.get_running_loop().call_later(interval_s, beat)
+
+    @property
+    def _can_add_event(self) -> bool:
+        client, relay = self._client, self._relay_now
+        return not client.has_ended and (
+            not client.has_begun or bool(relay and relay.can_add_event)
+        )
 
     async def _flush(self) -> None:
         """The backend is free by now, but a drain must still wait for a slow reader."""
@@ -199,7 +250,19 @@ class Exchange:
             timeline.status = timeline.status or problem.status
             if leg := timeline.last_leg:
                 leg.error = problem.code
+        if self._reservation:
+            self._reservation.settle(self._used_tokens())
         self._service.recorder.end(self._trace, timeline)
+        self._service.request_log.note(timeline, self._trace.span.trace_id, self._config.log)
+
+    def _used_tokens(self) -> int:
+        """Work that the client walked away from is charged too; what a backend refused is not."""
+        timeline, answer, request = self._timeline, self._timeline.answer, self._request
+        if timeline.outcome is Outcome.OK or answer.num_tokens:
+            return (answer.prompt_tokens or request.prompt_tokens) + (answer.num_tokens or 0)
+        if timeline.last_leg and timeline.outcome is Outcome.CLIENT_LEFT:
+            return request.prompt_tokens if request.streamed else request.expected_tokens
+        return 0
 
     def _conclude(self) -> web.StreamResponse:
         client, problem, api = self._client, self._problem, self._route.api
@@ -208,19 +271,21 @@ class Exchange:
             if self._service.is_draining:
                 response.force_close()
             return response
-        if problem and not client.has_ended and self._can_add_event:
+        if problem and self._can_add_event:
             client.write(problems.error_event(problem, api))
         return client.response()
 
     def _note_owner(self, server: Server) -> None:
         if self._route.api is Api.RESPONSES and (response_id := self._timeline.answer.id):
-            self._service.response_owners.put(response_id, server)
+            self._service.stored_responses.put(response_id, Stored(server, self._timeline.tenant))
 
     def _reply_headers(self) -> dict[str, str]:
         timeline, trace_id = self._timeline, f"{self._trace.span.trace_id:032x}"
         headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": trace_id}
+        headers |= self._more_headers
         if timeline.class_name:
             headers["x-tokenlane-class"] = timeline.class_name
+        if timeline.queue_ms is not None:
             headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"
         if leg := timeline.last_leg:
             headers["x-tokenlane-backend"] = leg.backend

@@ -12,6 +12,7 @@ from proxy.service import Service
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "up": ("Passing its probes", lambda server: server.is_up),
     "ejected": ("Set aside for faults in real traffic", lambda server: server.health.is_ejected),
+    "draining": ("Taking no new requests, by an admin's order", lambda server: server.is_draining),
     "in_flight": ("This proxy's requests there", lambda server: server.num_in_flight),
     "pending_prefill_tokens": (
         "Uncached prompt tokens with no first token yet",
@@ -63,6 +64,10 @@ class ServiceCollector:
             "The event loop ran late",
             service.recorder.loop_watch.total_lag_s,
         )
+        is_saturated = service.recorder.loop_watch.is_saturated
+        yield GaugeMetricFamily("tokenlane_saturated", "1 while short of CPU", is_saturated)
+        buffered_bytes = service.budgets.buffered_bytes
+        yield GaugeMetricFamily("tokenlane_buffered_bytes", "Of request bodies", buffered_bytes)
         yield _counter("tokenlane_config_reloads", "Reloads", "result", service.reloads)
         yield _counter(
             "tokenlane_policy_errors", "Calls that failed", "policy", service.policy_errors

@@ -1,10 +1,11 @@
 """Which headers cross the proxy, in each direction. The rest describe one hop only."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from aiohttp import web
 
 from backends.server import Server
+from policies.accounts import Account
 
 _ONE_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"}
@@ -15,10 +16,19 @@ _ONE_HOP = frozenset(
 _NOT_FORWARDED = _ONE_HOP | {b"host", b"expect", b"content-encoding", b"accept-encoding"}
 _NOT_FORWARDED |= {b"traceparent"}
 _NOT_FORWARDED_WITH_KEY = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
+# A tenant's key is for the proxy alone, and so is the setting of priorities.
+_NOT_FORWARDED_OF_TENANT = _NOT_FORWARDED_WITH_KEY | {b"x-vllm-priority"}
+# Engines allow every origin by default.
+_NOT_RETURNED = _ONE_HOP | {b"access-control-allow-origin", b"access-control-allow-credentials"}
+_NOT_RETURNED |= {b"access-control-expose-headers"}
 
 
 def request_head(
-    request: web.BaseRequest, server: Server, body_bytes: int, own: Mapping[str, str]
+    request: web.BaseRequest,
+    server: Server,
+    body_bytes: int,
+    own: Mapping[str, str],
+    has_tenants: bool,
 ) -> bytes:
     address, query = server.address, request.rel_url.raw_query_string
     target = f"{address.prefix}{request.path}?{query}" if query else address.prefix + request.path
@@ -27,6 +37,7 @@ def request_head(
         f"content-length: {body_bytes}\r\naccept-encoding: identity\r\n"
     )
     dropped = _NOT_FORWARDED_WITH_KEY if server.auth_headers else _NOT_FORWARDED
+    dropped = _NOT_FORWARDED_OF_TENANT if has_tenants else dropped
     return b"%b%b%b\r\n" % (
         start.encode(errors="surrogateescape"),
         _passed_on(request.raw_headers, dropped),
@@ -35,7 +46,30 @@ def request_head(
 
 
 def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str, str]) -> bytes:
-    return _passed_on(from_backend, _ONE_HOP) + _lines(own)
+    return _passed_on(from_backend, _NOT_RETURNED.union(map(str.encode, own))) + _lines(own)
+
+
+def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:
+    origin = request.headers.get("origin") if origins else None
+    if not origin or not (origin in origins or "*" in origins):
+        return {}
+    allowed = origin if origin in origins else "*"
+    return {
+        "access-control-allow-origin": allowed,
+        "access-control-expose-headers": "*",
+        "vary": "origin",
+    }
+
+
+def rate_limit_headers(account: Account) -> dict[str, str]:
+    headers = {}
+    for what, allowance in ("requests", account.requests), ("tokens", account.tokens):
+        if limit := allowance.per_minute:
+            used = max(0.0, allowance.used)
+            headers[f"x-ratelimit-limit-{what}"] = str(limit)
+            headers[f"x-ratelimit-remaining-{what}"] = str(max(0, int(limit - used)))
+            headers[f"x-ratelimit-reset-{what}"] = f"{used * 60 / limit:.3f}s"
+    return headers
 
 
 def _passed_on(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:

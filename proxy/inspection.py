@@ -1,7 +1,6 @@
 """Parses a request's body, only to learn its model, sizes and prefix hashes."""
 
 import json
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,9 +22,7 @@ class Look(NamedTuple):
     previous_response_id: str | None = None
 
 
-def inspect(
-    route: Route, data: bytes, headers: Mapping[str, str], arrived_at: float
-) -> Look | Problem:
+def inspect(route: Route, data: bytes, arrived_at: float) -> Look | Problem:
     body = _parse(data)
     if isinstance(body, Problem):
         if route.operation:
@@ -49,7 +46,6 @@ def inspect(
         streamed=body.get("stream") is True,
         max_tokens=next(caps, None) if route.generates else 0,
         num_choices=(_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt")),
-        headers=headers,
     )
     previous_id = body.get("previous_response_id")
     return Look(request, sample, previous_id if isinstance(previous_id, str) else None)

@@ -1,16 +1,19 @@
 """Takes a request in: reads it, looks at it, and turns away what no backend could serve."""
 
+import asyncio
 from typing import NamedTuple
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from backends.server import Server
-from policies.request import Request
+from policies.request import Request, Tenant
 from proxy import problems
-from proxy.exact_counts import ask_for_usage
-from proxy.inspection import inspect
+from proxy.budgets import Buffer
+from proxy.config import Config
+from proxy.preparation import Order
 from proxy.problems import Problem, bad_request
-from proxy.routes import Api, Route, stored_response_id
+from proxy.routes import Route, stored_response_id
 from proxy.service import Service
 from tracing.timeline import Timeline
 
@@ -26,18 +29,25 @@ class Intake(NamedTuple):
 
 
 async def take_in(
-    service: Service, http: web.BaseRequest, route: Route, timeline: Timeline
+    service: Service,
+    http: web.BaseRequest,
+    route: Route,
+    tenant: Tenant,
+    timeline: Timeline,
+    buffer: Buffer,
 ) -> Intake | Problem:
-    if service.is_draining:
-        return problems.SHUTDOWN
-    body = await _read_body(http, service.config.limits.max_body_mb)
-    if isinstance(body, Problem):
-        return body
+    config = service.config
+    parts = await _read_body(http, config, buffer)
+    if isinstance(parts, Problem):
+        return parts
     timeline.upload_s = service.clock() - timeline.arrived_at
-    look = inspect(route, body, http.headers, timeline.arrived_at)
-    if isinstance(look, Problem):
-        return look
-    request = look.request
+    salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
+    order = Order(route, timeline.arrived_at, salt_for, config.tracing.exact_token_counts)
+    prepared = await service.preparer.prepare(order, parts)
+    if isinstance(prepared, Problem):
+        return prepared
+    look = prepared.look
+    request = replace(look.request, headers=http.headers, tenant=tenant)
     timeline.model, timeline.streamed = request.model, request.streamed
     timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
 
@@ -47,29 +57,38 @@ async def take_in(
             return problems.model_not_found(request.model)
 
     stored_id = stored_response_id(http.path) or look.previous_response_id
-    owner = service.response_owners.get(stored_id) if stored_id else None
-    # The other APIs put usage in every stream.
-    may_lack_usage = request.streamed and route.generates and route.api is Api.OPENAI
-    edited = may_lack_usage and service.config.tracing.exact_token_counts and ask_for_usage(body)
-    return Intake(
-        request,
-        edited or body,
-        hides_usage=bool(edited),
-        sample=look.sample,
-        owner=owner if owner in service.fleet.monitors else None,
-    )
+    stored = service.stored_responses.get(stored_id) if stored_id else None
+    if stored and stored.tenant_name != tenant.name:
+        return bad_request("response_not_found", "No stored response has that id.", 404)
+    owner = stored.server if stored and stored.server in service.fleet.monitors else None
+    return Intake(request, prepared.body, prepared.hides_usage, look.sample, owner)
 
 
-async def _read_body(request: web.BaseRequest, max_mb: float) -> bytes | Problem:
-    """The limit holds for the body as decompressed."""
-    parts: list[bytes] = []
-    size_bytes, max_bytes = 0, max_mb * 2**20
+async def _read_body(
+    http: web.BaseRequest, config: Config, buffer: Buffer
+) -> list[bytes] | Problem:
+    if http.content.is_eof():  # all here already, which is the usual case and needs no timer
+        return await _read_parts(http, config, buffer)
     try:
-        while max(size_bytes, request.content_length or 0) <= max_bytes:
-            if not (part := await request.content.readany()):
-                return b"".join(parts)
+        async with asyncio.timeout(limit_s := config.timeouts.request_body_s):
+            return await _read_parts(http, config, buffer)
+    except TimeoutError:
+        return bad_request("body_timeout", f"The body took over {limit_s:g} s to arrive.", 408)
+
+
+async def _read_parts(
+    http: web.BaseRequest, config: Config, buffer: Buffer
+) -> list[bytes] | Problem:
+    """The limits hold for the body as decompressed."""
+    parts: list[bytes] = []
+    max_mb = config.limits.max_body_mb
+    try:
+        while max(buffer.size_bytes, http.content_length or 0) <= max_mb * 2**20:
+            if not (part := await http.content.readany()):
+                return parts
             parts.append(part)
-            size_bytes += len(part)
+            if not buffer.grow(len(part), config.limits.max_buffered_mb):
+                return problems.OUT_OF_BUFFER
     except web.RequestPayloadError:
         return bad_request("invalid_body", "The body does not match its encoding or its framing.")
     return bad_request("body_too_large", f"The body is over the limit of {max_mb:g} MiB.", 413)

@@ -3,6 +3,7 @@
 import errno
 import math
 from enum import Enum, auto
+from http import HTTPStatus
 
 import msgspec
 from aiohttp import web
@@ -61,6 +62,9 @@ SHUTDOWN = Problem(
 OUT_OF_SOCKETS = Problem(
     "out_of_sockets", 503, Outcome.PROXY_ERROR, "The proxy has run out of sockets.", retry_after_s=1
 )
+OUT_OF_BUFFER = Problem(
+    "out_of_buffer", 503, Outcome.BUSY, "The proxy holds too many request bodies.", retry_after_s=1
+)
 PROXY_ERROR = Problem("proxy_error", 500, Outcome.PROXY_ERROR, "The proxy failed; see its log.")
 
 
@@ -104,6 +108,16 @@ def error_response(problem: Problem, api: Api, headers: dict[str, str]) -> web.R
     )
 
 
+def as_http(problem: Problem) -> bytes:
+    """For a connection on which there is no request to answer."""
+    body = msgspec.json.encode(_error_body(problem, Api.OPENAI))
+    head = b"HTTP/1.1 %d %b\r\n" % (problem.status, HTTPStatus(problem.status).phrase.encode())
+    head += b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n" % len(
+        body
+    )
+    return head + b"\r\n" + body
+
+
 def error_event(problem: Problem, api: Api) -> bytes:
     body = _error_body(problem, api)
     if api is Api.RESPONSES:
@@ -114,6 +128,7 @@ def error_event(problem: Problem, api: Api) -> bytes:
 
 
 _ANTHROPIC_TYPES = {
+    401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

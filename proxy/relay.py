@@ -91,6 +91,8 @@ class Relay:
         if status == 200 and route.generates and is_plain and b"event-stream" in content_type:
             self._observer = OBSERVERS[route.api](timeline.answer, timeline.num_choices)
             self._length = None
+        elif self._client.status:  # a heartbeat has promised a stream
+            self._stop(self.problem or problems.BROKEN)
 
     def on_body(self, data: bytes, now: float) -> None:
         observer, token = self._observer, None
@@ -115,7 +117,7 @@ class Relay:
                 self._stop(problems.BROKEN)
                 return
             last = self._hider.flush() + last if self._hider else last
-        elif self._client.status is None:
+        elif not self._client.has_begun:
             self._length = len(self._held)
             if self._job.route.operation and not self.problem:
                 note_whole_reply(self._job.timeline.answer, bytes(self._held))
@@ -137,7 +139,7 @@ class Relay:
                 return
             # A comment is the backend keeping the line alive, which holding it would undo.
             may_hold = not (observer.has_begun or observer.has_comment or error)
-        if self._client.status is None and may_hold and len(self._held) < _MAX_HELD_BYTES:
+        if not self._client.has_begun and may_hold and len(self._held) < _MAX_HELD_BYTES:
             self._held += data
             return
         if self._send(data):
@@ -148,7 +150,7 @@ class Relay:
             self._loop.call_soon(self._job.on_first_token)
 
     def _send(self, data: bytes) -> bool:
-        if self._client.status is None:
+        if not self._client.has_begun:
             headers = reply_headers(self._headers, self._job.own_headers)
             self._client.start(self._status, headers, self._length, bytes(self._held) + data)
             self._held.clear()
@@ -185,7 +187,7 @@ class Relay:
     def _watch_time(self) -> None:
         """One timer that looks at the clock when it fires, since resetting it per token costs."""
         timeouts, now = self._job.timeouts, self._clock()
-        has_begun = self._observer.has_begun if self._observer else self._client.status
+        has_begun = self._observer.has_begun if self._observer else self._client.has_begun
         if not self._job.timeline.streamed:
             due_at, problem = self._started_at + timeouts.whole_reply_s, problems.REPLY_TIMEOUT
         elif has_begun:

@@ -22,6 +22,7 @@ class Reloader:
         self._service = service
         self._tried: bytes | str = content
         self._is_asked = asyncio.Event()
+        self._one_at_a_time = asyncio.Lock()
 
     def ask(self) -> None:
         """Reloads even an unchanged file, since a plugin's code may have changed."""
@@ -34,12 +35,18 @@ class Reloader:
                 await asyncio.wait_for(self._is_asked.wait(), POLL_INTERVAL_S)
             is_asked = self._is_asked.is_set()
             self._is_asked.clear()
-            content = await asyncio.to_thread(self._read)
-            # Read twice alike, so that a save in progress is not taken for the new config.
-            if is_asked or previous == content != self._tried:
-                self._tried = content
-                await self._reload(content)
+            async with self._one_at_a_time:
+                content = await asyncio.to_thread(self._read)
+                # Read twice alike, so that a save in progress is not taken for the new config.
+                if is_asked or previous == content != self._tried:
+                    await self._reload(content)
             previous = content
+
+    async def reload_now(self) -> str | None:
+        """Returns why the file was refused, if it was."""
+        async with self._one_at_a_time:
+            await self._reload(await asyncio.to_thread(self._read))
+            return self._service.last_reload.error if self._service.last_reload else None
 
     def _read(self) -> bytes | str:
         """The content, or why there is none."""
@@ -49,7 +56,7 @@ class Reloader:
             return str(error)
 
     async def _reload(self, content: bytes | str) -> None:
-        service = self._service
+        service, self._tried = self._service, content
         try:
             if isinstance(content, str):
                 raise ConfigError("", content)

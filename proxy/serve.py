@@ -38,15 +38,16 @@ async def _serve(source: Source) -> None:
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, stop.set)
         try:
-            runner = await listen(service)
+            listener = await listen(service)
         except OSError as error:
             raise ConfigError("listen", error.strerror or str(error)) from None
-        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(listener.close)
         if source.path:
+            service.reload = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(asyncio.create_task(reloader.watch()).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
-        host, port = runner.addresses[0][:2]
-        log.info("listening on http://%s:%d (%s)", host, port, setup.summary)
+        scheme = "https" if service.bound.tls_cert_file else "http"
+        log.info("listening on %s://%s:%d (%s)", scheme, *listener.address, setup.summary)
         await stop.wait()
         stop.clear()
         await drain(service, stop)
@@ -55,6 +56,11 @@ async def _serve(source: Source) -> None:
 async def drain(service: Service, hurry: asyncio.Event) -> None:
     """Refuses new work and lets the rest end. What outlasts the limit is ended with an error."""
     service.is_draining = True
+    if delay_s := service.config.timeouts.drain_delay_s:
+        log.info("no longer ready, but taking requests for %g s more", delay_s)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(hurry.wait(), delay_s)
+    service.is_refusing = True
     drain_s, loop = service.config.timeouts.drain_s, asyncio.get_running_loop()
     log.info(
         "draining %d requests for up to %g s, or until a second signal",

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from random import Random
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from backends.fleet import Fleet
 from backends.server import Server
 from policies.lru import Lru
 from policies.scheduler import Scheduler
+from proxy.budgets import Budgets
+from proxy.logs import RequestLog, configure_logging
+from proxy.preparation import Preparer
 from proxy.setup import Setup
 from tracing.record_log import RecordLog
 from tracing.recorder import Recorder
@@ -23,6 +26,11 @@ from tracing.tracer import Tracer
 log = logging.getLogger("tokenlane")
 
 _MAX_STORED_RESPONSES = 100_000
+
+
+class Stored(NamedTuple):
+    server: Server
+    tenant_name: str | None
 
 
 class Reload(NamedTuple):
@@ -39,10 +47,13 @@ class Service:
         self.records: Counter[str] = Counter(written=0, failed=0, dropped=0)
         self.last_reload: Reload | None = None
         self.bound = setup.config.listen
-        self.is_draining = False
+        self.is_draining = self.is_refusing = False
+        """A shutdown first fails /ready, and only then refuses."""
+        self.reload: Callable[[], Awaitable[str | None]] | None = None
+        self.budgets, self.preparer, self.request_log = Budgets(), Preparer(), RequestLog()
         self.cutoffs: set[asyncio.Timeout] = set()
         """One for each request being served, by which a shutdown can end it."""
-        self.response_owners: Lru[str, Server] = Lru(_MAX_STORED_RESPONSES)
+        self.stored_responses: Lru[str, Stored] = Lru(_MAX_STORED_RESPONSES)
         self.recorder = Recorder(self._new_tracer(setup), clock)
         self.scheduler = Scheduler(
             setup.rules,
@@ -51,7 +62,10 @@ class Service:
             set_alarm=self._set_alarm,
             on_policy_error=self._on_policy_error,
         )
-        self.fleet = Fleet(clock, self.scheduler.run_pass, self._on_health_change)
+        self.fleet = Fleet(
+            clock, self.scheduler.run_pass, self._on_health_change, self._forget_cache
+        )
+        self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
         self._alarm: asyncio.TimerHandle | None = None
         self._background: set[asyncio.Task[None]] = set()
         self.apply(setup)
@@ -63,7 +77,8 @@ class Service:
             old_tracer, self.recorder.tracer = self.recorder.tracer, self._new_tracer(setup)
             self._in_background(old_tracer.close())
         self._configure_records(setup)
-        self.config, self.routes = config, setup.routes
+        self.config, self.routes, self.tenants = config, setup.routes, setup.tenants
+        configure_logging(config.log)
         self._logged_policies: set[str] = set()
         self.fleet.configure(config.backends, config.health)
         self.scheduler.configure(setup.rules, self.fleet.monitors)
@@ -73,10 +88,12 @@ class Service:
             self._alarm.cancel()
         await asyncio.gather(self.recorder.close(), *self._background)
         await self.fleet.close()
+        self.preparer.close()
 
     @property
     def is_ready(self) -> bool:
-        return not self.is_draining and any(server.is_up for server in self.fleet.monitors)
+        usable = (server.is_up and not server.is_draining for server in self.fleet.monitors)
+        return not self.is_draining and any(usable)
 
     def sample_tokens(self, server: Server, model: str | None, text: bytes) -> None:
         """Now and then has a finished prompt tokenised, for clients that ask for no usage."""
@@ -121,10 +138,15 @@ class Service:
 
     def _on_health_change(self, server: Server) -> None:
         if not server.is_up:  # it will most likely come back restarted, with an empty cache
-            self.scheduler.knowledge.prefix_index.clear(server.shadow)
+            self._forget_cache(server)
             server.take_report(None, self.clock())
             server.activity.learn_afresh(self.scheduler.knowledge.costs)
+            if server.health.has_been_up:
+                self.scheduler.note_loss()
         self.scheduler.run_pass()
+
+    def _forget_cache(self, server: Server) -> None:
+        self.scheduler.knowledge.prefix_index.clear(server.shadow)
 
     def _on_policy_error(self, name: str, error: Exception) -> None:
         self.policy_errors[name] += 1

@@ -6,7 +6,7 @@ import ssl
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -16,11 +16,14 @@ from policies.admission import Concurrency
 from policies.base import AdmissionPolicy, QueuePolicy, RoutingPolicy
 from policies.builtin import DEFAULT_QUEUE, DEFAULT_ROUTING
 from policies.classes import UNMATCHED
+from policies.rate_limit import RateLimit
 from policies.rules import QueueLimits, Rules
 from proxy.config import Config, Listen
 from proxy.config_reader import ConfigError, convert, parse_yaml, unknown
+from proxy.listener import tls_context
 from proxy.plugins import PolicyLoader
 from proxy.routes import RouteTable
+from proxy.tenants import Tenants
 from tracing.destination import Destination, find_destination
 from tracing.settings import RecordSettings
 
@@ -29,6 +32,7 @@ class Setup(NamedTuple):
     config: Config
     rules: Rules
     routes: RouteTable
+    tenants: Tenants
     span_destination: Destination | None
 
     @property
@@ -62,6 +66,7 @@ class Source:
     host: str | None = None
     port: int | None = None
     records: Path | None = None
+    log_format: Literal["text", "json"] | None = None
 
     def read(self) -> bytes:
         try:
@@ -80,7 +85,11 @@ class Source:
         host, port = self.host or config.listen.host, config.listen.port
         config = replace(
             config,
-            listen=replace(config.listen, host=host, port=port if self.port is None else self.port),
+            listen=_with_tls(
+                replace(config.listen, host=host, port=port if self.port is None else self.port),
+                folder,
+            ),
+            log=replace(config.log, format=self.log_format or config.log.format),
             backends=tuple(_with_ca_file(*pair, folder) for pair in enumerate(config.backends)),
             records=self._record_settings(config.records, folder),
         )
@@ -91,9 +100,16 @@ class Source:
         except ValueError as error:
             raise ConfigError("tracing", str(error)) from None
         routes = RouteTable(config.extra_routes)
-        setup = Setup(config, _build_rules(config, folder), routes, destination)
+        setup = Setup(
+            config,
+            _build_rules(config, folder),
+            routes,
+            Tenants(config.tenants, config.auth),
+            destination,
+        )
         _check_backends(config, (bound or config.listen).host)
         _check_classes(setup)
+        _check_tenants(setup)
         return setup
 
     def _record_settings(self, settings: RecordSettings, folder: Path) -> RecordSettings:
@@ -102,6 +118,20 @@ class Source:
         if not os.access(path.parent, os.W_OK) or (path.exists() and not path.is_file()):
             raise ConfigError("records.path", f"{path} must be a file in a folder that is writable")
         return replace(settings, path=str(path))
+
+
+def _with_tls(listen: Listen, folder: Path) -> Listen:
+    cert, key = (
+        name and str(folder / name) for name in (listen.tls_cert_file, listen.tls_key_file)
+    )
+    listen = replace(listen, tls_cert_file=cert, tls_key_file=key)
+    try:
+        tls_context(listen)
+    except OSError as error:
+        raise ConfigError(
+            "listen", f"the TLS certificate or key is unusable: {error.strerror}"
+        ) from None
+    return listen
 
 
 def _with_ca_file(index: int, backend: BackendSettings, folder: Path) -> BackendSettings:
@@ -136,11 +166,12 @@ def _check_backends(config: Config, host: str) -> None:
     _check_unique("backends", "url", [backend.address.root for backend in config.backends])
     _check_unique("backends", "name", [backend.display_name for backend in config.backends])
     has_keys = any(backend.api_key for backend in config.backends)
-    if has_keys and not config.allow_anonymous and not is_loopback(host):
+    is_open = not any(tenant.keys for tenant in config.tenants)
+    if has_keys and is_open and not config.allow_anonymous and not is_loopback(host):
         raise ConfigError(
             "allow_anonymous",
             f"anyone who reaches {host} would use the backends' api_key; "
-            "set this to true if that is meant, or leave the key to the clients",
+            "set this to true if that is meant, or give the clients keys under `tenants`",
         )
 
 
@@ -158,6 +189,27 @@ def _check_classes(setup: Setup) -> None:
         if isinstance(named.policy, Concurrency):
             for name in named.policy.per_class.keys() - {*names, UNMATCHED.name}:
                 raise unknown("class", name, names, f"admission[{index}].per_class")
+
+
+def _check_tenants(setup: Setup) -> None:
+    config = setup.config
+    _check_unique("tenants", "name", names := [tenant.name for tenant in config.tenants])
+    keys = {config.admin.key.strip()} if config.admin.key else set()
+    for index, tenant in enumerate(config.tenants):
+        own = {key.strip() for key in tenant.keys}
+        if not (own or config.auth.trust_gateway):
+            raise ConfigError(f"tenants[{index}]", "needs `keys`, unless auth.trust_gateway is set")
+        if own & keys:
+            raise ConfigError(
+                f"tenants[{index}].keys", "one is also another tenant's, or the admin's"
+            )
+        keys |= own
+    limits = [each.policy for each in setup.rules.admission if isinstance(each.policy, RateLimit)]
+    if len(limits) > 1:
+        raise ConfigError("admission", "rate_limit is given twice; put all rates in one")
+    if limits and not config.auth.trust_gateway:
+        for name in limits[0].per_tenant.keys() - names:
+            raise unknown("tenant", name, names or ["(none)"], "admission: rate_limit.per_tenant")
 
 
 def _check_unique(place: str, key: str, values: list[str]) -> None:

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+import msgspec
+from aiohttp import web
+
 from backends.server import Server
 from proxy.service import Service
 
@@ -16,6 +19,7 @@ def status_of(service: Service) -> Json:
     names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
     return {
         "ready": service.is_ready,
+        "saturated": service.recorder.loop_watch.is_saturated,
         "backends": [backend_status(server) for server in service.fleet.monitors],
         "queue": {
             "waiting": len(scheduler.waiting),
@@ -38,7 +42,7 @@ def backend_status(server: Server) -> Json:
     report, costs = server.report, server.activity.model.costs
     return {
         "name": server.name,
-        "state": "down" if not server.is_up else "ejected" if server.health.is_ejected else "up",
+        "state": _state(server),
         "models": server.models and sorted(server.models),
         "in_flight": server.num_in_flight,
         "pending_prefill_tokens": server.pending_prefill_tokens,
@@ -49,3 +53,13 @@ def backend_status(server: Server) -> Json:
         "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
         "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
     }
+
+
+def json_reply(content: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _state(server: Server) -> str:
+    if server.is_draining:
+        return "draining" if server.num_in_flight else "drained"
+    return "down" if not server.is_up else "ejected" if server.health.is_ejected else "up"

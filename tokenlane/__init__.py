@@ -12,7 +12,7 @@ from policies.base import (
 )
 from policies.classes import RequestClass, Targets
 from policies.costs.stay import Forecast
-from policies.request import Request
+from policies.request import Request, Tenant
 
 __all__ = [
     "AdmissionPolicy",
@@ -28,4 +28,5 @@ __all__ = [
     "RequestClass",
     "RoutingPolicy",
     "Targets",
+    "Tenant",
 ]

@@ -34,6 +34,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "gen_ai.usage.output_tokens": answer.output_tokens,
         "gen_ai.usage.reasoning.output_tokens": answer.reasoning_tokens,
         "tokenlane.request_id": timeline.request_id,
+        "tokenlane.tenant": timeline.tenant,
         "tokenlane.class": timeline.class_name,
         "tokenlane.outcome": timeline.outcome.value,
         "tokenlane.good": timeline.is_good,

@@ -1,14 +1,19 @@
 """Notices when the event loop runs late, so that the proxy's delay is not blamed on an engine."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-from tracing.timeline import Interval, clip
+from tracing.timeline import Interval, clip, total_ms
+
+log = logging.getLogger("tokenlane")
 
 _TICK_S = 0.025
 _MIN_LAG_S = 0.02
+_WINDOW_S = 5.0
+_SATURATED_SHARE = 0.2
 
 
 class LoopWatch:
@@ -20,6 +25,7 @@ class LoopWatch:
         self._timer: asyncio.TimerHandle | None = None
         self._num_requests = 0
         self.total_lag_s = 0.0
+        self.is_saturated = False
 
     def enter(self) -> None:
         self._num_requests += 1
@@ -32,14 +38,30 @@ class LoopWatch:
     def lags_between(self, start: float, end: float) -> list[Interval]:
         return clip(list(takewhile(lambda lag: lag[1] > start, reversed(self._lags))), start, end)
 
+    def lag_s(self, start: float, end: float) -> float:
+        """With that of a tick that is overdue now."""
+        overdue_s = end - self._due_at if self._timer else 0.0
+        lag_s = total_ms(self.lags_between(start, end)) / 1000
+        return lag_s + (overdue_s if overdue_s >= _MIN_LAG_S else 0.0)
+
     def _schedule(self) -> None:
         self._due_at = self._clock() + _TICK_S
         self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
     def _tick(self) -> None:
         now, self._timer = self._clock(), None
-        if now - self._due_at >= _MIN_LAG_S:
+        if is_late := now - self._due_at >= _MIN_LAG_S:
             self._lags.append((self._due_at, now))
             self.total_lag_s += now - self._due_at
-        if self._num_requests:
+        if is_late or self.is_saturated:
+            self._judge(self.lag_s(now - _WINDOW_S, now) / _WINDOW_S)
+        if self._num_requests or self.is_saturated:
             self._schedule()
+
+    def _judge(self, late_share: float) -> None:
+        if not self.is_saturated and late_share > _SATURATED_SHARE:
+            self.is_saturated = True
+            log.warning("the proxy is saturated: it is short of CPU, and adds latency itself")
+        elif self.is_saturated and late_share < _SATURATED_SHARE / 4:
+            self.is_saturated = False
+            log.info("the proxy is no longer saturated")

@@ -4,14 +4,17 @@ A record holds lengths and times, never text. Its times are milliseconds from it
 """
 
 from importlib.metadata import version
+from statistics import median_low
 from typing import Any
 
 from msgspec import Struct
 
+from tracing.stalls import worst_stalls
 from tracing.timeline import Attempt, Outcome, Timeline, total_ms
 
 FORMAT = "tokenlane-records"
 VERSION = 1
+_MIN_STALL_MS = 100
 
 
 class Header(Struct, kw_only=True):
@@ -43,11 +46,20 @@ class AttemptRecord(Struct, omit_defaults=True, gc=False):
     legs: list[LegRecord] = []
 
 
-class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
+class StallRecord(Struct, gc=False):
+    start_ms: float
+    gap_ms: float
+    cause: str
+
+
+class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A record without its long lists, which take most of the time to read."""
+
     id: str
     arrived_s: float
     """From the start of the run."""
     class_name: str | None
+    tenant: str | None = None
     trace_id: str | None = None
     route: str
     generates: bool = True
@@ -62,9 +74,6 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
-    prefix_hashes: list[int] = []
-    """Two prompts are alike for as far as these are."""
-    prefix_tokens: list[int] = []
     answer_hash: str | None = None
 
     queue_ms: float | None = None
@@ -79,7 +88,16 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     total_target_ms: float | None = None
     engine_ms: dict[str, float] = {}
     attempts: list[AttemptRecord] = []
+    num_gaps: int = 0
+    median_gap_ms: float | None = None
+    stalls: list[StallRecord] = []
+
+
+class Record(Brief, kw_only=True):
     gaps_us: list[int] = []
+    prefix_hashes: list[int] = []
+    """Two prompts are alike for as far as these are."""
+    prefix_tokens: list[int] = []
 
 
 def new_header(
@@ -102,6 +120,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         arrived_s=round(arrived_at - run_started_at, 6),
         class_name=timeline.class_name,
         trace_id=f"{timeline.trace_id:032x}" if timeline.trace_id else None,
+        tenant=timeline.tenant,
         route=timeline.route,
         generates=timeline.operation not in (None, "embeddings"),
         model=timeline.model,
@@ -128,7 +147,13 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         total_target_ms=timeline.total_target_ms,
         engine_ms=answer.engine_ms,
         attempts=[_attempt_record(attempt, arrived_at) for attempt in timeline.attempts],
-        gaps_us=timeline.gaps_us,
+        num_gaps=len(gaps_us := timeline.gaps_us),
+        median_gap_ms=median_low(gaps_us) / 1000 if gaps_us else None,
+        stalls=[
+            StallRecord(_ms(stall.start - arrived_at), _ms(stall.end - stall.start), stall.cause)
+            for stall in worst_stalls(timeline, _MIN_STALL_MS)
+        ],
+        gaps_us=gaps_us,
     )
 
 

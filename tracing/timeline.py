@@ -103,6 +103,7 @@ class Timeline:
     streamed: bool = False
     max_tokens: int | None = None
     num_choices: int = 1
+    tenant: str | None = None
     class_name: str | None = None
     estimated_prompt_tokens: int | None = None
     expected_output_tokens: int | None = None

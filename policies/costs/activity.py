@@ -79,6 +79,13 @@ class Activity:
             return 1 + (len(stay.events) - 1) * self.sampler.tokens_per_event
         return 1 + self.steps - stay.steps_before
 
+    def token_due_at(self, can_see_all: bool) -> float | None:
+        """When the longest-awaited token was predicted. None if none that would show is awaited."""
+        stays = (
+            s for s in (*self.answering, *self.prefilling) if can_see_all or s.request.streamed
+        )
+        return min((stay.due_at for stay in stays), default=None)
+
     def some_streams(self) -> list[Sequence[float]]:
         """The event times of its oldest streams and of those that ended last."""
         running = [stay.events for stay in islice(self.answering, _NUM_STREAMS) if stay.events]

@@ -1,6 +1,7 @@
 """The time that an engine takes, as a sum over the work it did."""
 
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Estimate:
     def __init__(self) -> None:
         self.fit = Fit(_DOUBTS)
         self.costs: Costs | None = None
+        self.lag_s: Callable[[float, float], float] = lambda start, end: 0.0
+        """How long the observer itself ran late between two moments."""
         self._step_budgets: deque[float] = deque([_USUAL_STEP_BUDGET], maxlen=9)
 
     def learn(self, work: Work, duration_s: float, step_budget: float | None) -> float:

@@ -13,6 +13,8 @@ from policies.costs.stay import Reading, Stay
 
 _NUM_WITNESSES = 3
 _MIN_EVENTS = 4
+# With more, a sample would measure the proxy and not the backend.
+_MAX_LAG_SHARE = 0.1
 # Once the fleet has this many samples, a backend gives one of each kind in this time at most.
 _ENOUGH_SAMPLES = 32
 _SAMPLE_INTERVAL_S = 0.1
@@ -68,7 +70,7 @@ class Sampler:
     def _learn(
         self, kind: str, work: Work, duration_s: float, now: float, step_budget: float | None = None
     ) -> None:
-        if duration_s > 0:
+        if self._model.fleet.lag_s(now - duration_s, now) < _MAX_LAG_SHARE * duration_s:
             self._sampled_at[kind] = now
             self._model.learn(work, duration_s, now, step_budget)
 

@@ -2,14 +2,12 @@
 
 from importlib.resources import files
 
-import msgspec
 from aiohttp import web
 
 from proxy.service import Service
-from proxy.status import Json, status_of
+from proxy.status import Json, json_reply, status_of
 from tracing.recent import BUCKET_S, NUM_BUCKETS, Tally
 from tracing.records import record_of
-from tracing.stalls import worst_stalls
 from tracing.timeline import Timeline
 
 _FILES = {
@@ -48,7 +46,7 @@ class Dashboard:
         latest = list(self._service.recorder.recent.timelines)[: -_NUM_LISTED - 1 : -1]
         listed = [{"serial": serial} | _summary(timeline) for serial, timeline in latest]
         history = {"history": self._history(), "history_s": BUCKET_S * NUM_BUCKETS}
-        return _json(
+        return json_reply(
             status_of(self._service) | history | {"bucket_s": BUCKET_S, "requests": listed}
         )
 
@@ -63,18 +61,8 @@ class Dashboard:
         stride = 1 + len(gaps_us) // _MAX_PLOTTED_GAPS
         record.gaps_us = [max(gaps_us[n : n + stride]) for n in range(0, len(gaps_us), stride)]
         record.prefix_hashes = record.prefix_tokens = []
-        stalls = [
-            {
-                "start_ms": (start - timeline.arrived_at) * 1000,
-                "ms": (end - start) * 1000,
-                "cause": cause,
-            }
-            for start, end, _, cause in worst_stalls(timeline, config.tracing.stall_ms)
-        ]
         link = record.trace_id and f"{config.admin.jaeger_url.rstrip('/')}/trace/{record.trace_id}"
-        return _json(
-            {"record": record, "gaps_per_point": stride, "stalls": stalls, "trace_url": link}
-        )
+        return json_reply({"record": record, "gaps_per_point": stride, "trace_url": link})
 
     def _history(self) -> list[Json]:
         """A bucket's percentiles are kept for as long as its count stays the same."""
@@ -114,7 +102,3 @@ def _summary(timeline: Timeline) -> Json:
         "ttft_ms": timeline.ttft_ms,
         "tpot_ms": timeline.tpot_ms,
     }
-
-
-def _json(content: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), content_type="application/json")

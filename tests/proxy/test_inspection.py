@@ -18,7 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "find", "description": text(4
 
 
 def look(body, path=CHAT, **spelling):
-    return inspect(RouteTable().find("POST", path), json.dumps(body, **spelling).encode(), {}, 0)
+    return inspect(RouteTable().find("POST", path), json.dumps(body, **spelling).encode(), 0.0)
 
 
 def prompt(body, path=CHAT, **spelling):

@@ -122,7 +122,7 @@ class InProcess(Front):
     async def settled(self):
         await eventually(lambda: not self.service.cutoffs)
         knowledge = self.service.scheduler.knowledge
-        assert not self.service.scheduler.waiting
+        assert not self.service.scheduler.waiting and not self.service.budgets.buffered_bytes
         assert knowledge.num_in_flight == 0 and not any(knowledge.in_flight_by_class.values())
         for server in self.ever_served:
             counters = server.num_in_flight, server.pending_prefill_tokens, server.unreported_tokens
@@ -160,9 +160,9 @@ class Lab:
         source.path.write_text(config_text(servers, **sections))
         service = Service(source.load(source.read()), clock)
         self.stack.push_async_callback(service.close)
-        runner = await listen(service)
-        self.stack.push_async_callback(runner.cleanup)
-        proxy = InProcess(await self._session(), runner.addresses[0][1], service, source)
+        listener = await listen(service)
+        self.stack.push_async_callback(listener.close)
+        proxy = InProcess(await self._session(), listener.address[1], service, source)
         self.proxies.append(proxy)
         if wait:
             await proxy.all_up()

@@ -12,8 +12,9 @@ from backends.engine.engine import EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
+from proxy.logs import start_logging
 from tokenlane.commands.options import read_profile
-from tokenlane.commands.terminal import fail, reporting, start_logging
+from tokenlane.commands.terminal import fail, reporting
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,14 +1,15 @@
 """`serve` and `check`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from proxy import serve as server
 from proxy.config_reader import ConfigError
+from proxy.logs import start_logging
 from proxy.setup import Source
-from tokenlane.commands.terminal import reporting, start_logging
+from tokenlane.commands.terminal import reporting
 
 Backends = Annotated[
     list[str] | None,
@@ -32,11 +33,12 @@ def serve(
     records: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write one record for each request.")
     ] = None,
+    log_format: Annotated[Literal["text", "json"] | None, typer.Option(show_default="text")] = None,
 ) -> None:
     """Run the proxy."""
     start_logging()
     with reporting(ConfigError, config):
-        server.serve(Source(config, tuple(backends or ()), host, port, records))
+        server.serve(Source(config, tuple(backends or ()), host, port, records, log_format))
 
 
 def check(

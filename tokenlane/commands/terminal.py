@@ -1,16 +1,10 @@
-"""How every command logs and fails."""
+"""How every command fails."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import NoReturn
 
 import typer
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tokenlane").setLevel(logging.INFO)
 
 
 def fail(message: str) -> NoReturn:

@@ -42,6 +42,7 @@ class Job(NamedTuple):
     streamed: bool = True
     follows: int | None = None
     """The job whose end `at_s` counts from, if not from the start of the run."""
+    tenant: str = ""
 
     @property
     def prompt_tokens(self) -> int:
@@ -60,6 +61,7 @@ class Job(NamedTuple):
             arrived_at=now,
             arrived_unix_ns=0,
             streamed=self.streamed,
+            tenant=self.tenant or None,
             estimated_prompt_tokens=self.prompt_tokens,
             prefix=self.prefix,
         )

@@ -7,9 +7,10 @@ import msgspec
 
 from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.text_files import read_lines
-from tracing.records import FORMAT, VERSION, Header, Record
+from tracing.records import FORMAT, VERSION, Brief, Header, Record
 
 _decode_record = msgspec.json.Decoder(Record).decode
+_decode_brief = msgspec.json.Decoder(Brief).decode
 
 
 class _Version(msgspec.Struct):
@@ -42,19 +43,21 @@ class RecordReader:
         self.headers: list[Header] = []
         self.torn_lines: list[str] = []
         """Where a crash or a full disk cut a line short."""
+        self.is_brief = False
+        """May be set between records, to skip the next one's long lists."""
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Brief]:
         for path in self._paths:
             try:
                 yield from self._read(path)
             except LabError as error:
                 raise LabError(f"{path}: {error}") from None
 
-    def _read(self, path: Path) -> Iterator[Record]:
+    def _read(self, path: Path) -> Iterator[Brief]:
         offset_s = torn_number = None
         for number, line in read_lines(path):
             try:
-                record = _decode_record(line)
+                record = _decode_brief(line) if self.is_brief else _decode_record(line)
             except msgspec.DecodeError as error:
                 record = None
                 if header := _header_in(line):
@@ -91,6 +94,7 @@ def replay_jobs(path: Path) -> list[Job]:
     sizes: dict[int, int] = {}
     jobs: list[Job] = []
     for record in RecordReader([path]):
+        assert isinstance(record, Record)
         if not record.generates or not (left := record.prompt_tokens):
             continue
         pieces = []
@@ -101,12 +105,18 @@ def replay_jobs(path: Path) -> list[Job]:
                 left -= size
         pieces += [Piece.unique(len(jobs), left)] * bool(left)
         jobs.append(
-            Job(record.arrived_s, tuple(pieces), record.output_tokens or 0, record.streamed)
+            Job(
+                record.arrived_s,
+                tuple(pieces),
+                record.output_tokens or 0,
+                record.streamed,
+                tenant=record.tenant or "",
+            )
         )
     if not (lengths := sorted(job.output_tokens for job in jobs if job.output_tokens)):
         raise LabError(f"{path}: it holds no answered requests")
     first_s, usual = min(job.at_s for job in jobs), lengths[len(lengths) // 2]
     return [
         job._replace(at_s=job.at_s - first_s, output_tokens=job.output_tokens or usual)
-        for job in sorted(jobs)
+        for job in sorted(jobs, key=lambda job: job.at_s)
     ]

@@ -10,10 +10,11 @@ from backends.engine.sequence import Sequence as EngineSequence
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import ByteTokenizer
 from backends.simulated.virtual_time import VirtualClock, VirtualServer
+from policies.accounts import Reservation
 from policies.backend import Backend
 from policies.base import Refusal
 from policies.lease import Lease
-from policies.request import Request
+from policies.request import Request, Tenant
 from policies.scheduler import Scheduler
 from policies.waiting import Ticket
 from proxy import problems
@@ -40,6 +41,7 @@ class Fleet(NamedTuple):
 class Simulation:
     def __init__(self, setup: Setup, fleet: Fleet, seed: int = 0) -> None:
         self.fleet = fleet
+        self.tenants = setup.tenants
         self.clock = VirtualClock()
         self.scheduler = Scheduler(
             setup.rules,
@@ -111,11 +113,20 @@ class _Exchange:
         """With no max_tokens, so that no policy can know how long the answer will be."""
         job, now, scheduler = self._job, self._clock.now, self._simulation.scheduler
         prompt, _ = read_prompt({"messages": [{"role": "user", "content": job.text()}]})
-        request = Request(route=CHAT.path, arrived_at=now, prompt=prompt, streamed=job.streamed)
+        tenant = self._simulation.tenants.by_name.get(job.tenant) or Tenant(job.tenant or None)
+        request = Request(
+            route=CHAT.path, arrived_at=now, prompt=prompt, streamed=job.streamed, tenant=tenant
+        )
         self._timeline = job.timeline(self._index, now)
         self._timeline.answer.prompt_tokens = job.prompt_tokens
         self._ticket = Ticket(scheduler.classify(request), self._on_decision)
-        scheduler.submit(self._ticket)
+        reserved = scheduler.reserve(self._ticket.request)
+        self._reservation = reserved if isinstance(reserved, Reservation) else None
+        if isinstance(reserved, Refusal):
+            self._ticket.decision = reserved
+            self._on_decision()
+        else:
+            scheduler.submit(self._ticket)
 
     def _on_decision(self) -> None:
         job, timeline, ticket, now = self._job, self._timeline, self._ticket, self._clock.now
@@ -171,6 +182,8 @@ class _Exchange:
             timeline.outcome, timeline.error = problem.outcome, problem.code
         if leg := timeline.last_leg:
             leg.ended_at, leg.error = timeline.ended_at, timeline.error
+        if self._reservation:
+            self._reservation.settle(0 if problem else self._job.prompt_tokens + self._num_tokens)
         self._simulation.take_record(self._index, record_of(timeline, 0.0))
 
 

@@ -4,20 +4,21 @@ A figure that a request does not define is NaN.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from operator import attrgetter
 from pathlib import Path
+from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
-from tokenlane.report.gaps import GapScanner
-from tracing.records import Header, Record
+from tokenlane.report.gaps import GapHistogram
+from tracing.records import Brief, Header, Record
 from tracing.timeline import Outcome
 
 Floats = NDArray[np.float64]
@@ -26,13 +27,14 @@ Mask = NDArray[np.bool_]
 OUTCOMES = list(Outcome)
 _OUTCOME_NUMBERS = {outcome: number for number, outcome in enumerate(OUTCOMES)}
 _BATCH_RECORDS = 2000
-_MAX_PREFIX_RECORDS = 20_000
+# After this many, the gaps are read from an ever thinner sample.
+_WHOLE_RECORDS = 20_000
 _MAX_ANSWERS = 200_000
 
 _FIGURES = (
     *("arrived_s", "streamed", "good", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("queue_ms", "ttft_ms", "tpot_ms", "last_token_ms", "ended_ms"),
-    *("ttft_target_ms", "tpot_target_ms"),
+    *("ttft_target_ms", "tpot_target_ms", "num_gaps", "median_gap_ms"),
 )
 _DERIVED = (
     *("class", "backend", "outcome", "dispatched_ms", "predicted_cached_tokens"),
@@ -54,7 +56,9 @@ class Columns:
     errors: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By class and code."""
     held_by: Counter[str] = field(default_factory=Counter)
-    gaps: GapScanner = field(default_factory=GapScanner)
+    gaps: defaultdict[str, GapHistogram] = field(default_factory=lambda: defaultdict(GapHistogram))
+    stalls: "array[float]" = field(default_factory=lambda: array("d"))
+    """For each: its record's number, its start and its length."""
     prefixes: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
     """Of the first records only."""
     answer_hashes: dict[str, str] = field(default_factory=dict)
@@ -76,29 +80,33 @@ class Columns:
 def read_columns(paths: Sequence[Path]) -> Columns:
     reader = RecordReader(paths)
     columns = Columns(", ".join(map(str, paths)), reader.headers, reader.torn_lines)
-    tables = []
-    for batch in _batches(iter(reader)):
-        tables.append(np.array([_row(record, columns) for record in batch], dtype=np.float64).T)
-        columns.gaps.scan(batch, first_row=len(columns) - len(batch))
-    if not tables:
+    tables, rows, stride, rng = [], [], 1, Random(0)
+    for record in reader:
+        rows.append(_row(record, columns))
+        if isinstance(record, Record):
+            columns.gaps[record.class_name or "none"].add(record.gaps_us, weight=stride)
+            if stride == 1:
+                columns.prefixes.append((record.prefix_hashes, record.prefix_tokens))
+        if len(rows) == _BATCH_RECORDS:
+            tables.append(np.array(rows, dtype=np.float64).T)
+            rows, stride = [], 1 + len(columns) // _WHOLE_RECORDS
+        reader.is_brief = rng.random() * stride >= 1
+    if not columns:
         raise LabError(f"{columns.name}: it holds no records")
+    tables += [np.array(rows, dtype=np.float64).T] * bool(rows)
     columns.figures = dict(zip((*_FIGURES, *_DERIVED), np.hstack(tables), strict=True))
     columns.figures["arrived_s"] -= columns["arrived_s"].min()
-    columns.figures |= columns.gaps.per_request()
     return columns
-
-
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
-    while batch := list(islice(records, _BATCH_RECORDS)):
-        yield batch
 
 
 _figures_of = attrgetter(*_FIGURES)
 
 
-def _row(record: Record, columns: Columns) -> tuple[float | None, ...]:
+def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
     class_name, attempt = record.class_name or "none", record.attempts[-1:] or None
     leg = attempt[0].legs[-1] if attempt and attempt[0].legs else None
+    for stall in record.stalls:
+        columns.stalls.extend((len(columns.ids), stall.start_ms, stall.gap_ms))
     columns.ids.append(record.id)
     if record.error:
         columns.errors[class_name, record.error] += 1
@@ -108,8 +116,6 @@ def _row(record: Record, columns: Columns) -> tuple[float | None, ...]:
         columns.servers[record.server] += 1
     if attempt and attempt[0].held_by:
         columns.held_by[attempt[0].held_by.partition(": ")[0]] += 1
-    if len(columns.prefixes) < _MAX_PREFIX_RECORDS:
-        columns.prefixes.append((record.prefix_hashes, record.prefix_tokens))
     if record.answer_hash and len(columns.answer_hashes) < _MAX_ANSWERS:
         columns.answer_hashes[record.id] = record.answer_hash
     # A server that was benchmarked directly names no backend, yet it is one.

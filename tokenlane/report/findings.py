@@ -10,7 +10,7 @@ from tokenlane.lab.jobs import LabError
 from tokenlane.lab.summary import ALL
 from tokenlane.report.cache_use import CacheUse, find_cache_use
 from tokenlane.report.columns import Columns, Floats, Mask
-from tokenlane.report.gaps import histogram_percentile_ms
+from tokenlane.report.gaps import GapHistogram
 from tokenlane.report.phases import Phases, PrefillTime, split_into_phases
 from tokenlane.report.stalls import Stalls, find_stalls
 from tokenlane.report.verdict import Diagnosis, Verdict
@@ -159,9 +159,7 @@ def _period(run: Columns, among: Mask) -> Period:
 
 def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
     """Gaps and errors are counted as the file is read, so they include the warm-up."""
-    histogram = np.sum(
-        [h for each, h in run.gaps.histograms.items() if name in (ALL, each)], axis=0
-    )
+    histograms = [histogram for each, histogram in run.gaps.items() if name in (ALL, each)]
     errors: Counter[str] = Counter()
     for (class_name, code), count in run.errors.items():
         if name in (ALL, class_name):
@@ -171,7 +169,7 @@ def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
         float(100 * run["good"][among].mean()),
         _spread(run["ttft_ms"][among]),
         _spread(run["tpot_ms"][among]),
-        Spread(*(histogram_percentile_ms(histogram, rank) for rank in _RANKS)),
+        Spread(*(GapHistogram.percentile_ms(histograms, rank) for rank in _RANKS)),
         _spread(run["last_token_ms"][among]),
         int(np.isnan(run["ttft_ms"][among]).sum()),
         int(np.isnan(run["tpot_ms"][among]).sum()),

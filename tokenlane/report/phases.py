@@ -57,9 +57,9 @@ def _unqueued_prefill_ms(run: Columns, uncached: Floats, waited_ms: Floats, know
     pairs = uncached * (np.nan_to_num(run["prompt_tokens"]) - uncached / 2).clip(0)
     features = np.column_stack([np.ones(len(run)), uncached, pairs])
     sizes, quick = np.floor(2 * np.log2(uncached)), np.zeros(len(run), dtype=bool)
+    rate = waited_ms / uncached
     for size in np.unique(sizes[known]):
         alike = known & (sizes == size)
-        rate = waited_ms / uncached
         quick |= alike & (rate <= np.percentile(rate[alike], _UNQUEUED_PERCENTILE))
     quick &= waited_ms > 0
     if not quick.any():

@@ -178,7 +178,9 @@ def _time_spent(findings: Findings) -> Section:
 
 
 def _stalls(stalls: Stalls) -> Section:
-    meaning = "A stall is a gap of at least 100 ms and three times its answer's usual one."
+    meaning = (
+        "A stall is one of an answer's five longest gaps, if over 100 ms and 3 times its median."
+    )
     if not stalls.count:
         return Section("Stalls", [f"{meaning} There were none."])
     rows = [

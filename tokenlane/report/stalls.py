@@ -30,10 +30,10 @@ class Stalls(Struct):
 
 
 def find_stalls(run: Columns, phases: Phases, prefills: PrefillTime, among: Mask) -> Stalls:
-    numbers, since_first_ms, gaps_ms = run.gaps.stalls()
+    numbers, starts_ms, gaps_ms = np.array(run.stalls).reshape(-1, 3).T
     kept = among[numbers.astype(np.intp)]
     rows, gaps_ms = numbers[kept].astype(np.intp), gaps_ms[kept]
-    starts_s = run["arrived_s"][rows] + (run["ttft_ms"][rows] + since_first_ms[kept]) / 1000
+    starts_s = run["arrived_s"][rows] + starts_ms[kept] / 1000
     middles_s, backends = starts_s + gaps_ms / 2000, run["backend"][rows]
 
     culprits = np.full(len(rows), -1)

@@ -5,7 +5,7 @@ import { lineChart, number, swatch, waterfall } from "./charts.js";
 const POLL_MS = 1000;
 const CLASS_COLOURS = ["#2b7fd1", "#e3862b", "#1a8a5a", "#7a5cc7", "#c9432f", "#0f9aa8", "#8a6d3b"];
 const PHASE_COLOURS = { queue: "#e3a52b", prefill: "#7a5cc7", decode: "#2b7fd1", fault: "#c9432f" };
-const TONES = { ready: "good", up: "good", good: "good", slow: "warning", ejected: "warning", draining: "warning" };
+const TONES = { ready: "good", up: "good", good: "good", slow: "warning", ejected: "warning", draining: "warning", drained: "warning" };
 
 const byId = (id) => document.getElementById(id);
 
@@ -31,8 +31,8 @@ function table(columns, items, numLabels, rowProperties = () => ({})) {
   );
 }
 
-function showHeader({ ready, policies, last_reload: reload }) {
-  byId("state").replaceWith(Object.assign(badge(ready ? "ready" : "not ready"), { id: "state" }));
+function showHeader({ ready, saturated, policies, last_reload: reload }) {
+  byId("state").replaceWith(Object.assign(badge(!ready ? "not ready" : saturated ? "saturated" : "ready"), { id: "state" }));
   const admission = policies.admission.join(", ") || "open";
   byId("policies").textContent = `routing: ${policies.routing} · queue: ${policies.queue} · admission: ${admission}`;
   if (reload) {
@@ -116,7 +116,7 @@ function showRequests({ requests }) {
   byId("requests").replaceChildren(requests.length ? table(columns, requests, 5, opens) : none);
 }
 
-function phasesOf(record, stalls) {
+function phasesOf(record) {
   const bars = [];
   const add = (name, phase, startMs, endMs) => bars.push({ name, colour: PHASE_COLOURS[phase], startMs, endMs });
   for (const attempt of record.attempts ?? []) {
@@ -130,15 +130,15 @@ function phasesOf(record, stalls) {
       }
     }
   }
-  for (const stall of stalls) add(`stall (${stall.cause})`, "fault", stall.start_ms, stall.start_ms + stall.ms);
+  for (const stall of record.stalls ?? []) add(`stall (${stall.cause})`, "fault", stall.start_ms, stall.start_ms + stall.gap_ms);
   return bars;
 }
 
-function detailOf({ record, stalls, gaps_per_point: stride, trace_url: traceUrl }) {
+function detailOf({ record, gaps_per_point: stride, trace_url: traceUrl }) {
   const attempt = record.attempts?.at(-1);
   const against = (name, ms, targetMs) => ms !== undefined && `${name} ${number(ms, 1)} ms (target ${number(targetMs)})`;
   const facts = [
-    [record.model, record.class_name, record.error ?? record.outcome],
+    [record.tenant, record.model, record.class_name, record.error ?? record.outcome],
     [against("TTFT", record.ttft_ms, record.ttft_target_ms), against("TPOT", record.tpot_ms, record.tpot_target_ms)],
     [attempt?.held_by && `Held by ${attempt.held_by}`],
     [attempt?.legs && `Routed by ${attempt.legs.at(-1).reason}`],
@@ -147,7 +147,7 @@ function detailOf({ record, stalls, gaps_per_point: stride, trace_url: traceUrl 
     element("h2", {}, `Request ${record.id}`),
     ...facts.map((line) => element("p", {}, line.filter(Boolean).join(" · "))),
     element("h3", {}, "Waterfall"),
-    waterfall(phasesOf(record, stalls), record.ended_ms),
+    waterfall(phasesOf(record), record.ended_ms),
   ];
   if (record.gaps_us) {
     const points = record.gaps_us.map((gap, index) => [index, gap / 1000]);

@@ -1,0 +1,48 @@
+"""The admission policy that limits each tenant's rate."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta
+
+from policies.accounts import Account, Reservation
+from policies.backend import BackendView
+from policies.base import AdmissionPolicy, Context, Refusal
+from policies.request import Request
+from policies.settings import PositiveInt, Settings
+
+
+class Rates(Settings, frozen=True):
+    requests_per_minute: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+
+
+class RateLimit(AdmissionPolicy):
+    """Refuses a tenant that is over its requests or tokens a minute."""
+
+    requests_per_minute: Annotated[PositiveInt | None, Meta(description="for each tenant")] = None
+    tokens_per_minute: Annotated[PositiveInt | None, Meta(description="prompt and answer")] = None
+    per_tenant: Annotated[dict[str, Rates], Meta(description="other rates, by tenant name")] = {}
+
+    def __post_init__(self) -> None:
+        if not (self.requests_per_minute or self.tokens_per_minute or self.per_tenant):
+            raise ValueError("set requests_per_minute, tokens_per_minute or per_tenant")
+
+    def reserve(self, request: Request, account: Account, now: float) -> Reservation | Refusal:
+        """On arrival, so that requests sent together cannot all pass the same check."""
+        own = self.per_tenant.get(request.tenant.name or "", Rates())
+        account.requests.refill(own.requests_per_minute or self.requests_per_minute, now)
+        account.tokens.refill(own.tokens_per_minute or self.tokens_per_minute, now)
+        tokens = request.expected_tokens
+        waits_s = {"requests": account.requests.wait_s(1), "tokens": account.tokens.wait_s(tokens)}
+        if wait_s := waits_s[what := max(waits_s, key=waits_s.__getitem__)]:
+            message = f"This key is over its limit of {what} a minute."
+            return Refusal("rate_limited", message, retry_after_s=wait_s)
+        account.requests.used += 1
+        account.tokens.used += tokens
+        return Reservation(account, tokens)
+
+    def admit(
+        self, request: Request, backends: Sequence[BackendView], context: Context
+    ) -> Sequence[BackendView]:
+        return backends

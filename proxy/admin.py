@@ -1,0 +1,139 @@
+"""The routes under /admin."""
+
+import logging
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from policies.base import Choice, Hold, Refusal
+from policies.builtin import BUILT_IN
+from policies.request import Request
+from policies.rules import QueueLimits
+from proxy import problems
+from proxy.config import Config
+from proxy.inspection import inspect
+from proxy.problems import Problem, bad_request
+from proxy.routes import CHAT, Api
+from proxy.service import Service
+from proxy.status import Json, backend_status, json_reply, status_of
+
+log = logging.getLogger("tokenlane")
+
+_HIDDEN = "(hidden)"
+_BUILT_IN_NAMES = {None, *(name for policies in BUILT_IN.values() for name in policies)}
+
+
+class Admin:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/admin/status", self._status),
+            web.get("/admin/config", self._config),
+            web.get("/admin/backends/{name}", self._backend),
+            web.post("/admin/backends/{name}/{action:drain|undrain}", self._backend),
+            web.post("/admin/reload", self._reload),
+            web.post("/admin/explain", self._explain),
+        ]
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return json_reply(status_of(self._service))
+
+    async def _config(self, request: web.Request) -> web.Response:
+        return json_reply(_without_secrets(self._service.config))
+
+    async def _backend(self, request: web.Request) -> web.Response:
+        name, scheduler = request.match_info["name"], self._service.scheduler
+        server = next((each for each in self._service.fleet.monitors if each.name == name), None)
+        if server is None:
+            return _error(bad_request("backend_not_found", "No backend has that name.", 404))
+        action = request.match_info.get("action")
+        if action and server.is_draining != (action == "drain"):
+            server.is_draining = action == "drain"
+            if server.is_draining:
+                log.info("%s is draining its %d requests", name, server.num_in_flight)
+                scheduler.note_loss()
+            else:
+                log.info("%s is no longer draining", name)
+                server.health.start_ramp()
+            scheduler.run_pass()
+        return json_reply(backend_status(server))
+
+    async def _reload(self, request: web.Request) -> web.Response:
+        if self._service.reload is None:
+            return _error(bad_request("no_config_file", "The proxy has no --config file.", 409))
+        if error := await self._service.reload():
+            return _error(
+                bad_request("config_refused", f"The last good config stays: {error}", 422)
+            )
+        return json_reply({"status": "applied"})
+
+    async def _explain(self, http: web.Request) -> web.Response:
+        """The body is one that a client would send to `?route=`."""
+        service = self._service
+        if (route := service.routes.find("POST", http.query.get("route", CHAT.path))) is None:
+            return _error(bad_request("unknown_route", "`route` is not a route of this proxy."))
+        if isinstance(look := inspect(route, await http.read(), service.clock()), Problem):
+            return _error(look)
+        request = msgspec.structs.replace(look.request, headers=http.headers)
+        request = service.scheduler.classify(request)
+        return json_reply(
+            {
+                "class": request.request_class.name,
+                "prompt_tokens": request.prompt_tokens,
+                "expected_output_tokens": request.expected_output_tokens,
+                "targets": request.targets._asdict(),
+                "decision": _decision(service.scheduler.consider(request)),
+                "backends": self._prospects(request),
+            }
+        )
+
+    def _prospects(self, request: Request) -> list[Json]:
+        service = self._service
+        candidates = service.scheduler.candidates(request)
+        return [
+            {
+                "name": server.name,
+                "is_candidate": server in candidates,
+                "load": server.view.load,
+                "cached_tokens": server.view.cached_tokens(request),
+                "predicted_ttft_ms": forecast and forecast.ttft_s * 1000,
+            }
+            for server in service.fleet.monitors
+            for forecast in [server.view.forecast(request, service.clock())]
+        ]
+
+
+def _decision(verdict: Choice | Refusal | Hold | str) -> Json:
+    if isinstance(verdict, Choice):
+        return {"action": "send", "backend": verdict.backend.name, "reason": verdict.reason}
+    if isinstance(verdict, Refusal):
+        return {"action": "refuse", "code": verdict.code, "reason": verdict.message}
+    if isinstance(verdict, Hold):
+        return {"action": "hold", "reason": verdict.reason, "then": _decision(verdict.otherwise)}
+    return {"action": "wait", "reason": verdict}
+
+
+def _without_secrets(config: Config) -> Json:
+    tree: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
+    for section, key in [
+        (tree["admin"], "key"),
+        *((backend, "api_key") for backend in tree["backends"]),
+        *((tenant, "keys") for tenant in tree["tenants"]),
+        *((tree["tracing"]["headers"], name) for name in tree["tracing"]["headers"]),
+    ]:
+        section[key] = section[key] and _HIDDEN
+    for section, key in (tree["tracing"], "endpoint"), (tree["admin"], "jaeger_url"):
+        section[key] = section[key] and str(URL(section[key]).with_user(None).with_query(None))
+    for section in (*tree["admission"], tree["queue"], tree["routing"]):
+        if section.get("policy") not in _BUILT_IN_NAMES:  # any of a plugin's options may be secret
+            options = section.keys() - {"policy", *QueueLimits.__struct_fields__}
+            section |= dict.fromkeys(options, _HIDDEN)
+    return tree
+
+
+def _error(problem: Problem) -> web.Response:
+    return problems.error_response(problem, Api.OPENAI, {})

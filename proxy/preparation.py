@@ -1,0 +1,95 @@
+"""All the work that grows with a request's body. A large one is done in another process.
+
+Parsing holds the interpreter's lock, so a thread would still put a gap in every stream.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from proxy.exact_counts import ask_for_usage
+from proxy.inspection import Look, inspect
+from proxy.problems import Problem
+from proxy.routes import Api, Route
+from proxy.tenants import with_cache_salt
+
+_MAX_INLINE_BYTES = 1 << 20
+
+
+class Order(NamedTuple):
+    route: Route
+    arrived_at: float
+    salt_for: str | None
+    """The tenant whose cache is to be kept apart."""
+    wants_usage: bool
+
+
+class Prepared(NamedTuple):
+    look: Look
+    body: bytes
+    """As the backend is to get it."""
+    hides_usage: bool
+
+
+def prepare(order: Order, body: bytes) -> Prepared | Problem:
+    route = order.route
+    if order.salt_for is not None and route.operation:
+        if isinstance(salted := with_cache_salt(body, order.salt_for), Problem):
+            return salted
+        body = salted
+    if isinstance(look := inspect(route, body, order.arrived_at), Problem):
+        return look
+    # The other APIs put usage in every stream.
+    may_lack_usage = look.request.streamed and route.generates and route.api is Api.OPENAI
+    edited = may_lack_usage and order.wants_usage and ask_for_usage(body)
+    return Prepared(look, edited or body, hides_usage=bool(edited))
+
+
+class Preparer:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="large-bodies")
+        self._pipe: Connection | None = None
+
+    async def prepare(self, order: Order, parts: list[bytes]) -> Prepared | Problem:
+        if sum(map(len, parts)) <= _MAX_INLINE_BYTES:
+            return prepare(order, b"".join(parts))
+        return await asyncio.wrap_future(self._thread.submit(self._prepare_apart, order, parts))
+
+    def close(self) -> None:
+        """The process ends when its pipe does."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._pipe = None
+
+    def _prepare_apart(self, order: Order, parts: list[bytes]) -> Prepared | Problem:
+        """Joining, writing and reading all let go of the lock."""
+        body = b"".join(parts)
+        if self._pipe is None or self._pipe.poll():  # between orders, readable means dead
+            self._pipe, theirs = multiprocessing.Pipe()
+            context = multiprocessing.get_context("spawn")
+            context.Process(target=_serve_orders, args=(theirs,), daemon=True).start()
+            theirs.close()
+        pipe = self._pipe
+        pipe.send(order)
+        pipe.send_bytes(body)
+        result: Prepared | Problem = pipe.recv()
+        edited = pipe.recv_bytes()
+        return result if isinstance(result, Problem) else result._replace(body=edited or body)
+
+
+def _serve_orders(pipe: Connection) -> None:
+    signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # Ctrl-C reaches it too, but the proxy drains first
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            order, body = pipe.recv(), pipe.recv_bytes()
+            result, edited = prepare(order, body), b""
+            if isinstance(result, Prepared):
+                result, edited = result._replace(body=b""), result.body * (result.body is not body)
+            pipe.send(result)
+            pipe.send_bytes(edited)
+            del body, edited
