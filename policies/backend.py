@@ -135,12 +135,21 @@ class BackendView:
         backend, activity = self._backend, self._backend.activity
         return not (backend.num_in_flight or activity.num_foreign or activity.model.is_unlike_fleet)
 
+    def cached_blocks_over(self, request: Request, num_blocks: int) -> int:
+        """Its match in blocks if that is over `num_blocks`, which one look-up tells, and else 0."""
+        blocks, shadow = request.prompt.blocks, self._backend.shadow
+        is_over = num_blocks < len(blocks) and blocks[num_blocks] in shadow.tokens_by_block
+        return shadow.cached_blocks(request) if is_over else 0
+
     def num_sharing(self, request: Request) -> int:
         """How many of `requests` open with all that is cached there of this one."""
         if not (depth := self._backend.shadow.cached_blocks(request)):
             return 0
-        last = request.prompt.blocks[depth - 1 : depth]
-        return sum([other.prompt.blocks[depth - 1 : depth] == last for other in self.requests])
+        last, activity = request.prompt.blocks[depth - 1], self._backend.activity
+        prompts = [
+            stay.request.prompt.blocks for stay in (*activity.answering, *activity.prefilling)
+        ]
+        return sum([len(blocks) >= depth and blocks[depth - 1] == last for blocks in prompts])
 
     def forecast(self, request: Request, now: float) -> Forecast | None:
         """None until a few requests have taught the cost model."""

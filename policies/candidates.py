@@ -19,6 +19,8 @@ def _roomy(backends: list[Backend], request: Request) -> list[Backend]:
     """Those whose context fits the estimate, or else the longest."""
     model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
     lengths = [backend.context_tokens.get(model, needed) for backend in backends]
+    if min(lengths) >= needed:
+        return backends
     enough = min(needed, max(lengths))
     return [each for each, length in zip(backends, lengths, strict=True) if length >= enough]
 

@@ -40,6 +40,8 @@ def harm_of(
     starts_at, priority = now + forecast.wait_s, request.priority
     duration_s = forecast.prefill_s + steps * step_s
     total = to_set_targets = 0.0
+    if duration_s <= steps * activity.tightest_tpot_s:
+        return Harm(total, to_set_targets)
     for stay in chain(activity.answering, activity.prefilling):
         target_s, victim = stay.tpot_target_s, stay.request
         if target_s is None or target_s <= step_s:

@@ -45,6 +45,12 @@ class ShadowCache:
         # Engines always compute the last token.
         return min(request.tokens_in_blocks(num_blocks), request.prompt_tokens - 1)
 
+    def evict_down_to(self, capacity_tokens: int) -> None:
+        num_tokens, pop = self.num_tokens, self.tokens_by_block.popitem
+        while num_tokens > capacity_tokens:
+            num_tokens -= pop(False)[1]
+        self.num_tokens = num_tokens
+
     def evict_oldest(self) -> None:
         self.num_tokens -= self.tokens_by_block.popitem(last=False)[1]
 
@@ -75,20 +81,19 @@ class PrefixIndex:
         tokens_per_byte = request.prompt_tokens / prompt.key_bytes
         # If nothing was stored since its dispatch, it is still there and still the newest.
         is_newest, shadow.newest = shadow.newest is prompt, prompt
-        for depth in reversed(range(0 if is_newest else len(prompt.blocks))):
-            block = prompt.blocks[depth]
+        blocks = () if is_newest else prompt.blocks
+        for block, size_bytes in zip(blocks[::-1], BLOCK_BYTES[: len(blocks)][::-1], strict=True):
             if block in held:
                 held.move_to_end(block)
             else:
-                held[block] = tokens = round(BLOCK_BYTES[depth] * tokens_per_byte)
+                held[block] = tokens = int(size_bytes * tokens_per_byte + 0.5)
                 added_tokens += tokens
         shadow.num_tokens += added_tokens
 
         capacity_tokens = shadow.capacity_tokens
         if capacity_tokens is None:
             capacity_tokens = self._settings.default_cache_tokens
-        while shadow.num_tokens > capacity_tokens:
-            shadow.evict_oldest()
+        shadow.evict_down_to(capacity_tokens)
         self.num_blocks += len(held) - blocks_before
         self._enforce_memory_cap()
 

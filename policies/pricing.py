@@ -3,7 +3,6 @@
 Every time is divided by the request's TPOT target, so the prices suit fast and slow hardware alike.
 """
 
-import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ _COMMON_LONG_PREFILLS = 0.003
 # Keeps new answers off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
 _FORECAST_MARGIN = 1.05
-_NUM_WARMEST, _NUM_IDLEST = 4, 12
-_NUM_RUNNERS_UP = 2
+_SMALL_FLEET = 12
+_SHORTLIST, _NUM_CLEAREST = 8, 4
 
 _by_cost = attrgetter("cost")
 
@@ -85,24 +84,25 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
 
 def with_harm(options: list[Option], request: Request, now: float) -> list[Option]:
     """Adds harm to the costs, for as far down the list as could still win. Cheapest first."""
-    priced: list[Option] = []
     lowest = math.inf
     for option in options:
-        if option.cost >= lowest and len(priced) > _NUM_RUNNERS_UP:
+        if option.cost >= lowest:
             break
-        if option.backend.num_in_flight:
-            option.harm = option.backend.harm(request, option.forecast, now)
-            option.cost += option.harm.total
+        option.harm = option.backend.harm(request, option.forecast, now)
+        option.cost += option.harm.total
         lowest = min(lowest, option.cost)
-        priced.append(option)
-    return sorted(priced, key=_by_cost)
+    return sorted(options, key=_by_cost)
 
 
 def _shortlist(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
     """In a large fleet, those with the most of its prompt and those with the least to do."""
-    if len(backends) <= _NUM_WARMEST + _NUM_IDLEST:
+    if len(backends) <= _SMALL_FLEET:
         return backends
     by_load = sorted(backends, key=attrgetter("load"))
-    warmest = heapq.nlargest(_NUM_WARMEST, by_load, key=lambda each: each.cached_tokens(request))
-    clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[: _NUM_IDLEST // 2]
-    return list(dict.fromkeys([*warmest, *clearest, *by_load]))[: _NUM_WARMEST + _NUM_IDLEST]
+    warmer, num_blocks = [], 0
+    for backend in by_load:
+        if deeper := backend.cached_blocks_over(request, num_blocks):
+            warmer.append(backend)
+            num_blocks = deeper
+    clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[:_NUM_CLEAREST]
+    return list(dict.fromkeys([*warmer[-2:], *clearest, *by_load[:_SHORTLIST]]))[:_SHORTLIST]

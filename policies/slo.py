@@ -63,7 +63,7 @@ class SloRouting(RoutingPolicy):
 
 def _explain(best: Option, others: list[Option]) -> str:
     forecast, late = best.forecast, "; late anywhere" if best.slack_s < 0 else ""
-    runners_up = ", ".join([f"{other.backend.name} {other.cost:.3f}" for other in others[:2]])
+    runners_up = ", ".join([f"{other.backend.name} {other.cost:.3f}+" for other in others[:2]])
     return (
         f"cost {best.cost:.3f} (harm {best.harm.total:.2f}, wait {forecast.wait_s * 1000:.0f} ms, "
         f"prefill {forecast.prefill_s * 1000:.0f} ms){late}; runners-up: {runners_up or 'none'}"

@@ -60,6 +60,7 @@ class Exchange:
         self._problem: Problem | None = problems.CLIENT_LEFT  # stands if an `await` is cancelled
         self._tried: frozenset[Server] = frozenset()
         self._relay_now: Relay | None = None
+        self._ended_between_events = False
         self._buffer = Buffer(service.budgets)
         self._reservation: Reservation | None = None
         self._heartbeat: asyncio.TimerHandle | None = None
@@ -184,7 +185,9 @@ class Exchange:
             await relay.run(head, body)
         finally:
             server.pool.put_back(connection)
-            self._problem = relay.problem
+            # Let go of the relay, which refers back to this and would keep the body in memory.
+            self._problem, self._relay_now = relay.problem, None
+            self._ended_between_events = relay.can_add_event
 
     def _settle(self, server: Server, lease: Lease) -> None:
         """Health hears first, so that the freed place is not given to a backend just ejected."""
@@ -230,9 +233,8 @@ class Exchange:
     @property
     def _can_add_event(self) -> bool:
         client, relay = self._client, self._relay_now
-        return not client.has_ended and (
-            not client.has_begun or bool(relay and relay.can_add_event)
-        )
+        is_between_events = relay.can_add_event if relay else self._ended_between_events
+        return not client.has_ended and (is_between_events or not client.has_begun)
 
     async def _flush(self) -> None:
         """The backend is free by now, but a drain must still wait for a slow reader."""

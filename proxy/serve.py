@@ -18,6 +18,8 @@ from proxy.setup import Source
 log = logging.getLogger("tokenlane")
 
 _DRAIN_POLL_S = 0.05
+# Requests free nearly all they allocate, so the default of 700 mostly walks live ones.
+_GC_ALLOCATIONS = 10_000
 
 
 def serve(source: Source) -> None:
@@ -46,6 +48,7 @@ async def _serve(source: Source) -> None:
             service.reload = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(asyncio.create_task(reloader.watch()).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
+        gc.set_threshold(_GC_ALLOCATIONS)
         scheme = "https" if service.bound.tls_cert_file else "http"
         log.info("listening on %s://%s:%d (%s)", scheme, *listener.address, setup.summary)
         await stop.wait()

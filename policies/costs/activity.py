@@ -29,6 +29,8 @@ class Activity:
         """Requests of other clients, taken to be answers like ours."""
         self.steps = 0.0
         """A predicted count, by which unseen answers grow."""
+        self.tightest_tpot_s = math.inf
+        """No request there has a lower target."""
 
         self._recent_streams: deque[Sequence[float]] = deque(maxlen=_NUM_STREAMS)
         self._num_answers = 0
@@ -99,7 +101,7 @@ class Activity:
         if self.prefilling or self.answering:
             self._run_until(now)
         else:
-            self._at = now
+            self._at, self.tightest_tpot_s = now, math.inf
             self.model.note_idle(now)
 
     # What a lease tells.
@@ -122,6 +124,7 @@ class Activity:
             request.tpot_allowance_s,
         )
         self.prefilling.append(stay)
+        self.tightest_tpot_s = min(self.tightest_tpot_s, stay.tpot_target_s or math.inf)
         self._waiting_tokens += request.prompt_tokens
         return stay
 

@@ -26,7 +26,6 @@ def test_a_flood_at_most_doubles_a_light_tenants_p95_ttft_and_nobody_is_refused(
     light, flood = traffic("light", 3, 20, 4000), traffic("heavy", 150, 20, 400)
     runs = run(light), run(light + flood), run(light + flood, "fifo")
     quiet, fair, fifo = (percentile((r.ttft_ms for r in each[: len(light)]), 95) for each in runs)
-    print(quiet, fair, fifo)
     assert fair < 2 * quiet and fifo > 10 * quiet
     assert {record.status for record in runs[1]} == {200}
 

@@ -63,13 +63,14 @@ def test_short_requests_pass_one_that_is_held():
     assert long.queue_ms > 100 and short.queue_ms == 0
 
 
-def test_a_shared_system_prompt_spreads_and_a_document_stays():
+@pytest.mark.parametrize("replicas", [4, 20])
+def test_a_shared_system_prompt_spreads_and_a_document_stays(replicas):
     system, document = Piece(1, 6000), Piece(2, 30_000)
     chats = [Job(100 + n / 40, (system, Piece(100 + n, 50)), 300) for n in range(200)]
     questions = [Job(120 + 3 * n, (document, Piece(500 + n, 50)), 50) for n in range(10)]
-    records = simulation(4).run([*WARM_UP, *chats, *questions])
-    assert min(Counter(map(backend_of, records[32:-10])).values()) >= 30
-    assert len(set(map(backend_of, records[32:-10]))) == 4
+    records = simulation(replicas).run([*WARM_UP, *chats, *questions])
+    shares = Counter(map(backend_of, records[32:-10]))
+    assert len(shares) == replicas and min(shares.values()) >= 120 // replicas
     assert len(set(map(backend_of, records[-10:]))) == 1
 
 

@@ -68,7 +68,8 @@ async def test_no_secret_or_prompt_shows_anywhere(lab):
     collector, failing = await lab.start(Collector()), await lab.server(status(500, b"{}"))
     server = await lab.server(api_key=f"backend-{MARKER}")
     (lab.folder / "p.py").write_text(
-        "import tokenlane\nclass P(tokenlane.RoutingPolicy):\n    token: str\n    def choose(*_): 1 / 0"
+        "import tokenlane\nclass P(tokenlane.RoutingPolicy):\n"
+        "    token: str\n    def choose(*_): 1 / 0"
     )
     config, key = lab.folder / "c.yaml", {"authorization": f"Bearer admin-{MARKER}"}
     good = config_text(

@@ -99,8 +99,14 @@ async def test_an_admission_plugin_can_keep_state_and_refuse(lab):
 )
 async def test_a_faulty_plugin_costs_no_request_and_one_log_line(lab, section):
     lab.expected_tracebacks = 1
-    proxy = await lab.proxy([await lab.server()], **section)
-    assert all([(await proxy.ask()).is_ok for _ in range(5)])
+    server = await lab.server(gated(gate := asyncio.Event()))
+    is_queue = "queue" in section  # which is asked only about those that wait, behind the first
+    limit = {"admission": [{"policy": "concurrency", "limit": 1}]} if is_queue else {}
+    proxy = await lab.proxy([server], **section, **limit)
+    asking = [proxy.start() for _ in range(5 + is_queue)]
+    await proxy.queue_holds(5 * is_queue)
+    gate.set()
+    assert all(reply.is_ok for reply in await asyncio.gather(*asking))
     assert await proxy.metric("policy_errors_total") == 5
 
 
