@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -108,12 +109,17 @@ def read_metrics(text: str) -> tuple[Adapter, EngineReport] | None:
     for adapter in _ADAPTERS:
         # A page is some 70 KB of histograms, which would cost far more to parse than to skip.
         wanted = rf"\n{adapter.name}[:_](?:{'|'.join(adapter.gauges)})[{{ ].*"
-        lines = "".join(re.findall(wanted, "\n" + text))
         series: _Series = defaultdict(list)
-        for family in text_string_to_metric_families(lines):
-            for sample in family.samples:
-                if math.isfinite(sample.value):
-                    series[sample.name[len(adapter.name) + 1 :]].append(sample)
+        for line in re.findall(wanted, "\n" + text):
+            for sample in _finite_samples(line):
+                series[sample.name[len(adapter.name) + 1 :]].append(sample)
         if series[adapter.gauges[0]]:
             return adapter, adapter.read(series)
     return None
+
+
+@lru_cache(maxsize=2048)
+def _finite_samples(line: str) -> list[Sample]:
+    """Cached, since the longest line, the cache's configuration, never changes."""
+    families = text_string_to_metric_families(line)
+    return [sample for each in families for sample in each.samples if math.isfinite(sample.value)]

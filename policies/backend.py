@@ -146,9 +146,8 @@ class BackendView:
         if not (depth := self._backend.shadow.cached_blocks(request)):
             return 0
         last, activity = request.prompt.blocks[depth - 1], self._backend.activity
-        prompts = [
-            stay.request.prompt.blocks for stay in (*activity.answering, *activity.prefilling)
-        ]
+        stays = chain(activity.answering, activity.prefilling)
+        prompts = [stay.request.prompt.blocks for stay in stays]
         return sum([len(blocks) >= depth and blocks[depth - 1] == last for blocks in prompts])
 
     def forecast(self, request: Request, now: float) -> Forecast | None:

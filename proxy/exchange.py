@@ -23,8 +23,8 @@ from proxy.problems import Problem, Retry
 from proxy.relay import Job, Relay
 from proxy.routes import Api, Route
 from proxy.service import Service, Stored
-from proxy.timelines import leg_of, note_class
-from tracing.timeline import Answer, Attempt, Outcome, Timeline
+from proxy.timelines import leg_of, note_class, used_tokens
+from tracing.timeline import Answer, Attempt, Timeline
 
 log = logging.getLogger("tokenlane")
 
@@ -253,18 +253,9 @@ class Exchange:
             if leg := timeline.last_leg:
                 leg.error = problem.code
         if self._reservation:
-            self._reservation.settle(self._used_tokens())
+            self._reservation.settle(used_tokens(timeline, self._request))
         self._service.recorder.end(self._trace, timeline)
         self._service.request_log.note(timeline, self._trace.span.trace_id, self._config.log)
-
-    def _used_tokens(self) -> int:
-        """Work that the client walked away from is charged too; what a backend refused is not."""
-        timeline, answer, request = self._timeline, self._timeline.answer, self._request
-        if timeline.outcome is Outcome.OK or answer.num_tokens:
-            return (answer.prompt_tokens or request.prompt_tokens) + (answer.num_tokens or 0)
-        if timeline.last_leg and timeline.outcome is Outcome.CLIENT_LEFT:
-            return request.prompt_tokens if request.streamed else request.expected_tokens
-        return 0
 
     def _conclude(self) -> web.StreamResponse:
         client, problem, api = self._client, self._problem, self._route.api

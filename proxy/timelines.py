@@ -1,11 +1,11 @@
-"""Copies what the scheduler decided into a request's timeline."""
+"""Carries the scheduler's decisions into a request's timeline, and its cost back out."""
 
 from functools import partial
 
 from policies.blocks import BLOCK_BYTES
 from policies.lease import Lease
 from policies.request import Prompt, Request
-from tracing.timeline import Leg, Timeline
+from tracing.timeline import Leg, Outcome, Timeline
 
 
 def note_class(timeline: Timeline, request: Request) -> None:
@@ -21,6 +21,16 @@ def leg_of(lease: Lease, timeline: Timeline, host: str, port: int, now: float) -
     if lease.forecast:
         leg.predicted_ttft_ms = (now - timeline.arrived_at + lease.forecast.ttft_s) * 1000
     return leg
+
+
+def used_tokens(timeline: Timeline, request: Request) -> int:
+    """Work that the client walked away from is charged too; what a backend refused is not."""
+    answer = timeline.answer
+    if timeline.outcome is Outcome.OK or answer.num_tokens:
+        return (answer.prompt_tokens or request.prompt_tokens) + (answer.num_tokens or 0)
+    if timeline.last_leg and timeline.outcome is Outcome.CLIENT_LEFT:
+        return request.prompt_tokens if request.streamed else request.expected_tokens
+    return 0
 
 
 def _prefix_of(prompt: Prompt, prompt_tokens: int) -> tuple[list[int], list[int]]:

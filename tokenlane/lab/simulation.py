@@ -23,7 +23,7 @@ from proxy.problems import Problem
 from proxy.prompt_key import read_prompt
 from proxy.routes import CHAT
 from proxy.setup import Setup
-from proxy.timelines import leg_of, note_class
+from proxy.timelines import leg_of, note_class, used_tokens
 from tokenlane.lab.jobs import Job, LabError
 from tracing.records import Record, record_of
 from tracing.timeline import Attempt
@@ -133,6 +133,7 @@ class _Exchange:
         del self._ticket  # it refers back to this, and a cycle would keep the prompt in memory
         timeline.attempts.append(Attempt(timeline.arrived_at, now, ticket.held_by))
         note_class(timeline, ticket.request)
+        self._request = ticket.request
         timeline.prefix = job.prefix
         if isinstance(ticket.decision, Refusal):
             self._end(problems.from_refusal(ticket.decision))
@@ -183,7 +184,7 @@ class _Exchange:
         if leg := timeline.last_leg:
             leg.ended_at, leg.error = timeline.ended_at, timeline.error
         if self._reservation:
-            self._reservation.settle(0 if problem else self._job.prompt_tokens + self._num_tokens)
+            self._reservation.settle(used_tokens(timeline, self._request))
         self._simulation.take_record(self._index, record_of(timeline, 0.0))
 
 
