@@ -57,6 +57,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
     commonness = context.long_prefill_share / _COMMON_LONG_PREFILLS
     delay_price = _LEAST_DELAY_PRICE + _DELAY_PRICE / (1 + commonness**2)
     unit_s = max(pace_s, min([forecast.idle_step_s for forecast in forecasts.values()]))
+    fastest_token_s = min([forecast.prefill_token_s for forecast in forecasts.values()])
     # Computing a prefix that many share is an investment, or one backend would get them all.
     warmest = max(forecasts, key=lambda backend: forecasts[backend].cached_tokens)
     shared_tokens = forecasts[warmest].cached_tokens
@@ -64,12 +65,14 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
 
     options = []
     for backend, forecast in forecasts.items():
-        cached_tokens, wait_s, prefill_s, _, ttft_s, step_s, own_step_s, idle_step_s = forecast
+        cached_tokens, wait_s, prefill_s, _, ttft_s, step_s, own_step_s, idle_step_s, _ = forecast
         load, is_pace_reachable = backend.load, idle_step_s < pace_s
         invested_tokens = discount * (shared_tokens - cached_tokens)
         prefill_s *= 1 - invested_tokens / (request.prompt_tokens - cached_tokens)
         delay_s = wait_s + prefill_s * (1 + load) + num_tokens * (step_s + load * own_step_s)
-        cost = (_PREFILL_PRICE * prefill_s + delay_price * delay_s) / unit_s
+        # A second of a slower backend is that much less of the fleet.
+        fleet_s = prefill_s * fastest_token_s / forecast.prefill_token_s
+        cost = (_PREFILL_PRICE * fleet_s + delay_price * delay_s) / unit_s
         if num_tokens > 1 and is_pace_reachable:
             # The nearer a step is to the target, the likelier every answer is to miss.
             risk = min(1, step_s / pace_s) ** 4

@@ -74,6 +74,7 @@ class Activity:
             step_s + own_s,
             own_s,
             costs.step_s + own_s,
+            costs.prefill_token_s,
         )
 
     def tokens_made(self, stay: Stay) -> float:

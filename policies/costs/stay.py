@@ -34,6 +34,8 @@ class Forecast(NamedTuple):
     own_step_s: float
     """This answer's share of that."""
     idle_step_s: float
+    prefill_token_s: float
+    """For comparing the speeds of unlike backends."""
 
 
 @dataclass(slots=True, eq=False)

@@ -86,6 +86,13 @@ def test_more_is_good_than_under_prefix_load(unstreamed_share, tokens_per_event)
     assert good_share(slo) > good_share(baseline) and {record.status for record in slo} == {200}
 
 
+def test_slower_backends_carry_their_share_of_a_mixed_fleet():
+    half_speed = Profile(12, 38, 1.6, 12, 88)
+    jobs = Workload("documents", 200, rate=3.5).jobs()
+    records = simulation(4, [Profile(), half_speed]).run(jobs)[40:]
+    assert mean(backend_of(record) in ("replica-1", "replica-3") for record in records) > 0.25
+
+
 def test_overload_starves_nobody_without_admission():
     records = simulation(1).run(Workload("documents", 150, rate=10).jobs())
     assert {record.status for record in records} == {200}

@@ -73,10 +73,9 @@ def _azure_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
 
     names = cells(header)
     for name in ("TIMESTAMP", "ContextTokens", "GeneratedTokens"):
-        if (times := [_plain(given) for given in names].count(_plain(name))) != 1:
-            raise LabError(
-                f"line {header_number} must name the column {name} once, not {times} times"
-            )
+        if [_plain(given) for given in names].count(_plain(name)) != 1:
+            wanted = f"a CSV header that names the column {name} once"
+            raise LabError(f"line {header_number} is neither a JSON object nor {wanted}")
     for number, line in body:
         if not any(values := cells(line)):
             continue

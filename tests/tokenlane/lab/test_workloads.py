@@ -86,7 +86,7 @@ def test_a_trace_as_people_save_it_gives_the_same_jobs(tmp_path, clean, as_saved
         ("", "it is empty"),
         (AZURE.splitlines()[0], "holds no requests"),
         (AZURE.encode("utf-16"), "not UTF-8"),
-        (AZURE.replace("ContextTokens", "Prompt"), "line 1 must name the column ContextTokens"),
+        (AZURE.replace("ContextTokens", "Prompt"), "line 1 is .* column ContextTokens once"),
         (AZURE.replace("396", "many"), "line 3: ContextTokens must be a number of tokens, not 'ma"),
         (AZURE.replace("396", "1,396"), "line 3 has more values"),
         (AZURE.replace("2023-11-16", "11/12/2023"), "line 2: TIMESTAMP must be a time such as"),
