@@ -139,5 +139,5 @@ async def test_every_request_ends_once_and_whole_or_with_a_clear_error(lab):
         <= results["hung up"]
     )
     assert "Traceback" not in proxy.log.read_text()
-    if DURATION_S >= 120 and memory_mb:  # by then every bounded store has filled
+    if DURATION_S >= 120 and memory_mb:  # by then only the dashboard's history grows
         assert memory_mb[-1] == pytest.approx(memory_mb[len(memory_mb) // 2], rel=0.05)

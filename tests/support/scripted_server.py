@@ -78,13 +78,23 @@ class ScriptedServer:
 
     async def start(self):
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
-        self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
+        self._runner = web.ServerRunner(server, shutdown_timeout=1)
         await self._runner.setup()
         site = web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls, backlog=1024)
         await site.start()
         self.port = self._runner.addresses[0][1]
 
     async def stop(self):
+        """As a kill would: no reply is finished."""
+        for site in self._runner.sites:
+            await site.stop()
+        while self._runner.server and self._runner.server.connections:
+            for connection in self._runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+                else:
+                    self._runner.server.connection_lost(connection)
+            await asyncio.sleep(0.001)
         await self._runner.cleanup()
 
     async def _handle(self, request):
