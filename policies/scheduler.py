@@ -98,7 +98,7 @@ class Scheduler:
             return
         else:
             self._enqueue(ticket)
-            self._renew_alarm()
+            self._renew_alarm(now)
         waiting = self.waiting
         is_blocked = ticket.decision is None and ticket not in waiting.held_until
         if is_blocked and len(waiting) - len(waiting.held_until) > self.rules.limits.max_waiting:
@@ -173,7 +173,7 @@ class Scheduler:
             self._decide(oldest, QUEUE_TIMEOUT)
             decided.append(oldest)
         if self.waiting:
-            self._renew_alarm()
+            self._renew_alarm(now)
         # Last, because a callback may come straight back into the scheduler.
         for ticket in decided:
             ticket.on_decision()
@@ -237,10 +237,10 @@ class Scheduler:
         if ticket not in self.waiting:
             self.waiting.add(ticket, self._policies.rank(ticket.request))
 
-    def _renew_alarm(self) -> None:
+    def _renew_alarm(self, now: float) -> None:
         expires_at = self._expires_at(next(iter(self.waiting)))
         alarm_at = min([expires_at, *self.waiting.held_until.values()])
-        if self._clock() < self._expects_backend_until:
+        if now < self._expects_backend_until:
             alarm_at = min(alarm_at, self._expects_backend_until)
         if self._alarm_at is None or alarm_at < self._alarm_at:
             self._alarm_at = alarm_at
