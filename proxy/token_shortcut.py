@@ -10,8 +10,10 @@ import re
 from array import array
 from typing import Self
 
+_IN_STRING = re.compile(rb'(?:[^"\\]|\\.)+')
 _TEXT = re.compile(
-    rb'"(?:content|reasoning|reasoning_content|text|thinking|arguments|partial_json)": ?"([^"\\]+)"'
+    rb'"(?:content|reasoning|reasoning_content|text|thinking|arguments|partial_json)": ?"(%b)"'
+    % _IN_STRING.pattern
 )
 _MAX_READ_BYTES = 1024
 _MAX_UNSENT_BYTES = 16_384
@@ -51,7 +53,12 @@ class TokenShortcut:
             and data.startswith(size_line + self._before)
             and data.endswith(self._after)
             and len(data) > len(size_line) + self._fixed_bytes
-            and data.count(b'"') == self._num_quotes
+            and (
+                data.count(b'"') == self._num_quotes
+                or _IN_STRING.fullmatch(
+                    data, len(size_line) + len(self._before), len(data) - len(self._after)
+                )
+            )
             and not transport.is_closing()
             and transport.get_write_buffer_size() < _MAX_UNSENT_BYTES
         ):
