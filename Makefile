@@ -7,14 +7,14 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,engine,grpc]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,engine,grpc]'
 	touch $@
 
 demo: install
 	$(BIN)/tokenlane demo
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
