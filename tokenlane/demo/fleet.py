@@ -71,7 +71,7 @@ def _download(model: str, console: Console) -> str:
     console.print(f"Fetching {model}, unless it is cached.")
     try:
         files = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
-        return huggingface_hub.snapshot_download(model, allow_patterns=files)
+        return str(huggingface_hub.snapshot_download(model, allow_patterns=files))
     except (OSError, ValueError) as error:
         raise DemoError(f"{model} cannot be fetched: {str(error).splitlines()[0]}") from None
 
