@@ -17,6 +17,13 @@ class CacheUse(Struct):
     elsewhere_pct: float
     """Sent before, but only to other backends."""
 
+    @property
+    def in_words(self) -> str:
+        return (
+            f"Of the prompt tokens computed, {self.evicted_pct:.0f}% had been sent to the same "
+            f"backend before, and {self.elsewhere_pct:.0f}% only to another."
+        )
+
 
 def find_cache_use(run: Columns, phases: Phases) -> CacheUse | None:
     is_known = phases.served & ~(

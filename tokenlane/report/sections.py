@@ -113,10 +113,7 @@ def _workload_parts(findings: Findings) -> list[str | Table]:
     lines = [line + "".join(f" {name}: {value}." for name, value in facts.items() if value)]
     lines += [f"A torn line was left out: {place}." for place in findings.torn_lines]
     if use := findings.cache_use:
-        lines.append(
-            f"Of the prompt tokens computed, {use.evicted_pct:.0f}% had been sent to the same "
-            f"backend before, and {use.elsewhere_pct:.0f}% only to another."
-        )
+        lines.append(use.in_words)
     headings = ["period", "requests", "seconds", "rate/s", "concurrency", "good %", "cached %"]
     headings += ["prompt tokens", "output tokens"]
     rows = [

@@ -148,10 +148,7 @@ class Diagnosis:
         is_saturated = prefill_share >= _SATURATED_PREFILL_SHARE
         is_from_prefill = is_saturated or cause != "queueing"
         if use and is_from_prefill and use.evicted_pct + use.elsewhere_pct >= _NOTABLE_WASTE_PCT:
-            evidence.append(
-                f"Of the prompt tokens computed, {use.evicted_pct:.0f}% had been sent to the same "
-                f"backend before, and {use.elsewhere_pct:.0f}% only to another."
-            )
+            evidence.append(use.in_words)
             return "cache capacity" if use.evicted_pct > use.elsewhere_pct else "cache misses"
         return "not enough replicas" if is_saturated and cause != "prefill speed" else cause
 
