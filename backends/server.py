@@ -28,7 +28,7 @@ class Server(Backend):
 
     def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
         self.name = settings.display_name
-        self.labels = settings.labels
+        self.labels, self.role = settings.labels, settings.role
         self.health.settings = health
         self._configured_models = settings.models
         self.take_cards(self.cards)

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from backends.address import Address
+from policies.backend import Role
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 
 ANY_MODEL = "*"
@@ -13,6 +14,7 @@ ANY_MODEL = "*"
 class BackendSettings(Settings, frozen=True):
     url: str
     name: Name | None = None
+    role: Role = "both"
     api_key: str | None = None
     ca_file: str | None = None
     labels: dict[str, str] = {}

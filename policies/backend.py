@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from types import MappingProxyType
+from typing import Literal
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from policies.harm import Harm, harm_of, risk_of
 from policies.prefix_index import ShadowCache
 from policies.request import Request
 from policies.survival import Survival
+
+Role = Literal["both", "prefill", "decode"]
 
 
 class EngineReport(Struct, frozen=True):
@@ -32,6 +35,7 @@ class Backend:
     def __init__(self, name: str, labels: Mapping[str, str] | None = None) -> None:
         self.name = name
         self.labels = labels or {}
+        self.role: Role = "both"
         self.models: frozenset[str] | None = None
         """None when any model may be sent to it."""
         self.is_up = False
