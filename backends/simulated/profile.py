@@ -23,6 +23,8 @@ class Profile(Settings, frozen=True):
     block_tokens: PositiveInt = 256
     token_budget: PositiveInt = 8192
     max_running: PositiveInt = 1024
+    kv_bytes_per_token: PositiveInt = 131_072
+    link_gb_per_s: PositiveFloat = 25.0
 
     def __post_init__(self) -> None:
         if self.cache_tokens < 2 * self.block_tokens:
@@ -35,6 +37,10 @@ class Profile(Settings, frozen=True):
     def new_scheduler(self) -> Scheduler:
         blocks = BlockManager(self.cache_tokens // self.block_tokens, self.block_tokens)
         return Scheduler(blocks, self.token_budget, self.max_running)
+
+    def transfer_s(self, num_tokens: int) -> float:
+        """To pull that many tokens' blocks from another server, with the link to itself."""
+        return num_tokens * self.kv_bytes_per_token / (self.link_gb_per_s * 1e9)
 
     def decode_s(self, num_answers: int, context_tokens: int) -> float:
         """A step with no prefill in it."""

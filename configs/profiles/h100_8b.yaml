@@ -13,3 +13,7 @@ token_budget: 8192        # tokens in one step
 max_running: 1024
 cache_tokens: 467280
 block_tokens: 256
+
+# For a request whose prefill and decode are split.
+kv_bytes_per_token: 131072
+link_gb_per_s: 25         # gigabytes a second into this server
