@@ -11,6 +11,7 @@ from msgspec import Struct
 from policies.costs.activity import Activity
 from policies.costs.model import Estimate
 from policies.costs.stay import Forecast
+from policies.exact_cache import ExactCache
 from policies.harm import Harm, harm_of, risk_of
 from policies.prefix_index import ShadowCache
 from policies.request import Request
@@ -46,6 +47,7 @@ class Backend:
         self.ramp = (0.0, 0.0)
         """When it came into service, and for how long it then takes less than its share."""
         self.shadow = ShadowCache()
+        self.exact: ExactCache | None = None
         self.activity = Activity(Estimate())
         self.survival: Mapping[str, Survival] = defaultdict(Survival)
         self.view = BackendView(self)
@@ -67,6 +69,12 @@ class Backend:
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
+
+    def cached_tokens(self, request: Request) -> int:
+        """By its KV events while they can be trusted, and else by what was sent to it."""
+        if self.exact and (tokens := self.exact.cached_tokens(request)) is not None:
+            return tokens
+        return self.shadow.cached_tokens(request)
 
     def is_settled(self, now: float) -> bool:
         return now >= self.ramp[0] + self.ramp[1]
@@ -125,7 +133,7 @@ class BackendView:
         return self._backend.report
 
     def cached_tokens(self, request: Request) -> int:
-        return self._backend.shadow.cached_tokens(request)
+        return self._backend.cached_tokens(request)
 
     @property
     def requests(self) -> Iterator[Request]:
@@ -158,7 +166,7 @@ class BackendView:
         """None until a few requests have taught the cost model."""
         backend = self._backend
         cache_tokens = backend.report.kv_capacity_tokens if backend.report else None
-        cached_tokens = backend.shadow.cached_tokens(request)
+        cached_tokens = backend.cached_tokens(request)
         return backend.activity.forecast(request, cached_tokens, cache_tokens, now)
 
     def harm(self, request: Request, forecast: Forecast, now: float) -> Harm:

@@ -44,9 +44,7 @@ class Lease:
         self.backend = backend
         self.reason = reason
         self.forecast = forecast = backend.view.forecast(request, now := clock())
-        self.cached_tokens = (
-            forecast.cached_tokens if forecast else backend.shadow.cached_tokens(request)
-        )
+        self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
         self._cached_blocks = backend.shadow.cached_blocks(request)
         self._stay = backend.activity.start(request, self.cached_tokens, forecast, now)
         self._output_tokens: int | None = None
@@ -69,12 +67,16 @@ class Lease:
             knowledge.long_prefills.note(forecast.prefill_s, request.pace_s, now)
         # Stored at once, so that a burst with one prefix follows its first request.
         knowledge.prefix_index.store(backend.shadow, request)
+        if backend.exact:
+            self.reason += f"; {backend.exact.expect(request)}"
 
     def mark_first_token(self, token_times: Mapping[int, Sequence[float]]) -> None:
         """`token_times` goes on growing as the answer streams."""
         if self._is_prefilling:
             self._stay.token_times = token_times
             self.backend.activity.first_token(self._stay, self._clock())
+            if exact := self.backend.exact:
+                exact.note_computed(self.request, self._clock())
             self._end_prefill()
             self._on_change()
 
@@ -93,6 +95,8 @@ class Lease:
         knowledge.accounts.correct(request, used_tokens)
         # An engine holds a request's blocks while it runs, so they start to age only now.
         knowledge.prefix_index.store(self.backend.shadow, request, output_tokens or 0)
+        if exact := self.backend.exact:
+            exact.note_computed(request, self._clock())
         self.release()
 
     def fail(self) -> None:
@@ -114,6 +118,8 @@ class Lease:
         self.backend.num_in_flight -= 1
         if self.backend.num_reports == self._num_reports:
             self.backend.unreported_tokens -= self._uncached_tokens
+        if exact := self.backend.exact:
+            exact.withdraw(self.request)
         self._knowledge.num_in_flight -= 1
         self._knowledge.in_flight_by_class[self.request.request_class.name] -= 1
         self._on_change()

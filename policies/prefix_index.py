@@ -16,6 +16,11 @@ _BYTES_PER_BLOCK = 320
 class PrefixIndexSettings(Settings, frozen=True):
     max_memory_mb: PositiveFloat = 256
     default_cache_tokens: PositiveInt = 500_000
+    tokenize_timeout_ms: PositiveFloat = 200
+
+    @property
+    def max_blocks(self) -> int:
+        return int(self.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
 
 
 class ShadowCache:
@@ -111,7 +116,7 @@ class PrefixIndex:
         shadow.num_tokens, shadow.newest = 0, None
 
     def _enforce_memory_cap(self) -> None:
-        max_blocks = int(self._settings.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
+        max_blocks = self._settings.max_blocks
         while (excess := self.num_blocks - max_blocks) > 0:
             largest = max(self._shadows, key=len)
             for _ in range(min(excess, len(largest) // 2 + 1)):

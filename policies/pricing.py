@@ -102,10 +102,14 @@ def _shortlist(request: Request, backends: Sequence[BackendView]) -> Sequence[Ba
     if len(backends) <= _SMALL_FLEET:
         return backends
     by_load = sorted(backends, key=attrgetter("load"))
-    warmer, num_blocks = [], 0
+    warmer, deepest = [], 0
     for backend in by_load:
-        if deeper := backend.cached_blocks_over(request, num_blocks):
+        if request.tokenized:  # KV events may show a match that no shadow cache has
+            depth = backend.cached_tokens(request)
+        else:
+            depth = backend.cached_blocks_over(request, deepest)
+        if depth > deepest:
             warmer.append(backend)
-            num_blocks = deeper
+            deepest = depth
     clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[:_NUM_CLEAREST]
     return list(dict.fromkeys([*warmer[-2:], *clearest, *by_load[:_SHORTLIST]]))[:_SHORTLIST]

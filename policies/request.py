@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from policies.blocks import BLOCK_OFFSETS
 from policies.classes import DEFAULT_TPOT_MS, UNMATCHED, RequestClass, Targets
+from policies.token_blocks import Tokenized
 
 
 class Prompt(Struct, frozen=True):
@@ -40,6 +41,8 @@ class Request(Struct, frozen=True, kw_only=True):
     num_choices: int = 1
     headers: Mapping[str, str] = {}
     tenant: Tenant = NOBODY
+    tokenized: Tokenized | None = None
+    """Only where a backend has `kv_events`."""
 
     # The scheduler fills these in before any policy sees the request.
     prompt_tokens: int = 0

@@ -14,6 +14,7 @@ from policies.backend import Backend, BackendView
 from policies.base import Choice, Context, Hold, Refusal
 from policies.candidates import preferred
 from policies.classes import UNMATCHED, RequestClass
+from policies.exact_cache import share_memory
 from policies.lease import Knowledge, Lease
 from policies.rate_limit import RateLimit
 from policies.request import Request
@@ -63,6 +64,7 @@ class Scheduler:
             backend.join(self.knowledge.costs, self.knowledge.survival)
         shadows = {backend.shadow for backend in self._backends.values()}
         self.knowledge.prefix_index.configure(rules.prefix_index, shadows)
+        share_memory(rules.prefix_index, [b.exact for b in self._backends.values() if b.exact])
         tickets, self.waiting = self.waiting, WaitingLine()
         for ticket in tickets:
             ticket.request = self.classify(ticket.request)
@@ -72,6 +74,8 @@ class Scheduler:
     def classify(self, request: Request) -> Request:
         """The request with its estimated lengths and its class."""
         prompt_tokens = self.knowledge.prompt_lengths.estimate(request.model, request.prompt)
+        if request.tokenized:
+            prompt_tokens = request.tokenized.num_tokens or prompt_tokens
         output_tokens = self.knowledge.output_lengths.expect(request)
         request = replace(
             request, prompt_tokens=prompt_tokens, expected_output_tokens=output_tokens
@@ -217,8 +221,8 @@ class Scheduler:
     def _find_class(self, request: Request) -> RequestClass:
         uncached_tokens = request.prompt_tokens
         if any(candidate.looks_at_cache for candidate in self.rules.classes):
-            shadows = (backend.shadow for backend in self._backends.values() if backend.is_up)
-            uncached_tokens -= max((shadow.cached_tokens(request) for shadow in shadows), default=0)
+            up = (backend for backend in self._backends.values() if backend.is_up)
+            uncached_tokens -= max((backend.cached_tokens(request) for backend in up), default=0)
         for candidate in self.rules.classes:
             if candidate.matches(
                 model=request.model,
