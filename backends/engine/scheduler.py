@@ -28,6 +28,10 @@ class Chunk(NamedTuple):
 class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    wanted_tokens: int = 0
+    """Of prompts that another engine computed, the tokens that were not cached here."""
+    received_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
 
@@ -40,6 +44,10 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first. Only the last can be partway through its prompt, so decodes lead."""
+        self.receiving: set[Sequence] = set()
+        """They hold blocks for a prompt that is on its way from another engine."""
+        self.leased: set[Sequence] = set()
+        """They have ended, and hold their blocks for another engine to read."""
         self.totals = Totals()
 
     def add(self, sequence: Sequence) -> None:
@@ -49,13 +57,32 @@ class Scheduler:
         if sequence.finish_reason is not None:
             return
         sequence.finish_reason = "abort"
-        if sequence.blocks:
+        if sequence in self.receiving:
+            self.receiving.remove(sequence)
+            self.blocks.release(sequence)
+        elif sequence.blocks:
             self._stop(sequence)
         else:
             self.waiting.remove(sequence)
 
+    def end_lease(self, sequence: Sequence) -> None:
+        """Frees the blocks of one that `keeps_blocks`, if it still has them."""
+        if sequence in self.leased:
+            self.leased.remove(sequence)
+            self.blocks.release(sequence)
+
+    def end_receiving(self, sequence: Sequence, now: float) -> None:
+        """Its `to_receive` is in its blocks, so it runs from the next step on."""
+        self.receiving.remove(sequence)
+        sequence.started_at, sequence.num_received = now, len(sequence.to_receive)
+        self.totals.received_tokens += sequence.num_received
+        self.blocks.advance(sequence, sequence.num_received)
+        last = self.running[-1] if self.running else None
+        is_last_partway = last is not None and last.num_computed < len(last.tokens) - 1
+        self.running.insert(len(self.running) - is_last_partway, sequence)
+
     def plan_step(self, now: float) -> list[Chunk]:
-        """Empty only when there is no work."""
+        """Empty when nothing can run until a sequence is added, received or let go."""
         chunks: list[Chunk] = []
         budget = self.token_budget
         while budget and (len(chunks) < len(self.running) or self._start_next(now)):
@@ -74,26 +101,41 @@ class Scheduler:
             if sequence.finish_reason != "abort":
                 self.totals.output_tokens += 1
                 sequence.append(token, now)
-                if sequence.finish_reason:
+                if sequence.finish_reason and sequence.keeps_blocks:
+                    self.running.remove(sequence)
+                    self.leased.add(sequence)
+                elif sequence.finish_reason:
                     self._stop(sequence)
 
     def _start_next(self, now: float) -> bool:
-        if not self.waiting or len(self.running) >= self.max_running:
-            return False
-        sequence = self.waiting[0]
-        # Room for the whole prompt, so that no prefill is thrown away for want of room to finish.
-        if not self.blocks.start(sequence, len(sequence.tokens)):
-            return False
-        self.running.append(self.waiting.popleft())
-        if sequence.started_at is None:
-            sequence.started_at, sequence.num_cached = now, sequence.num_computed
-            self.totals.prompt_tokens += sequence.num_prompt_tokens
-            self.totals.cached_tokens += sequence.num_cached
-        return True
+        """Whether one more is running. Those ahead of it may have begun to receive."""
+        while self.waiting and len(self.running) + len(self.receiving) < self.max_running:
+            sequence = self.waiting[0]
+            # Room for the whole prompt, so that no prefill is thrown away for want of room to end.
+            if not self.blocks.start(sequence, len(sequence.tokens)):
+                return False
+            self.waiting.popleft()
+            if sequence.started_at is None:
+                sequence.num_cached = sequence.num_computed
+                self.totals.prompt_tokens += sequence.num_prompt_tokens
+                self.totals.cached_tokens += sequence.num_cached
+                if sequence.on_room:
+                    self.receiving.add(sequence)
+                    self.totals.wanted_tokens += len(sequence.to_receive)
+                    sequence.receiving_since = now
+                    sequence.on_room()
+                    continue
+                sequence.started_at = now
+            self.running.append(sequence)
+            return True
+        return False
 
     def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + budget]
+        if start < sequence.num_prompt_tokens:
+            num_left = sequence.num_prompt_tokens - start
+            self.totals.computed_prompt_tokens += min(len(tokens), num_left)
         # Shared at once: each layer writes all of a step's keys before it reads any.
         self.blocks.advance(sequence, len(tokens))
         is_last = sequence.num_computed == len(sequence.tokens)

@@ -26,16 +26,24 @@ class Sequence:
     end_tokens: frozenset[int] = frozenset()
     cache_salt: str = ""
     on_token: Callable[[int], None] = lambda token: None
+    keeps_blocks: bool = False
+    """When it ends, its blocks stay leased for another engine to read."""
+    on_room: Callable[[], None] | None = None
+    """Set if another engine has computed the prompt. Called from within `plan_step`, once there
+    are blocks to receive it in; call `end_receiving` later, not from it."""
 
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0
     """Tokens whose keys and values are in the cache, or will be when this step ends."""
     num_cached: int = 0
     """Prompt tokens found in the cache when it first started."""
+    num_received: int = 0
+    """Prompt tokens whose keys and values came from another engine."""
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
+    receiving_since: float | None = None
     started_at: float | None = None
     first_token_at: float | None = None
     last_token_at: float | None = None
@@ -46,6 +54,11 @@ class Sequence:
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
+
+    @property
+    def to_receive(self) -> range:
+        """The positions it lacks, less the last: the first token comes from that one's logits."""
+        return range(self.num_computed, self.num_prompt_tokens - 1)
 
     def append(self, token: int, now: float) -> None:
         self.tokens.append(token)
