@@ -1,9 +1,33 @@
 """Hands out the KV cache in blocks, and finds the blocks that a prompt shares with earlier ones."""
 
+from array import array
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from itertools import groupby
+from typing import NamedTuple
 
 from backends.engine.sequence import Sequence
+
+
+class Stored(NamedTuple):
+    """Blocks that follow one another in a sequence can now be shared."""
+
+    hashes: list[bytes]
+    parent: bytes | None
+    tokens: "array[int]"
+    cache_salt: str
+
+
+class Removed(NamedTuple):
+    hash: bytes
+
+
+class Cleared(NamedTuple):
+    pass
+
+
+CacheEvent = Stored | Removed | Cleared
 
 
 class BlockManager:
@@ -12,6 +36,7 @@ class BlockManager:
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.num_blocks = num_blocks
         self.block_tokens = block_tokens
+        self.on_event: Callable[[CacheEvent], None] | None = None
         self._num_holders = [0] * num_blocks
         self._free = OrderedDict.fromkeys(range(num_blocks))  # next to be overwritten first
         self._block_by_hash: dict[bytes, int] = {}
@@ -42,7 +67,9 @@ class BlockManager:
         for _ in range(num_needed):
             block, _ = self._free.popitem(last=False)
             if block in self._hash_by_block:
-                del self._block_by_hash[self._hash_by_block.pop(block)]
+                del self._block_by_hash[digest := self._hash_by_block.pop(block)]
+                if self.on_event:
+                    self.on_event(Removed(digest))
             self._num_holders[block] = 1
             sequence.blocks.append(block)
         return True
@@ -51,10 +78,14 @@ class BlockManager:
         """Counts that many more tokens as computed, and offers the blocks they fill to others."""
         first = sequence.num_computed // self.block_tokens
         sequence.num_computed += num_tokens
-        for index in range(first, sequence.num_computed // self.block_tokens):
+        filled = range(first, sequence.num_computed // self.block_tokens)
+        for index in filled:
             digest, block = self._hash(sequence, index), sequence.blocks[index]
             if self._block_by_hash.setdefault(digest, block) == block:
                 self._hash_by_block[block] = digest
+        if filled and self.on_event:
+            for event in self._stored(sequence, filled):
+                self.on_event(event)
 
     def release(self, sequence: Sequence) -> None:
         # Tail first, so that it is overwritten before the head that more prompts share.
@@ -64,6 +95,27 @@ class BlockManager:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_by_block)
         sequence.blocks, sequence.num_computed = [], 0
+
+    def forget_prefixes(self) -> bool:
+        """Refuses while any block is held."""
+        if self.num_free < self.num_blocks:
+            return False
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()
+        if self.on_event:
+            self.on_event(Cleared())
+        return True
+
+    def _stored(self, sequence: Sequence, filled: range) -> Iterator[Stored]:
+        """Leaves out the blocks that only repeat one already cached."""
+        hashes, size = sequence.block_hashes, self.block_tokens
+        for is_new, run in groupby(filled, lambda at: sequence.blocks[at] in self._hash_by_block):
+            if is_new:
+                indices = list(run)
+                first, end = indices[0], indices[-1] + 1
+                parent = hashes[first - 1] if first else None
+                tokens = sequence.tokens[first * size : end * size]
+                yield Stored(hashes[first:end], parent, tokens, sequence.cache_salt)
 
     def _find_prefix(self, sequence: Sequence, max_tokens: int) -> list[int]:
         blocks = []

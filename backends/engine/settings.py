@@ -22,3 +22,12 @@ class EngineSettings:
     block_tokens: int = 16
     cache_mb: float | None = None
     gpu_memory_share: float = 0.85
+
+
+@dataclass(frozen=True)
+class KvSettings:
+    """What the engine shares of its KV cache. A port of 0 is any free one."""
+
+    events: bool = False
+    events_port: int = 0
+    replay_port: int = 0

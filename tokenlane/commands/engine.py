@@ -9,7 +9,7 @@ from typer import Option
 
 from backends.engine.api import server
 from backends.engine.engine import EngineError
-from backends.engine.settings import Device, Dtype, EngineSettings
+from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
 from proxy.logs import start_logging
@@ -49,6 +49,15 @@ def engine(
     gpu_memory_share: Annotated[
         float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
     ] = EngineSettings.gpu_memory_share,
+    kv_events: Annotated[
+        bool, Option("--kv-events", help="Publish the prefix cache's changes, as vLLM does.")
+    ] = False,
+    kv_events_port: Annotated[
+        int, Option(min=0, max=65535, help="Port of the events.", show_default="any free one")
+    ] = 0,
+    kv_replay_port: Annotated[
+        int, Option(min=0, max=65535, help="Port of their replay.", show_default="any free one")
+    ] = 0,
     simulate: Annotated[
         bool, Option("--simulate", help="Load no model, and take the time that a GPU would.")
     ] = False,
@@ -58,12 +67,16 @@ def engine(
 ) -> None:
     """Serve a model with the bundled engine."""
     start_logging()
+    if (kv_events_port or kv_replay_port) and not kv_events:
+        fail("--kv-events-port and --kv-replay-port need --kv-events")
+    kv = KvSettings(kv_events, kv_events_port, kv_replay_port)
     if simulate:
         if token_budget or cache_mb or max_model_len:
             fail("a simulated server takes its sizes from --profile")
         timing = read_profile(profile) if profile else Profile()
+        simulated = simulated_engine(timing, served_name or model or "simulated")
         with reporting(EngineError):
-            server.serve(simulated_engine(timing, served_name or model or "simulated"), host, port)
+            server.serve(simulated, host, port, kv)
         return
     if model is None or profile:
         fail("name a MODEL, or pass --simulate, which is what takes --profile")
@@ -84,7 +97,7 @@ def engine(
         gpu_memory_share=gpu_memory_share,
     )
     with reporting(EngineError, model):
-        server.serve(load_engine(settings), host, port)
+        server.serve(load_engine(settings), host, port, kv)
 
 
 def demo(

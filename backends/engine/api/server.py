@@ -14,19 +14,23 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from backends.engine.api.generation import Generation
+from backends.engine.api.kv_events import Publisher
 from backends.engine.api.replies import Reply
 from backends.engine.api.requests import GenerateRequest, RequestError, TokenizeRequest, parse
 from backends.engine.api.telemetry import Telemetry
 from backends.engine.engine import Engine, EngineError
+from backends.engine.settings import KvSettings
 
 log = logging.getLogger("tokenlane.engine")
 
 _MAX_BODY_BYTES = 32 << 20
 _CHAT = "/v1/chat/completions"
+_NO_SHARING = KvSettings()
 
 
 class _Handlers:
-    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
+    def __init__(self, engine: Engine, telemetry: Telemetry, events: Publisher | None) -> None:
+        self._events = events
         self._engine = engine
         self._telemetry = telemetry
         self._created = int(time.time())
@@ -67,6 +71,12 @@ class _Handlers:
         }
         return web.json_response({"object": "list", "data": [card]})
 
+    async def kv_event_sources(self, http: web.Request) -> web.Response:
+        return web.json_response({"0": self._events.source} if self._events else {})
+
+    async def reset_prefix_cache(self, http: web.Request) -> web.Response:
+        return web.json_response({"success": self._engine.scheduler.blocks.forget_prefixes()})
+
     async def health(self, http: web.Request) -> web.Response:
         return web.Response()
 
@@ -98,10 +108,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 
 
 @contextlib.asynccontextmanager
-async def listening(engine: Engine, host: str, port: int) -> AsyncIterator[int]:
+async def listening(
+    engine: Engine, host: str, port: int, kv: KvSettings = _NO_SHARING
+) -> AsyncIterator[int]:
     """Yields the port. If a step fails, the error ends the block: the cache cannot be trusted."""
     telemetry = Telemetry(engine)
-    handlers = _Handlers(engine, telemetry)
+    events = Publisher(engine.scheduler.blocks) if kv.events else None
+    handlers = _Handlers(engine, telemetry, events)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
     app.router.add_post(_CHAT, handlers.generate)
     app.router.add_post("/v1/completions", handlers.generate)
@@ -109,6 +122,9 @@ async def listening(engine: Engine, host: str, port: int) -> AsyncIterator[int]:
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/metrics", handlers.metrics)
+    app.router.add_get("/kv_event_sources", handlers.kv_event_sources)
+    if events:
+        app.router.add_post("/reset_prefix_cache", handlers.reset_prefix_cache)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
@@ -116,23 +132,30 @@ async def listening(engine: Engine, host: str, port: int) -> AsyncIterator[int]:
             await web.TCPSite(runner, host, port, backlog=1024).start()
         except OSError as error:
             raise EngineError(f"cannot listen: {error.strerror or error}") from None
+        if events:
+            events.bind(
+                [address[0] for address in runner.addresses], kv.events_port, kv.replay_port
+            )
         async with asyncio.TaskGroup() as tasks:
-            steps = tasks.create_task(engine.run())
+            loops = [tasks.create_task(part.run()) for part in (engine, events) if part]
             yield runner.addresses[0][1]
-            steps.cancel()
+            for loop in loops:
+                loop.cancel()
     finally:
         await runner.cleanup()
+        if events:
+            events.close()
         await telemetry.tracer.close()
 
 
-def serve(engine: Engine, host: str, port: int) -> None:
+def serve(engine: Engine, host: str, port: int, kv: KvSettings) -> None:
     """Until SIGTERM or Ctrl-C."""
 
     async def run() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with listening(engine, host, port) as bound_port:
+        async with listening(engine, host, port, kv) as bound_port:
             log.info("listening on http://%s:%d (%s)", host, bound_port, engine.model_name)
             await stop.wait()
 

@@ -1,0 +1,35 @@
+"""Engines on the test's own event loop."""
+
+import asyncio
+
+import aiohttp
+
+from backends.engine.api.server import listening
+from backends.engine.settings import KvSettings
+from backends.simulated.profile import Profile
+from backends.simulated.real_time import simulated_engine
+from tests.support.lab import Front
+
+COMPLETIONS = "/v1/completions"
+
+
+def simulated(name="simulated", **changes):
+    sizes = {"step_ms": 0.5, "block_tokens": 4, "cache_tokens": 256}
+    return simulated_engine(Profile(**sizes | changes), name)
+
+
+async def serve(lab, engine, **kv):
+    started, stop = asyncio.Future(), asyncio.Event()
+
+    async def run():
+        async with listening(engine, "127.0.0.1", 0, KvSettings(**kv)) as port:
+            started.set_result(port)
+            await stop.wait()
+
+    serving = asyncio.create_task(run())
+    lab.stack.push_async_callback(asyncio.wait_for, serving, None)
+    lab.stack.callback(stop.set)
+    await asyncio.wait([started, serving], return_when=asyncio.FIRST_COMPLETED)
+    front = Front(await lab.stack.enter_async_context(aiohttp.ClientSession()), started.result())
+    front.engine, front.scheduler = engine, engine.scheduler
+    return front
