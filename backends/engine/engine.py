@@ -9,6 +9,7 @@ from typing import Protocol
 
 from backends.engine.scheduler import Chunk, Scheduler
 from backends.engine.sequence import Sequence
+from backends.engine.transfer import KvStore
 
 
 class EngineError(Exception):
@@ -37,10 +38,23 @@ class Engine:
     tokenizer: Tokenizer
     scheduler: Scheduler
     run_step: Callable[[list[Chunk]], Awaitable[list[int]]]
+    store: KvStore
     _has_work: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
+        self._has_work.set()
+
+    def abort(self, sequence: Sequence) -> None:
+        self.scheduler.abort(sequence)
+        self._has_work.set()
+
+    def end_lease(self, sequence: Sequence) -> None:
+        self.scheduler.end_lease(sequence)
+        self._has_work.set()
+
+    def end_receiving(self, sequence: Sequence) -> None:
+        self.scheduler.end_receiving(sequence, time.monotonic())
         self._has_work.set()
 
     async def run(self) -> None:

@@ -62,7 +62,7 @@ class Scheduler:
             self.blocks.release(sequence)
         elif sequence.blocks:
             self._stop(sequence)
-        else:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def end_lease(self, sequence: Sequence) -> None:

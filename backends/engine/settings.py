@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from backends.address import Address
+
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 
@@ -31,3 +33,5 @@ class KvSettings:
     events: bool = False
     events_port: int = 0
     replay_port: int = 0
+    peers: tuple[Address, ...] = ()
+    lease_s: float = 30.0

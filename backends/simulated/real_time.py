@@ -12,6 +12,23 @@ _ANSWER_TOKENS = 256
 _MAX_CATCH_UP_S = 0.02
 
 
+class _Link:
+    """A KV store that holds nothing, and is as slow to read as the profile's link."""
+
+    bytes_per_token = 0
+
+    def __init__(self, profile: Profile, model_name: str) -> None:
+        self._token_s = profile.kv_bytes_per_token / (profile.link_gb_per_s * 1e9)
+        self.format = f"simulated {model_name!a}, blocks of {profile.block_tokens}"
+
+    async def read(self, blocks: list[int], positions: range) -> bytes:
+        await asyncio.sleep(len(positions) * self._token_s)
+        return b""
+
+    async def write(self, blocks: list[int], positions: range, data: bytes) -> None:
+        pass
+
+
 def simulated_engine(profile: Profile, model_name: str) -> Engine:
     scheduler, ends_at, is_busy = profile.new_scheduler(), 0.0, False
 
@@ -25,4 +42,5 @@ def simulated_engine(profile: Profile, model_name: str) -> Engine:
         is_busy = any(each.num_output_tokens + 1 < each.max_tokens for each in scheduler.running)
         return [END if each.num_output_tokens >= _ANSWER_TOKENS else WORD for each in sequences]
 
-    return Engine(model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step)
+    link = _Link(profile, model_name)
+    return Engine(model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step, link)

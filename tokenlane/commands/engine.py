@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from backends.address import Address
 from backends.engine.api import server
 from backends.engine.engine import EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
 from proxy.logs import start_logging
-from tokenlane.commands.options import read_profile
+from tokenlane.commands.options import positive, read_profile
 from tokenlane.commands.terminal import fail, reporting
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,6 +59,13 @@ def engine(
     kv_replay_port: Annotated[
         int, Option(min=0, max=65535, help="Port of their replay.", show_default="any free one")
     ] = 0,
+    kv_peer: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A prefill engine to pull KV blocks from. Repeat for more."),
+    ] = None,
+    kv_lease_s: Annotated[
+        float, Option(callback=positive, help="How long a prefill's blocks wait for a decoder.")
+    ] = KvSettings.lease_s,
     simulate: Annotated[
         bool, Option("--simulate", help="Load no model, and take the time that a GPU would.")
     ] = False,
@@ -69,7 +77,9 @@ def engine(
     start_logging()
     if (kv_events_port or kv_replay_port) and not kv_events:
         fail("--kv-events-port and --kv-replay-port need --kv-events")
-    kv = KvSettings(kv_events, kv_events_port, kv_replay_port)
+    with reporting(ValueError, "--kv-peer"):
+        peers = tuple(Address.parse(url) for url in kv_peer or ())
+    kv = KvSettings(kv_events, kv_events_port, kv_replay_port, peers, kv_lease_s)
     if simulate:
         if token_budget or cache_mb or max_model_len:
             fail("a simulated server takes its sizes from --profile")

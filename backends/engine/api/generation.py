@@ -54,14 +54,20 @@ class Generation:
                 self.choices.append(_Choice(sequence, decode, StopStrings(request.stop_strings)))
         # A prompt counts once, however many choices share it.
         self._first_of_each_prompt = [choice.sequence for choice in self.choices[:: request.n]]
+        self.first = self.choices[0].sequence
+        """The one whose prompt goes to another engine or comes from one."""
+        self.cached_at_prefill: int | None = None
+        """What another engine had cached of the prompt, which vLLM reports in place of its own."""
 
-    def __enter__(self) -> None:
+    def start(self) -> None:
+        """Submits the choices that a transfer has not."""
         for choice in self.choices:
-            self._engine.submit(choice.sequence)
+            if choice.sequence.started_at is None:
+                self._engine.submit(choice.sequence)
 
-    def __exit__(self, *_: object) -> None:
+    def abort(self) -> None:
         for choice in self.choices:
-            self._engine.scheduler.abort(choice.sequence)
+            self._engine.abort(choice.sequence)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         num_open = len(self.choices)
@@ -79,6 +85,8 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
+        if self.cached_at_prefill is not None:
+            return min(self.cached_at_prefill, self.prompt_tokens)
         return sum(sequence.num_cached for sequence in self._first_of_each_prompt)
 
     @property
@@ -87,12 +95,17 @@ class Generation:
 
     @property
     def phases(self) -> dict[str, tuple[float, float]]:
-        """The start and end of those of queue, prefill and decode that the first choice ended."""
-        first = self.choices[0].sequence
-        moments = self.arrived_at, first.started_at, first.first_token_at, first.last_token_at
+        """The start and end of those that the first choice ended. A transfer is within `queue`."""
+        first = self.first
+        phases = {
+            "queue": (self.arrived_at, first.started_at),
+            "kv_transfer": (first.receiving_since, first.started_at),
+            "prefill": (first.started_at, first.first_token_at),
+            "decode": (first.first_token_at, first.last_token_at),
+        }
         return {
             name: (start, end)
-            for name, start, end in zip(("queue", "prefill", "decode"), moments, moments[1:])  # noqa: B905
+            for name, (start, end) in phases.items()
             if start is not None and end is not None
         }
 
@@ -105,7 +118,7 @@ class Generation:
         text = "" if token in sequence.end_tokens else choice.stops.release(choice.decode(token))
         if choice.stops.is_reached:
             choice.finish_reason = "stop"
-            self._engine.scheduler.abort(sequence)
+            self._engine.abort(sequence)
         elif sequence.finish_reason and choice.num_tokens == sequence.num_output_tokens:
             choice.finish_reason = sequence.finish_reason
             text += choice.stops.held

@@ -14,9 +14,10 @@ Json = dict[str, object]
 
 _FINGERPRINT = f"tokenlane-{version('tokenlane')}"
 
-# vLLM's names for the engine's own times.
+# vLLM's names for the engine's own times, and one for the transfer, which it does not report.
 _PHASE_FIELDS = {
     "queue": "queue_time_ms",
+    "kv_transfer": "kv_transfer_time_ms",
     "prefill": "time_to_first_token_ms",
     "decode": "generation_time_ms",
 }
@@ -33,7 +34,7 @@ class Reply:
             "model": model,
         }
 
-    async def whole(self) -> bytes:
+    async def whole(self) -> Json:
         generation = self._generation
         texts = [""] * len(generation.choices)
         async for piece in generation.pieces():
@@ -43,7 +44,7 @@ class Reply:
             for index, choice in enumerate(generation.choices)
         ]
         kind = {"object": "chat.completion"} if self._is_chat else {}
-        return msgspec.json.encode(self._head | kind | {"choices": choices} | self._totals())
+        return self._head | kind | {"choices": choices} | self._totals()
 
     async def events(self, options: StreamOptions) -> AsyncIterator[bytes]:
         begun: set[int] = set()

@@ -20,7 +20,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "logit_bias": ({},),
     "min_p": (0,),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
@@ -50,6 +49,11 @@ class RequestError(Exception):
 class StreamOptions(Struct, frozen=True):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class _TransferSteps(Struct, frozen=True):
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
 
 
 class _Part(Struct):
@@ -110,6 +114,21 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
     ignore_eos: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    kv_transfer_params: _TransferSteps = _TransferSteps()
+
+    def __post_init__(self) -> None:
+        # A prefill's one token is thrown away, so it may as well be the end of the answer.
+        if self.min_tokens > (1 if self.is_prefill_only else 0):
+            raise RequestError("min_tokens", "`min_tokens` is not supported by this engine.")
+        is_one_token = (self.max_completion_tokens or self.max_tokens) == 1 and not self.stream
+        if self.is_prefill_only and (self.kv_transfer_params.do_remote_prefill or not is_one_token):
+            needs = "`max_tokens: 1`, no `stream` and no `do_remote_prefill`"
+            raise RequestError("kv_transfer_params", f"`do_remote_decode` needs {needs}.")
+
+    @property
+    def is_prefill_only(self) -> bool:
+        return bool(self.kv_transfer_params.do_remote_decode)
 
     @property
     def sampling(self) -> Sampling:
@@ -123,6 +142,8 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         prompts = super().tokenize(engine)
         if len(prompts) * self.n > _MAX_CHOICES:
             raise RequestError("n", f"The prompts times `n` are over {_MAX_CHOICES} choices.")
+        if len(prompts) > 1 and (self.is_prefill_only or self.kv_transfer_params.do_remote_prefill):
+            raise RequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
         return prompts
 
     def answer_limit(self, prompt_tokens: int, max_model_len: int) -> int:
@@ -139,9 +160,11 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
 
 
 R = TypeVar("R", bound=TokenizeRequest)
+S = TypeVar("S", bound=Struct)
 
 
-def parse(body: bytes, kind: type[R], model_name: str) -> R:
+def read_fields(body: bytes) -> dict[str, Any]:
+    """Those that ask for something."""
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
@@ -149,14 +172,22 @@ def parse(body: bytes, kind: type[R], model_name: str) -> R:
     fields = {name: value for name, value in given.items() if value is not None}
     if fields.get("logprobs") is False:  # whereas 0 asks for those of the chosen tokens
         del fields["logprobs"]
-    for name in sorted(fields.keys() - set(kind.__struct_fields__) - _WITHOUT_EFFECT):
-        if fields[name] not in _NEUTRAL_VALUES.get(name, ()):
-            raise RequestError(name, f"`{name}` is not supported by this engine.")
+    return fields
+
+
+def convert(fields: dict[str, Any], kind: type[S]) -> S:
     try:
-        request = msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).removesuffix("`").partition(" - at `$.")
         raise RequestError(place, f"`{place}` is invalid: {problem}.") from None
+
+
+def parse(fields: dict[str, Any], kind: type[R], model_name: str) -> R:
+    for name in sorted(fields.keys() - set(kind.__struct_fields__) - _WITHOUT_EFFECT):
+        if fields[name] not in _NEUTRAL_VALUES.get(name, ()):
+            raise RequestError(name, f"`{name}` is not supported by this engine.")
+    request = convert(fields, kind)
     if request.model and request.model != model_name:
         message = f"The model `{request.model}` is not served here; `{model_name}` is."
         raise RequestError("model", message, status=404)

@@ -13,10 +13,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from backends.engine.api.generation import Generation
+from backends.engine.api.answering import CHAT, Answering
 from backends.engine.api.kv_events import Publisher
-from backends.engine.api.replies import Reply
-from backends.engine.api.requests import GenerateRequest, RequestError, TokenizeRequest, parse
+from backends.engine.api.leases import ROUTE, Leases
+from backends.engine.api.peers import Peers
+from backends.engine.api.requests import RequestError, TokenizeRequest, parse, read_fields
 from backends.engine.api.telemetry import Telemetry
 from backends.engine.engine import Engine, EngineError
 from backends.engine.settings import KvSettings
@@ -24,37 +25,20 @@ from backends.engine.settings import KvSettings
 log = logging.getLogger("tokenlane.engine")
 
 _MAX_BODY_BYTES = 32 << 20
-_CHAT = "/v1/chat/completions"
 _NO_SHARING = KvSettings()
 
 
 class _Handlers:
+    """The routes that generate nothing."""
+
     def __init__(self, engine: Engine, telemetry: Telemetry, events: Publisher | None) -> None:
-        self._events = events
         self._engine = engine
         self._telemetry = telemetry
+        self._events = events
         self._created = int(time.time())
 
-    async def generate(self, http: web.Request) -> web.StreamResponse:
-        engine, arrived_at, is_chat = self._engine, time.monotonic(), http.path == _CHAT
-        request = parse(await http.read(), GenerateRequest, engine.model_name)
-        if getattr(request, needed := "messages" if is_chat else "prompt") is None:
-            raise RequestError(needed, f"`{needed}` is required.")
-        prompts = await asyncio.to_thread(request.tokenize, engine)
-        generation = Generation(engine, request, prompts, arrived_at)
-        reply = Reply(generation, engine.model_name, is_chat)
-        trace = self._telemetry.tracer.begin(http.headers)
-        try:
-            # aiohttp cancels the handler when the client leaves, which aborts the sequences.
-            with generation:
-                if request.stream:
-                    return await _stream(http, reply.events(request.stream_options))
-                return web.Response(body=await reply.whole(), content_type="application/json")
-        finally:
-            self._telemetry.record(generation, trace)
-
     async def tokenize(self, http: web.Request) -> web.Response:
-        request = parse(await http.read(), TokenizeRequest, self._engine.model_name)
+        request = parse(read_fields(await http.read()), TokenizeRequest, self._engine.model_name)
         tokens, *others = await asyncio.to_thread(request.tokenize, self._engine)
         if others:
             raise RequestError("prompt", "`prompt` must be one prompt here.")
@@ -85,15 +69,6 @@ class _Handlers:
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
 
 
-async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    with contextlib.suppress(ConnectionError):
-        await response.prepare(http)
-        async for event in events:
-            await response.write(event)
-    return response
-
-
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -102,7 +77,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status, param, message = error.status, error.param, str(error)
     except web.HTTPClientError as error:
         status, param, message = error.status, None, f"{request.path}: {error.text}"
-    kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     fields = {"message": message, "type": kind, "param": param, "code": status}
     return web.json_response({"error": fields}, status=status)
 
@@ -112,12 +87,16 @@ async def listening(
     engine: Engine, host: str, port: int, kv: KvSettings = _NO_SHARING
 ) -> AsyncIterator[int]:
     """Yields the port. If a step fails, the error ends the block: the cache cannot be trusted."""
-    telemetry = Telemetry(engine)
+    leases, peers = Leases(engine, kv.lease_s), Peers(engine, kv.peers)
+    telemetry = Telemetry(engine, leases, peers)
+    answering = Answering(engine, telemetry, leases, peers)
     events = Publisher(engine.scheduler.blocks) if kv.events else None
     handlers = _Handlers(engine, telemetry, events)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
-    app.router.add_post(_CHAT, handlers.generate)
-    app.router.add_post("/v1/completions", handlers.generate)
+    app.router.add_post(CHAT, answering.generate)
+    app.router.add_post("/v1/completions", answering.generate)
+    app.router.add_get(ROUTE, leases.read)
+    app.router.add_delete(ROUTE, leases.release)
     app.router.add_post("/tokenize", handlers.tokenize)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/health", handlers.health)
@@ -126,26 +105,24 @@ async def listening(
     if events:
         app.router.add_post("/reset_prefix_cache", handlers.reset_prefix_cache)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
+    async with contextlib.AsyncExitStack() as at_end:
+        at_end.push_async_callback(telemetry.tracer.close)
+        if events:
+            at_end.callback(events.close)
+        await at_end.enter_async_context(peers)
+        await runner.setup()
+        at_end.push_async_callback(runner.cleanup)
         try:
             await web.TCPSite(runner, host, port, backlog=1024).start()
         except OSError as error:
             raise EngineError(f"cannot listen: {error.strerror or error}") from None
         if events:
-            events.bind(
-                [address[0] for address in runner.addresses], kv.events_port, kv.replay_port
-            )
+            events.bind([host for host, *_ in runner.addresses], kv.events_port, kv.replay_port)
         async with asyncio.TaskGroup() as tasks:
             loops = [tasks.create_task(part.run()) for part in (engine, events) if part]
             yield runner.addresses[0][1]
             for loop in loops:
                 loop.cancel()
-    finally:
-        await runner.cleanup()
-        if events:
-            events.close()
-        await telemetry.tracer.close()
 
 
 def serve(engine: Engine, host: str, port: int, kv: KvSettings) -> None:

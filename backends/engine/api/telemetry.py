@@ -8,6 +8,8 @@ from prometheus_client import CollectorRegistry, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from backends.engine.api.generation import Generation
+from backends.engine.api.leases import Leases
+from backends.engine.api.peers import Peers
 from backends.engine.engine import Engine, EngineError
 from tracing.destination import find_destination
 from tracing.metrics import WAIT_BOUNDS_S
@@ -15,10 +17,19 @@ from tracing.otlp import SpanWriter, Trace
 from tracing.settings import TracingSettings
 from tracing.tracer import Tracer
 
+_PHASE_HISTOGRAMS = {
+    "queue": "vllm:request_queue_time_seconds",
+    "kv_transfer": "vllm:nixl_xfer_time_seconds",
+    "prefill": "vllm:request_prefill_time_seconds",
+    "decode": "vllm:request_decode_time_seconds",
+}
+
 
 class Telemetry:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, leases: Leases, peers: Peers) -> None:
         self._engine = engine
+        self._leases = leases
+        self._peers = peers
         settings = TracingSettings()
         try:
             destination = find_destination(settings)
@@ -29,13 +40,13 @@ class Telemetry:
         self.registry.register(self)
         self._phase_times = {
             phase: Histogram(
-                f"vllm:request_{phase}_time_seconds",
+                name,
                 f"Time in the {phase} phase",
                 ["model_name"],
                 buckets=WAIT_BOUNDS_S,
                 registry=self.registry,
             ).labels(engine.model_name)
-            for phase in ("queue", "prefill", "decode")
+            for phase, name in _PHASE_HISTOGRAMS.items()
         }
 
     def record(self, generation: Generation, trace: Trace) -> None:
@@ -61,7 +72,7 @@ class Telemetry:
         blocks, totals = scheduler.blocks, scheduler.totals
         gauges = {
             "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting),
+            "num_requests_waiting": len(scheduler.waiting) + len(scheduler.receiving),
             "kv_cache_usage_perc": 1 - blocks.num_free / blocks.num_blocks,
         }
         counters = {
@@ -69,6 +80,10 @@ class Telemetry:
             "generation_tokens": totals.output_tokens,
             "prefix_cache_queries": totals.prompt_tokens,
             "prefix_cache_hits": totals.cached_tokens,
+            "external_prefix_cache_queries": totals.wanted_tokens,
+            "external_prefix_cache_hits": totals.received_tokens,
+            "nixl_num_failed_transfers": self._peers.num_failed,
+            "nixl_num_kv_expired_reqs": self._leases.num_expired,
             "num_preemptions": totals.preemptions,
         }
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
@@ -76,7 +91,27 @@ class Telemetry:
                 family = kind(f"vllm:{name}", name.replace("_", " "), labels=["model_name"])
                 family.add_metric([self._engine.model_name], value)
                 yield family
+        yield self._prompt_tokens_by_source()
+        yield self._leased_blocks()
         labels = ["block_size", "num_gpu_blocks", "enable_prefix_caching"]
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache", labels=labels)
         info.add_metric([str(blocks.block_tokens), str(blocks.num_blocks), "True"], 1)
         yield info
+
+    def _prompt_tokens_by_source(self) -> Metric:
+        totals, labels = self._engine.scheduler.totals, ["model_name", "source"]
+        family = CounterMetricFamily("vllm:prompt_tokens_by_source", "Prompt tokens", labels=labels)
+        for source, value in (
+            ("local_compute", totals.computed_prompt_tokens),
+            ("local_cache_hit", totals.cached_tokens),
+            ("external_kv_transfer", totals.received_tokens),
+        ):
+            family.add_metric([self._engine.model_name, source], value)
+        return family
+
+    def _leased_blocks(self) -> Metric:
+        leased = {block for sequence in self._engine.scheduler.leased for block in sequence.blocks}
+        name, meaning = "tokenlane_engine_leased_blocks", "Blocks held for a decoder to read"
+        family = GaugeMetricFamily(name, meaning, labels=["model_name"])
+        family.add_metric([self._engine.model_name], len(leased))
+        return family

@@ -13,6 +13,7 @@ from backends.engine.engine import Engine, EngineError
 from backends.engine.model.attention import paged_attention
 from backends.engine.model.layers import speed_up
 from backends.engine.model.runner import Runner
+from backends.engine.model.store import TensorStore, model_digest
 from backends.engine.model.tokenizer import ModelTokenizer
 from backends.engine.scheduler import Scheduler
 from backends.engine.settings import EngineSettings
@@ -35,6 +36,8 @@ def load_engine(settings: EngineSettings) -> Engine:
         max_model_len = _check_servable(config, settings.max_model_len)
         tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
         model = _load_model(settings, device)
+        digest = model_digest(model)  # before `speed_up` packs the weights away
+        speed_up(model.to(device).requires_grad_(False))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
 
@@ -61,6 +64,7 @@ def load_engine(settings: EngineSettings) -> Engine:
             BlockManager(num_blocks, settings.block_tokens), token_budget, settings.max_running
         ),
         run_step=lambda chunks: asyncio.wrap_future(thread.submit(runner.run, chunks)),
+        store=TensorStore(runner.cache, digest, thread),
     )
 
 
@@ -105,7 +109,6 @@ def _load_model(settings: EngineSettings, device: str) -> Any:
     model, found = loaded
     if missing := found["missing_keys"]:  # transformers would fill them with noise
         raise EngineError(f"its checkpoint lacks {len(missing)} weights, such as {min(missing)}")
-    speed_up(model.to(device).requires_grad_(False))
     return model
 
 

@@ -20,13 +20,13 @@ class Runner:
         )
         shape = (config.num_hidden_layers, 2, config.num_key_value_heads, 1, block_tokens, width)
         self._model = model
-        self._cache = embedding.new_zeros(shape)
-        self.block_bytes = self._cache.nbytes
+        self.cache = embedding.new_zeros(shape)
+        self.block_bytes = self.cache.nbytes
 
     def allocate(self, num_blocks: int) -> None:
         """Zeroed, since a mask does not hide a NaN in padding."""
-        shape = self._cache.shape
-        self._cache = self._cache.new_zeros((*shape[:3], num_blocks, *shape[4:]))
+        shape = self.cache.shape
+        self.cache = self.cache.new_zeros((*shape[:3], num_blocks, *shape[4:]))
 
     def rehearse(self, num_tokens: int, num_answers: int) -> None:
         """Runs a step of this size on block 0, before anything is cached."""
@@ -39,12 +39,12 @@ class Runner:
         """A token for each chunk that yields one."""
         tokens = [token for chunk in chunks for token in chunk.tokens]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
-        inputs = torch.tensor([[tokens], [positions]], device=self._cache.device)
+        inputs = torch.tensor([[tokens], [positions]], device=self.cache.device)
         hidden = self._model.model(
             input_ids=inputs[0],
             position_ids=inputs[1],
             use_cache=False,
-            paged_step=PagedStep(chunks, self._cache),
+            paged_step=PagedStep(chunks, self.cache),
         ).last_hidden_state[0]
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
         rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.yields_token]

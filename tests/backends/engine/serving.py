@@ -4,11 +4,13 @@ import asyncio
 
 import aiohttp
 
+from backends.address import Address
 from backends.engine.api.server import listening
 from backends.engine.settings import KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
 from tests.support.lab import Front
+from tests.support.waiting import eventually
 
 COMPLETIONS = "/v1/completions"
 
@@ -18,7 +20,8 @@ def simulated(name="simulated", **changes):
     return simulated_engine(Profile(**sizes | changes), name)
 
 
-async def serve(lab, engine, **kv):
+async def serve(lab, engine, *peers, **kv):
+    kv["peers"] = tuple(Address.parse(peer.url) for peer in peers)
     started, stop = asyncio.Future(), asyncio.Event()
 
     async def run():
@@ -33,3 +36,20 @@ async def serve(lab, engine, **kv):
     front = Front(await lab.stack.enter_async_context(aiohttp.ClientSession()), started.result())
     front.engine, front.scheduler = engine, engine.scheduler
     return front
+
+
+async def engine_metrics(front):
+    """By name, or by source for the prompt tokens."""
+    return {
+        sample.labels.get("source") or sample.name.removeprefix("vllm:"): sample.value
+        for sample in await front.samples()
+    }
+
+
+async def holds_no_blocks(*fronts):
+    async def are_empty():
+        pages = [await engine_metrics(front) for front in fronts]
+        names = "kv_cache_usage_perc", "tokenlane_engine_leased_blocks", "num_requests_waiting"
+        return not any(page[name] for page in pages for name in names)
+
+    await eventually(are_empty)

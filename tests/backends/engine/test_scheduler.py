@@ -2,7 +2,7 @@
 
 from array import array
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.engine.blocks import BlockManager
@@ -46,6 +46,19 @@ class Bench:
         while self.step():
             pass
         return sequence
+
+    def add_remote(self, prompt, max_tokens=1):
+        return self.add(prompt, max_tokens, on_room=lambda: None)
+
+    def receive(self, sequence):
+        for position in sequence.to_receive:
+            self.cache[self._slot(sequence, position)] = sequence.tokens[position]
+        self.scheduler.end_receiving(sequence, 0.0)
+
+    def end_lease(self, sequence):
+        prompt = sequence.tokens[: sequence.num_prompt_tokens].tolist()
+        assert [self.cache[self._slot(sequence, at)] for at in range(len(prompt))] == prompt
+        self.scheduler.end_lease(sequence)
 
     def _slot(self, chunk, position):
         index, offset = divmod(position, self.blocks.block_tokens)
@@ -97,10 +110,40 @@ def test_the_newest_answer_gives_way_when_the_cache_is_full():
     assert list(bench.scheduler.waiting) == [new] and bench.scheduler.totals.preemptions == 1
 
 
+def test_a_lease_holds_its_blocks_until_it_ends():
+    bench = Bench(num_blocks=4)
+    leased, blocked = bench.serve(range(9), keeps_blocks=True), bench.add(range(50, 58))
+    assert bench.step() == []
+    bench.end_lease(leased)
+    assert bench.step() == [(blocked, 8)]
+
+
+def test_a_received_prompt_skips_its_cached_blocks_and_goes_ahead_of_a_prefill():
+    bench = Bench(token_budget=16)
+    bench.serve(range(5))
+    remote, long = bench.add_remote(range(11)), bench.add(range(50, 90))
+    assert bench.step() == [(long, 16)] and remote.to_receive == range(4, 10)
+    bench.receive(remote)
+    assert bench.step() == [(remote, 1), (long, 15)]
+
+
+def test_one_that_is_receiving_counts_as_running():
+    bench = Bench(max_running=1)
+    remote, other = bench.add_remote(range(11)), bench.add([7])
+    assert bench.step() == []
+    bench.scheduler.abort(remote)
+    assert bench.step() == [(other, 1)]
+
+
+@settings(max_examples=200)
 @given(
     plan=st.lists(
-        st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 10))
-        | st.integers(0, 20),
+        st.tuples(
+            st.sampled_from([{}, {"keeps_blocks": True}, {"on_room": lambda: None}]),
+            st.lists(st.integers(0, 1), min_size=1, max_size=14),
+            st.integers(1, 10),
+        )
+        | st.tuples(st.sampled_from(["abort", "let go"]), st.integers(0, 10)),
         max_size=30,
     ),
     block_tokens=st.integers(1, 6),
@@ -108,15 +151,29 @@ def test_the_newest_answer_gives_way_when_the_cache_is_full():
 )
 def test_any_mix_gives_each_its_own_answer_and_frees_every_block(plan, block_tokens, token_budget):
     bench, sequences = Bench(-(-24 // block_tokens), block_tokens, token_budget), []
+    scheduler = bench.scheduler
+
+    def held():
+        return [each for each in sequences if each in scheduler.receiving | scheduler.leased]
+
+    def let_go(sequence):
+        (bench.end_lease if sequence in scheduler.leased else bench.receive)(sequence)
+
     for action in plan:
-        if isinstance(action, tuple):
-            sequences.append(bench.add(*action))
-        else:  # a step, during which one may leave
-            leaving = sequences[action : action + 1]
-            step = bench.step(lambda leaving=leaving: list(map(bench.scheduler.abort, leaving)))
-            assert sum(size for _, size in step) <= token_budget
-    while bench.step():
-        pass
+        match action:
+            case "abort", at:  # during a step
+                leaving = sequences[at : at + 1]
+                step = bench.step(lambda leaving=leaving: list(map(scheduler.abort, leaving)))
+                assert sum(size for _, size in step) <= token_budget
+            case "let go", at:
+                bench.step()
+                if candidates := held():
+                    let_go(candidates[at % len(candidates)])
+            case kind, prompt, max_tokens:
+                sequences.append(bench.add(prompt, max_tokens, **kind))
+    while bench.step() or held():
+        for sequence in held():
+            let_go(sequence)
     for sequence in sequences:
         assert (
             sequence.finish_reason == "abort" or sequence.num_output_tokens == sequence.max_tokens
