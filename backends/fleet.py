@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import aiohttp
 
 from backends.address import Address
+from backends.kv_events.feed import Feed
 from backends.monitor import Monitor
 from backends.server import ModelCard, Server
 from backends.settings import BackendSettings, HealthSettings
@@ -33,6 +34,8 @@ class Fleet:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self.monitors: dict[Server, Monitor] = {}
+        self.feeds: dict[Server, Feed] = {}
+        """Of the servers with `kv_events`."""
         # With removed servers that still have streams, so that one put back keeps its load.
         self._servers: dict[Address, Server] = {}
         self._model_search: asyncio.Future[list[None]] | None = None
@@ -56,13 +59,23 @@ class Fleet:
         for server, monitor in removed.items():
             log.info("%s is removed; its %d requests run on", server.name, server.num_in_flight)
             monitor.stop()
+        self._configure_feeds()
         for server in list(self._servers.values()):
             if server not in self.monitors and not server.num_in_flight:
                 server.pool.close_idle(max_idle_s=0)
                 del self._servers[server.address]
 
+    def _configure_feeds(self) -> None:
+        for server, feed in list(self.feeds.items()):
+            if server not in self.monitors or feed.settings != server.kv_events:
+                self.feeds.pop(server).stop()
+        for server, monitor in self.monitors.items():
+            if server.kv_events and server not in self.feeds:
+                self.feeds[server] = Feed(server, monitor, self._clock)
+
     async def close(self) -> None:
         tasks = [task for monitor in self.monitors.values() for task in monitor.stop()]
+        tasks += [task for feed in self.feeds.values() for task in feed.stop()]
         if self._model_search:
             self._model_search.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -62,7 +62,7 @@ class Monitor:
     async def read_models(self, credentials: Mapping[str, str]) -> list[ModelCard] | str:
         """The backend's model cards, or why there are none."""
         try:
-            status, body = await self._call("/v1/models", credentials=credentials)
+            status, body = await self.call("/v1/models", credentials=credentials)
             if status in (401, 403):
                 problem = (
                     "its api_key was refused" if self._server.auth_headers else "it needs a key"
@@ -72,7 +72,7 @@ class Monitor:
                 return f"HTTP {status}"
             cards = msgspec.json.decode(body, type=_ModelList).data
         except (*_CALL_ERRORS, ValueError) as error:
-            return _describe(error)
+            return describe(error)
         return [card for card in cards if isinstance(card.get("id"), str)]
 
     async def refresh_models(self) -> None:
@@ -88,7 +88,7 @@ class Monitor:
     async def count_tokens(self, model: str | None, text: str) -> int | None:
         path, text_field = self._tokenizer
         try:
-            status, body = await self._call(path, json={"model": model, text_field: text})
+            status, body = await self.call(path, json={"model": model, text_field: text})
             reply = msgspec.json.decode(body, type=_Tokens) if status == 200 else _Tokens()
         except (*_CALL_ERRORS, ValueError):
             return None
@@ -121,11 +121,11 @@ class Monitor:
     async def _probe(self) -> None:
         server, started_at = self._server, self._clock()
         try:
-            status, _ = await self._call("/health")
+            status, _ = await self.call("/health")
         except _CALL_ERRORS as error:
             # An engine too busy to answer a probe is alive for as long as its tokens flow.
             if not (isinstance(error, TimeoutError) and server.pool.has_read_since(started_at)):
-                server.health.probe_failed(_describe(error))
+                server.health.probe_failed(describe(error))
             return
         # A server with no such route shows by its 404 that it is there.
         if status >= 500:
@@ -152,13 +152,13 @@ class Monitor:
     async def _scrape(self) -> None:
         server, found, problem = self._server, None, "no metrics of a known kind"
         try:
-            status, body = await self._call("/metrics")
+            status, body = await self.call("/metrics")
             if status == 200:
                 found = read_metrics(body.decode(errors="replace"))
             if found is None and status < 500:
                 self._metrics_due_at = self._clock() + _ABSENT_METRICS_INTERVAL_S
         except (*_CALL_ERRORS, ValueError) as error:
-            problem = f"/metrics failed: {_describe(error)}"
+            problem = f"/metrics failed: {describe(error)}"
         if found is None:
             self._log_change("load", f"is routed on the proxy's own counts ({problem})")
             server.take_report(None, self._clock())
@@ -173,16 +173,21 @@ class Monitor:
             self._output_tokens, self._counted_at = output_tokens, self._clock()
         server.take_report(report, self._clock())
 
-    async def _call(
-        self, path: str, json: object = None, credentials: Mapping[str, str] | None = None
+    async def call(
+        self,
+        path: str,
+        json: object = None,
+        credentials: Mapping[str, str] | None = None,
+        data: aiohttp.Payload | None = None,
     ) -> tuple[int, bytes]:
         server = self._server
         async with (
             asyncio.timeout(server.health.settings.probe_timeout_s),
             self._session.request(
-                "GET" if json is None else "POST",
+                "GET" if json is None and data is None else "POST",
                 URL(server.address.root + path, encoded=True),
                 json=json,
+                data=data,
                 headers=server.auth_headers or credentials,
                 ssl=server.pool.tls or True,
                 allow_redirects=False,
@@ -196,5 +201,5 @@ class Monitor:
             log.log(level, "%s %s", self._server.name, state)
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(error)

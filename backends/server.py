@@ -29,6 +29,7 @@ class Server(Backend):
     def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
         self.name = settings.display_name
         self.labels, self.role = settings.labels, settings.role
+        self.kv_events = settings.kv_events
         self.health.settings = health
         self._configured_models = settings.models
         self.take_cards(self.cards)

@@ -1,5 +1,6 @@
 """The `backends` and `health` sections of the config."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,6 +11,23 @@ from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt
 
 ANY_MODEL = "*"
 
+TCP_ENDPOINT = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
+_ENDPOINT = re.compile(rf"ipc://[ -~]+|{TCP_ENDPOINT.pattern}", re.ASCII)
+
+
+class KvEventSource(Settings, frozen=True):
+    """The publisher of one data-parallel rank."""
+
+    endpoint: str
+    replay_endpoint: str | None = None
+    bind: bool = False
+    """Given an address with no wildcard, vLLM connects to it, so the proxy must listen there."""
+
+    def __post_init__(self) -> None:
+        for endpoint in (self.endpoint, self.replay_endpoint):
+            if endpoint is not None and not _ENDPOINT.fullmatch(endpoint):
+                raise ValueError("an endpoint must be tcp://HOST:PORT or ipc://PATH")
+
 
 class BackendSettings(Settings, frozen=True):
     url: str
@@ -19,6 +37,7 @@ class BackendSettings(Settings, frozen=True):
     ca_file: str | None = None
     labels: dict[str, str] = {}
     models: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    kv_events: bool | tuple[KvEventSource, ...] = False
 
     def __post_init__(self) -> None:
         Address.parse(self.url)

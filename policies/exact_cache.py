@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from policies.announced_blocks import AnnouncedBlocks
+from policies.lru import Lru
 from policies.prefix_index import PrefixIndexSettings
 from policies.request import Request
 from policies.token_blocks import TOKEN_BYTES, Fallback, Tokenized
@@ -35,6 +36,8 @@ class ExactCache:
         """One for each data-parallel engine."""
         self.max_blocks = 0
         self.default_cache_tokens = 0
+        self.adapters: Lru[str, bool] = Lru(max_entries=1024)
+        """The LoRA names that events have shown."""
         self.dispatches: Counter[str] = Counter({EXACT: 0})
         self.last_token_problem: Fallback | None = None
         self._expected: dict[Tokenized, _Expected] = {}
@@ -73,13 +76,14 @@ class ExactCache:
 
     def expect(self, request: Request) -> str:
         """Notes a dispatch, so that its followers match at once. Says how it was matched."""
-        tokenized = request.tokenized or Tokenized()
+        if (tokenized := request.tokenized) is None:
+            return "not tokenised"
         blocks = tokenized.blocks_by_size.get(self.block_tokens)
         self.last_token_problem = tokenized.problem
         problem = self.problem or tokenized.problem
         if blocks is None:  # it was hashed before the first event showed the size of a block
             problem = problem or Fallback.NO_EVENTS
-        elif (depth := max([rank.depth(blocks) for rank in self.ranks])) < len(blocks):
+        elif (depth := max([rank.depth(blocks) for rank in self.ranks], default=0)) < len(blocks):
             self._expected[tokenized] = _Expected(blocks, blocks[depth], self._num_batches)
         self.dispatches[problem or EXACT] += 1
         basis = f"shadow cache ({problem})" if problem else "exact cache"

@@ -1,11 +1,12 @@
 """Prometheus figures of the proxy's present state, read when /metrics is asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 
+from backends.kv_events.feed import Feed
 from backends.server import Server
 from proxy.service import Service
 
@@ -44,6 +45,8 @@ class ServiceCollector:
         for name, field in _REPORTED.items():
             values = {backend: getattr(report, field) for backend, report in reports.items()}
             yield _gauge(f"tokenlane_backend_{name}", "By its own metrics", "backend", values)
+        if service.fleet.feeds:
+            yield from _feed_metrics(service.fleet.feeds.values())
 
         zeros = {request_class.name: 0 for request_class in scheduler.rules.classes}
         waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
@@ -74,6 +77,24 @@ class ServiceCollector:
         )
         yield _counter("tokenlane_traces", "Sampled requests", "result", service.traces)
         yield _counter("tokenlane_records", "Requests to record", "result", service.records)
+
+
+def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:
+    trusted = {feed.server.name: feed.cache.problem is None for feed in feeds}
+    yield _gauge("tokenlane_backend_kv_events_trusted", "Whole and fresh", "backend", trusted)
+    matches = CounterMetricFamily(
+        "tokenlane_cache_matches",
+        "Dispatches, as exact or by why they fell back to the shadow cache",
+        labels=["backend", "basis"],
+    )
+    waits = SummaryMetricFamily(
+        "tokenlane_tokenize_seconds", "That requests waited for its /tokenize", labels=["backend"]
+    )
+    for feed in feeds:
+        for basis, count in feed.cache.dispatches.items():
+            matches.add_metric([feed.server.name, basis], count)
+        waits.add_metric([feed.server.name], feed.tokens.num_calls, feed.tokens.total_s)
+    yield from (matches, waits)
 
 
 def _gauge(name: str, description: str, label: str, values: Mapping[str, float | None]) -> Metric:

@@ -9,6 +9,7 @@ from policies.request import Prompt, Request
 from proxy.problems import Problem, bad_request
 from proxy.prompt_key import read_prompt
 from proxy.routes import Route
+from proxy.token_query import TokenQuery, token_query
 
 _MAX_MODEL_LENGTH = 1024
 _SAMPLE_BYTES = 32_768
@@ -20,9 +21,12 @@ class Look(NamedTuple):
     sample: bytes = b""
     """The end of the prompt's text, should its tokens need counting."""
     previous_response_id: str | None = None
+    token_query: TokenQuery | None = None
 
 
-def inspect(route: Route, data: bytes, arrived_at: float) -> Look | Problem:
+def inspect(
+    route: Route, data: bytes, arrived_at: float, wants_tokens: bool = False
+) -> Look | Problem:
     body = _parse(data)
     if isinstance(body, Problem):
         if route.operation:
@@ -48,7 +52,8 @@ def inspect(route: Route, data: bytes, arrived_at: float) -> Look | Problem:
         num_choices=(_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt")),
     )
     previous_id = body.get("previous_response_id")
-    return Look(request, sample, previous_id if isinstance(previous_id, str) else None)
+    query = token_query(route, body, prompt) if wants_tokens else None
+    return Look(request, sample, previous_id if isinstance(previous_id, str) else None, query)
 
 
 def _parse(data: bytes) -> dict[str, Any] | Problem:

@@ -15,6 +15,7 @@ from proxy.preparation import Order
 from proxy.problems import Problem, bad_request
 from proxy.routes import Route, stored_response_id
 from proxy.service import Service
+from proxy.tokenizing import with_tokens
 from tracing.timeline import Timeline
 
 
@@ -42,7 +43,8 @@ async def take_in(
         return parts
     timeline.upload_s = service.clock() - timeline.arrived_at
     salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
-    order = Order(route, timeline.arrived_at, salt_for, config.tracing.exact_token_counts)
+    wants_usage, wants_tokens = config.tracing.exact_token_counts, bool(service.fleet.feeds)
+    order = Order(route, timeline.arrived_at, salt_for, wants_usage, wants_tokens)
     prepared = await service.preparer.prepare(order, parts)
     if isinstance(prepared, Problem):
         return prepared
@@ -61,6 +63,8 @@ async def take_in(
     if stored and stored.tenant_name != tenant.name:
         return bad_request("response_not_found", "No stored response has that id.", 404)
     owner = stored.server if stored and stored.server in service.fleet.monitors else None
+    if wants_tokens and route.operation:
+        request = await with_tokens(service, request, look.token_query)
     return Intake(request, prepared.body, prepared.hides_usage, look.sample, owner)
 
 

@@ -26,6 +26,7 @@ class Order(NamedTuple):
     salt_for: str | None
     """The tenant whose cache is to be kept apart."""
     wants_usage: bool
+    wants_tokens: bool = False
 
 
 class Prepared(NamedTuple):
@@ -41,7 +42,7 @@ def prepare(order: Order, body: bytes) -> Prepared | Problem:
         if isinstance(salted := with_cache_salt(body, order.salt_for), Problem):
             return salted
         body = salted
-    if isinstance(look := inspect(route, body, order.arrived_at), Problem):
+    if isinstance(look := inspect(route, body, order.arrived_at, order.wants_tokens), Problem):
         return look
     # The other APIs put usage in every stream.
     may_lack_usage = look.request.streamed and route.generates and route.api is Api.OPENAI

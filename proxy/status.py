@@ -5,6 +5,7 @@ from collections import Counter
 import msgspec
 from aiohttp import web
 
+from backends.kv_events.feed import Feed
 from backends.server import Server
 from proxy.service import Service
 
@@ -20,7 +21,10 @@ def status_of(service: Service) -> Json:
     return {
         "ready": service.is_ready,
         "saturated": service.recorder.loop_watch.is_saturated,
-        "backends": [backend_status(server) for server in service.fleet.monitors],
+        "backends": [
+            backend_status(server) | {"kv_events": _feed_status(service.fleet.feeds.get(server))}
+            for server in service.fleet.monitors
+        ],
         "queue": {
             "waiting": len(scheduler.waiting),
             "held": len(scheduler.waiting.held_until),
@@ -57,6 +61,20 @@ def backend_status(server: Server) -> Json:
 
 def json_reply(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _feed_status(feed: Feed | None) -> Json | None:
+    if feed is None:
+        return None
+    fallback, tokens = feed.fallback, feed.tokens
+    return {
+        "matching": "shadow" if fallback else "exact",
+        "reason": fallback,
+        "detail": fallback and feed.explain(fallback),
+        "tokens": sum(rank.num_blocks * rank.block_tokens for rank in feed.cache.ranks),
+        "dispatches": feed.cache.dispatches,
+        "mean_tokenize_ms": tokens.total_s / tokens.num_calls * 1000 if tokens.num_calls else None,
+    }
 
 
 def _state(server: Server) -> str:

@@ -1,0 +1,104 @@
+"""Applies one publisher's batches to the picture of its cache."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+from backends.kv_events.wire import BlockRemoved, BlockStored, decode_event, split_batch
+from policies.announced_blocks import AnnouncedBlocks, BlockName
+from policies.exact_cache import ExactCache
+from policies.token_blocks import hash_tokens, mark_of, root_hash
+
+# Blocks on other media must be fetched first, so they are not what a forecast means by cached.
+_MAIN_MEDIA = (None, "GPU")
+# The other kinds (sliding windows, Mamba) keep only some of a prompt's blocks.
+_WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_BLOCKS_PER_STEP = 256
+
+
+class Reader:
+    def __init__(self, cache: ExactCache, blocks: AnnouncedBlocks) -> None:
+        self._cache = cache
+        self._blocks = blocks
+        self._group: int | None = None
+
+    def start_afresh(self) -> None:
+        """The engine may have come back with another model or block size."""
+        self._blocks.clear("nothing has been heard")
+        self._blocks.block_tokens, self._group = 0, None
+
+    def apply(self, payload: bytes, *, is_live: bool) -> Iterator[None]:
+        """Yields after each small step. Raises ValueError if the batch is malformed."""
+        blocks, cache, num_done = self._blocks, self._cache, 0
+        for raw in split_batch(payload):
+            for num_blocks in self._apply_event(decode_event(raw), is_live):
+                if blocks.memory_blocks * len(cache.ranks) > cache.max_blocks:
+                    blocks.clear("its blocks outgrew their share of prefix_index.max_memory_mb")
+                if (num_done := num_done + num_blocks) >= _BLOCKS_PER_STEP:
+                    num_done = 0
+                    yield
+        cache.note_batch()
+
+    def _apply_event(self, event: object, is_live: bool) -> Iterator[int]:
+        yield 1
+        if isinstance(event, BlockStored):
+            if self._follows(event):
+                yield from self._store(event, is_live)
+        elif not isinstance(event, BlockRemoved):
+            self._blocks.clear()
+        elif event.medium in _MAIN_MEDIA and event.group_idx in (None, self._group):
+            for start in range(0, len(event.block_hashes), _BLOCKS_PER_STEP):
+                self._blocks.remove(names := event.block_hashes[start : start + _BLOCKS_PER_STEP])
+                yield len(names)
+
+    def _follows(self, event: BlockStored) -> bool:
+        """Of a hybrid model's groups, one is followed, and only in its whole blocks."""
+        blocks, size = self._blocks, event.block_size
+        if event.medium not in _MAIN_MEDIA or event.kv_cache_spec_kind not in _WHOLE_PROMPT_KINDS:
+            return False
+        if not event.block_hashes or (blocks.block_tokens and event.group_idx != self._group):
+            return False
+        if not size or len(event.token_ids) != size * len(event.block_hashes):
+            if event.kv_cache_spec_kind is None and event.group_idx is not None:
+                return False  # a sparse group, from a version that does not name the kinds
+            raise ValueError("a BlockStored's tokens do not fill its blocks")
+        if size > blocks.block_tokens:  # any before it were parts of blocks
+            blocks.clear(blocks.missing)
+            blocks.block_tokens, self._group = size, event.group_idx
+        return size == blocks.block_tokens
+
+    def _store(self, event: BlockStored, is_live: bool) -> Iterator[int]:
+        blocks, size, parent = self._blocks, event.block_size, event.parent_block_hash
+        adapter = event.lora_name or (f"#{event.lora_id}" if event.lora_id else None)
+        if adapter:
+            self._cache.adapters.put(adapter, True)
+        # An engine that had a prompt's first block would not compute it again, so a known run
+        # from the start is a report of reuse (`kv_cache_report_mode`) and not a second copy.
+        are_new = parent is not None
+        for start in range(0, len(event.block_hashes), _BLOCKS_PER_STEP):
+            end = start + _BLOCKS_PER_STEP
+            names = event.block_hashes[start:end]
+            ids = array("I", event.token_ids[start * size : end * size]).tobytes()
+            marks = _marks((event.extra_keys or [])[start:end], event.lora_name)
+            link = root_hash(adapter) if parent is None else self._hash_of(parent, ids)
+            if link is not None:
+                blocks.store(names, hash_tokens(link, ids, size, marks), are_new=are_new)
+            if is_live:
+                blocks.watched_tokens += len(names) * size
+            parent = names[-1]
+            yield len(names)
+
+    def _hash_of(self, parent: BlockName, ids: bytes) -> int | None:
+        """A prefix in constant use is never announced again, so one that was missed is inferred."""
+        blocks = self._blocks
+        if blocks.hash_of(parent) is None and (leading := self._cache.blocks_before(ids)):
+            blocks.adopt(parent, leading)
+        return blocks.hash_of(parent)
+
+
+def _marks(extra_keys: Sequence[Sequence[object] | None], adapter: str | None) -> dict[int, bytes]:
+    """The adapter's name opens the keys of each block, and is in the root hash already."""
+    return {
+        position: mark_of(keys[1:] if adapter and keys[0] == adapter else keys)
+        for position, keys in enumerate(extra_keys)
+        if keys
+    }

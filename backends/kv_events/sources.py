@@ -1,0 +1,62 @@
+"""Where a backend publishes. Its own word can lead the proxy to no host but its own."""
+
+import asyncio
+import ipaddress
+
+import msgspec
+
+from backends.settings import TCP_ENDPOINT, KvEventSource
+
+_MAX_RANKS = 256
+_WILDCARDS = ("*", "0.0.0.0", "[::]")
+
+
+class _Publisher(msgspec.Struct):
+    endpoint: str
+    replay_endpoint: str | None = None
+
+
+async def read_sources(reply: bytes, host: str) -> tuple[KvEventSource, ...]:
+    """From the reply to `/kv_event_sources`. Raises ValueError, or OSError if `host` is unknown."""
+    publishers = msgspec.json.decode(reply, type=dict[int, _Publisher])
+    if not publishers:
+        raise ValueError("it lists no publisher; see vLLM's --kv-events-config")
+    if len(publishers) > _MAX_RANKS:
+        raise ValueError(f"it lists over {_MAX_RANKS} publishers")
+    found = await asyncio.get_running_loop().getaddrinfo(host, None)
+    addresses = {str(address[0]) for *_, address in found}
+
+    def checked(endpoint: str) -> str:
+        if tcp := TCP_ENDPOINT.fullmatch(endpoint):
+            if tcp[1] in _WILDCARDS or tcp[1].strip("[]") in (host, *addresses):
+                return endpoint
+        elif endpoint.startswith("ipc://") and all(map(_is_loopback, addresses)):
+            return endpoint
+        raise ValueError(f"{endpoint[:100]!r} is not on its host; list it in kv_events to allow it")
+
+    sources = tuple(
+        KvEventSource(
+            checked(each.endpoint), each.replay_endpoint and checked(each.replay_endpoint)
+        )
+        for _, each in sorted(publishers.items())
+    )
+    if len({source.endpoint for source in sources}) < len(sources):
+        raise ValueError("its ranks share an endpoint; list their own in kv_events")
+    return sources
+
+
+def on_host(source: KvEventSource, host: str) -> KvEventSource:
+    """With the backend's host in place of a wildcard that is to be connected to."""
+
+    def placed(endpoint: str) -> str:
+        if (tcp := TCP_ENDPOINT.fullmatch(endpoint)) and tcp[1] in _WILDCARDS:
+            return f"tcp://[{host}]:{tcp[2]}" if ":" in host else f"tcp://{host}:{tcp[2]}"
+        return endpoint
+
+    endpoint = source.endpoint if source.bind else placed(source.endpoint)
+    replay_endpoint = source.replay_endpoint and placed(source.replay_endpoint)
+    return KvEventSource(endpoint, replay_endpoint, source.bind)
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

@@ -1,0 +1,175 @@
+"""Keeps up with one publisher: in order, through gaps, across lost connections and restarts."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from functools import cache
+
+import zmq
+import zmq.asyncio
+from xxhash import xxh3_64_intdigest
+from zmq.utils.monitor import parse_monitor_message
+
+from backends.kv_events.reader import Reader
+from backends.settings import KvEventSource
+from policies.announced_blocks import AnnouncedBlocks
+from policies.exact_cache import ExactCache
+from policies.token_blocks import Fallback
+
+log = logging.getLogger("tokenlane.backends")
+
+_RECONNECT_S = 0.1
+_REPLAY_TIMEOUT_MS = 2000
+_END_OF_REPLAY = 2**64 - 1
+_SOCKET_OPTIONS = {
+    zmq.LINGER: 0,
+    zmq.MAXMSGSIZE: 16 * 2**20,
+    # An idle publisher sends nothing, so only ZMQ's own pings tell it from a dead one.
+    zmq.HEARTBEAT_IVL: 1000,
+    zmq.HEARTBEAT_TIMEOUT: 5000,
+    # vLLM sends its whole log at once, and drops what finds no room.
+    zmq.RCVHWM: 10_000,
+}
+
+
+class Subscriber:
+    def __init__(self, name: str, source: KvEventSource, exact: ExactCache) -> None:
+        self.blocks = AnnouncedBlocks()
+        self.error: str | None = None
+        """Why it has no socket."""
+        self._name = name
+        self._source = source
+        self._reader = Reader(exact, self.blocks)
+        self._next_number = 0
+        self._last_digest: int | None = None
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._stay_connected()
+            except* zmq.ZMQError as errors:
+                self.error = str(errors.exceptions[0])
+            self.blocks.link_problem = Fallback.DISCONNECTED
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def _stay_connected(self) -> None:
+        """Each connection has a new socket, so that no message of an earlier one is left in it."""
+        source, changes = self._source, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        with _socket(zmq.SUB, source.endpoint) as live, live.get_monitor_socket(changes) as monitor:
+            try:
+                live.subscribe(b"")
+                (live.bind if source.bind else live.connect)(source.endpoint)
+                self.error = None
+                if await _next_change(monitor) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    async with asyncio.TaskGroup() as tasks:
+                        following = tasks.create_task(self._follow(live))
+                        await _next_change(monitor)
+                        following.cancel()
+            finally:
+                live.disable_monitor()  # or ZMQ's thread would block on telling a closed socket
+
+    async def _follow(self, live: zmq.asyncio.Socket) -> None:
+        self.blocks.link_problem = Fallback.CATCHING_UP
+        if not await self._is_same_publisher():
+            self._start_afresh()
+        await self._catch_up()
+        last_number = -1
+        while True:
+            frames = await live.recv_multipart()
+            if len(frames) != 3 or len(frames[1]) != 8:
+                self._distrust("a message did not have a topic, a number and a batch")
+                await asyncio.sleep(0)
+                continue
+            if (number := int.from_bytes(frames[1])) < last_number:
+                self._start_afresh()
+            last_number = number
+            if number > self._next_number:
+                await self._catch_up()
+            await self._take(number, frames[2], is_live=True)
+
+    async def _is_same_publisher(self) -> bool:
+        """A new one may have passed the old one's number, but not with the same batch."""
+        if self._last_digest is not None:
+            async with contextlib.aclosing(self._replay(self._next_number - 1)) as batches:
+                async for _, payload in batches:
+                    return xxh3_64_intdigest(payload) == self._last_digest
+        return False
+
+    def _start_afresh(self) -> None:
+        self._reader.start_afresh()
+        self._next_number, self._last_digest = 0, None
+
+    async def _catch_up(self) -> None:
+        """A replay can have gaps too, so it is asked for again for as long as that helps."""
+        self.blocks.link_problem, asked_from = Fallback.CATCHING_UP, None
+        while asked_from != self._next_number:
+            asked_from = self._next_number
+            async with contextlib.aclosing(self._replay(asked_from)) as batches:
+                async for number, payload in batches:
+                    if number == _END_OF_REPLAY:
+                        if not self._next_number:  # it has never stored a block
+                            self.blocks.clear()
+                        asked_from = self._next_number
+                    elif number > self._next_number > asked_from:
+                        break
+                    else:
+                        await self._take(number, payload, is_live=False)
+        self.blocks.link_problem = None
+
+    async def _replay(self, first: int) -> AsyncGenerator[tuple[int, bytes], None]:
+        """Numbers and batches, up to the end marker. It stops short if the publisher does."""
+        if (endpoint := self._source.replay_endpoint) is None:
+            return
+        with _socket(zmq.DEALER, endpoint) as dealer, contextlib.suppress(zmq.Again):
+            dealer.setsockopt(zmq.RCVTIMEO, _REPLAY_TIMEOUT_MS)
+            dealer.connect(endpoint)
+            await dealer.send_multipart([b"", first.to_bytes(8)])
+            # Older versions send no topic, so the frames are counted from the end.
+            while len(frames := await dealer.recv_multipart()) >= 3 and len(frames[-2]) == 8:
+                yield (number := int.from_bytes(frames[-2])), frames[-1]
+                if number == _END_OF_REPLAY:
+                    return
+
+    async def _take(self, number: int, payload: bytes, *, is_live: bool) -> None:
+        if self._next_number <= number < _END_OF_REPLAY:
+            if number == 0:
+                self.blocks.clear()
+            elif number > self._next_number:
+                self._distrust(f"batches {self._next_number} to {number - 1} could not be replayed")
+            # Should the connection end halfway, the picture is then not carried over to the next.
+            self._next_number, self._last_digest = number + 1, None
+            try:
+                for _ in self._reader.apply(payload, is_live=is_live):
+                    await asyncio.sleep(0)
+            except (ValueError, TypeError, RecursionError) as error:
+                self._distrust(f"a batch was malformed: {error}"[:200])
+            self._last_digest = xxh3_64_intdigest(payload)
+        # With messages waiting, receiving does not yield, and a burst would hold up every stream.
+        await asyncio.sleep(0)
+
+    def _distrust(self, cause: str) -> None:
+        """Any block may have been removed by what was lost."""
+        if not self.blocks.missing:
+            log.warning("%s has lost KV events: %s", self._name, cause)
+        self.blocks.clear(cause)
+
+
+@cache
+def _context() -> zmq.asyncio.Context:
+    context = zmq.asyncio.Context()
+    context.set(zmq.MAX_SOCKETS, 16_384)  # four for each publisher, where the default is 1,023
+    return context
+
+
+@contextlib.contextmanager
+def _socket(kind: int, endpoint: str) -> Iterator[zmq.asyncio.Socket]:
+    with _context().socket(kind) as socket:
+        for option, value in _SOCKET_OPTIONS.items():
+            socket.setsockopt(option, value)
+        socket.setsockopt(zmq.IPV6, endpoint.startswith("tcp://["))
+        yield socket
+
+
+async def _next_change(monitor: zmq.asyncio.Socket) -> int:
+    return parse_monitor_message(await monitor.recv_multipart())["event"]

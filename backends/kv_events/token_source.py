@@ -1,0 +1,97 @@
+"""Asks one backend for token ids, and keeps requests from waiting on it while it fails."""
+
+import asyncio
+import io
+from array import array
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from backends.monitor import Monitor
+from policies.token_blocks import Fallback
+
+_MAX_FAILURES = 3
+_TRIAL_INTERVAL_S = 1.0
+_TEXT_BYTES_PER_STEP = 32_768
+# These speak of the request, so a client could otherwise turn tokenising off for everyone.
+_REFUSALS = (400, 413, 422)
+
+
+class _Reply(msgspec.Struct):
+    tokens: msgspec.Raw
+
+
+class TokenSource:
+    def __init__(self, monitor: Monitor, clock: Callable[[], float]) -> None:
+        self.num_waiting = self.num_calls = 0
+        self.total_s = 0.0
+        """That requests have waited for it."""
+        self.last_failure = Fallback.TOKENIZE_FAILED
+        self._monitor = monitor
+        self._clock = clock
+        self._num_failures = 0
+        self._trial: asyncio.Task[object] | None = None
+        self._trial_due_at = 0.0
+
+    @property
+    def is_working(self) -> bool:
+        return self._num_failures < _MAX_FAILURES
+
+    async def tokenize(self, question: bytes, timeout_s: float) -> bytes | Fallback:
+        """The packed ids, or why there are none."""
+        started_at = self._clock()
+        self.num_waiting += 1
+        try:
+            return await self._ask(question, timeout_s)
+        finally:
+            self.num_waiting -= 1
+            self.num_calls += 1
+            self.total_s += self._clock() - started_at
+
+    def start_trial(self, question: bytes, timeout_s: float) -> bool:
+        """Finds out whether it works again, with no request waiting. False if it is too soon."""
+        if (now := self._clock()) < self._trial_due_at:
+            return False
+        self._trial_due_at = now + timeout_s + _TRIAL_INTERVAL_S
+        self._trial = asyncio.create_task(self._ask(question, timeout_s))
+        return True
+
+    def stop(self) -> None:
+        if self._trial:
+            self._trial.cancel()
+
+    async def _ask(self, question: bytes, timeout_s: float) -> bytes | Fallback:
+        failure = Fallback.TOKENIZE_FAILED
+        try:
+            async with asyncio.timeout(timeout_s):
+                payload = aiohttp.BytesIOPayload(
+                    io.BytesIO(question), content_type="application/json", disposition=None
+                )
+                status, body = await self._monitor.call("/tokenize", data=payload)
+                if status in _REFUSALS:
+                    return Fallback.NOT_TOKENIZABLE
+                if status == 200 and (ids := await _read_ids(body)):
+                    self._num_failures = 0
+                    return ids
+        except TimeoutError:
+            failure = Fallback.TOKENIZE_TIMEOUT
+        except (aiohttp.ClientError, ValueError, OverflowError, RecursionError):
+            pass
+        self._num_failures += 1
+        self.last_failure = failure
+        return failure
+
+
+async def _read_ids(body: bytes) -> bytes:
+    """A piece at a time, since a long prompt's ids take tens of milliseconds to parse."""
+    text = bytes(msgspec.json.decode(body, type=_Reply).tokens)
+    if not text.startswith(b"["):
+        raise ValueError("`tokens` is not a list")
+    ids, start = array("I"), 1
+    while (end := text.find(b",", start + _TEXT_BYTES_PER_STEP)) > 0:
+        ids.fromlist(msgspec.json.decode(b"[%b]" % text[start:end], type=list[int]))
+        start = end + 1
+        await asyncio.sleep(0)
+    ids.fromlist(msgspec.json.decode(b"[" + text[start:], type=list[int]))
+    return ids.tobytes()

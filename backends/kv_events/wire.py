@@ -1,0 +1,69 @@
+"""vLLM's event batches. An event is a map, or in older versions an array of the same fields."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+# With a bound on a name, a bound on the number of blocks is one on memory.
+_Name = int | Annotated[bytes, msgspec.Meta(max_length=64)]
+
+
+class BlockStored(msgspec.Struct, tag="BlockStored"):
+    block_hashes: list[_Name]
+    parent_block_hash: _Name | None
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    block_size: Annotated[int, msgspec.Meta(ge=0)]
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+
+
+class BlockRemoved(msgspec.Struct, tag="BlockRemoved"):
+    block_hashes: list[_Name]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class AllBlocksCleared(msgspec.Struct, tag="AllBlocksCleared"):
+    pass
+
+
+Event = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class _StoredArray(BlockStored, array_like=True):
+    pass
+
+
+class _RemovedArray(BlockRemoved, array_like=True):
+    pass
+
+
+class _ClearedArray(AllBlocksCleared, array_like=True):
+    pass
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    """The rank that follows is not needed, as each rank has a publisher of its own."""
+
+    ts: float
+    events: list[msgspec.Raw]
+
+
+_BATCHES = msgspec.msgpack.Decoder(_Batch)
+_MAPS = msgspec.msgpack.Decoder(Event)
+_ARRAYS = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_ARRAY_OPENINGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+
+
+def split_batch(payload: bytes) -> list[msgspec.Raw]:
+    """Raises ValueError, as `decode_event` does."""
+    return _BATCHES.decode(payload).events
+
+
+def decode_event(raw: msgspec.Raw) -> Event:
+    event: Event = (_ARRAYS if memoryview(raw)[0] in _ARRAY_OPENINGS else _MAPS).decode(raw)
+    return event
