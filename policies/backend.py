@@ -9,10 +9,13 @@ from typing import Literal
 from msgspec import Struct
 
 from policies.costs.activity import Activity
+from policies.costs.busy_share import BusyShare
 from policies.costs.model import Estimate
 from policies.costs.stay import Forecast
+from policies.costs.transfer import Inbound, TransferCost
 from policies.exact_cache import ExactCache
 from policies.harm import Harm, harm_of, risk_of
+from policies.knowledge import Knowledge
 from policies.prefix_index import ShadowCache
 from policies.request import Request
 from policies.survival import Survival
@@ -54,18 +57,28 @@ class Backend:
 
         # Only leases change these.
         self.num_in_flight = 0
+        self.num_remote = 0
+        """Of those, the requests of other replicas."""
         self.pending_prefill_tokens = 0
         self.unreported_tokens = 0
         self.peak_in_flight = 0
+        self.inbound = Inbound(TransferCost())
+        self.prefill_share = BusyShare()
+        self.split_share = BusyShare()
+        """The part of that which is for split requests."""
 
         self.report: EngineReport | None = None
         self.num_reports = 0
 
-    def join(self, costs: Estimate, survival: Mapping[str, Survival]) -> None:
+    def join(self, knowledge: Knowledge) -> None:
         """Shares in what a fleet has learnt."""
-        self.survival = survival
-        if self.activity.model.fleet is not costs:
-            self.activity.learn_afresh(costs)
+        self.survival, self.inbound.cost = knowledge.survival, knowledge.transfer_cost
+        if self.activity.model.fleet is not knowledge.costs:
+            self.activity.learn_afresh(knowledge.costs)
+
+    @property
+    def num_own(self) -> int:
+        return self.num_in_flight - self.num_remote
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
@@ -114,8 +127,12 @@ class BackendView:
         return MappingProxyType(self._backend.labels)
 
     @property
+    def role(self) -> Role:
+        return self._backend.role
+
+    @property
     def num_in_flight(self) -> int:
-        """Requests that this proxy has there, from choice to last byte."""
+        """Requests that the proxy and its replicas have there, from choice to last byte."""
         return self._backend.num_in_flight
 
     @property
@@ -137,7 +154,7 @@ class BackendView:
 
     @property
     def requests(self) -> Iterator[Request]:
-        """This proxy's requests there."""
+        """The requests that it is computing for the proxy and its replicas."""
         activity = self._backend.activity
         return (stay.request for stay in chain(activity.answering, activity.prefilling))
 
@@ -167,7 +184,17 @@ class BackendView:
         backend = self._backend
         cache_tokens = backend.report.kv_capacity_tokens if backend.report else None
         cached_tokens = backend.cached_tokens(request)
-        return backend.activity.forecast(request, cached_tokens, cache_tokens, now)
+        if request.stage != "decode":
+            return backend.activity.forecast(request, cached_tokens, cache_tokens, now)
+        # It has only the last token to compute, and its wait is over before the prefill is.
+        alone = backend.activity.forecast(request, request.prompt_tokens - 1, None, now)
+        transfer_s = backend.inbound.transfer_s(request.prompt_tokens - cached_tokens, now)
+        return alone and alone._replace(
+            cached_tokens=cached_tokens,
+            wait_s=0.0,
+            ttft_s=alone.ttft_s - alone.wait_s + transfer_s,
+            transfer_s=transfer_s,
+        )
 
     def harm(self, request: Request, forecast: Forecast, now: float) -> Harm:
         """How many answers there its prefill would push past their TPOT target."""
@@ -185,5 +212,5 @@ class BackendView:
         if not report.kv_capacity_tokens:
             return report.kv_usage
         added_tokens = request.prompt_tokens - self.cached_tokens(request)
-        added_tokens += self._backend.unreported_tokens
+        added_tokens += self._backend.unreported_tokens + self._backend.inbound.tokens
         return report.kv_usage + added_tokens / report.kv_capacity_tokens

@@ -3,11 +3,13 @@
 Each step is only a preference, so none can leave a request with nowhere to go.
 """
 
+from collections.abc import Sequence
+
 from policies.backend import Backend
 from policies.request import Request
 
 
-def preferred(backends: list[Backend], request: Request, now: float) -> list[Backend]:
+def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequence[Backend]:
     if len(backends) < 2:
         return backends
     backends = _roomy(backends, request)
@@ -15,7 +17,7 @@ def preferred(backends: list[Backend], request: Request, now: float) -> list[Bac
     return _within_ramp(backends, now)
 
 
-def _roomy(backends: list[Backend], request: Request) -> list[Backend]:
+def _roomy(backends: Sequence[Backend], request: Request) -> Sequence[Backend]:
     """Those whose context fits the estimate, or else the longest."""
     model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
     lengths = [backend.context_tokens.get(model, needed) for backend in backends]
@@ -25,7 +27,7 @@ def _roomy(backends: list[Backend], request: Request) -> list[Backend]:
     return [each for each, length in zip(backends, lengths, strict=True) if length >= enough]
 
 
-def _within_ramp(backends: list[Backend], now: float) -> list[Backend]:
+def _within_ramp(backends: Sequence[Backend], now: float) -> Sequence[Backend]:
     """A cold backend looks idle, and would get a whole burst. It gets a growing share."""
     settled = [backend.num_in_flight for backend in backends if backend.is_settled(now)]
     if len(settled) in (0, len(backends)):

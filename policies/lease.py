@@ -1,129 +1,155 @@
 """A lease owns every counter of one request on one backend, from choice to last byte."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from policies.accounts import Accounts
 from policies.backend import Backend
-from policies.costs.model import Estimate
-from policies.long_prefills import LongPrefills
-from policies.output_lengths import OutputLengths
-from policies.prefix_index import PrefixIndex
-from policies.prompt_lengths import PromptLengths
+from policies.costs.stay import Stay
+from policies.knowledge import Knowledge
 from policies.request import Request
-from policies.survival import Survival
+
+Transition = Literal["start", "hand_over", "first_token", "finish", "fail", "release"]
+TokenTimes = Mapping[int, Sequence[float]]
 
 
-@dataclass
-class Knowledge:
-    """What traffic has taught, beyond each backend's own state. It outlives any policy."""
+class Ledger(NamedTuple):
+    """Where leases keep their counts, and whom they tell."""
 
-    prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
-    prompt_lengths: PromptLengths = field(default_factory=PromptLengths)
-    output_lengths: OutputLengths = field(default_factory=OutputLengths)
-    costs: Estimate = field(default_factory=Estimate)
-    survival: defaultdict[str, Survival] = field(default_factory=lambda: defaultdict(Survival))
-    long_prefills: LongPrefills = field(default_factory=LongPrefills)
-    accounts: Accounts = field(default_factory=Accounts)
-    num_in_flight: int = 0
-    in_flight_by_class: Counter[str] = field(default_factory=Counter)
+    knowledge: Knowledge
+    clock: Callable[[], float]
+    on_change: Callable[[], None]
+    on_transition: Callable[["Lease", Transition], None] | None = None
+    is_remote: bool = False
+    """Its leases mirror those of another replica."""
 
 
 class Lease:
-    def __init__(
-        self,
-        request: Request,
-        backend: Backend,
-        reason: str,
-        knowledge: Knowledge,
-        clock: Callable[[], float],
-        on_change: Callable[[], None],
-    ) -> None:
+    """Of a whole request, or of the prefill of a split one."""
+
+    def __init__(self, request: Request, backend: Backend, reason: str, ledger: Ledger) -> None:
         self.request = request
         self.backend = backend
         self.reason = reason
-        self.forecast = forecast = backend.view.forecast(request, now := clock())
+        self.forecast = forecast = backend.view.forecast(request, now := ledger.clock())
         self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
-        self._cached_blocks = backend.shadow.cached_blocks(request)
-        self._stay = backend.activity.start(request, self.cached_tokens, forecast, now)
-        self._output_tokens: int | None = None
-        self._clock = clock
+        self.prompt_tokens: int | None = None
+        self.output_tokens: int | None = None
+        """Both as the backend counted them, if it served the request whole."""
+        self._ledger = ledger
         self._uncached_tokens = request.prompt_tokens - self.cached_tokens
-        self._num_reports = backend.num_reports
-        self._knowledge = knowledge
-        self._on_change = on_change
-        self._is_prefilling = True
-        self._is_released = False
+        self._stay: Stay | None = None
+        self._num_reports: int | None = None
+        self._is_prefilling = self._is_released = False
 
-        backend.num_in_flight += 1
+        self._count(1)
         backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
-        backend.pending_prefill_tokens += self._uncached_tokens
-        backend.unreported_tokens += self._uncached_tokens
-        knowledge.num_in_flight += 1
-        knowledge.in_flight_by_class[request.request_class.name] += 1
-        knowledge.accounts.charge(request)
-        if forecast:
-            knowledge.long_prefills.note(forecast.prefill_s, request.pace_s, now)
-        # Stored at once, so that a burst with one prefix follows its first request.
-        knowledge.prefix_index.store(backend.shadow, request)
-        if backend.exact:
-            self.reason += f"; {backend.exact.expect(request)}"
+        if request.stage != "prefill":
+            ledger.knowledge.accounts.charge(request)
+        self._begin(now)
+        self._tell("start")
 
-    def mark_first_token(self, token_times: Mapping[int, Sequence[float]]) -> None:
+    def mark_first_token(self, token_times: TokenTimes) -> None:
         """`token_times` goes on growing as the answer streams."""
-        if self._is_prefilling:
+        if self._is_prefilling and self._stay:
             self._stay.token_times = token_times
-            self.backend.activity.first_token(self._stay, self._clock())
+            self.backend.activity.first_token(self._stay, now := self._ledger.clock())
             if exact := self.backend.exact:
-                exact.note_computed(self.request, self._clock())
+                exact.note_computed(self.request, now)
             self._end_prefill()
-            self._on_change()
+            self._tell("first_token")
+            self._ledger.on_change()
 
     def finish(self, prompt_tokens: int | None, output_tokens: int | None) -> None:
         """Releases a request that was served whole, and learns from the counts that are known."""
         if self._is_released:
             return
-        request, knowledge = self.request, self._knowledge
+        request, knowledge = self.request, self._ledger.knowledge
+        if request.stage != "prefill":
+            self.prompt_tokens, self.output_tokens = prompt_tokens, output_tokens
+            self._learn_lengths(prompt_tokens, output_tokens)
+        # An engine holds a request's blocks while it runs, so they start to age only now.
+        knowledge.prefix_index.store(self.backend.shadow, request, self.output_tokens or 0)
+        if exact := self.backend.exact:
+            exact.note_computed(request, self._ledger.clock())
+        self._close("finish")
+
+    def fail(self) -> None:
+        """Releases a request that the backend refused or broke off."""
+        if self._is_prefilling:
+            knowledge = self._ledger.knowledge
+            knowledge.prefix_index.retract(self.backend.shadow, self.request, self._cached_blocks)
+            if self.request.stage != "prefill":
+                knowledge.accounts.correct(self.request, 0)
+        self._close("fail")
+
+    def release(self) -> None:
+        """Gives every counter back. Only the first ending counts."""
+        self._close("release")
+
+    def _begin(self, now: float) -> None:
+        request, backend, forecast = self.request, self.backend, self.forecast
+        self._cached_blocks = backend.shadow.cached_blocks(request)
+        self._stay = backend.activity.start(request, self.cached_tokens, forecast, now)
+        self._is_prefilling = True
+        backend.pending_prefill_tokens += self._uncached_tokens
+        if forecast:
+            backend.prefill_share.add(forecast.prefill_s, now)
+            if request.stage == "prefill":
+                backend.split_share.add(forecast.prefill_s, now)
+            else:
+                self._ledger.knowledge.long_prefills.note(forecast.prefill_s, request.pace_s, now)
+        # At once, so that a burst with one prefix follows its first request.
+        self._place_prompt()
+
+    def _place_prompt(self) -> None:
+        backend = self.backend
+        if self._stay:
+            self._stay.is_remote = self._ledger.is_remote
+        backend.unreported_tokens += self._uncached_tokens
+        self._num_reports = backend.num_reports
+        self._ledger.knowledge.prefix_index.store(backend.shadow, self.request)
+        if backend.exact and not self._ledger.is_remote:
+            self.reason += f"; {backend.exact.expect(self.request)}"
+
+    def _learn_lengths(self, prompt_tokens: int | None, output_tokens: int | None) -> None:
+        request, knowledge = self.request, self._ledger.knowledge
         if prompt_tokens and request.prompt.key_bytes and not request.prompt.other_tokens:
             knowledge.prompt_lengths.learn(request.model, request.prompt.text_bytes, prompt_tokens)
         if output_tokens:
             knowledge.output_lengths.learn(request, each := output_tokens // request.num_choices)
             knowledge.survival[request.request_class.name].learn(each)
-        self._output_tokens = output_tokens
         used_tokens = (prompt_tokens or request.prompt_tokens) + (output_tokens or 0)
         knowledge.accounts.correct(request, used_tokens)
-        # An engine holds a request's blocks while it runs, so they start to age only now.
-        knowledge.prefix_index.store(self.backend.shadow, request, output_tokens or 0)
-        if exact := self.backend.exact:
-            exact.note_computed(request, self._clock())
-        self.release()
 
-    def fail(self) -> None:
-        """Releases a request that the backend refused or broke off."""
-        if self._is_prefilling:
-            index = self._knowledge.prefix_index
-            index.retract(self.backend.shadow, self.request, self._cached_blocks)
-            self._knowledge.accounts.correct(self.request, 0)
-        self.release()
-
-    def release(self) -> None:
-        """Gives every counter back. Only the first call counts."""
+    def _close(self, how: Transition) -> None:
         if self._is_released:
             return
-        self._is_released = True
+        self._is_released, backend = True, self.backend
         if self._is_prefilling:
             self._end_prefill()
-        self.backend.activity.end(self._stay, self._output_tokens, self._clock())
-        self.backend.num_in_flight -= 1
-        if self.backend.num_reports == self._num_reports:
-            self.backend.unreported_tokens -= self._uncached_tokens
-        if exact := self.backend.exact:
+        if self._stay:
+            backend.activity.end(self._stay, self.output_tokens, self._ledger.clock())
+        if backend.num_reports == self._num_reports:
+            backend.unreported_tokens -= self._uncached_tokens
+        if exact := backend.exact:
             exact.withdraw(self.request)
-        self._knowledge.num_in_flight -= 1
-        self._knowledge.in_flight_by_class[self.request.request_class.name] -= 1
-        self._on_change()
+        self._count(-1)
+        self._tell(how)
+        self._ledger.on_change()
+
+    def _count(self, change: int) -> None:
+        """A split request is on two backends, yet it is one request."""
+        self.backend.num_in_flight += change
+        self.backend.num_remote += change * self._ledger.is_remote
+        if self.request.stage != "prefill":
+            knowledge = self._ledger.knowledge
+            knowledge.num_in_flight += change
+            knowledge.in_flight_by_class[self.request.request_class.name] += change
 
     def _end_prefill(self) -> None:
         self._is_prefilling = False
         self.backend.pending_prefill_tokens -= self._uncached_tokens
+
+    def _tell(self, transition: Transition) -> None:
+        if self._ledger.on_transition:
+            self._ledger.on_transition(self, transition)

@@ -1,13 +1,15 @@
 """A request as policies see it: sizes and hashes, never its text."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from policies.blocks import BLOCK_OFFSETS
 from policies.classes import DEFAULT_TPOT_MS, UNMATCHED, RequestClass, Targets
 from policies.token_blocks import Tokenized
+
+Stage = Literal["whole", "prefill", "decode"]
 
 
 class Prompt(Struct, frozen=True):
@@ -41,6 +43,8 @@ class Request(Struct, frozen=True, kw_only=True):
     num_choices: int = 1
     headers: Mapping[str, str] = {}
     tenant: Tenant = NOBODY
+    may_split: bool = False
+    """Whether its prefill and decode could run on different backends."""
     tokenized: Tokenized | None = None
     """Only where a backend has `kv_events`."""
 
@@ -49,6 +53,8 @@ class Request(Struct, frozen=True, kw_only=True):
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
     targets: Targets = Targets(None, None, None)
+    stage: Stage = "whole"
+    """A routing policy is asked once for each part of a split request."""
 
     @property
     def priority(self) -> int:

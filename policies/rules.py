@@ -1,7 +1,7 @@
 """The policies in force, called so that a faulty one costs no request."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from policies.backend import BackendView
@@ -16,9 +16,10 @@ from policies.base import (
     RoutingPolicy,
 )
 from policies.classes import DEFAULT_CLASSES, RequestClass
+from policies.pools import Mode
 from policies.prefix_index import PrefixIndexSettings
 from policies.queue_order import Fifo
-from policies.request import Request
+from policies.request import Request, Stage
 from policies.routing import PrefixLoad
 from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
@@ -45,6 +46,9 @@ class Rules:
 
     routing: Named[RoutingPolicy]
     queue: Named[QueuePolicy]
+    split_mode: Mode = "auto"
+    pool_routing: Mapping[Stage, Named[RoutingPolicy]] = field(default_factory=dict)
+    """For the parts of a split request, where that is not `routing`."""
     admission: Sequence[Named[AdmissionPolicy]] = ()
     classes: Sequence[RequestClass] = DEFAULT_CLASSES
     limits: QueueLimits = QueueLimits()
@@ -97,9 +101,10 @@ class GuardedPolicies:
     def choose(
         self, request: Request, backends: tuple[BackendView, ...], context: Context
     ) -> Choice | Hold:
-        name = self.rules.routing.name
+        routing = self.rules.pool_routing.get(request.stage, self.rules.routing)
+        name = routing.name
         try:
-            answer = self.rules.routing.policy.choose(request, backends, context)
+            answer = routing.policy.choose(request, backends, context)
             if isinstance(answer, Hold):
                 return _named_hold(answer, name, backends)
             return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)

@@ -6,20 +6,25 @@ Nothing here awaits, so no other request can come between choosing a backend and
 from collections.abc import Callable, Iterable
 from random import Random
 from types import MappingProxyType
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from policies.accounts import Reservation
 from policies.backend import Backend, BackendView
-from policies.base import Choice, Context, Hold, Refusal
-from policies.candidates import preferred
+from policies.base import Choice, Context, Refusal
 from policies.classes import UNMATCHED, RequestClass
+from policies.decode_lease import DecodeLease, SplitLeases
 from policies.exact_cache import share_memory
-from policies.lease import Knowledge, Lease
+from policies.knowledge import Knowledge
+from policies.lease import Lease, Ledger
+from policies.placement import Pause, Permits, Placement, Split, Verdict
 from policies.rate_limit import RateLimit
 from policies.request import Request
 from policies.rules import GuardedPolicies, Rules
 from policies.waiting import Ticket, WaitingLine
+
+L = TypeVar("L", bound=Lease)
 
 NO_BACKEND = Refusal("no_backend", "No backend that can serve this request is up.", status=503)
 QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.")
@@ -41,6 +46,9 @@ class Scheduler:
     ) -> None:
         """`set_alarm(when)` must have `on_alarm` called then, in place of any earlier alarm."""
         self.knowledge = Knowledge()
+        self.ledger = Ledger(self.knowledge, clock, self.run_pass)
+        self.permits: Permits | None = None
+        """Takes effect at the next `configure`."""
         self.waiting = WaitingLine()
         self._clock = clock
         self._rng = rng
@@ -61,7 +69,9 @@ class Scheduler:
         admission = (named.policy for named in rules.admission)
         self._rate_limit = next((each for each in admission if isinstance(each, RateLimit)), None)
         for backend in self._backends.values():
-            backend.join(self.knowledge.costs, self.knowledge.survival)
+            backend.join(self.knowledge)
+        has_pools = any(backend.role != "both" for backend in self._backends.values())
+        self._placement = Placement(self._policies, has_pools, self.permits)
         shadows = {backend.shadow for backend in self._backends.values()}
         self.knowledge.prefix_index.configure(rules.prefix_index, shadows)
         share_memory(rules.prefix_index, [b.exact for b in self._backends.values() if b.exact])
@@ -115,7 +125,7 @@ class Scheduler:
         if ticket.decision is None:
             self.waiting.remove(ticket)
             self.run_pass()
-        elif isinstance(ticket.decision, Lease):
+        elif not isinstance(ticket.decision, Refusal):
             ticket.decision.release()
 
     def candidates(
@@ -123,7 +133,7 @@ class Scheduler:
     ) -> list[Backend]:
         """Where the request could run, limits aside."""
         labels = {} if only else request.request_class.backend_labels
-        able = [
+        return [
             backend
             for backend in self._backends.values()
             if backend.is_up
@@ -132,15 +142,13 @@ class Scheduler:
             and (not labels or backend.has_labels(labels))
             and backend not in avoid
         ]
-        return preferred(able, request, self._clock())
 
     def consider(
         self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
-    ) -> Choice | Refusal | Hold | str:
+    ) -> Verdict:
         """What would become of it now, or what it would wait for. Nothing is reserved."""
-        views = tuple([backend.view for backend in self.candidates(request, avoid, only)])
         now, knowledge = self._clock(), self.knowledge
-        if not views:
+        if not (able := self.candidates(request, avoid, only)):
             return NO_BACKEND.code if now < self._expects_backend_until else NO_BACKEND
         context = Context(
             now,
@@ -151,10 +159,7 @@ class Scheduler:
             self._held_prefill_s(),
             knowledge.long_prefills.busy_backends(now) / len(self._backends),
         )
-        admitted = self._policies.admit(request, views, context)
-        if isinstance(admitted, str | Refusal | Hold):
-            return admitted
-        return self._policies.choose(request, admitted, context)
+        return self._placement.consider(request, able, context)
 
     def note_loss(self) -> None:
         """A backend has just gone. In a rollout another is about to come, so requests wait."""
@@ -182,22 +187,27 @@ class Scheduler:
         for ticket in decided:
             ticket.on_decision()
 
-    def _place(self, ticket: Ticket, now: float) -> Lease | Refusal | None:
-        request, knowledge = ticket.request, self.knowledge
-        verdict = self.consider(request, ticket.avoid, ticket.only)
+    def _place(self, ticket: Ticket, now: float) -> Lease | SplitLeases | Refusal | None:
+        verdict = self.consider(ticket.request, ticket.avoid, ticket.only)
         if isinstance(verdict, str):
             ticket.held_by = verdict
             return None
-        if isinstance(verdict, Hold):
+        if isinstance(verdict, Pause):
             if self._hold(ticket, verdict, now):
                 return None
             verdict = verdict.otherwise
         if isinstance(verdict, Refusal):
             return verdict
-        self._backends[verdict.backend] = backend = self._backends.pop(verdict.backend)
-        return Lease(request, backend, verdict.reason, knowledge, self._clock, self.run_pass)
+        if isinstance(verdict, Split):
+            decode = self._lease(DecodeLease, verdict.decode, verdict.decode_choice)
+            return SplitLeases(self._lease(Lease, verdict.prefill, verdict.prefill_choice), decode)
+        return self._lease(Lease, ticket.request, verdict)
 
-    def _hold(self, ticket: Ticket, hold: Hold, now: float) -> bool:
+    def _lease(self, kind: type[L], request: Request, choice: Choice) -> L:
+        self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
+        return kind(request, backend, choice.reason, self.ledger)
+
+    def _hold(self, ticket: Ticket, hold: Pause, now: float) -> bool:
         """Never so that the queue's limits would then refuse it."""
         has_room = len(self.waiting.held_until) < min(_MAX_HELD, self.rules.limits.max_waiting)
         if not has_room or now + hold.for_s >= self._expires_at(ticket):
@@ -250,7 +260,7 @@ class Scheduler:
             self._alarm_at = alarm_at
             self._set_alarm(alarm_at)
 
-    def _decide(self, ticket: Ticket, decision: Lease | Refusal) -> None:
+    def _decide(self, ticket: Ticket, decision: Lease | SplitLeases | Refusal) -> None:
         self.waiting.remove(ticket)
         ticket.decision = decision
 

@@ -9,6 +9,7 @@ from itertools import count
 
 from policies.backend import Backend, BackendView
 from policies.base import Refusal
+from policies.decode_lease import SplitLeases
 from policies.lease import Lease
 from policies.request import Request, Tenant
 
@@ -27,12 +28,13 @@ class Ticket:
     """The policy that made it, or those ahead of it, wait."""
     held_for: tuple[BackendView, float] | None = None
     """While on hold, where it would go and how long its prefill would take."""
-    decision: Lease | Refusal | None = None
+    decision: Lease | SplitLeases | Refusal | None = None
 
     @property
     def need(self) -> Hashable:
         """Tickets with the same need compete for the same backends under the same limits."""
-        return self.request.request_class.name, self.request.model, self.avoid, self.only
+        request = self.request
+        return request.request_class.name, request.model, request.may_split, self.avoid, self.only
 
     @property
     def lane(self) -> Hashable:

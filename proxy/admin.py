@@ -7,8 +7,9 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from policies.base import Choice, Hold, Refusal
+from policies.base import Choice, Refusal
 from policies.builtin import BUILT_IN
+from policies.placement import Pause, Split, Verdict
 from policies.request import Request
 from policies.rules import QueueLimits
 from proxy import problems
@@ -107,12 +108,15 @@ class Admin:
         ]
 
 
-def _decision(verdict: Choice | Refusal | Hold | str) -> Json:
+def _decision(verdict: Verdict) -> Json:
     if isinstance(verdict, Choice):
         return {"action": "send", "backend": verdict.backend.name, "reason": verdict.reason}
+    if isinstance(verdict, Split):
+        parts = {"prefill": verdict.prefill_choice, "decode": verdict.decode_choice}
+        return {"action": "split"} | {name: _decision(choice) for name, choice in parts.items()}
     if isinstance(verdict, Refusal):
         return {"action": "refuse", "code": verdict.code, "reason": verdict.message}
-    if isinstance(verdict, Hold):
+    if isinstance(verdict, Pause):
         return {"action": "hold", "reason": verdict.reason, "then": _decision(verdict.otherwise)}
     return {"action": "wait", "reason": verdict}
 
@@ -128,7 +132,8 @@ def _without_secrets(config: Config) -> Json:
         section[key] = section[key] and _HIDDEN
     for section, key in (tree["tracing"], "endpoint"), (tree["admin"], "jaeger_url"):
         section[key] = section[key] and str(URL(section[key]).with_user(None).with_query(None))
-    for section in (*tree["admission"], tree["queue"], tree["routing"]):
+    pools = [tree["disaggregation"][f"{stage}_routing"] or {} for stage in ("prefill", "decode")]
+    for section in (*tree["admission"], tree["queue"], tree["routing"], *pools):
         if section.get("policy") not in _BUILT_IN_NAMES:  # any of a plugin's options may be secret
             options = section.keys() - {"policy", *QueueLimits.__struct_fields__}
             section |= dict.fromkeys(options, _HIDDEN)

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from backends.settings import BackendSettings, HealthSettings
 from policies.classes import DEFAULT_CLASSES, RequestClass
+from policies.pools import Mode
 from policies.prefix_index import PrefixIndexSettings
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from tracing.settings import RecordSettings, TracingSettings
@@ -86,6 +87,12 @@ class Admin(Settings, frozen=True):
     )
 
 
+class Disaggregation(Settings, frozen=True):
+    mode: Mode = "auto"
+    prefill_routing: dict[str, Any] | None = None
+    decode_routing: dict[str, Any] | None = None
+
+
 class Config(Settings, frozen=True):
     listen: Listen = Listen()
     backends: tuple[BackendSettings, ...] = ()
@@ -94,6 +101,7 @@ class Config(Settings, frozen=True):
     admission: tuple[dict[str, Any], ...] = ()
     queue: dict[str, Any] = {}
     routing: dict[str, Any] = {}
+    disaggregation: Disaggregation = Disaggregation()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     health: HealthSettings = HealthSettings()

@@ -7,24 +7,29 @@ import time
 from typing import cast
 
 from aiohttp import web
+from msgspec.structs import replace
 
+from backends.connection import Connection
 from backends.server import Server
 from policies.accounts import Reservation
 from policies.base import Refusal
+from policies.decode_lease import SplitLeases
 from policies.lease import Lease
 from policies.request import Request
 from policies.waiting import Ticket
 from proxy import problems
 from proxy.budgets import Buffer
 from proxy.client import Client
+from proxy.handshake import Handshake
 from proxy.headers import cors_headers, rate_limit_headers, reply_headers, request_head
 from proxy.intake import Intake, take_in
-from proxy.problems import Problem, Retry
+from proxy.problems import Problem
 from proxy.relay import Job, Relay
+from proxy.retries import Retries, is_from_handover
 from proxy.routes import Api, Route
 from proxy.service import Service, Stored
-from proxy.timelines import leg_of, note_class, used_tokens
-from tracing.timeline import Answer, Attempt, Timeline
+from proxy.timelines import note_class, start_leg, used_tokens
+from tracing.timeline import Answer, Attempt, Leg, Timeline
 
 log = logging.getLogger("tokenlane")
 
@@ -36,6 +41,7 @@ class Exchange:
 
     _intake: Intake
     _request: Request
+    _retries: Retries
 
     def __init__(
         self, service: Service, http: web.BaseRequest, client: Client, route: Route
@@ -58,7 +64,6 @@ class Exchange:
             arrived_unix_ns=time.time_ns(),
         )
         self._problem: Problem | None = problems.CLIENT_LEFT  # stands if an `await` is cancelled
-        self._tried: frozenset[Server] = frozenset()
         self._relay_now: Relay | None = None
         self._ended_between_events = False
         self._buffer = Buffer(service.budgets)
@@ -91,6 +96,7 @@ class Exchange:
         scheduler, intake = self._service.scheduler, self._intake
         if self._request.streamed and self._route.generates:
             self._schedule_heartbeat()
+        self._retries = Retries(self._service, self._config.limits, self._client, intake.owner)
         avoid: frozenset[Server] | None = frozenset()
         while avoid is not None:
             self._problem, decided = problems.CLIENT_LEFT, asyncio.Event()
@@ -100,8 +106,11 @@ class Exchange:
                 await self._attempt(ticket, decided)
             finally:
                 scheduler.close(ticket)
-            avoid = self._avoid_on_retry(self._problem)
-            self._service.budgets.retries_owed += avoid is not None
+            if isinstance(ticket.decision, Refusal):
+                break
+            if (avoid := self._retries.avoid_after(self._problem)) is not None:
+                self._service.budgets.retries_owed += isinstance(ticket.decision, Lease)
+                self._request = replace(self._request, may_split=False)
         await self._flush()
 
     async def _admit(self) -> Problem | None:
@@ -138,51 +147,98 @@ class Exchange:
             note_class(timeline, ticket.request)
         if isinstance(ticket.decision, Refusal):
             self._problem = problems.from_refusal(ticket.decision)
-            return
+        elif isinstance(ticket.decision, SplitLeases):
+            await self._run_split(ticket.decision)
+        else:
+            await self._run_leg(cast(Lease, ticket.decision), self._intake.body)
 
-        lease = cast(Lease, ticket.decision)
-        server = cast(Server, lease.backend)
-        self._tried |= {server}
-        leg = leg_of(lease, timeline, server.address.host, server.address.port, attempt.decided_at)
-        attempt.legs.append(leg)
+    async def _run_split(self, leases: SplitLeases) -> None:
+        prefiller, leg = self._start_leg(leases.prefill)
+        leg.reply, handshake = Answer(), Handshake(self._intake.body)
         try:
-            await self._relay(server, lease)
+            result = await self._prefill(prefiller, handshake, leg.reply)
         finally:
-            leg.ended_at, leg.error = clock(), self._problem.code if self._problem else None
+            leg.ended_at = self._service.clock()
+        if isinstance(result, Problem):
+            self._problem, leg.error = result, result.code
+            self._note_failure(prefiller, leases.prefill)
+            return
+        leases.prefill.mark_first_token({})
+        leases.prefill.finish(None, None)
+        leases.decode.hand_over()
+        await self._run_leg(leases.decode, result)
+        # A prefill is only as good as its hand-over, so one that always fails there is ejected.
+        if self._problem is None:
+            prefiller.health.request_succeeded()
+            if handover := self._timeline.handover:
+                leases.decode.note_engine_wait(handover.transfer_ms / 1000)
+        elif self._problem.is_fault and self._has_failed_at_handover(leases.decode):
+            prefiller.health.request_faulted("a failed transfer")
+
+    async def _prefill(
+        self, server: Server, handshake: Handshake, reply: Answer
+    ) -> bytes | Problem:
+        if isinstance(connection := await self._connect(server), Problem):
+            return connection
+        body, timeout_s = handshake.prefill_body(), self._config.timeouts.first_byte_s
+        try:
+            head = self._request_head(server, body)
+            return await handshake.prefill(connection, head, body, timeout_s, reply)
+        finally:
+            server.pool.put_back(connection)
+
+    async def _run_leg(self, lease: Lease, body: bytes) -> None:
+        server, leg = self._start_leg(lease)
+        try:
+            await self._relay(server, lease, body)
+        finally:
+            leg.ended_at = self._service.clock()
+            leg.error = self._problem.code if self._problem else None
             self._settle(server, lease)
 
-    async def _relay(self, server: Server, lease: Lease) -> None:
-        timeline, body = self._timeline, self._intake.body
+    def _start_leg(self, lease: Lease) -> tuple[Server, Leg]:
+        server = cast(Server, lease.backend)
+        self._retries.note_leg(server, lease.request)
+        host, port = server.address.host, server.address.port
+        return server, start_leg(lease, self._timeline, host, port, self._service.clock())
+
+    async def _connect(self, server: Server) -> Connection | Problem:
         try:
             # After a failure, the rest of a pool may be just as stale.
-            connection = server.pool.reuse() if len(timeline.attempts) == 1 else None
-            connection = connection or await server.pool.connect(self._config.timeouts.connect_s)
+            connection = server.pool.reuse() if len(self._timeline.attempts) == 1 else None
+            return connection or await server.pool.connect(self._config.timeouts.connect_s)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
                 server.health.mark_down("it refused a connection")
-            self._problem = problems.from_connect_error(error)
+            return problems.from_connect_error(error)
+
+    def _request_head(self, server: Server, body: bytes) -> bytes:
+        own = {"x-request-id": self._timeline.request_id}
+        if traceparent := self._service.recorder.tracer.traceparent(self._trace):
+            own["traceparent"] = traceparent
+        return request_head(self._http, server, len(body), own, bool(self._config.tenants))
+
+    async def _relay(self, server: Server, lease: Lease, body: bytes) -> None:
+        if isinstance(connection := await self._connect(server), Problem):
+            self._problem = connection
             return
 
         def on_first_token() -> None:
-            lease.mark_first_token(timeline.answer.token_times)
+            lease.mark_first_token(self._timeline.answer.token_times)
             self._note_owner(server)
 
         job = Job(
             self._route,
-            timeline,
+            self._timeline,
             self._config.timeouts,
             self._reply_headers(),
             self._intake.hides_usage,
             on_first_token,
-            will_retry=lambda problem: self._avoid_on_retry(problem) is not None,
+            will_retry=lambda problem: self._retries.avoid_after(problem) is not None,
         )
-        own = {"x-request-id": timeline.request_id}
-        if traceparent := self._service.recorder.tracer.traceparent(self._trace):
-            own["traceparent"] = traceparent
-        head = request_head(self._http, server, len(body), own, bool(self._config.tenants))
         self._relay_now = relay = Relay(job, connection, self._client, self._service.clock)
         try:
-            await relay.run(head, body)
+            await relay.run(self._request_head(server, body), body)
         finally:
             server.pool.put_back(connection)
             # Let go of the relay, which refers back to this and would keep the body in memory.
@@ -191,35 +247,26 @@ class Exchange:
 
     def _settle(self, server: Server, lease: Lease) -> None:
         """Health hears first, so that the freed place is not given to a backend just ejected."""
-        problem, answer = self._problem, self._timeline.answer
+        answer = self._timeline.answer
         self._timeline.neighbours = server.activity.some_streams()
-        if problem is None:
+        if self._problem is None:
             if self._route.operation:  # a frozen engine still tokenises
                 server.health.request_succeeded()
             lease.finish(answer.prompt_tokens, answer.num_tokens)
             self._note_owner(server)
             if answer.prompt_tokens is None:
                 self._service.sample_tokens(server, self._request.model, self._intake.sample)
-        elif problem is not problems.CLIENT_LEFT:
-            if problem.is_fault:
-                server.health.request_faulted(problem.code)
-            lease.fail()
+        elif self._problem is not problems.CLIENT_LEFT:
+            self._note_failure(server, lease)
 
-    def _avoid_on_retry(self, problem: Problem | None) -> frozenset[Server] | None:
-        """The backends that a retry must keep off, or None if there is to be no retry."""
-        if (
-            problem is None
-            or problem.retry is Retry.NEVER
-            or self._client.has_begun
-            or not self._service.budgets.has_retry(self._config.limits)
-            or len(self._timeline.attempts) > self._config.limits.max_retries
-        ):
-            return None
-        if self._service.scheduler.candidates(self._request, self._tried, self._intake.owner):
-            return self._tried
-        # With every backend down, it waits like a newcomer in case this is a rollout.
-        may_wait = problem is problems.UNREACHABLE and not any(each.is_up for each in self._tried)
-        return frozenset() if may_wait or problem.retry is Retry.ANYWHERE else None
+    def _note_failure(self, server: Server, lease: Lease) -> None:
+        if self._problem and self._problem.is_fault and not self._has_failed_at_handover(lease):
+            server.health.request_faulted(self._problem.code)
+        lease.fail()
+
+    def _has_failed_at_handover(self, lease: Lease) -> bool:
+        problem = None if self._client.has_begun else self._problem
+        return problem is not None and is_from_handover(problem, lease.request)
 
     def _schedule_heartbeat(self) -> None:
         def beat() -> None:
@@ -282,4 +329,6 @@ class Exchange:
             headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"
         if leg := timeline.last_leg:
             headers["x-tokenlane-backend"] = leg.backend
+        if leg := timeline.prefill_leg:
+            headers["x-tokenlane-prefill-backend"] = leg.backend
         return headers

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from policies.request import Prompt, Request
+from proxy.handshake import can_split, has_own_params
 from proxy.problems import Problem, bad_request
 from proxy.prompt_key import read_prompt
 from proxy.routes import Route
@@ -21,13 +22,14 @@ class Look(NamedTuple):
     sample: bytes = b""
     """The end of the prompt's text, should its tokens need counting."""
     previous_response_id: str | None = None
+    has_transfer_params: bool = False
     token_query: TokenQuery | None = None
 
 
 def inspect(
     route: Route, data: bytes, arrived_at: float, wants_tokens: bool = False
 ) -> Look | Problem:
-    body = _parse(data)
+    body, is_strict = _parse(data)
     if isinstance(body, Problem):
         if route.operation:
             return body
@@ -42,6 +44,7 @@ def inspect(
             pass  # costs affinity, not the request
 
     caps = filter(None, (_positive(body.get(name)) for name in _CAP_FIELDS))
+    num_choices = (_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt"))
     request = Request(
         route=route.path,
         arrived_at=arrived_at,
@@ -49,24 +52,30 @@ def inspect(
         model=body.get("model") or None,
         streamed=body.get("stream") is True,
         max_tokens=next(caps, None) if route.generates else 0,
-        num_choices=(_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt")),
+        num_choices=num_choices,
+        may_split=is_strict and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
+    previous_id = previous_id if isinstance(previous_id, str) else None
     query = token_query(route, body, prompt) if wants_tokens else None
-    return Look(request, sample, previous_id if isinstance(previous_id, str) else None, query)
+    return Look(request, sample, previous_id, has_own_params(body), query)
 
 
-def _parse(data: bytes) -> dict[str, Any] | Problem:
+def _parse(data: bytes) -> tuple[dict[str, Any] | Problem, bool]:
+    """And whether it is strict JSON, which alone can be edited."""
     try:
         try:
-            body = msgspec.json.decode(data)
+            return _checked(msgspec.json.decode(data)), True
         except ValueError:
             # vLLM's parser also takes NaN and unpaired surrogates, and clients do send them.
-            body = json.loads(data)
+            return _checked(json.loads(data)), False
     except ValueError as error:
-        return bad_request("invalid_json", f"The body is not valid JSON: {error}.")
+        return bad_request("invalid_json", f"The body is not valid JSON: {error}."), False
     except RecursionError:
-        return bad_request("invalid_json", "The body's JSON is nested too deeply.")
+        return bad_request("invalid_json", "The body's JSON is nested too deeply."), False
+
+
+def _checked(body: object) -> dict[str, Any] | Problem:
     if not isinstance(body, dict):
         return bad_request("invalid_json", "The body must be a JSON object.")
     model = body.get("model")

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from proxy.exact_counts import ask_for_usage
+from proxy.handshake import without_params
 from proxy.inspection import Look, inspect
 from proxy.problems import Problem
 from proxy.routes import Api, Route
@@ -44,6 +45,10 @@ def prepare(order: Order, body: bytes) -> Prepared | Problem:
         body = salted
     if isinstance(look := inspect(route, body, order.arrived_at, order.wants_tokens), Problem):
         return look
+    if look.has_transfer_params:
+        if isinstance(cleaned := without_params(body), Problem):
+            return cleaned
+        body = cleaned
     # The other APIs put usage in every stream.
     may_lack_usage = look.request.streamed and route.generates and route.api is Api.OPENAI
     edited = may_lack_usage and order.wants_usage and ask_for_usage(body)

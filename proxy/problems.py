@@ -30,6 +30,11 @@ class Problem(msgspec.Struct, frozen=True):
     retry: Retry = Retry.NEVER
     retry_after_s: float | None = None
 
+    @property
+    def is_reply(self) -> bool:
+        """Whether it is a status that a backend gave."""
+        return self.code.removeprefix("backend_").isdecimal()
+
 
 def _fault(code: str, message: str) -> Problem:
     return Problem(code, 502, Outcome.BACKEND_ERROR, message, is_fault=True, retry=Retry.ELSEWHERE)
@@ -46,6 +51,7 @@ def bad_request(code: str, message: str, status: int = 400) -> Problem:
 
 UNREACHABLE = _fault("backend_unreachable", "The backend could not be reached.")
 BROKEN = _fault("backend_broke_off", "The backend broke off before the answer was complete.")
+NO_HANDOVER = _fault("no_handover", "The prefill backend gave no kv_transfer_params.")
 STALE_SOCKET = Problem(
     "stale_socket", 502, Outcome.BACKEND_ERROR, BROKEN.message, retry=Retry.ANYWHERE
 )

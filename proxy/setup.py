@@ -17,6 +17,7 @@ from policies.base import AdmissionPolicy, QueuePolicy, RoutingPolicy
 from policies.builtin import DEFAULT_QUEUE, DEFAULT_ROUTING
 from policies.classes import UNMATCHED
 from policies.rate_limit import RateLimit
+from policies.request import Stage
 from policies.rules import QueueLimits, Rules
 from proxy.config import Config, Listen
 from proxy.config_reader import ConfigError, convert, parse_yaml, unknown
@@ -54,6 +55,7 @@ class Setup(NamedTuple):
             "admission": [each.name for each in rules.admission],
             "queue": rules.queue.name,
             "routing": rules.routing.name,
+            "disaggregation": rules.split_mode,
         }
 
 
@@ -149,6 +151,10 @@ def _build_rules(config: Config, folder: Path) -> Rules:
     loader = PolicyLoader(folder)
     limit_keys = QueueLimits.__struct_fields__
     limits = {key: value for key, value in config.queue.items() if key in limit_keys}
+    pools: dict[Stage, dict[str, Any] | None] = {
+        "prefill": config.disaggregation.prefill_routing,
+        "decode": config.disaggregation.decode_routing,
+    }
     return Rules(
         classes=config.classes,
         admission=[
@@ -157,6 +163,14 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         ],
         queue=loader.build(QueuePolicy, config.queue, "queue", DEFAULT_QUEUE, limit_keys),
         routing=loader.build(RoutingPolicy, config.routing, "routing", DEFAULT_ROUTING),
+        split_mode=config.disaggregation.mode,
+        pool_routing={
+            stage: loader.build(
+                RoutingPolicy, section, f"disaggregation.{stage}_routing", DEFAULT_ROUTING
+            )
+            for stage, section in pools.items()
+            if section is not None
+        },
         limits=convert(limits, QueueLimits, "queue"),
         prefix_index=config.prefix_index,
     )

@@ -47,6 +47,7 @@ def backend_status(server: Server) -> Json:
     return {
         "name": server.name,
         "state": _state(server),
+        "role": server.role,
         "models": server.models and sorted(server.models),
         "in_flight": server.num_in_flight,
         "pending_prefill_tokens": server.pending_prefill_tokens,

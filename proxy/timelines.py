@@ -16,8 +16,11 @@ def note_class(timeline: Timeline, request: Request) -> None:
     timeline.ttft_target_ms, timeline.tpot_target_ms, timeline.total_target_ms = request.targets
 
 
-def leg_of(lease: Lease, timeline: Timeline, host: str, port: int, now: float) -> Leg:
+def start_leg(lease: Lease, timeline: Timeline, host: str, port: int, now: float) -> Leg:
+    """It is added to the last attempt."""
     leg = Leg(lease.backend.name, host, port, lease.reason, lease.cached_tokens, now)
+    leg.stage = lease.request.stage
+    timeline.attempts[-1].legs.append(leg)
     if lease.forecast:
         leg.predicted_ttft_ms = (now - timeline.arrived_at + lease.forecast.ttft_s) * 1000
     return leg

@@ -13,6 +13,7 @@ _MAX_LABEL_LENGTH = 256
 
 _ENGINE_PHASES = {
     "queue_time_ms": "queue",  # vLLM's `metrics`
+    "kv_transfer_time_ms": "transfer",  # the bundled engine adds this one
     "time_to_first_token_ms": "prefill",
     "generation_time_ms": "decode",
     "prompt_ms": "prefill",  # llama.cpp's `timings`

@@ -30,7 +30,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "gen_ai.response.finish_reasons": answer.finish_reasons or None,
         "gen_ai.response.time_to_first_chunk": None if ttft_ms is None else ttft_ms / 1000,
         "gen_ai.usage.input_tokens": answer.prompt_tokens,
-        "gen_ai.usage.cache_read.input_tokens": answer.cached_tokens,
+        "gen_ai.usage.cache_read.input_tokens": timeline.cached_tokens,
         "gen_ai.usage.output_tokens": answer.output_tokens,
         "gen_ai.usage.reasoning.output_tokens": answer.reasoning_tokens,
         "tokenlane.request_id": timeline.request_id,
@@ -57,6 +57,12 @@ def request_attributes(timeline: Timeline) -> Attributes:
         attributes["tokenlane.routing_reason"] = leg.reason
         attributes["tokenlane.predicted_cached_tokens"] = leg.predicted_cached_tokens
         attributes["tokenlane.predicted_ttft_ms"] = leg.predicted_ttft_ms
+    if prefill := timeline.prefill_leg:
+        attributes["tokenlane.prefill_backend"] = prefill.backend
+        attributes["tokenlane.predicted_cached_tokens"] = prefill.predicted_cached_tokens
+    if handover := timeline.handover:
+        attributes["tokenlane.transfer_ms"] = handover.transfer_ms
+        attributes["tokenlane.decode_admission_ms"] = handover.admission_ms
     return attributes
 
 

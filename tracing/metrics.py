@@ -93,6 +93,15 @@ class RequestMetrics:
         self._last_token = _Histogram(
             "tokenlane_last_token_seconds", "Arrival to last token", WAIT_BOUNDS_S
         )
+        self._split_prefill = _Histogram(
+            "tokenlane_split_prefill_seconds", "On the prefill backend", WAIT_BOUNDS_S
+        )
+        self._transfer = _Histogram(
+            "tokenlane_transfer_seconds", "Of a split request's KV blocks", WAIT_BOUNDS_S
+        )
+        self._decode_admission = _Histogram(
+            "tokenlane_decode_admission_seconds", "Transfer to first token", WAIT_BOUNDS_S
+        )
 
     def record(self, timeline: Timeline) -> None:
         leg, answer, class_name = timeline.last_leg, timeline.answer, timeline.class_name or _NONE
@@ -105,10 +114,19 @@ class RequestMetrics:
             self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
         if leg is None or timeline.operation is None:
             return
-        self._prompt.values[labels] += answer.prompt_tokens or timeline.estimated_prompt_tokens or 0
+        computed = timeline.prefill_leg or leg
+        prompt_labels = class_name, computed.backend
+        prompt_tokens = answer.prompt_tokens or timeline.estimated_prompt_tokens or 0
+        self._prompt.values[prompt_labels] += prompt_tokens
         self._output.values[labels] += answer.num_tokens or 0
-        self._predicted.values[labels] += leg.predicted_cached_tokens
-        self._cached.values[labels] += answer.cached_tokens or 0
+        self._predicted.values[prompt_labels] += computed.predicted_cached_tokens
+        self._cached.values[prompt_labels] += timeline.cached_tokens or 0
+        if computed is not leg:
+            prefill_ms = (computed.ended_at - computed.dispatched_at) * 1000
+            self._split_prefill.observe_ms(prompt_labels, prefill_ms)
+        if handover := timeline.handover:
+            self._transfer.observe_ms(labels, handover.transfer_ms)
+            self._decode_admission.observe_ms(labels, handover.admission_ms)
         self._client_wait.values[labels] += total_ms(timeline.client_waits) / 1000
         self._ttft.observe_ms(labels, ttft_ms := timeline.ttft_ms)
         if ttft_ms is not None and leg.predicted_ttft_ms is not None:

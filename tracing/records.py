@@ -37,6 +37,9 @@ class LegRecord(Struct, omit_defaults=True, gc=False):
     predicted_cached_tokens: int = 0
     predicted_ttft_ms: float | None = None
     error: str | None = None
+    stage: str = "whole"
+    engine_ms: dict[str, float] = {}
+    """Of a prefill leg. The record itself has those of the leg that answered."""
 
 
 class AttemptRecord(Struct, omit_defaults=True, gc=False):
@@ -81,6 +84,8 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     tpot_ms: float | None = None
     last_token_ms: float | None = None
     ended_ms: float
+    transfer_ms: float | None = None
+    decode_admission_ms: float | None = None
     client_wait_ms: float = 0.0
     loop_lag_ms: float = 0.0
     ttft_target_ms: float | None = None
@@ -115,6 +120,7 @@ def new_header(
 def record_of(timeline: Timeline, run_started_at: float) -> Record:
     answer, arrived_at = timeline.answer, timeline.arrived_at
     prefix_hashes, prefix_tokens = timeline.prefix()
+    transfer_ms, admission_ms = timeline.handover or (None, None)
     return Record(
         id=timeline.request_id,
         arrived_s=round(arrived_at - run_started_at, 6),
@@ -131,7 +137,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         error=timeline.error,
         good=timeline.is_good,
         prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
-        cached_tokens=answer.cached_tokens,
+        cached_tokens=timeline.cached_tokens,
         output_tokens=answer.num_tokens,
         prefix_hashes=prefix_hashes,
         prefix_tokens=prefix_tokens,
@@ -140,6 +146,8 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         tpot_ms=_rounded(timeline.tpot_ms),
         last_token_ms=_rounded(timeline.last_token_ms),
         ended_ms=_ms(timeline.ended_at - arrived_at),
+        transfer_ms=_rounded(transfer_ms),
+        decode_admission_ms=_rounded(admission_ms),
         client_wait_ms=round(total_ms(timeline.client_waits), 3),
         loop_lag_ms=round(total_ms(timeline.loop_lags), 3),
         ttft_target_ms=_rounded(timeline.ttft_target_ms),
@@ -167,6 +175,8 @@ def _attempt_record(attempt: Attempt, arrived_at: float) -> AttemptRecord:
             leg.predicted_cached_tokens,
             _rounded(leg.predicted_ttft_ms),
             leg.error,
+            leg.stage,
+            leg.reply.engine_ms if leg.reply else {},
         )
         for leg in attempt.legs
     ]

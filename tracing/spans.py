@@ -47,19 +47,29 @@ def _add_leg(spans: SpanWriter, timeline: Timeline, leg: Leg, settings: TracingS
         "server.address": leg.host,
         "server.port": leg.port,
     }
-    if leg is not timeline.last_leg:
+    is_prefill = leg is timeline.prefill_leg
+    if not (is_prefill or leg is timeline.last_leg):
         attributes["tokenlane.routing_reason"] = leg.reason
         spans.child("attempt", leg.dispatched_at, leg.ended_at, attributes, leg.error)
         return
-    for phase, phase_ms in timeline.answer.engine_ms.items():
+    for phase, phase_ms in (leg.reply or timeline.answer).engine_ms.items():
         attributes[f"tokenlane.engine.{phase}_ms"] = phase_ms
+    if is_prefill:
+        attributes["tokenlane.routing_reason"] = leg.reason
+        spans.child("prefill", leg.dispatched_at, leg.ended_at, attributes, leg.error)
+        return
+    name = "transfer" if leg.stage == "decode" else "prefill"
     first_token_at, last_token_at = timeline.first_token_at, timeline.last_token_at
     if first_token_at is None or last_token_at is None:
-        # Without a stream there is no telling where prefill ends and decode begins.
-        name = "prefill" if timeline.streamed else "backend"
+        # Without a stream there is no telling where decode begins.
+        name = name if timeline.streamed else "backend"
         spans.child(name, leg.dispatched_at, leg.ended_at, attributes, leg.error)
         return
-    spans.child("prefill", leg.dispatched_at, first_token_at, attributes)
+    admitted_from = first_token_at
+    if (handover := timeline.handover) and handover.admission_ms is not None:
+        admitted_from -= handover.admission_ms / 1000
+        spans.child("decode_admission", admitted_from, first_token_at, {})
+    spans.child(name, leg.dispatched_at, admitted_from, attributes)
     ended_at = leg.ended_at if leg.error else last_token_at
     decode = spans.child("decode", first_token_at, ended_at, {}, leg.error)
     if settings.token_events:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 Interval = tuple[float, float]
 
@@ -43,7 +44,7 @@ class Answer:
     output_tokens: int | None = None
     reasoning_tokens: int | None = None
     engine_ms: dict[str, float] = field(default_factory=dict)
-    """The engine's own queue, prefill and decode times, where it gives them."""
+    """The engine's own queue, transfer, prefill and decode times, where it gives them."""
 
     def note_token(self, choice: int, now: float) -> None:
         try:
@@ -74,6 +75,18 @@ class Leg:
     ended_at: float = 0.0
     error: str | None = None
     predicted_ttft_ms: float | None = None
+    stage: str = "whole"
+    """Or `prefill` or `decode`, for the two legs of a split request."""
+    reply: Answer | None = None
+    """Of a prefill leg, which the client never sees."""
+
+
+class Handover(NamedTuple):
+    """From the end of a split request's prefill to its first token."""
+
+    transfer_ms: float
+    admission_ms: float | None
+    """The rest. Unless the engine times its transfers, there is no telling the two apart."""
 
 
 @dataclass(slots=True)
@@ -130,6 +143,33 @@ class Timeline:
     def last_leg(self) -> Leg | None:
         """The leg that gave the answer, or None if the request ended in the queue."""
         return self.attempts[-1].legs[-1] if self.attempts and self.attempts[-1].legs else None
+
+    @property
+    def prefill_leg(self) -> Leg | None:
+        """If the last attempt was split."""
+        legs = self.attempts[-1].legs if self.attempts else ()
+        return legs[0] if legs and legs[0].stage == "prefill" else None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """A decode backend counts all that it pulled as cached, so it is not the one to ask."""
+        leg = self.prefill_leg
+        return ((leg and leg.reply) or self.answer).cached_tokens
+
+    @cached_property
+    def handover(self) -> Handover | None:
+        leg, engine_ms = self.last_leg, self.answer.engine_ms
+        if leg is None or leg.stage != "decode":
+            return None
+        if self.first_token_at is not None:
+            whole_ms = (self.first_token_at - leg.dispatched_at) * 1000
+        elif "queue" in engine_ms:
+            whole_ms = engine_ms["queue"] + engine_ms.get("prefill", 0)
+        else:
+            return None
+        if (transfer_ms := engine_ms.get("transfer")) is None:
+            return Handover(whole_ms, None)
+        return Handover(min(transfer_ms, whole_ms), max(0, whole_ms - transfer_ms))
 
     @cached_property
     def first_token_at(self) -> float | None:

@@ -36,14 +36,34 @@ class VirtualServer:
         self._clock = clock
         self._may_coast = may_coast
         self._chunks: list[Chunk] = []
+        self._arrived: list[Sequence] = []
+        self._link_free_at = 0.0
         self._is_busy = False
         self._steps_to_coast = self._steps_coasted = self._context_tokens = 0
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
-        self._steps_to_coast = 0
-        if not self._is_busy:
-            self._start_step()
+        self._wake()
+
+    def take_over(self, sequence: Sequence, source: "VirtualServer", prefilled: Sequence) -> None:
+        """Pulls the blocks that it lacks from `source`, one transfer at a time."""
+
+        def pull() -> None:
+            starts_at = max(self._link_free_at, self._clock.now)
+            self._link_free_at = starts_at + self.profile.transfer_s(len(sequence.to_receive))
+            self._clock.call_at(self._link_free_at, arrive)
+
+        def arrive() -> None:
+            source.end_lease(prefilled)
+            self._arrived.append(sequence)
+            self._wake()
+
+        sequence.on_room = pull
+        self.submit(sequence)
+
+    def end_lease(self, sequence: Sequence) -> None:
+        self.scheduler.end_lease(sequence)
+        self._wake()
 
     def report(self) -> EngineReport:
         scheduler, blocks = self.scheduler, self.scheduler.blocks
@@ -55,7 +75,14 @@ class VirtualServer:
             output_tokens=scheduler.totals.output_tokens,
         )
 
+    def _wake(self) -> None:
+        self._steps_to_coast = 0
+        if not self._is_busy:
+            self._start_step()
+
     def _start_step(self) -> None:
+        while self._arrived:
+            self.scheduler.end_receiving(self._arrived.pop(0), self._clock.now)
         self._chunks = self.scheduler.plan_step(self._clock.now)
         self._is_busy = bool(self._chunks)
         if self._chunks:
@@ -71,7 +98,9 @@ class VirtualServer:
     def _uneventful_steps(self) -> int:
         """Before any could start, finish or run out of blocks."""
         running, blocks = self.scheduler.running, self.scheduler.blocks
-        if not running or self.scheduler.waiting or len(running) > self.profile.token_budget:
+        if self.scheduler.waiting or self._arrived:
+            return 0
+        if not running or len(running) > self.profile.token_budget:
             return 0
         if (
             running[-1].num_computed < len(running[-1].tokens) - 1

@@ -5,7 +5,7 @@ What the proxy cannot see, such as the progress of a reply that is not streamed,
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from policies.costs.model import CostModel, Costs, Estimate
@@ -56,7 +56,7 @@ class Activity:
         prefill_s = tokens * costs.prefill_token_s
         prefill_s += attention_pairs(tokens, prompt_tokens) * costs.attention_pair_s
         prefill_steps = math.ceil(tokens / costs.step_budget)
-        step_s = self._step_s(costs, len(self.prefilling), self._waiting_tokens)
+        step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
         own_s *= request.num_choices
 
@@ -77,6 +77,11 @@ class Activity:
             costs.prefill_token_s,
         )
 
+    def step_s(self, costs: Costs, more_answers: int = 0, more_tokens: float = 0) -> float:
+        num_answers = self._num_answers + self.num_foreign + more_answers
+        context_tokens = self._context_tokens + more_tokens
+        return costs.step_s + num_answers * costs.answer_s + context_tokens * costs.context_token_s
+
     def tokens_made(self, stay: Stay) -> float:
         if stay.events:
             return 1 + (len(stay.events) - 1) * self.sampler.tokens_per_event
@@ -84,10 +89,9 @@ class Activity:
 
     def token_due_at(self, can_see_all: bool) -> float | None:
         """When the longest-awaited token was predicted. None if none that would show is awaited."""
-        stays = (
-            s for s in (*self.answering, *self.prefilling) if can_see_all or s.request.streamed
-        )
-        return min((stay.due_at for stay in stays), default=None)
+        stays = (*self.answering, *self.prefilling)
+        shown = (s for s in stays if can_see_all or (s.request.streamed and not s.is_remote))
+        return min((stay.due_at for stay in shown), default=None)
 
     def some_streams(self) -> list[Sequence[float]]:
         """The event times of its oldest streams and of those that ended last."""
@@ -129,6 +133,18 @@ class Activity:
         self._waiting_tokens += request.prompt_tokens
         return stay
 
+    def take_over(
+        self, request: Request, token_times: Mapping[int, Sequence[float]], now: float
+    ) -> Stay:
+        """An answer whose prompt another backend computed."""
+        self.advance(now)
+        self._alive_at = now
+        stay = Stay(request, 0, self._read(), now, now, 1, request.tpot_allowance_s, token_times)
+        stay.events = next(iter(token_times.values()), None)
+        self.tightest_tpot_s = min(self.tightest_tpot_s, stay.tpot_target_s or math.inf)
+        self._add_answer(stay, now)
+        return stay
+
     def first_token(self, stay: Stay, now: float) -> None:
         self.advance(now)
         self._alive_at = now
@@ -163,7 +179,7 @@ class Activity:
             if output_tokens and output_tokens > request.num_choices:
                 num_events = sum(map(len, stay.token_times.values()))
                 self.sampler.count_events(output_tokens, num_events)
-        elif output_tokens is not None:
+        elif output_tokens is not None and request.stage == "whole":
             self.sampler.whole_reply(
                 stay, self._read(), max(1, output_tokens / request.num_choices)
             )
@@ -188,11 +204,6 @@ class Activity:
                 self.sampler.reported(start, reading, steps)
 
     # Bookkeeping.
-
-    def _step_s(self, costs: Costs, more_answers: int = 0, more_tokens: float = 0) -> float:
-        num_answers = self._num_answers + self.num_foreign + more_answers
-        context_tokens = self._context_tokens + more_tokens
-        return costs.step_s + num_answers * costs.answer_s + context_tokens * costs.context_token_s
 
     def _wait_s(self, now: float) -> float:
         """A prefill that is overdue is expected to take half as long again."""
@@ -224,21 +235,24 @@ class Activity:
 
     def _start_answer(self, stay: Stay, now: float) -> None:
         self.prefilling.remove(stay)
-        self.answering[stay] = None
-        stay.first_token_at, stay.steps_before = now, self.steps
         self._waiting_tokens -= stay.request.prompt_tokens
-        self._context_tokens += stay.request.prompt_tokens
-        self._num_answers += stay.request.num_choices
         self._prefills += 1
         self._prefill_tokens += stay.prefill_tokens
         self._attention_pairs += stay.attention_pairs
+        self._add_answer(stay, now)
+
+    def _add_answer(self, stay: Stay, now: float) -> None:
+        self.answering[stay] = None
+        stay.first_token_at, stay.steps_before = now, self.steps
+        self._context_tokens += stay.request.prompt_tokens
+        self._num_answers += stay.request.num_choices
 
     def _run_until(self, now: float) -> None:
         elapsed_s, self._at = now - self._at, now
         self._answer_seconds += (self._num_answers + self.num_foreign) * elapsed_s
         steps = 0.0
         if costs := self.model.costs:
-            step_s = self._step_s(costs)
+            step_s = self.step_s(costs)
             if self.prefilling:
                 first = self.prefilling[0]
                 step_s = max(step_s, (first.due_at - first.starts_at) / first.prefill_steps)

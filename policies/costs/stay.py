@@ -36,6 +36,8 @@ class Forecast(NamedTuple):
     idle_step_s: float
     prefill_token_s: float
     """For comparing the speeds of unlike backends."""
+    transfer_s: float = 0.0
+    """For the decode of a split request, to pull its blocks. `ttft_s` includes it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +58,8 @@ class Stay:
     first_token_at: float | None = None
     """As seen, or else as predicted."""
     steps_before: float = 0.0
+    is_remote: bool = False
+    """Another replica relays it, so its tokens never show here."""
 
     @property
     def attention_pairs(self) -> float:

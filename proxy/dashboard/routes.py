@@ -96,7 +96,7 @@ def _summary(timeline: Timeline) -> Json:
         "backend": leg and leg.backend,
         "result": timeline.error or ("good" if timeline.is_good else "slow"),
         "prompt_tokens": answer.prompt_tokens or timeline.estimated_prompt_tokens,
-        "cached_tokens": answer.cached_tokens,
+        "cached_tokens": timeline.cached_tokens,
         "output_tokens": answer.num_tokens,
         "queue_ms": timeline.queue_ms,
         "ttft_ms": timeline.ttft_ms,

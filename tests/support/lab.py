@@ -127,6 +127,7 @@ class InProcess(Front):
         for server in self.ever_served:
             counters = server.num_in_flight, server.pending_prefill_tokens, server.unreported_tokens
             assert counters == (0, 0, 0) and not any(server.view.requests)
+            assert (server.inbound.num_requests, server.inbound.tokens) == (0, 0)
 
 
 def config_text(servers, **sections):

@@ -52,6 +52,10 @@ def simulate(
         list[Path] | None,
         Option("--profile", metavar="FILE", help="A server's speed; repeat for a mixed fleet."),
     ] = None,
+    prefill_replicas: Annotated[
+        list[int] | None,
+        Option(min=1, metavar="N", help="So many prefill and the rest decode; repeat to compare."),
+    ] = None,
     tokens_per_event: Annotated[int, Option(min=1, help="Tokens in a stream's event.")] = 1,
     find_rate: Annotated[
         float | None,
@@ -80,6 +84,10 @@ def simulate(
         for experiment in experiments.values():
             experiment.load()
         experiments = experiments or {setup.rules.routing.name: base}
+        if prefill_replicas and find_replicas:
+            raise LabError("--find-replicas would change the pools that --prefill-replicas sets")
+        if prefill_replicas:
+            experiments = _with_pools(experiments, prefill_replicas, fleet.num_replicas)
 
         what = f"Simulated: {len(work.jobs())} requests of {workload}"
         at_rate, on_fleet = (
@@ -100,6 +108,24 @@ def simulate(
             print_runs(f"{what} {at_rate} {on_fleet}", runs, "policy")
             for path in paths.values():
                 plain_console().print(f"Records are in {path}", soft_wrap=True)
+
+
+def _with_pools(
+    experiments: Mapping[str, Experiment], prefill_replicas: list[int], num_replicas: int
+) -> dict[str, Experiment]:
+    """Each split in both modes, after the same fleet with no pools."""
+    if max(prefill_replicas) >= num_replicas:
+        raise LabError(f"--prefill-replicas must leave one of the {num_replicas} servers to decode")
+    fleets = {"aggregated": (0, "never")} | {
+        f"{count}P{num_replicas - count}D {mode}": (count, mode)
+        for count in prefill_replicas
+        for mode in ("always", "auto")
+    }
+    return {
+        f"{name} {label}": experiment.with_pools(*fleet)
+        for name, experiment in experiments.items()
+        for label, fleet in fleets.items()
+    }
 
 
 def _each(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T]:

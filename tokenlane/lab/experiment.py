@@ -40,6 +40,12 @@ class Experiment(NamedTuple):
             tree["routing"] = {"policy": str(Path.cwd() / name) if ".py:" in name else name}
         return self._replace(config=json.dumps(tree, default=str).encode())
 
+    def with_pools(self, num_prefill: int, mode: str) -> "Experiment":
+        tree = parse_yaml(self.config)
+        tree["disaggregation"] = {**(tree.get("disaggregation") or {}), "mode": mode}
+        fleet = self.fleet._replace(num_prefill=num_prefill)
+        return self._replace(config=json.dumps(tree, default=str).encode(), fleet=fleet)
+
     def load(self) -> Setup:
         return self.source.load(self.config, needs_backends=False)
 

@@ -20,6 +20,7 @@ class Summary(NamedTuple):
     """The share of prompt tokens that are in good requests, since shedding drops the long ones."""
     unserved: int
     cached_pct: float | None
+    split_pct: float
     ttft_p50_ms: float | None
     ttft_p99_ms: float | None
     tpot_p50_ms: float | None
@@ -45,6 +46,7 @@ def summarise(records: Sequence[Record]) -> Summary:
         token_share((record.prompt_tokens for record in good), records),
         sum(record.outcome is not Outcome.OK for record in records),
         token_share((record.cached_tokens for record in with_cache), with_cache),
+        100 * sum(record.transfer_ms is not None for record in records) / len(records),
         *(percentile((record.ttft_ms for record in records), rank) for rank in (50, 99)),
         *(percentile((record.tpot_ms for record in records), rank) for rank in (50, 99)),
     )

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tokenlane.lab.summary import RunSummary, Summary
+from tokenlane.lab.summary import ALL, RunSummary, Summary
 
 _HEADINGS = ("requests", "good %", "good tokens %", "unserved", "cached %")
 _HEADINGS_MS = ("TTFT p50/p99 ms", "TPOT p50/p99 ms")
@@ -23,11 +23,13 @@ def print_runs(title: str, runs: Mapping[str, RunSummary], heading: str = "run")
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in (heading, "class"):
         table.add_column(name, overflow="fold")
-    for name in (*_HEADINGS, *_HEADINGS_MS):
+    has_splits = any(run.classes[ALL].split_pct for run in runs.values())
+    for name in (*_HEADINGS, *_HEADINGS_MS, *["split %"] * has_splits):
         table.add_column(name, justify="right", overflow="fold")
     for label, run in runs.items():
         for number, (class_name, summary) in enumerate(run.classes.items()):
-            table.add_row("" if number else label, class_name, *_cells(summary))
+            split = [figure(summary.split_pct)] * has_splits
+            table.add_row("" if number else label, class_name, *_cells(summary), *split)
         table.add_section()
     console = plain_console()
     console.print(table)

@@ -35,7 +35,7 @@ def find_cache_use(run: Columns, phases: Phases) -> CacheUse | None:
     computed = evicted = elsewhere = 0.0
     for row in rows[np.argsort(run["arrived_s"][rows])]:
         hashes, tokens = run.prefixes[row]
-        seen_here, uncached = seen_on[run["backend"][row]], phases.uncached_tokens[row]
+        seen_here, uncached = seen_on[run["prefill_backend"][row]], phases.uncached_tokens[row]
         cached = run["prompt_tokens"][row] - uncached
         # Hashes are chained, so those that were seen are always the first ones.
         here = max(cached, sum(tokens[: len(seen_here.intersection(hashes))]))

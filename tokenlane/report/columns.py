@@ -15,6 +15,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
+from policies.pools import DECODE_ROOM
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.report.gaps import GapHistogram
@@ -35,10 +36,12 @@ _FIGURES = (
     *("arrived_s", "streamed", "good", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("queue_ms", "ttft_ms", "tpot_ms", "last_token_ms", "ended_ms"),
     *("ttft_target_ms", "tpot_target_ms", "num_gaps", "median_gap_ms"),
+    *("transfer_ms", "decode_admission_ms"),
 )
 _DERIVED = (
     *("class", "backend", "outcome", "dispatched_ms", "predicted_cached_tokens"),
     *("engine_queue_ms", "engine_prefill_ms"),
+    *("prefill_backend", "handed_over_ms", "waited_for_decode", "fell_back"),
 )
 
 
@@ -121,13 +124,22 @@ def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
     # A server that was benchmarked directly names no backend, yet it is one.
     backend = leg.backend if leg else None if attempt or record.error else "server"
     classes, backends = columns.class_names, columns.backend_names
+    # The figures of a prompt are those of the backend that computed it.
+    first = attempt[0].legs[0] if attempt and leg else None
+    is_split = first is not leg
+    engine_ms = first.engine_ms if first and is_split else record.engine_ms
+    prefill_backend = first.backend if first else backend
     return (
         *_figures_of(record),
         classes.setdefault(class_name, len(classes)),
         backends.setdefault(backend, len(backends)) if backend else math.nan,
         _OUTCOME_NUMBERS[record.outcome],
-        leg.dispatched_ms if leg else 0.0,
-        leg.predicted_cached_tokens if leg and leg.reason else None,
-        record.engine_ms.get("queue"),
-        record.engine_ms.get("prefill"),
+        first.dispatched_ms if first else 0.0,
+        first.predicted_cached_tokens if first and first.reason else None,
+        engine_ms.get("queue"),
+        engine_ms.get("prefill"),
+        backends.setdefault(prefill_backend, len(backends)) if prefill_backend else math.nan,
+        leg.dispatched_ms if leg and is_split else None,
+        bool(attempt and attempt[0].held_by == DECODE_ROOM),
+        len(record.attempts) > 1 and any(e.stage != "whole" for e in record.attempts[0].legs),
     )

@@ -1,6 +1,7 @@
 """All that a report says of one run. `--json` prints this."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tokenlane.report.cache_use import CacheUse, find_cache_use
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.gaps import GapHistogram
 from tokenlane.report.phases import Phases, PrefillTime, split_into_phases
+from tokenlane.report.pools import Pools, find_pools
 from tokenlane.report.stalls import Stalls, find_stalls
 from tokenlane.report.verdict import Diagnosis, Verdict
 from tokenlane.report.what_if import Scenario, Typical, scenarios
@@ -58,9 +60,20 @@ class TimeSpent(Struct):
     engine_queue: float
     prefill: float
     transport: float
+    transfer: float
+    decode_admission: float
     decode: float
     inferred_pct: float
     """The share of them whose engine gave no figures of its own."""
+
+
+PHASES = TimeSpent.__struct_fields__[:-1]
+
+
+def phases_in(time_spent: Mapping[str, TimeSpent]) -> list[str]:
+    """Without those of a hand-over, where no request was split."""
+    is_split = any(each.transfer for each in time_spent.values())
+    return [name for name in PHASES if is_split or name not in ("transfer", "decode_admission")]
 
 
 class WhatIf(Struct):
@@ -84,6 +97,7 @@ class Findings(Struct):
     classes: dict[str, ClassFigures]
     time_spent: dict[str, TimeSpent]
     stalls: Stalls
+    pools: Pools | None
     what_if: dict[str, WhatIf]
 
 
@@ -105,6 +119,7 @@ def analyse(run: Columns, steady: Mask) -> Findings:
     header, phases = run.headers[-1], split_into_phases(run)
     prefills, cache_use = PrefillTime(run, phases), find_cache_use(run, phases)
     groups, served = groups_of(run, steady), steady & phases.served
+    pools = find_pools(run, phases, prefills, steady)
     periods = {"warm-up": ~steady, "steady": steady}
     is_long = run["output_tokens"] > _LONG_ANSWER_TOKENS
     answers = {"short answers": served & ~is_long, "long answers": served & is_long}
@@ -117,7 +132,7 @@ def analyse(run: Columns, steady: Mask) -> Findings:
         header.workload,
         header.setup,
         run.torn_lines,
-        Diagnosis(run, phases, prefills, cache_use, steady).verdict(),
+        Diagnosis(run, phases, prefills, cache_use, pools, steady).verdict(),
         {name: _period(run, mask) for name, mask in periods.items() if mask.any()},
         cache_use,
         {name: _class_figures(run, name, mask) for name, mask in groups.items()},
@@ -127,6 +142,7 @@ def analyse(run: Columns, steady: Mask) -> Findings:
             if (mask & served).any()
         },
         find_stalls(run, phases, prefills, steady),
+        pools,
         {name: _what_if(run, phases, mask) for name, mask in answers.items() if mask.any()},
     )
 
@@ -178,9 +194,9 @@ def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
 
 
 def _time_spent(phases: Phases, among: Mask) -> TimeSpent:
-    parts = phases.proxy_queue, phases.engine_queue, phases.prefill, phases.transport, phases.decode
     inferred_pct = float(100 * (~phases.from_engine[among]).mean())
-    return TimeSpent(*(float(part[among].mean()) for part in parts), inferred_pct)  # type: ignore[call-arg]
+    means = {name: float(getattr(phases, name)[among].mean()) for name in PHASES}
+    return TimeSpent(**means, inferred_pct=inferred_pct)
 
 
 def _what_if(run: Columns, phases: Phases, among: Mask) -> WhatIf:
@@ -189,6 +205,7 @@ def _what_if(run: Columns, phases: Phases, among: Mask) -> WhatIf:
         float(np.nan_to_num(run["output_tokens"][among]).mean()),
     )
     tpot_ms = spent.decode / (tokens - 1) if tokens > 1 else 0.0
-    queue_ms = spent.proxy_queue + spent.engine_queue
-    typical = Typical(queue_ms, spent.prefill, spent.transport, max(1, tokens), tpot_ms)
+    queue_ms = spent.proxy_queue + spent.engine_queue + spent.decode_admission
+    transport_ms = spent.transport + spent.transfer
+    typical = Typical(queue_ms, spent.prefill, transport_ms, max(1, tokens), tpot_ms)
     return WhatIf(int(among.sum()), typical, scenarios(typical))

@@ -1,5 +1,6 @@
 """Splits each request's time into phases, by the engine's own figures or else by inference."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,18 +17,25 @@ class Phases:
     """In milliseconds, for each record."""
 
     served: Mask
+    split: Mask
     from_engine: Mask
     uncached_tokens: Floats
     proxy_queue: Floats
     engine_queue: Floats
     prefill: Floats
     transport: Floats
+    transfer: Floats
+    decode_admission: Floats
     decode: Floats
+
+    @property
+    def handover(self) -> Floats:
+        return self.transfer + self.decode_admission
 
     @property
     def start(self) -> Floats:
         """TTFT, or its estimate where the reply was not streamed."""
-        return self.proxy_queue + self.engine_queue + self.prefill + self.transport
+        return self.proxy_queue + self.engine_queue + self.prefill + self.transport + self.handover
 
 
 def split_into_phases(run: Columns) -> Phases:
@@ -37,16 +45,28 @@ def split_into_phases(run: Columns) -> Phases:
     uncached = np.maximum(np.nan_to_num(run["prompt_tokens"]) - np.nan_to_num(cached), 1)
     served = run.has_outcome(Outcome.OK) & ~np.isnan(run["last_token_ms"])
     from_engine = served & ~np.isnan(run["engine_prefill_ms"])
-    has_ttft, proxy_queue = ~np.isnan(run["ttft_ms"]), run["dispatched_ms"]
-    on_backend = np.where(has_ttft, run["ttft_ms"], run["last_token_ms"]) - proxy_queue
+    split, proxy_queue = ~np.isnan(run["handed_over_ms"]), run["dispatched_ms"]
+    prefilled_ms = np.where(split, run["handed_over_ms"], run["ttft_ms"])
+    is_timed = ~np.isnan(prefilled_ms)
+    on_backend = np.where(is_timed, prefilled_ms, run["last_token_ms"]) - proxy_queue
 
-    unqueued = _unqueued_prefill_ms(run, uncached, on_backend, served & has_ttft)
+    unqueued = _unqueued_prefill_ms(run, uncached, on_backend, served & is_timed)
     prefill = np.where(from_engine, run["engine_prefill_ms"], np.minimum(unqueued, on_backend))
-    engine_queue = np.where(has_ttft, on_backend - prefill, 0)
+    engine_queue = np.where(is_timed, on_backend - prefill, 0)
     engine_queue = np.where(from_engine, np.nan_to_num(run["engine_queue_ms"]), engine_queue)
-    transport = np.where(has_ttft, on_backend - prefill - engine_queue, 0).clip(0)
+    transport = np.where(is_timed, on_backend - prefill - engine_queue, 0).clip(0)
     phases = Phases(
-        served, from_engine, uncached, proxy_queue, engine_queue, prefill, transport, prefill
+        served,
+        split,
+        from_engine,
+        uncached,
+        proxy_queue,
+        engine_queue,
+        prefill,
+        transport,
+        np.nan_to_num(run["transfer_ms"]),
+        np.nan_to_num(run["decode_admission_ms"]),
+        decode=np.zeros(len(run)),
     )
     phases.decode = (run["last_token_ms"] - phases.start).clip(0)
     return phases
@@ -76,12 +96,13 @@ class PrefillTime:
 
     def __init__(self, run: Columns, phases: Phases) -> None:
         self._run = run
-        self.ends_s = run["arrived_s"] + (phases.start - phases.transport / 2) / 1000
+        prefilled_ms = phases.start - phases.handover - phases.transport / 2
+        self.ends_s = run["arrived_s"] + prefilled_ms / 1000
         self.starts_s = self.ends_s - phases.prefill / 1000
         self.rows_by_end = {}
         self._busy: dict[int, tuple[Floats, Floats]] = {}
         for backend in run.backend_names.values():
-            rows = np.flatnonzero(phases.served & (run["backend"] == backend))
+            rows = np.flatnonzero(phases.served & (run["prefill_backend"] == backend))
             if len(rows):
                 self.rows_by_end[backend] = rows[np.argsort(self.ends_s[rows])]
                 rows = rows[np.argsort(self.starts_s[rows])]
@@ -94,19 +115,20 @@ class PrefillTime:
                     np.column_stack([totals - (ends - starts), totals]).ravel(),
                 )
 
-    def share_between(self, from_s: Floats, to_s: Floats) -> Floats:
-        """For each record, how much of that time its backend spent on prefill."""
+    def share_between(self, backends: Floats, from_s: Floats, to_s: Floats) -> Floats:
+        """For each record, how much of that time that backend spent on prefill."""
         busy_s = np.zeros(len(self._run))
         for backend, (moments, totals) in self._busy.items():
-            own = self._run["backend"] == backend
+            own = backends == backend
             busy_s[own] = np.interp(to_s[own], moments, totals) - np.interp(
                 from_s[own], moments, totals
             )
         return busy_s / np.maximum(to_s - from_s, 1e-9)
 
-    def fleet_share(self) -> float:
+    def share_of(self, backends: Collection[int]) -> float:
+        """How much of the run they spent on prefill."""
         if not self._busy:
             return 0.0
         duration_s = max(moments[-1] for moments, _ in self._busy.values())
-        busy_s = sum(totals[-1] for _, totals in self._busy.values())
-        return float(busy_s / len(self._busy) / max(duration_s, 1e-9))
+        busy_s = sum(self._busy[backend][1][-1] for backend in backends if backend in self._busy)
+        return float(busy_s / len(backends) / max(duration_s, 1e-9))

@@ -12,7 +12,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from tokenlane.lab.sweep import SweepResult
 from tokenlane.report.columns import Columns, Floats, Mask
-from tokenlane.report.findings import TimeSpent
+from tokenlane.report.findings import TimeSpent, phases_in
 
 _MAX_DOTS = 1500
 _NUM_BUCKETS = 40
@@ -22,6 +22,8 @@ _PHASE_COLOURS = {
     "engine_queue": "#c9432f",
     "prefill": "#7a5cc7",
     "transport": "#9aa3af",
+    "transfer": "#0f9aa8",
+    "decode_admission": "#c9a66b",
     "decode": "#2b7fd1",
 }
 _GOOD, _MISSED = "#2b7fd1", "#c9432f"
@@ -119,10 +121,10 @@ def time_spent(by_class: Mapping[str, TimeSpent]) -> str:
     canvas = _Canvas(2, 1.3 + 0.35 * len(by_class))
     for panel, title in zip(canvas.panels, ("to the last token", "to the first"), strict=True):
         left_ms = np.zeros(len(by_class))
-        for phase, colour in _PHASE_COLOURS.items():
+        for phase in phases_in(by_class):
             if phase != "decode" or panel is canvas.panels[0]:
                 widths_ms = [getattr(spent, phase) for spent in by_class.values()]
-                label = phase.replace("_", " ")
+                label, colour = phase.replace("_", " "), _PHASE_COLOURS[phase]
                 panel.barh(list(by_class), widths_ms, left=left_ms, color=colour, label=label)
                 left_ms = left_ms + widths_ms
         panel.set(xlabel=f"mean ms {title}")

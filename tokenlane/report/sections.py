@@ -6,7 +6,8 @@ from tokenlane.report import plots
 from tokenlane.report.columns import Columns, Mask
 from tokenlane.report.comparison import Comparison
 from tokenlane.report.document import Plot, Section, Table
-from tokenlane.report.findings import Findings, Spread
+from tokenlane.report.findings import Findings, Spread, phases_in
+from tokenlane.report.pools import Pools
 from tokenlane.report.stalls import Stalls
 
 
@@ -25,7 +26,8 @@ def run_sections(run: Columns, steady: Mask, findings: Findings) -> list[Section
     )
     sections = [_verdict("Verdict", findings), workload, latency]
     if findings.time_spent:
-        sections += [_time_spent(findings), _stalls(findings.stalls), _what_if(findings)]
+        pools = [_pools(findings.pools)] if findings.pools else []
+        sections += [_time_spent(findings), *pools, _stalls(findings.stalls), _what_if(findings)]
     return sections
 
 
@@ -158,12 +160,11 @@ def _errors(findings: Findings) -> list[str]:
 
 
 def _time_spent(findings: Findings) -> Section:
-    rows = []
+    rows, phases = [], phases_in(findings.time_spent)
     for name, spent in findings.time_spent.items():
-        parts = spent.proxy_queue, spent.engine_queue, spent.prefill, spent.transport, spent.decode
         source = f"inferred for {spent.inferred_pct:.0f}%" if spent.inferred_pct else "the engines'"
-        rows.append([name, source, *map(figure, parts)])
-    headings = ["class", "figures", "proxy queue", "engine queue", "prefill", "transport", "decode"]
+        rows.append([name, source, *(figure(getattr(spent, phase)) for phase in phases)])
+    headings = ["class", "figures", *(phase.replace("_", " ") for phase in phases)]
     note = "Mean ms of a served request."
     if any(spent.inferred_pct for spent in findings.time_spent.values()):
         note += (
@@ -172,6 +173,26 @@ def _time_spent(findings: Findings) -> Section:
         )
     plot = Plot(lambda: plots.time_spent(findings.time_spent))
     return Section("Where the time went", [note, Table(headings, rows, 2), plot])
+
+
+def _pools(pools: Pools) -> Section:
+    has_paid = pools.stall_avoided_ms > pools.handover_ms
+    lines = [
+        f"{pools.split_pct:.0f}% of served requests were split; {pools.fallbacks} more ran whole "
+        "after a split had failed.",
+        pools.balance_in_words,
+        f"On average a split added {pools.handover_ms:,.0f} ms of hand-over to its own request, "
+        f"and spared the answers on its decode backend {pools.stall_avoided_ms:,.0f} ms of stall "
+        f"in all. By that sum, splitting {'paid' if has_paid else 'did not pay'}. For the same "
+        "fleet with no pools, run `tokenlane simulate --workload RUN --prefill-replicas N`.",
+    ]
+    rows = [
+        [name, str(each.requests), figure(each.good_pct, 1), figure(each.ttft_p50_ms)]
+        for name, each in {"split": pools.split, "whole": pools.whole}.items()
+        if each
+    ]
+    table = Table(["prompts of like size", "requests", "good %", "median TTFT ms"], rows)
+    return Section("Prefill and decode pools", [*lines, table])
 
 
 def _stalls(stalls: Stalls) -> Section:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from tokenlane.report.cache_use import CacheUse
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.phases import Phases, PrefillTime
+from tokenlane.report.pools import Pools
 from tracing.timeline import Outcome
 
 Cause = Literal[
@@ -22,6 +23,8 @@ Cause = Literal[
     "decode speed",
     "one slow backend",
     "not enough replicas",
+    "slow transfer",
+    "pool imbalance",
     "errors",
 ]
 
@@ -66,6 +69,14 @@ _MEANINGS: dict[Cause, tuple[str, str]] = {
         "The fleet is saturated.",
         "Add replicas; `tokenlane simulate --workload RUN --find-replicas 99` says how many.",
     ),
+    "slow transfer": (
+        "Split requests wait for their KV blocks to reach the decode backend.",
+        "Use a faster link, or `disaggregation: {mode: auto}`, which splits only where it pays.",
+    ),
+    "pool imbalance": (
+        "One of the prefill and decode pools is short, while the other has time to spare.",
+        "Move backends between them; `tokenlane simulate --prefill-replicas N` compares splits.",
+    ),
     "errors": (
         "Requests fail before they can be slow.",
         "Look up the commonest error code in the log of the proxy and of its backend.",
@@ -87,6 +98,7 @@ class Diagnosis:
     phases: Phases
     prefills: PrefillTime
     cache_use: CacheUse | None
+    pools: Pools | None
     steady: Mask
 
     def verdict(self) -> Verdict:
@@ -118,9 +130,11 @@ class Diagnosis:
         run, phases = self.run, self.phases
         late_start = phases.served & (self._start_excess_ms > self._decode_excess_ms)
         late_tokens = phases.served & ~late_start
-        longest = np.argmax(
-            np.nan_to_num([phases.proxy_queue, phases.engine_queue, phases.prefill]), axis=0
-        )
+        waits = [phases.proxy_queue, phases.engine_queue, phases.prefill, phases.handover]
+        longest = np.argmax(np.nan_to_num(waits), axis=0)
+        # Requests wait for a decode backend whose link is behind, too.
+        if self.pools and self.pools.handover_ms > np.nanmean(run["ttft_target_ms"]):
+            longest[run["waited_for_decode"] == 1] = 3
         in_proxy_queue, in_engine_queue = late_start & (longest == 0), late_start & (longest == 1)
         for_room = in_engine_queue & (self._prefill_share_of_engine_queue < 0.5)
         # `slo` holds a request for the prompts that it would otherwise wait for in the engine.
@@ -131,7 +145,8 @@ class Diagnosis:
         slow_alone = slow_steps & (self._best_pace_ms > 0.9 * run["tpot_target_ms"])
         return {
             "errors": ~phases.served & ~refused,
-            "queueing": refused | (in_proxy_queue & ~behind_prompts),
+            "slow transfer": (late_start | refused) & (longest == 3),
+            "queueing": (refused & (longest != 3)) | (in_proxy_queue & ~behind_prompts),
             "cache capacity": for_room,
             "prefill speed": late_start & (longest == 2),
             "decode speed": slow_alone,
@@ -141,9 +156,14 @@ class Diagnosis:
 
     def _behind(self, cause: Cause, evidence: list[str]) -> Cause:
         """Waits and stalls may be only the symptoms of wasted prefill, or of too much of it."""
-        if cause in ("errors", "decode speed", "cache capacity"):
+        if cause in ("errors", "decode speed", "slow transfer"):
             return cause
-        prefill_share, use = self.prefills.fleet_share(), self.cache_use
+        if self.pools and self.pools.short_pool and cause != "prefill speed":
+            evidence.append(self.pools.balance_in_words)
+            return "pool imbalance"
+        if cause == "cache capacity":
+            return cause
+        prefill_share, use = self.prefills.share_of(self.run.backend_names.values()), self.cache_use
         evidence.append(f"The backends spent {prefill_share:.0%} of their time on prefill.")
         is_saturated = prefill_share >= _SATURATED_PREFILL_SHARE
         is_from_prefill = is_saturated or cause != "queueing"
@@ -169,7 +189,9 @@ class Diagnosis:
                 f"{usual(phases.proxy_queue)} in the proxy's queue, {usual(phases.engine_queue)} "
                 f"in the engine's and {usual(phases.prefill)} on prefill."
             ]
-            if cause == "cache capacity":
+            if cause == "slow transfer":
+                lines.append(f"Its hand-over to decode took {usual(phases.handover)}.")
+            elif cause == "cache capacity":
                 lines.append(
                     "No prompt was being computed for most of that wait, so the engine had no room "
                     "for them: in its KV cache, or under its limit on running requests."
@@ -240,12 +262,14 @@ class Diagnosis:
     @cached_property
     def _prefill_share_of_engine_queue(self) -> Floats:
         from_s = self.run["arrived_s"] + self.phases.proxy_queue / 1000
-        return self.prefills.share_between(from_s, from_s + self.phases.engine_queue / 1000)
+        to_s = from_s + self.phases.engine_queue / 1000
+        return self.prefills.share_between(self.run["prefill_backend"], from_s, to_s)
 
     @property
     def _prefill_share_of_decode(self) -> Floats:
         from_s = self.run["arrived_s"] + self.phases.start / 1000
-        return self.prefills.share_between(from_s, from_s + self.phases.decode / 1000)
+        to_s = from_s + self.phases.decode / 1000
+        return self.prefills.share_between(self.run["backend"], from_s, to_s)
 
     @property
     def _holder(self) -> str | None:
@@ -253,10 +277,6 @@ class Diagnosis:
         return self.run.held_by.most_common(1)[0][0] if self.run.held_by else None
 
 
-def _verdict(
-    cause: Cause,
-    slow_to: SlowTo,
-    evidence: list[str],
-) -> Verdict:
+def _verdict(cause: Cause, slow_to: SlowTo, evidence: list[str]) -> Verdict:
     summary, try_next = _MEANINGS[cause]
     return Verdict(cause, summary, slow_to, evidence, try_next)

@@ -4,7 +4,7 @@ import { lineChart, number, swatch, waterfall } from "./charts.js";
 
 const POLL_MS = 1000;
 const CLASS_COLOURS = ["#2b7fd1", "#e3862b", "#1a8a5a", "#7a5cc7", "#c9432f", "#0f9aa8", "#8a6d3b"];
-const PHASE_COLOURS = { queue: "#e3a52b", prefill: "#7a5cc7", decode: "#2b7fd1", fault: "#c9432f" };
+const PHASE_COLOURS = { queue: "#e3a52b", prefill: "#7a5cc7", transfer: "#0f9aa8", decode: "#2b7fd1", fault: "#c9432f" };
 const TONES = { ready: "good", up: "good", good: "good", slow: "warning", ejected: "warning", draining: "warning", drained: "warning" };
 
 const byId = (id) => document.getElementById(id);
@@ -47,7 +47,7 @@ function showBackends({ backends }) {
   const usage = (share) => share === null ? null : [element("meter", { value: share, high: 0.9 }), ` ${number(share * 100)}%`];
   const columns = {
     name: (b) => b.name,
-    state: (b) => badge(b.state),
+    state: (b) => [badge(b.state), b.role === "both" ? "" : ` ${b.role}`],
     "in flight": (b) => number(b.in_flight),
     "tokens to prefill": (b) => number(b.pending_prefill_tokens),
     "engine queue": (b) => number(b.engine_waiting),
@@ -122,8 +122,13 @@ function phasesOf(record) {
   for (const attempt of record.attempts ?? []) {
     add("queue", "queue", attempt.queued_ms, attempt.decided_ms);
     for (const leg of attempt.legs ?? []) {
-      if (attempt === record.attempts.at(-1) && record.ttft_ms !== undefined) {
-        add(`prefill on ${leg.backend}`, "prefill", leg.dispatched_ms, record.ttft_ms);
+      if (leg.stage === "prefill" && !leg.error) {
+        add(`prefill on ${leg.backend}`, "prefill", leg.dispatched_ms, leg.ended_ms);
+      } else if (attempt === record.attempts.at(-1) && record.ttft_ms !== undefined) {
+        const admittedMs = record.ttft_ms - (record.decode_admission_ms ?? 0);
+        if (leg.stage === "decode") add(`transfer to ${leg.backend}`, "transfer", leg.dispatched_ms, admittedMs);
+        else add(`prefill on ${leg.backend}`, "prefill", leg.dispatched_ms, admittedMs);
+        if (record.decode_admission_ms) add("admission to decode", "queue", admittedMs, record.ttft_ms);
         add("decode", "decode", record.ttft_ms, record.last_token_ms);
       } else {
         add(`${leg.error ?? "reply"} on ${leg.backend}`, leg.error ? "fault" : "decode", leg.dispatched_ms, leg.ended_ms);

@@ -12,6 +12,7 @@ from tokenlane.lab.workload import Workload
 from tracing.timeline import Outcome
 
 IN_TURN = {"policy": "round_robin"}
+ALWAYS = {"mode": "always"}
 FLAT = [{"name": "all", "ttft_ms": 300, "tpot_ms": 50}]
 
 
@@ -56,6 +57,15 @@ PLANTED = {
     "not enough replicas: decode": lambda: simulation(2, [Profile(answer_us=1500)]).run(
         steady(300, 12, 100, 200)
     ),
+    "slow transfer": lambda: simulation(
+        2, [Profile(link_gb_per_s=0.5)], num_prefill=1, disaggregation=ALWAYS
+    ).run(steady(60, 0.3, 10_000, 50)),
+    "pool imbalance: prefill": lambda: simulation(4, num_prefill=1, disaggregation=ALWAYS).run(
+        steady(120, 7, 8000, 50)
+    ),
+    "pool imbalance: decode": lambda: simulation(
+        4, [Profile(cache_tokens=20_000)], num_prefill=3, disaggregation=ALWAYS
+    ).run(steady(100, 3, 5000, 400)),
     "errors": lambda: [
         record if n % 5 else replace(record, outcome=Outcome.TIMEOUT, error="idle", good=False)
         for n, record in enumerate(simulation(2).run(steady(60, 1, 100, 10)))
@@ -67,7 +77,11 @@ PLANTED = {
 def test_the_planted_cause_is_named(tmp_path, planted):
     records = PLANTED[planted]()
     with_engine_times = findings_of(tmp_path, records)
-    inferred = findings_of(tmp_path, [replace(record, engine_ms={}) for record in records])
+    for record in records:
+        record.engine_ms = {}
+        for leg in record.attempts[0].legs:
+            leg.engine_ms = {}
+    inferred = findings_of(tmp_path, records)
     for findings in (with_engine_times, inferred):
         assert findings["verdict"]["cause"] == planted.partition(":")[0], findings["verdict"]
     assert [

@@ -1,0 +1,169 @@
+"""Decides whether a request's prefill and decode run apart, and which backends each may use."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from policies.backend import Backend, BackendView
+from policies.base import Context
+from policies.pricing import PREFILL_PRICE, Option, price
+from policies.request import Request
+
+Mode = Literal["auto", "always", "never"]
+
+DECODE_ROOM = "decode_room"
+"""What a request waits for when no decode backend could take it over."""
+
+_MAX_KV_USAGE = 0.95
+_MAX_ENGINE_WAITING = 4
+_LONG_PROMPT_TOKENS = 2048  # until there are costs to go by
+# vLLM keeps a prefill's blocks for 30 s.
+_MAX_LINK_BACKLOG_S = 10.0
+# In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
+_DELAY_PRICE = 0.002
+_NOTABLE = 0.03
+# Of an answer on a prefill backend that split requests keep busy all the time.
+_LENDING_PRICE = 2.0
+
+
+class Whole(NamedTuple):
+    backends: Sequence[Backend]
+    reason: str = ""
+
+
+class Apart(NamedTuple):
+    prefill: Request
+    prefillers: Sequence[Backend]
+    decode: Request
+    decoders: Sequence[Backend]
+    reason: str = "split"
+
+
+def plan(
+    request: Request, backends: Sequence[Backend], mode: Mode, context: Context
+) -> Whole | Apart | str:
+    """Or what it has to wait for."""
+    prefillers, decoders = _pools(backends, context.now)
+    if mode == "never" or not (prefillers and decoders):
+        return Whole(backends if mode == "never" else decoders or backends)
+    roomy = [each for each in decoders if request.may_split and _has_room(each, request, context)]
+    if mode == "auto":
+        return _cheapest(request, prefillers, decoders, roomy, context)
+    if not request.may_split:
+        return Whole(decoders)
+    return _apart(request, prefillers, roomy, context) if roomy else DECODE_ROOM
+
+
+def _cheapest(
+    request: Request,
+    prefillers: list[Backend],
+    decoders: list[Backend],
+    roomy: list[Backend],
+    context: Context,
+) -> Whole | Apart:
+    link, everywhere = decoders[0].inbound.cost, [*decoders, *prefillers]
+    is_measuring = not link.is_fresh(context.now) and any(d.inbound.num_requests for d in decoders)
+    if (whole := _best(request, decoders, context)) is None:
+        cached_tokens = max([each.cached_tokens(request) for each in decoders])
+        if request.prompt_tokens - cached_tokens <= _LONG_PROMPT_TOKENS:
+            return Whole(decoders, "whole, as its prompt is short")
+        if roomy and not any(each.inbound.num_requests for each in decoders):
+            return _apart(request, prefillers, roomy, context)._replace(reason="split, to learn")
+        return Whole(everywhere, "whole, as there is no cost model yet")
+    if link.token_s(context.now) > whole.option.forecast.prefill_token_s:
+        return Whole(everywhere, "whole, as transfers are slower than prefill")
+
+    best: Whole | Apart = Whole(decoders, "whole, as its prefill is short")
+    lowest = whole.cost
+    if not roomy:
+        best = Whole(decoders, "whole, as it cannot be handed over")
+    elif is_measuring:
+        best = Whole(decoders, "whole, while another request measures the link")
+    elif whole.option.forecast.prefill_s > request.pace_s:
+        apart = _apart(request, prefillers, roomy, context)
+        apart_cost = _cost_apart(apart, context)
+        costs = f"(cost {whole.cost:.3f} whole, {apart_cost:.3f} split)"
+        best, lowest = Whole(decoders, f"whole {costs}"), min(lowest, apart_cost)
+        if apart_cost < whole.cost:
+            best = apart._replace(reason=f"split {costs}")
+    if whole.misses < _NOTABLE:
+        return best
+    # Where splitting does not pay, the prefill pool would sit idle beside a decode pool in trouble.
+    split_share = sum([each.split_share.at(context.now) for each in prefillers]) / len(prefillers)
+    lent = _best(request, prefillers, context)
+    if lent and lent.cost + _LENDING_PRICE * split_share + _NOTABLE < lowest:
+        return Whole(everywhere, "whole, with the prefill pool lent")
+    return best
+
+
+def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list[Backend]]:
+    """A backend that can do both takes the part for which there is no pool, or else decodes."""
+    roles = {backend.role for backend in backends}
+    prefill_role = "both" if "decode" in roles and "prefill" not in roles else "prefill"
+    prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
+    decoders = [b for b in backends if b.role != prefill_role]
+    return prefillers, decoders
+
+
+def _has_room(backend: Backend, request: Request, context: Context) -> bool:
+    """An idle backend takes anything, or a prompt as large as the cache would wait for ever."""
+    if not backend.view.load:
+        return True
+    inbound, report = backend.inbound, backend.report
+    return (
+        (backend.view.kv_usage_with(request) or 0) <= _MAX_KV_USAGE
+        and (report is None or report.num_waiting <= _MAX_ENGINE_WAITING)
+        and inbound.tokens * inbound.cost.token_s(context.now) <= _MAX_LINK_BACKLOG_S
+    )
+
+
+def _apart(
+    request: Request, prefillers: list[Backend], decoders: list[Backend], context: Context
+) -> Apart:
+    """The prefill has what the hand-over leaves of the TTFT target."""
+    decode = replace(request, stage="decode")
+    forecasts = [each.view.forecast(decode, context.now) for each in decoders]
+    handover_ms = 1000 * min([each.ttft_s for each in forecasts if each], default=0)
+    targets = decode.targets
+    if targets.ttft_ms:
+        targets = targets._replace(ttft_ms=max(targets.ttft_ms - handover_ms, 1))
+    # Its reply comes with its only token, so it is watched as a stream would be.
+    prefill = replace(
+        decode, stage="prefill", streamed=True, max_tokens=1, expected_output_tokens=1
+    )
+    return Apart(replace(prefill, targets=targets), prefillers, decode, decoders)
+
+
+class _Prospect(NamedTuple):
+    cost: float
+    misses: float
+    """The part of the cost that is missed targets, its own and others'."""
+    option: Option
+
+
+def _cost_apart(apart: Apart, context: Context) -> float:
+    prefill = _best(apart.prefill, apart.prefillers, context)
+    decode = _best(apart.decode, apart.decoders, context)
+    return prefill.cost + decode.cost if prefill and decode else math.inf
+
+
+def _best(request: Request, backends: Sequence[Backend], context: Context) -> _Prospect | None:
+    views: list[BackendView] = [backend.view for backend in backends]
+    prospects = [_prospect(request, each, context) for each in price(request, views, context)]
+    return min(prospects, key=lambda each: each.cost, default=None)
+
+
+def _prospect(request: Request, option: Option, context: Context) -> _Prospect:
+    """Unlike a route's price, this weighs lateness too, since a transfer trades it for harm."""
+    backend, forecast, pace_s = option.backend, option.forecast, request.pace_s
+    misses = backend.harm(request, forecast, context.now).total
+    if request.stage != "decode" and (allowed_ms := request.targets.ttft_ms):
+        ttft_ms = (context.now - request.arrived_at + forecast.ttft_s) * 1000
+        misses += min(1, ttft_ms / allowed_ms) ** 4
+    if request.stage != "prefill" and forecast.idle_step_s < pace_s:
+        misses += min(1, forecast.step_s / pace_s) ** 4
+    delay_s = forecast.ttft_s + forecast.prefill_s * backend.load
+    cost = misses + (_DELAY_PRICE * delay_s + PREFILL_PRICE * forecast.prefill_s) / pace_s
+    return _Prospect(cost, misses, option)
