@@ -19,6 +19,7 @@ DECODE_ROOM = "decode_room"
 _MAX_KV_USAGE = 0.95
 _MAX_ENGINE_WAITING = 4
 _LONG_PROMPT_TOKENS = 2048  # until there are costs to go by
+_TYPICAL_SPLIT_TOKENS = 16_384
 # vLLM keeps a prefill's blocks for 30 s.
 _MAX_LINK_BACKLOG_S = 10.0
 # In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
@@ -72,7 +73,7 @@ def _cheapest(
         if roomy and not any(each.inbound.num_requests for each in decoders):
             return _apart(request, prefillers, roomy, context)._replace(reason="split, to learn")
         return Whole(everywhere, "whole, as there is no cost model yet")
-    if link.token_s(context.now) > whole.option.forecast.prefill_token_s:
+    if _is_slower_than_prefill(decoders[0], context.now):
         return Whole(everywhere, "whole, as transfers are slower than prefill")
 
     best: Whole | Apart = Whole(decoders, "whole, as its prefill is short")
@@ -105,6 +106,13 @@ def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list
     prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
     decoders = [b for b in backends if b.role != prefill_role]
     return prefillers, decoders
+
+
+def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
+    costs = decoder.activity.model.costs
+    return costs is not None and decoder.inbound.cost.token_s(now) > (
+        costs.prefill_token_s + costs.attention_pair_s * _TYPICAL_SPLIT_TOKENS / 2
+    )
 
 
 def _has_room(backend: Backend, request: Request, context: Context) -> bool:
