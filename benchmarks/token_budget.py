@@ -37,7 +37,7 @@ class Traces:
 
 @contextlib.asynccontextmanager
 async def started(*arguments: str, ready: str, **environment: str) -> AsyncIterator[str]:
-    """Yields the command's URL once it has logged a line with `ready`."""
+    """Yields the command's URL once its log matches `ready`."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "tokenlane", *arguments, "--port=0"),
         env=os.environ | environment,
@@ -46,7 +46,7 @@ async def started(*arguments: str, ready: str, **environment: str) -> AsyncItera
     assert process.stderr
     try:
         log = ""
-        while ready not in log or not (url := re.search(r"listening on (\S+)", log)):
+        while not re.search(ready, log) or not (url := re.search(r"listening on (\S+)", log)):
             if not (line := await process.stderr.readline()):
                 raise RuntimeError(log)
             log += line.decode()

@@ -5,9 +5,12 @@ import signal
 import sys
 
 import pytest
+from rich.console import Console
 
+from tests.backends.engine.serving import serve, simulated, splitting_proxy
 from tests.support.models import save_tiny
 from tests.support.waiting import program
+from tokenlane.demo.chats import show_chats
 
 
 async def start_demo(*flags):
@@ -44,6 +47,15 @@ async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
         os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
     await assert_nothing_is_left(demo)
     assert (demo.returncode, (await demo.stdout.read()).strip()) == (0, b"")
+
+
+async def test_a_split_turn_shows_both_engines_and_the_transfer(lab):
+    prefiller = await serve(lab, simulated())
+    decoder = await serve(lab, simulated(), prefiller)
+    proxy, console = await splitting_proxy(lab, prefiller, decoder), Console(record=True)
+    await show_chats(proxy.url, "simulated", is_split=True, console=console)
+    row = r"^\w+ \d +a +b +\d+ ms +\d+/\d+(?: +[\d.]+ ms){3}$"
+    assert len(re.findall(row, console.export_text(), re.MULTILINE)) == 9
 
 
 async def test_an_engine_that_cannot_start_ends_the_demo_with_its_reason(tmp_path):

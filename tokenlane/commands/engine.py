@@ -113,13 +113,16 @@ def engine(
 def demo(
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
     port: Port = 8080,
+    disaggregated: Annotated[
+        bool, Option("--disaggregated", help="Prefill on one engine and decode on the other.")
+    ] = False,
 ) -> None:
     """Start two engines behind the proxy, chat with them, and keep serving."""
     _require_engine_extra()
     from tokenlane.demo import DemoError, run_demo
 
     with reporting(DemoError):
-        run_demo(model, port)
+        run_demo(model, port, disaggregated)
 
 
 def _require_engine_extra() -> None:

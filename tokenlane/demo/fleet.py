@@ -31,6 +31,10 @@ backends:
 {backends}
 routing: {{policy: slo}}
 """
+_ALWAYS_SPLIT = """\
+# `auto` splits a request only when that pays, which it seldom does for prompts as short as these.
+disaggregation: {mode: always}
+"""
 
 
 class DemoError(Exception):
@@ -57,14 +61,14 @@ class _Child(NamedTuple):
         return DemoError(f"{self.log.stem} has stopped. Its log ends:\n{last_lines}")
 
 
-def run_demo(model: str, port: int) -> None:
+def run_demo(model: str, port: int, is_split: bool) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     folder = model if Path(model).is_dir() else _download(model, console)
     with (
         tempfile.TemporaryDirectory(prefix="tokenlane-demo-") as workspace,
         contextlib.suppress(asyncio.CancelledError),
     ):
-        uvloop.run(_run(model, folder, port, Path(workspace), console))
+        uvloop.run(_run(model, folder, port, is_split, Path(workspace), console))
 
 
 def _download(model: str, console: Console) -> str:
@@ -76,33 +80,45 @@ def _download(model: str, console: Console) -> str:
         raise DemoError(f"{model} cannot be fetched: {str(error).splitlines()[0]}") from None
 
 
-async def _run(model: str, folder: str, port: int, workspace: Path, console: Console) -> None:
+async def _run(
+    model: str, folder: str, port: int, is_split: bool, workspace: Path, console: Console
+) -> None:
     this_task = asyncio.current_task()
     assert this_task
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(stop, this_task.cancel)
     async with contextlib.AsyncExitStack() as stack:
         console.print(f"Starting {_NUM_ENGINES} engines and the proxy. Logs are in {workspace}.")
-        engines = []
+        engines: list[_Child] = []
         for number in range(_NUM_ENGINES):
             flags, environment = _share_of_machine(number)
+            if is_split:
+                flags += [f"--kv-peer={await prefiller.url()}" for prefiller in engines]
             command = ["engine", folder, f"--served-name={model}", "--port=0", *flags]
             child = _child(workspace / f"engine-{number}.log", command, environment)
             engines.append(await stack.enter_async_context(child))
-        lines = [f"  - {{name: {each.log.stem}, url: '{await each.url()}'}}" for each in engines]
         config = workspace / "config.yaml"
-        config.write_text(_CONFIG.format(backends="\n".join(lines)))
+        config.write_text(await _config_text(engines, is_split))
         command = ["serve", f"--config={config}", f"--port={port}"]
         proxy = await stack.enter_async_context(_child(workspace / "proxy.log", command, {}))
         url = await proxy.url()
         for engine in engines:
             await proxy.logged(f"{engine.log.stem} is up")
         try:
-            await show_chats(url, model, console)
+            await show_chats(url, model, is_split, console)
         except aiohttp.ClientError as error:
             raise DemoError(f"a chat failed: {error}") from None
         _print_next_steps(url, model, config, console)
         await _until_one_stops([*engines, proxy])
+
+
+async def _config_text(engines: list[_Child], is_split: bool) -> str:
+    roles = ("prefill", "decode") if is_split else ("both", "both")
+    lines = [
+        f"  - {{name: {engine.log.stem}, url: '{await engine.url()}', role: {role}}}"
+        for engine, role in zip(engines, roles, strict=True)
+    ]
+    return _CONFIG.format(backends="\n".join(lines)) + (_ALWAYS_SPLIT if is_split else "")
 
 
 def _share_of_machine(number: int) -> tuple[list[str], dict[str, str]]:

@@ -13,6 +13,7 @@ from tests.support.lab import Front
 from tests.support.waiting import eventually
 
 COMPLETIONS = "/v1/completions"
+NEVER_MS = 600_000
 
 
 def simulated(name="simulated", **changes):
@@ -36,6 +37,17 @@ async def serve(lab, engine, *peers, **kv):
     front = Front(await lab.stack.enter_async_context(aiohttp.ClientSession()), started.result())
     front.engine, front.scheduler = engine, engine.scheduler
     return front
+
+
+async def splitting_proxy(lab, prefiller, decoder):
+    """The prefiller is named a, and the decoder b."""
+    backends = [(prefiller, {"role": "prefill"}), (decoder, {"role": "decode"})]
+    return await lab.proxy(backends, disaggregation={"mode": "always"})
+
+
+async def hang_up(asking):
+    asking.cancel()
+    await asyncio.wait([asking])
 
 
 async def engine_metrics(front):

@@ -1,6 +1,5 @@
 """The engine's KV events, as a subscriber sees them."""
 
-import asyncio
 from random import Random
 
 import msgspec
@@ -11,7 +10,7 @@ import zmq.asyncio
 from backends.engine.api.server import listening
 from backends.engine.engine import EngineError
 from backends.engine.settings import KvSettings
-from tests.backends.engine.serving import COMPLETIONS, serve, simulated
+from tests.backends.engine.serving import COMPLETIONS, NEVER_MS, hang_up, serve, simulated
 from tests.support.waiting import eventually
 
 
@@ -111,12 +110,11 @@ async def test_the_events_predict_every_cache_hit(front):
 
 
 async def test_a_reset_is_refused_while_blocks_are_held(lab):
-    front = await serve(lab, simulated(step_ms=60_000), events=True)
+    front = await serve(lab, simulated(step_ms=NEVER_MS), events=True)
     asking = front.start({"prompt": [5] * 9}, COMPLETIONS)
     await eventually(lambda: front.scheduler.running)
     assert (await front.ask({}, "/reset_prefix_cache")).json == {"success": False}
-    asking.cancel()
-    await asyncio.wait([asking])
+    await hang_up(asking)
 
 
 async def test_without_the_flag_there_are_no_events_and_no_reset(lab):

@@ -14,7 +14,9 @@ from backends.engine.scheduler import Scheduler
 from backends.engine.settings import EngineSettings
 from tests.backends.engine.serving import (
     COMPLETIONS,
+    NEVER_MS,
     engine_metrics,
+    hang_up,
     holds_no_blocks,
     serve,
     simulated,
@@ -31,7 +33,6 @@ PREFILL_STEP = {
     | dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]),
 }
 BODY = {"prompt": list(range(100, 122)), "max_tokens": 8, "temperature": 0}
-NEVER_MS = 600_000
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 
 
@@ -59,11 +60,6 @@ async def prefilled(prefiller, body=BODY, path=COMPLETIONS):
     """The body for the decoder."""
     reply = await prefiller.ask(body | PREFILL_STEP, path)
     return body | {"kv_transfer_params": reply.json["kv_transfer_params"]}
-
-
-async def hang_up(asking):
-    asking.cancel()
-    await asyncio.wait([asking])
 
 
 async def assert_fails(decoder, body, words):
