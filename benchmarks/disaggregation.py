@@ -60,9 +60,10 @@ async def measure(fleet: Fleet, session: aiohttp.ClientSession, prompts: list[li
         return reply
 
     async def note_tokens(answer: aiohttp.ClientResponse, times: list[float]) -> None:
-        async for line in answer.content:
-            if line.startswith(b"data: {"):
-                times.append(time.monotonic())
+        async with answer:
+            async for line in answer.content:
+                if line.startswith(b"data: {"):
+                    times.append(time.monotonic())
         raise RuntimeError("an answer ended before the last long prompt; send fewer")
 
     token_times: list[list[float]] = [[] for _ in range(_NUM_ANSWERS)]

@@ -106,15 +106,12 @@ async def test_a_killed_decoder_costs_only_an_answer_that_has_begun(lab, stage):
     decoder = await process(lab, f"--kv-peer={prefiller.url}", **slow)
     proxy = await splitting_proxy(lab, prefiller, decoder)
     if stage == "streaming":
-        async with proxy.session.post(proxy.url + COMPLETIONS, json=ENDLESS) as stream:
-            await end_process(decoder.process)
-            received = b""
-            async for line in stream.content:
-                received += line
-                if b'"error"' in line:
-                    break
-        assert b" tok" in received and b"[DONE]" not in received
-        assert json.loads(received.rpartition(b"data: ")[2])["error"]["message"]
+        reader, writer = await proxy.dial(ENDLESS, COMPLETIONS)
+        await reader.readuntil(b" tok")
+        await end_process(decoder.process)
+        rest = await reader.read()
+        writer.close()
+        assert b'"code":"backend_broke_off"' in rest and b"[DONE]" not in rest
     else:
         engine = prefiller.engine
         gate = Gate(engine, "run_step") if stage == "prefill" else Gate(engine.store, "read")
