@@ -23,7 +23,8 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail."
 
       - alert: TokenlaneNoBackend
-        expr: sum by (instance) (tokenlane_backend_up) == 0
+        # Not a sum, which an empty fleet does not have.
+        expr: tokenlane_config_current unless on (instance) tokenlane_backend_up == 1
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -126,6 +126,7 @@ def _without_secrets(config: Config) -> Json:
     for section, key in [
         (tree["admin"], "key"),
         *((backend, "api_key") for backend in tree["backends"]),
+        *((source, "api_key") for kind in tree["discovery"].values() for source in kind),
         *((tenant, "keys") for tenant in tree["tenants"]),
         *((tree["tracing"]["headers"], name) for name in tree["tracing"]["headers"]),
     ]:

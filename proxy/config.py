@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from backends.discovery.settings import DiscoverySettings
 from backends.settings import BackendSettings, HealthSettings
 from policies.classes import DEFAULT_CLASSES, RequestClass
 from policies.pools import Mode
@@ -96,6 +97,7 @@ class Disaggregation(Settings, frozen=True):
 class Config(Settings, frozen=True):
     listen: Listen = Listen()
     backends: tuple[BackendSettings, ...] = ()
+    discovery: DiscoverySettings = DiscoverySettings()
     classes: tuple[RequestClass, ...] = DEFAULT_CLASSES
     # The keys of these three depend on the policy that each names.
     admission: tuple[dict[str, Any], ...] = ()

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from backends.fleet import Fleet
+from backends.discovery.fleet import ChangingFleet
+from backends.discovery.sources import Discovery
 from backends.server import Server
 from policies.lru import Lru
+from policies.rules import Rules
 from policies.scheduler import Scheduler
 from proxy.budgets import Budgets
 from proxy.logs import RequestLog, configure_logging
@@ -62,7 +64,8 @@ class Service:
             set_alarm=self._set_alarm,
             on_policy_error=self._on_policy_error,
         )
-        self.fleet = Fleet(
+        self.discovery = Discovery(lambda: self._configure_fleet(self.scheduler.rules))
+        self.fleet = ChangingFleet(
             clock, self.scheduler.run_pass, self._on_health_change, self._forget_cache
         )
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
@@ -80,10 +83,11 @@ class Service:
         self.config, self.routes, self.tenants = config, setup.routes, setup.tenants
         configure_logging(config.log)
         self._logged_policies: set[str] = set()
-        self.fleet.configure(config.backends, config.health)
-        self.scheduler.configure(setup.rules, self.fleet.monitors)
+        self.discovery.configure(config.backends, config.discovery)
+        self._configure_fleet(setup.rules)
 
     async def close(self) -> None:
+        await self.discovery.close()
         if self._alarm:
             self._alarm.cancel()
         await asyncio.gather(self.recorder.close(), *self._background)
@@ -106,6 +110,11 @@ class Service:
                 lengths.learn(model, len(text), num_tokens)
 
         self._in_background(sample())
+
+    def _configure_fleet(self, rules: Rules) -> None:
+        self.fleet.empty_sources = self.discovery.empty_sources
+        self.fleet.configure(self.discovery.backends, self.config.health)
+        self.scheduler.configure(rules, self.fleet.monitors)
 
     def _configure_records(self, setup: Setup) -> None:
         settings, old_log = setup.config.records, self.recorder.record_log

@@ -6,11 +6,12 @@ import ssl
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from backends.discovery.settings import DiscoverySettings, PodSource
 from backends.settings import BackendSettings
 from policies.admission import Concurrency
 from policies.base import AdmissionPolicy, QueuePolicy, RoutingPolicy
@@ -28,6 +29,8 @@ from proxy.tenants import Tenants
 from tracing.destination import Destination, find_destination
 from tracing.settings import RecordSettings
 
+_Backend = TypeVar("_Backend", bound=BackendSettings)
+
 
 class Setup(NamedTuple):
     config: Config
@@ -38,9 +41,10 @@ class Setup(NamedTuple):
 
     @property
     def summary(self) -> str:
-        rules = self.rules
+        rules, sources = self.rules, [each.display_name for each in self.config.discovery.sources]
+        discovered = f" and those of {', '.join(sources)}" if sources else ""
         return (
-            f"backends: {len(self.config.backends)}; "
+            f"backends: {len(self.config.backends)}{discovered}; "
             f"classes: {', '.join(each.name for each in rules.classes) or 'none'}; "
             f"admission: {', '.join(each.name for each in rules.admission) or 'open'}; "
             f"queue: {rules.queue.name}; routing: {rules.routing.name}"
@@ -92,11 +96,14 @@ class Source:
                 folder,
             ),
             log=replace(config.log, format=self.log_format or config.log.format),
-            backends=tuple(_with_ca_file(*pair, folder) for pair in enumerate(config.backends)),
+            backends=_with_ca_files(config.backends, "backends", folder),
+            discovery=_with_files(config.discovery, folder),
             records=self._record_settings(config.records, folder),
         )
-        if needs_backends and not config.backends:
-            raise ConfigError("backends", "there are none; list them here or pass --backend URL")
+        if needs_backends and not (config.backends or config.discovery.sources):
+            raise ConfigError(
+                "backends", "there are none; list them here, set `discovery` or pass --backend URL"
+            )
         try:
             destination = find_destination(config.tracing)
         except ValueError as error:
@@ -136,14 +143,37 @@ def _with_tls(listen: Listen, folder: Path) -> Listen:
     return listen
 
 
-def _with_ca_file(index: int, backend: BackendSettings, folder: Path) -> BackendSettings:
+def _with_files(discovery: DiscoverySettings, folder: Path) -> DiscoverySettings:
+    pods = _with_ca_files(discovery.kubernetes, "discovery.kubernetes", folder)
+    return DiscoverySettings(
+        _with_ca_files(discovery.dns, "discovery.dns", folder),
+        tuple(_with_kubeconfig(*pair, folder) for pair in enumerate(pods)),
+    )
+
+
+def _with_kubeconfig(index: int, source: PodSource, folder: Path) -> PodSource:
+    if source.kubeconfig is None:
+        return source
+    path = folder / source.kubeconfig
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        raise ConfigError(f"discovery.kubernetes[{index}].kubeconfig", f"{path} cannot be read")
+    return replace(source, kubeconfig=str(path))
+
+
+def _with_ca_files(
+    backends: tuple[_Backend, ...], place: str, folder: Path
+) -> tuple[_Backend, ...]:
+    return tuple(_with_ca_file(each, f"{place}[{i}]", folder) for i, each in enumerate(backends))
+
+
+def _with_ca_file(backend: _Backend, place: str, folder: Path) -> _Backend:
     if backend.ca_file is None:
         return backend
     path = folder / backend.ca_file
     try:
         ssl.create_default_context(cafile=path)
     except OSError as error:
-        raise ConfigError(f"backends[{index}].ca_file", f"{path}: {error.strerror}") from None
+        raise ConfigError(f"{place}.ca_file", f"{path}: {error.strerror}") from None
     return replace(backend, ca_file=str(path))
 
 
@@ -179,7 +209,9 @@ def _build_rules(config: Config, folder: Path) -> Rules:
 def _check_backends(config: Config, host: str) -> None:
     _check_unique("backends", "url", [backend.address.root for backend in config.backends])
     _check_unique("backends", "name", [backend.display_name for backend in config.backends])
-    has_keys = any(backend.api_key for backend in config.backends)
+    sources = config.discovery.sources
+    _check_unique("discovery", "name", [source.display_name for source in sources])
+    has_keys = any(backend.api_key for backend in (*config.backends, *sources))
     is_open = not any(tenant.keys for tenant in config.tenants)
     if has_keys and is_open and not config.allow_anonymous and not is_loopback(host):
         raise ConfigError(
@@ -196,13 +228,22 @@ def _check_classes(setup: Setup) -> None:
     for index, request_class in enumerate(config.classes):
         for route in set(request_class.routes) - setup.routes.paths:
             raise unknown("route", route, setup.routes.paths, f"classes[{index}].routes")
-        wanted = request_class.backend_labels.items()
-        if config.backends and not any(wanted <= b.labels.items() for b in config.backends):
+        if not _may_have_backend(config, request_class.backend_labels):
             raise ConfigError(f"classes[{index}].backend_labels", "no backend has these labels")
     for index, named in enumerate(setup.rules.admission):
         if isinstance(named.policy, Concurrency):
             for name in named.policy.per_class.keys() - {*names, UNMATCHED.name}:
                 raise unknown("class", name, names, f"admission[{index}].per_class")
+
+
+def _may_have_backend(config: Config, labels: dict[str, str]) -> bool:
+    """With none at all, they are still to come by a flag."""
+    fixed, pods = (*config.backends, *config.discovery.dns), config.discovery.kubernetes
+    return (
+        not (fixed or pods)
+        or any(labels.items() <= each.labels.items() for each in fixed)
+        or any(source.may_find(labels) for source in pods)
+    )
 
 
 def _check_tenants(setup: Setup) -> None:

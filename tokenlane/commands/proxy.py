@@ -51,5 +51,5 @@ def check(
     with reporting(ConfigError, file):
         setup = source.load(source.read(), needs_backends=False)
     typer.echo(f"{file} is valid ({setup.summary})")
-    if not setup.config.backends:
+    if not (setup.config.backends or setup.config.discovery.sources):
         typer.echo("It lists no backends, so `serve` will need --backend.")

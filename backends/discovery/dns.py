@@ -1,0 +1,28 @@
+"""Resolves a name again and again."""
+
+import asyncio
+import socket
+
+from backends.discovery.findings import Findings, Host, of_one_family
+from backends.discovery.settings import DnsQuery
+
+_LOOKUP_TIMEOUT_S = 10.0
+
+
+async def follow_name(query: DnsQuery, findings: Findings) -> None:
+    while True:
+        try:
+            ips = await asyncio.wait_for(resolve(query.host), _LOOKUP_TIMEOUT_S)
+        except TimeoutError:
+            findings.set_error(f"cannot resolve {query.host}: no answer in time")
+        except (OSError, UnicodeError) as error:
+            findings.set_error(f"cannot resolve {query.host}: {error}")
+        else:
+            findings.set_hosts(Host(ip) for ip in of_one_family(ips, query.prefer_ipv6))
+            findings.set_error(None)
+        await asyncio.sleep(query.interval_s)
+
+
+async def resolve(host: str) -> list[str]:
+    records = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(address[0]) for *_, address in records]

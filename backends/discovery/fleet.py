@@ -1,0 +1,75 @@
+"""A fleet whose backends come and go, and are known by their IP addresses."""
+
+import ssl
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from backends.discovery.sources import Discovered
+from backends.fleet import Fleet
+from backends.settings import ANY_MODEL, BackendSettings, HealthSettings
+
+# About as long as a large model's only server takes to be replaced.
+_MISSED_FOR_S = 600.0
+
+
+class ChangingFleet(Fleet):
+    empty_sources: Sequence[BackendSettings] = ()
+    _missed_until: Mapping[str, float] = {}
+    """The models of discovered backends that have gone."""
+    _discovered: Mapping[str, Discovered] = {}
+    _tls: Mapping[tuple[str, str | None], ssl.SSLContext] = {}
+
+    def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
+        before = [server for server in self.monitors if server.name in self._discovered]
+        super().configure(backends, health)
+        self._discovered = {
+            backend.display_name: backend for backend in backends if isinstance(backend, Discovered)
+        }
+        now, gone = self._clock(), [server for server in before if server not in self.monitors]
+        self._missed_until = {
+            **{model: until for model, until in self._missed_until.items() if until > now},
+            **{model: now + _MISSED_FOR_S for server in gone for model in server.models or ()},
+        }
+        self._check_certificates_by_name()
+
+    def serves(self, model: str | None) -> bool:
+        """Or is expected to again, so that its clients get a 503, which they retry, not a 404."""
+        return (
+            super().serves(model)
+            or not self.monitors
+            or self._missed_until.get(model or "", 0.0) > self._clock()
+            or any(
+                not source.models or model in source.models or ANY_MODEL in source.models
+                for source in self.empty_sources
+            )
+        )
+
+    def _check_certificates_by_name(self) -> None:
+        contexts: dict[tuple[str, str | None], ssl.SSLContext] = {}
+        for server in self.monitors:
+            if server.address.is_tls and (backend := self._discovered.get(server.name)):
+                if (key := (backend.tls_name, backend.ca_file)) not in contexts:
+                    is_kept = key in self._tls and not backend.ca_file  # a file may have changed
+                    contexts[key] = self._tls[key] if is_kept else _NamedContext.trusting(*key)
+                server.pool.tls = contexts[key]
+        self._tls = contexts
+
+
+class _NamedContext(ssl.SSLContext):
+    """Asks for one name and checks the certificate against it, whichever address is dialled."""
+
+    _name: str
+
+    @classmethod
+    def trusting(cls, name: str, ca_file: str | None) -> Self:
+        context = cls(ssl.PROTOCOL_TLS_CLIENT)
+        context._name = name
+        if ca_file:
+            context.load_verify_locations(ca_file)
+        else:
+            context.load_default_certs()
+        return context
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        options["server_hostname"] = self._name
+        return super().wrap_bio(*arguments, **options)

@@ -1,0 +1,136 @@
+"""Follows the ready pods that a selector matches: one list, then a watch from its version."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from http import HTTPStatus
+
+import httpx2
+import yaml
+from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube.resources.core_v1 import Pod
+
+from backends.discovery.findings import Findings, Host, of_one_family
+from backends.discovery.settings import PodQuery
+
+log = logging.getLogger("tokenlane.discovery")
+
+# A dead connection looks like a quiet one, so no watch is trusted for longer.
+WATCH_S = 60.0
+RETRY_S = 1.0
+_MAX_RETRY_S = 15.0
+# A list is decoded on the event loop, one page at a time.
+_PAGE_PODS = 100
+
+
+async def follow_pods(query: PodQuery, findings: Findings) -> None:
+    retry_s = RETRY_S
+    while True:
+        try:
+            # Made anew each time, so that a replaced kubeconfig or certificate is picked up.
+            client = await asyncio.to_thread(_new_client, query)
+            async with contextlib.aclosing(_Watch(client, query, findings)) as watch:
+                await watch.run()
+        except Exception as error:  # whatever it was, the fleet must not be left to go stale
+            retry_s = min(2 * retry_s, _MAX_RETRY_S) if findings.error else RETRY_S
+            if isinstance(error, httpx2.HTTPStatusError) and _status(error) == HTTPStatus.GONE:
+                log.debug("the watch has expired, so the pods are listed again")
+            else:
+                findings.set_error(_describe(error))
+        await asyncio.sleep(retry_s * random.uniform(0.5, 1))
+
+
+def _new_client(query: PodQuery) -> AsyncClient:
+    config = KubeConfig.from_file(query.kubeconfig) if query.kubeconfig else KubeConfig.from_env()
+    return AsyncClient(config, namespace=query.namespace, trust_env=False)
+
+
+class _Watch:
+    def __init__(self, client: AsyncClient, query: PodQuery, findings: Findings) -> None:
+        self._client, self._query, self._findings = client, query, findings
+        self._hosts: dict[str | None, Host | None] = {}
+        """By the pod's uid, with None for one that is not to be sent requests."""
+        self._version: str | None = None
+
+    async def run(self) -> None:
+        """Ends only by an error."""
+        query = self._query
+        pods = self._client.list(
+            Pod, namespace=query.namespace, labels=dict(query.selector), chunk_size=_PAGE_PODS
+        )
+        async for pod in pods:
+            self._note(pod)
+        self._version = pods.resourceVersion
+        self._publish()
+        # The right to list is not the right to watch, so it is well only once a watch has held.
+        recovery = asyncio.get_running_loop().call_later(RETRY_S, self._findings.set_error, None)
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._take_events(), WATCH_S)
+        finally:
+            recovery.cancel()
+
+    async def aclose(self) -> None:
+        await self._client.close()
+
+    async def _take_events(self) -> None:
+        query = self._query
+        async for event, pod in self._client.watch(
+            Pod,
+            namespace=query.namespace,
+            labels=dict(query.selector),
+            resource_version=self._version,
+        ):
+            self._note(pod, is_gone=event == "DELETED")
+            self._publish()
+
+    def _note(self, pod: Pod, *, is_gone: bool = False) -> None:
+        assert pod.metadata
+        self._version = pod.metadata.resourceVersion
+        if is_gone:
+            self._hosts.pop(pod.metadata.uid, None)
+        else:
+            self._hosts[pod.metadata.uid] = _host_of(pod, self._query.prefer_ipv6)
+
+    def _publish(self) -> None:
+        self._findings.set_hosts(host for host in self._hosts.values() if host)
+
+
+def _host_of(pod: Pod, prefer_ipv6: bool) -> Host | None:
+    """A terminating pod still says that it is ready, as can one that has ended."""
+    metadata, status = pod.metadata, pod.status
+    if not (metadata and status and status.podIPs) or metadata.deletionTimestamp:
+        return None
+    is_ready = any(
+        each.type == "Ready" and each.status == "True" for each in status.conditions or ()
+    )
+    if not is_ready or status.phase != "Running":
+        return None
+    ips = of_one_family((each.ip for each in status.podIPs), prefer_ipv6)
+    return Host(ips[0], metadata.name or "", metadata.labels or {})
+
+
+def _status(error: httpx2.HTTPStatusError) -> int | None:
+    """An error that comes as an event of a watch has no response of its own."""
+    return error.status.code if isinstance(error, ApiError) else error.response.status_code
+
+
+def _describe(error: Exception) -> str:
+    """The same words for the same trouble, as each change is logged, and never a credential."""
+    if isinstance(error, httpx2.HTTPStatusError):
+        status = _status(error)
+        words = f"the API server gave HTTP {status}"
+        if isinstance(error, ApiError):
+            words += f" ({error.status.message})"
+        if status == HTTPStatus.FORBIDDEN:
+            words += "; the proxy's account needs the rights to list and watch pods"
+        return words
+    if isinstance(error, httpx2.ConnectError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"the API server is not trusted: {error}"
+    if isinstance(error, httpx2.TransportError):
+        return "the API server does not answer"
+    if isinstance(error, yaml.YAMLError):
+        return "the kubeconfig is not valid YAML"
+    return f"cannot watch pods: {type(error).__name__}: {error}"

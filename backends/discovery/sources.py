@@ -1,0 +1,178 @@
+"""Runs the sources of the current config, and turns what they find into backends."""
+
+import asyncio
+import importlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, get_args
+
+from msgspec.structs import replace
+from xxhash import xxh32_hexdigest
+
+from backends.address import Address
+from backends.discovery.dns import follow_name
+from backends.discovery.findings import Findings, Host
+from backends.discovery.settings import DiscoverySettings, DnsQuery, DnsSource, PodQuery, PodSource
+from backends.settings import BackendSettings
+from policies.backend import Role
+
+log = logging.getLogger("tokenlane.discovery")
+
+# A rollout's changes come in bursts, and each new fleet costs a pass over the whole queue.
+_GATHER_S = 0.05
+
+
+class Discovered(BackendSettings, frozen=True, kw_only=True):
+    """All are made again at each change of the fleet, so none parses its URL."""
+
+    found_at: Address
+    tls_name: str
+    """What its certificate must be for, since its URL has only an IP address."""
+
+    def __post_init__(self) -> None:
+        """Its source has been checked."""
+
+    @property
+    def address(self) -> Address:
+        return self.found_at
+
+
+class SourceStatus(NamedTuple):
+    name: str
+    backends: int
+    error: str | None
+
+
+class _Search(NamedTuple):
+    findings: Findings
+    task: asyncio.Task[None]
+
+
+class Discovery:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is told of what is found later, but not of what `configure` changes."""
+        self.backends: list[BackendSettings] = []
+        """The listed ones, then those that were found."""
+        self.status: list[SourceStatus] = []
+        self.empty_sources: list[BackendSettings] = []
+        self._on_change = on_change
+        self._listed: Sequence[BackendSettings] = ()
+        self._sources: Sequence[DnsSource | PodSource] = ()
+        self._searches: dict[DnsQuery | PodQuery, _Search] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._found: dict[DnsQuery | PodQuery, list[Discovered]] = {}
+        self._outgoing: list[Discovered] = []
+        self._update: asyncio.TimerHandle | None = None
+
+    def configure(self, listed: Sequence[BackendSettings], settings: DiscoverySettings) -> None:
+        """A source that still asks the same question keeps its search, whatever else changed."""
+        self._listed, self._sources = listed, settings.sources
+        ended, self._searches = self._searches, {}
+        for query in dict.fromkeys(source.query for source in self._sources):
+            self._searches[query] = ended.pop(query) if query in ended else self._start(query)
+        for query, search in ended.items():
+            search.task.cancel()
+            self._outgoing += self._found[query]
+        # A key that has left the config is no longer covered by the config's checks.
+        keys = {None, *(source.api_key for source in self._sources)}
+        self._outgoing = [backend for backend in self._outgoing if backend.api_key in keys]
+        self._rebuild()
+
+    async def close(self) -> None:
+        for each in (*self._tasks, self._update):
+            if each:
+                each.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, query: DnsQuery | PodQuery) -> _Search:
+        findings = Findings(self._update_soon)
+        task = asyncio.create_task(_follow(query, findings))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return _Search(findings, task)
+
+    def _update_soon(self) -> None:
+        self._update = self._update or asyncio.get_running_loop().call_later(
+            _GATHER_S, self._update_now
+        )
+
+    def _update_now(self) -> None:
+        self._update, before = None, (self.backends, self.empty_sources)
+        self._rebuild()
+        if (self.backends, self.empty_sources) != before:
+            self._on_change()
+
+    def _rebuild(self) -> None:
+        logged = {each.name: each.error for each in self.status}
+        self.status, self.empty_sources = [], []
+        self._found = {query: [] for query in self._searches}
+        for source in self._sources:
+            findings = self._searches[source.query].findings
+            backends, problem = _backends_of(source, findings.hosts or ())
+            self._found[source.query] += backends
+            if not backends:
+                self.empty_sources.append(source)
+            name, error = source.display_name, findings.error or problem
+            self.status.append(SourceStatus(name, len(backends), error))
+            if error and error != logged.get(name):
+                log.warning("discovery of %s keeps %d backends: %s", name, len(backends), error)
+            elif logged.get(name) and not error:
+                log.info("discovery of %s works again", name)
+        # Until a new source has answered, the one that it may replace is not missed.
+        if not any(search.findings.is_pending for search in self._searches.values()):
+            self._outgoing = []
+        found = [backend for backends in self._found.values() for backend in backends]
+        self.backends = _distinct([*self._listed, *found, *self._outgoing])
+
+
+async def _follow(query: DnsQuery | PodQuery, findings: Findings) -> None:
+    if isinstance(query, DnsQuery):
+        await follow_name(query, findings)
+    else:
+        # Imported only when it is used, and off the loop, which may be relaying streams.
+        pods = await asyncio.to_thread(importlib.import_module, "backends.discovery.pods")
+        await pods.follow_pods(query, findings)
+
+
+def _backends_of(
+    source: DnsSource | PodSource, hosts: Iterable[Host]
+) -> tuple[list[Discovered], str | None]:
+    """With the reason, if a host is left out."""
+    shared = {key: getattr(source, key) for key in BackendSettings.__struct_fields__}
+    address, backends, problem = source.address, [], None
+    for host in hosts:
+        role = host.labels.get(source.role_label) if isinstance(source, PodSource) else None
+        if role and role not in get_args(Role):
+            problem = (
+                f"{host.name} is left out, as its role `{role}` is not both, prefill or decode"
+            )
+            continue
+        found_at = address._replace(host=host.ip)
+        prefix = source.name or (None if host.name else "backend")
+        own: dict[str, Any] = {
+            "url": found_at.root,
+            "name": "-".join(filter(None, [prefix, host.name or _tag(found_at)])),
+            "role": role or source.role,
+            "labels": {**host.labels, **source.labels},
+        }
+        backends.append(Discovered(**shared | own, found_at=found_at, tls_name=address.host))
+    return backends, problem
+
+
+def _distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
+    """The first to have an address or a name keeps it. The order is the same on every replica."""
+    by_address: dict[Address, BackendSettings] = {}
+    names: set[str] = set()
+    for backend in backends:
+        if (address := backend.address) in by_address:
+            continue
+        if backend.display_name in names:
+            backend = replace(backend, name=f"{backend.display_name}-{_tag(address)}")
+        names.add(backend.display_name)
+        by_address[address] = backend
+    return list(by_address.values())
+
+
+def _tag(address: Address) -> str:
+    """Clients see a backend's name, so it must not show the address."""
+    return xxh32_hexdigest(address.root.encode())
