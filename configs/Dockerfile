@@ -1,0 +1,21 @@
+# The proxy, without torch. From the root of the repository:
+#   docker build --file configs/Dockerfile --tag tokenlane:0.1.0 .
+
+FROM python:3.11-slim AS build
+# Such as [grpc], or [engine] for an image that can run the bundled engine.
+ARG EXTRAS=""
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/tokenlane \
+ && /opt/tokenlane/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --user-group --create-home tokenlane
+COPY --from=build /opt/tokenlane /opt/tokenlane
+ENV PATH=/opt/tokenlane/bin:$PATH
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+WORKDIR /home/tokenlane
+EXPOSE 8080
+ENTRYPOINT ["tokenlane"]
+CMD ["serve", "--host", "0.0.0.0", "--config", "/etc/tokenlane/tokenlane.yaml"]

@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yaml]
+
+scrape_configs:
+  - job_name: tokenlane
+    static_configs:
+      - targets: ["proxy:8080"]

@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "tokenlane.metadata" . | nindent 2 }}
+data:
+  tokenlane.yaml: | {{- toYaml .Values.config | nindent 4 }}
