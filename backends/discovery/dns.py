@@ -12,7 +12,8 @@ _LOOKUP_TIMEOUT_S = 10.0
 async def follow_name(query: DnsQuery, findings: Findings) -> None:
     while True:
         try:
-            ips = await asyncio.wait_for(resolve(query.host), _LOOKUP_TIMEOUT_S)
+            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                ips = await resolve(query.host)
         except TimeoutError:
             findings.set_error(f"cannot resolve {query.host}: no answer in time")
         except (OSError, UnicodeError) as error:

@@ -68,7 +68,8 @@ class _Watch:
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._take_events(), WATCH_S)
+                    async with asyncio.timeout(WATCH_S):
+                        await self._take_events()
         finally:
             recovery.cancel()
 

@@ -32,9 +32,21 @@ class PodQuery(NamedTuple):
     prefer_ipv6: bool
 
 
-class DnsSource(BackendSettings, frozen=True, kw_only=True):
-    interval_s: PositiveFloat = 5.0
+class _Source(BackendSettings, frozen=True, kw_only=True):
     prefer_ipv6: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for each in self.kv_events if isinstance(self.kv_events, tuple) else ():
+            endpoints = filter(None, [each.endpoint, each.replay_endpoint])
+            if each.bind or not all(endpoint.startswith("tcp://*:") for endpoint in endpoints):
+                raise ValueError(
+                    "each backend has KV events of its own, so write tcp://*:PORT, without bind"
+                )
+
+
+class DnsSource(_Source, frozen=True, kw_only=True):
+    interval_s: PositiveFloat = 5.0
 
     @property
     def query(self) -> DnsQuery:
@@ -45,13 +57,12 @@ class DnsSource(BackendSettings, frozen=True, kw_only=True):
         return self.name or self.address.authority + self.address.prefix
 
 
-class PodSource(BackendSettings, frozen=True, kw_only=True):
+class PodSource(_Source, frozen=True, kw_only=True):
     selector: Annotated[dict[str, str | tuple[str, ...]], Meta(min_length=1)]
     url: str = "http://pod:8000"
     namespace: _Namespace | None = None
     kubeconfig: str | None = None
     role_label: str = "tokenlane/role"
-    prefer_ipv6: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -98,6 +98,15 @@ async def test_a_lookup_that_hangs_is_given_up(lab, zone, monkeypatch):
     assert await error_of(proxy, "no answer in time")
 
 
+async def test_it_stops_even_at_the_moment_of_an_answer(zone):
+    zone[NAME], discovery = asyncio.Future(), Discovery(lambda: None)
+    discovery.configure([], DiscoverySettings(dns=(DnsSource(f"http://{NAME}"),)))
+    await eventually(lambda: zone.num_lookups)
+    zone[NAME].set_result([])
+    closing = asyncio.create_task(discovery.close())
+    await eventually(closing.done)
+
+
 async def test_every_replica_gives_a_backend_the_same_name_which_hides_its_address(lab, zone):
     servers, names = await servers_at(lab, 3), []
     for order in servers, servers[:0:-1]:

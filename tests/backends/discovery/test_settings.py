@@ -23,6 +23,8 @@ def load(content, **flags):
         (DNS % "ca_file: absent.pem", r"discovery.dns\[0\].ca_file"),
         (PODS % "ca_file: absent.pem", r"discovery.kubernetes\[0\].ca_file"),
         (PODS % "kubeconfig: absent", r"discovery.kubernetes\[0\].kubeconfig"),
+        (PODS % "kv_events: [{endpoint: 'tcp://one.test:5557'}]", "KV events of its own"),
+        (DNS % "kv_events: [{endpoint: 'tcp://*:5557', bind: true}]", "KV events of its own"),
         (PODS % "api_key: ' '", "api_key is empty"),
         (PODS % "url: 'pod:8000'", "must start with http"),
         (PODS % "namespace: ../secrets", "expected the name of a namespace"),
@@ -42,6 +44,11 @@ def test_a_wrong_source_is_named(content, message):
 @pytest.mark.parametrize("kind", [DnsSource, PodSource])
 def test_a_source_takes_every_key_of_a_backend(kind):
     assert set(BackendSettings.__struct_fields__) < set(kind.__struct_fields__)
+
+
+def test_kv_events_may_be_at_each_backends_own_address():
+    (source,) = load(PODS % "kv_events: [{endpoint: 'tcp://*:5557'}]").config.discovery.sources
+    assert source.kv_events[0].endpoint == "tcp://*:5557"
 
 
 @pytest.mark.parametrize("content", [DNS % "api_key: k", PODS % "api_key: k"])
