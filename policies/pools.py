@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from policies.backend import Backend, BackendView
 from policies.base import Context
-from policies.pricing import PREFILL_PRICE, Option, price
+from policies.pricing import Option, price
 from policies.request import Request
 
 Mode = Literal["auto", "always", "never"]
@@ -25,8 +25,10 @@ _MAX_LINK_BACKLOG_S = 10.0
 # In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
 _DELAY_PRICE = 0.002
 _NOTABLE = 0.03
-# Of an answer on a prefill backend that split requests keep busy all the time.
-_LENDING_PRICE = 2.0
+# While a decoder computes a prompt, new answers crowd onto the others.
+_CROWDING_PRICE = 0.05
+# Of an answer on a prefill backend, and more on one that split requests keep busy all the time.
+_LENDING_PRICE, _BUSY_LENDER_PRICE = 0.15, 2.0
 
 
 class Whole(NamedTuple):
@@ -82,19 +84,19 @@ def _cheapest(
         best = Whole(decoders, "whole, as it cannot be handed over")
     elif is_measuring:
         best = Whole(decoders, "whole, while another request measures the link")
-    elif whole.option.forecast.prefill_s > request.pace_s:
+    elif _is_worth_pricing(request, whole):
         apart = _apart(request, prefillers, roomy, context)
         apart_cost = _cost_apart(apart, context)
         costs = f"(cost {whole.cost:.3f} whole, {apart_cost:.3f} split)"
         best, lowest = Whole(decoders, f"whole {costs}"), min(lowest, apart_cost)
-        if apart_cost < whole.cost:
+        if apart_cost + _NOTABLE < whole.cost:
             best = apart._replace(reason=f"split {costs}")
-    if whole.misses < _NOTABLE:
+    if whole.misses < _LENDING_PRICE:
         return best
     # Where splitting does not pay, the prefill pool would sit idle beside a decode pool in trouble.
     split_share = sum([each.split_share.at(context.now) for each in prefillers]) / len(prefillers)
     lent = _best(request, prefillers, context)
-    if lent and lent.cost + _LENDING_PRICE * split_share + _NOTABLE < lowest:
+    if lent and lent.cost + _LENDING_PRICE + _BUSY_LENDER_PRICE * split_share < lowest:
         return Whole(everywhere, "whole, with the prefill pool lent")
     return best
 
@@ -106,6 +108,13 @@ def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list
     prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
     decoders = [b for b in backends if b.role != prefill_role]
     return prefillers, decoders
+
+
+def _is_worth_pricing(request: Request, whole: "_Prospect") -> bool:
+    """A prefill that fits in one token's time harms nobody, unless it ties it to a busy backend."""
+    forecast = whole.option.forecast
+    cached_s = forecast.cached_tokens * forecast.prefill_token_s * (whole.misses >= _NOTABLE)
+    return forecast.prefill_s + cached_s > request.pace_s
 
 
 def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
@@ -171,7 +180,7 @@ def _prospect(request: Request, option: Option, context: Context) -> _Prospect:
         ttft_ms = (context.now - request.arrived_at + forecast.ttft_s) * 1000
         misses += min(1, ttft_ms / allowed_ms) ** 4
     if request.stage != "prefill" and forecast.idle_step_s < pace_s:
-        misses += min(1, forecast.step_s / pace_s) ** 4
+        risk = min(1, forecast.step_s / pace_s) ** 4
+        misses += risk * (1 + _CROWDING_PRICE * forecast.prefill_s / pace_s)
     delay_s = forecast.ttft_s + forecast.prefill_s * backend.load
-    cost = misses + (_DELAY_PRICE * delay_s + PREFILL_PRICE * forecast.prefill_s) / pace_s
-    return _Prospect(cost, misses, option)
+    return _Prospect(misses + _DELAY_PRICE * delay_s / pace_s, misses, option)

@@ -15,7 +15,7 @@ from policies.harm import Harm
 from policies.request import Request
 
 # Prefill uses up the fleet, which later requests pay for.
-PREFILL_PRICE = 0.15
+_PREFILL_PRICE = 0.15
 # Delay, to this request and to its batch. It spreads answers evenly, which is best until long
 # prefills are common: those need a backend with few answers, so then it counts for little.
 _DELAY_PRICE = 0.1
@@ -73,7 +73,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         delay_s += num_tokens * (step_s + load * own_step_s)
         # A second of a slower backend is that much less of the fleet.
         fleet_s = prefill_s * fastest_token_s / forecast.prefill_token_s
-        cost = (PREFILL_PRICE * fleet_s + delay_price * delay_s) / unit_s
+        cost = (_PREFILL_PRICE * fleet_s + delay_price * delay_s) / unit_s
         if num_tokens > 1 and is_pace_reachable:
             # The nearer a step is to the target, the likelier every answer is to miss.
             risk = min(1, step_s / pace_s) ** 4
