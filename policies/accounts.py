@@ -1,5 +1,6 @@
 """What each tenant has used. It outlives the policies that go by it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from policies.lru import Lru
@@ -42,16 +43,23 @@ class Account:
 class Reservation:
     account: Account
     tokens: int
+    share: float = 1.0
+    on_settle: Callable[[int], None] | None = None
+    """Told how many more tokens it used than it reserved."""
 
     def settle(self, used_tokens: int) -> None:
-        self.account.tokens.used += used_tokens - self.tokens
-        self.tokens = used_tokens
+        more_tokens, self.tokens = used_tokens - self.tokens, used_tokens
+        self.account.tokens.used += more_tokens / self.share
+        if self.on_settle:
+            self.on_settle(more_tokens)
 
 
 class Accounts:
     def __init__(self) -> None:
         self._accounts: Lru[str | None, Account] = Lru(_MAX_TENANTS)
         self._latest_service = 0.0
+        self.share = 1.0
+        """Of each rate limit. Less than all of it for a replica that is cut off from the rest."""
 
     def of(self, request: Request) -> Account:
         if (account := self._accounts.get(request.tenant.name)) is None:

@@ -48,6 +48,10 @@ class Lease:
         self._begin(now)
         self._tell("start")
 
+    @property
+    def is_answering(self) -> bool:
+        return self._stay is not None and self._stay.first_token_at is not None
+
     def mark_first_token(self, token_times: TokenTimes) -> None:
         """`token_times` goes on growing as the answer streams."""
         if self._is_prefilling and self._stay:
@@ -144,7 +148,9 @@ class Lease:
         if self.request.stage != "prefill":
             knowledge = self._ledger.knowledge
             knowledge.num_in_flight += change
-            knowledge.in_flight_by_class[self.request.request_class.name] += change
+            knowledge.in_flight_by_class[name := self.request.request_class.name] += change
+            if self._ledger.is_remote:
+                knowledge.remote_by_class[name] += change
 
     def _end_prefill(self) -> None:
         self._is_prefilling = False

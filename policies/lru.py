@@ -1,6 +1,7 @@
 """A mapping of bounded size, for what is keyed by values that clients choose."""
 
 from collections import OrderedDict
+from collections.abc import ItemsView
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -16,6 +17,9 @@ class Lru(Generic[K, V]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def items(self) -> ItemsView[K, V]:
+        return self._entries.items()
 
     def get(self, key: K) -> V | None:
         return self._entries.get(key)

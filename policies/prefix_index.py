@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import count
 
 from policies.blocks import BLOCK_BYTES
@@ -100,6 +100,19 @@ class PrefixIndex:
             capacity_tokens = self._settings.default_cache_tokens
         shadow.evict_down_to(capacity_tokens)
         self.num_blocks += len(held) - blocks_before
+        self._enforce_memory_cap()
+
+    def restore(self, shadow: ShadowCache, blocks: Sequence[int], tokens: Sequence[int]) -> None:
+        """Takes another process's picture, oldest first, as older than all that is there."""
+        held = shadow.tokens_by_block
+        if shadow not in self._shadows:
+            return
+        for saved, size in zip(reversed(blocks), reversed(tokens), strict=True):
+            if (block := saved if saved >= 0 else next(self._filler_ids)) not in held:
+                held[block] = size
+                held.move_to_end(block, last=False)
+                shadow.num_tokens += size
+                self.num_blocks += 1
         self._enforce_memory_cap()
 
     def retract(self, shadow: ShadowCache, request: Request, keep_blocks: int) -> None:

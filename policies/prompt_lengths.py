@@ -40,6 +40,11 @@ class PromptLengths:
             ratio.tokens = ratio.tokens * _DECAY + tokens
             ratio.text_bytes = ratio.text_bytes * _DECAY + text_bytes
 
+    def samples(self) -> list[tuple[str | None, int, int]]:
+        """For each model, one that would teach the same ratio."""
+        ratios = self._ratios.items()
+        return [(model, round(each.text_bytes), round(each.tokens)) for model, each in ratios]
+
     def claim_sample(self, model: str | None, text_bytes: int, now: float) -> bool:
         """Whether to have this text tokenised: often while a model is new, then rarely."""
         if text_bytes < _MIN_SAMPLE_BYTES:

@@ -28,19 +28,24 @@ class RateLimit(AdmissionPolicy):
         if not (self.requests_per_minute or self.tokens_per_minute or self.per_tenant):
             raise ValueError("set requests_per_minute, tokens_per_minute or per_tenant")
 
-    def reserve(self, request: Request, account: Account, now: float) -> Reservation | Refusal:
+    def reserve(
+        self, request: Request, account: Account, share: float, now: float
+    ) -> Reservation | Refusal:
         """On arrival, so that requests sent together cannot all pass the same check."""
         own = self.per_tenant.get(request.tenant.name or "", Rates())
         account.requests.refill(own.requests_per_minute or self.requests_per_minute, now)
         account.tokens.refill(own.tokens_per_minute or self.tokens_per_minute, now)
-        tokens = request.expected_tokens
-        waits_s = {"requests": account.requests.wait_s(1), "tokens": account.tokens.wait_s(tokens)}
+        requests, tokens = 1 / share, request.expected_tokens / share
+        waits_s = {
+            "requests": account.requests.wait_s(requests),
+            "tokens": account.tokens.wait_s(tokens),
+        }
         if wait_s := waits_s[what := max(waits_s, key=waits_s.__getitem__)]:
             message = f"This key is over its limit of {what} a minute."
             return Refusal("rate_limited", message, retry_after_s=wait_s)
-        account.requests.used += 1
+        account.requests.used += requests
         account.tokens.used += tokens
-        return Reservation(account, tokens)
+        return Reservation(account, request.expected_tokens, share)
 
     def admit(
         self, request: Request, backends: Sequence[BackendView], context: Context

@@ -97,7 +97,10 @@ class Scheduler:
         """Once for each classified request, against its tenant's rate limit if there is one."""
         if self._rate_limit is None:
             return None
-        return self._rate_limit.reserve(request, self.knowledge.accounts.of(request), self._clock())
+        accounts = self.knowledge.accounts
+        return self._rate_limit.reserve(
+            request, accounts.of(request), accounts.share, self._clock()
+        )
 
     def submit(self, ticket: Ticket) -> None:
         """Queues a classified request. Its decision may be made before this returns."""

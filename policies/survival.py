@@ -14,15 +14,18 @@ _PRIOR = [_PRIOR_WEIGHT * math.exp(-n / _PRIOR_MEAN_TOKENS) for n in range(MAX_T
 
 class Survival:
     def __init__(self) -> None:
-        self._counts = [0.0] * (MAX_TOKENS + 1)
+        self.counts = [0.0] * (MAX_TOKENS + 1)
         self._num_answers = 0
         self.at_least = _PRIOR
         """By length, a weight of the answers that reach it. Only ratios of these mean anything."""
 
     def learn(self, output_tokens: int) -> None:
-        self._counts[min(output_tokens, MAX_TOKENS)] += 1
+        self.counts[min(output_tokens, MAX_TOKENS)] += 1
         self._num_answers += 1
         if self._num_answers % _RENEW_EVERY == 0:
-            tails = reversed(list(accumulate(reversed(self._counts))))
-            self.at_least = [tail + prior for tail, prior in zip(tails, _PRIOR, strict=True)]
-            self._counts = [count * _KEPT_AT_RENEWAL for count in self._counts]
+            self.renew()
+            self.counts = [count * _KEPT_AT_RENEWAL for count in self.counts]
+
+    def renew(self) -> None:
+        tails = reversed(list(accumulate(reversed(self.counts))))
+        self.at_least = [tail + prior for tail, prior in zip(tails, _PRIOR, strict=True)]

@@ -106,11 +106,15 @@ class WaitingLine:
                 else:
                     heapq.heappush(heap, (turn(lane[0][2].request), lane[0]))
 
+    def lanes(self) -> list[tuple[Ticket, int]]:
+        """The head and the length of each."""
+        return [(lane[0][2], len(lane)) for lane in self._lanes.values()]
+
     def first_to_shed(self, newcomer: Ticket) -> Ticket:
         """Of the lowest priority, and then of the tenant that has the most waiting."""
         waiting = Counter[Tenant]()
-        for lane in self._lanes.values():
-            waiting[lane[0][2].request.tenant] += len(lane)
+        for head, length in self.lanes():
+            waiting[head.request.tenant] += length
         tails = [newcomer, *(lane[-1][2] for lane in self._lanes.values())]
         return min(tails, key=lambda tail: (tail.request.priority, -waiting[tail.request.tenant]))
 

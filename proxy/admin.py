@@ -1,6 +1,6 @@
 """The routes under /admin."""
 
-import logging
+import re
 from typing import Any
 
 import msgspec
@@ -19,16 +19,18 @@ from proxy.problems import Problem, bad_request
 from proxy.routes import CHAT, Api
 from proxy.service import Service
 from proxy.status import Json, backend_status, json_reply, status_of
-
-log = logging.getLogger("tokenlane")
+from proxy.workers.merging import merged_status, with_all_in_flight
+from proxy.workers.siblings import Worker
 
 _HIDDEN = "(hidden)"
 _BUILT_IN_NAMES = {None, *(name for policies in BUILT_IN.values() for name in policies)}
 
 
 class Admin:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, worker: Worker | None) -> None:
+        """With `worker`, it speaks for that one's siblings too."""
         self._service = service
+        self._worker = worker
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -41,31 +43,34 @@ class Admin:
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_reply(status_of(self._service))
+        status = status_of(self._service)
+        if self._worker:
+            others = await self._worker.ask_others("GET", request.path)
+            status = merged_status(status, list(others.values()))
+        return json_reply(status)
 
     async def _config(self, request: web.Request) -> web.Response:
         return json_reply(_without_secrets(self._service.config))
 
     async def _backend(self, request: web.Request) -> web.Response:
-        name, scheduler = request.match_info["name"], self._service.scheduler
-        server = next((each for each in self._service.fleet.monitors if each.name == name), None)
-        if server is None:
+        service = self._service
+        if (server := service.server_named(request.match_info["name"])) is None:
             return _error(bad_request("backend_not_found", "No backend has that name.", 404))
-        action = request.match_info.get("action")
-        if action and server.is_draining != (action == "drain"):
-            server.is_draining = action == "drain"
-            if server.is_draining:
-                log.info("%s is draining its %d requests", name, server.num_in_flight)
-                scheduler.note_loss()
-            else:
-                log.info("%s is no longer draining", name)
-                server.health.start_ramp()
-            scheduler.run_pass()
-        return json_reply(backend_status(server))
+        if action := request.match_info.get("action"):
+            service.set_draining(server, action == "drain")
+            if service.replica:
+                service.replica.share_drain(server)
+        status = backend_status(server)
+        if self._worker:  # directly, since Redis may be out of reach
+            others = await self._worker.ask_others(request.method, request.path)
+            status = with_all_in_flight([status, *others.values()])
+        return json_reply(status)
 
     async def _reload(self, request: web.Request) -> web.Response:
         if self._service.reload is None:
             return _error(bad_request("no_config_file", "The proxy has no --config file.", 409))
+        if self._worker:
+            await self._worker.ask_others("POST", request.path)
         if error := await self._service.reload():
             return _error(
                 bad_request("config_refused", f"The last good config stays: {error}", 422)
@@ -131,6 +136,10 @@ def _without_secrets(config: Config) -> Json:
         *((tree["tracing"]["headers"], name) for name in tree["tracing"]["headers"]),
     ]:
         section[key] = section[key] and _HIDDEN
+    if redis := tree["redis"]:
+        for section in filter(None, [redis, redis["sentinel"]]):
+            section["password"] = section["password"] and _HIDDEN
+        redis["url"] = re.sub(r"(?<=//).*@|\?.*", "", redis["url"])
     for section, key in (tree["tracing"], "endpoint"), (tree["admin"], "jaeger_url"):
         section[key] = section[key] and str(URL(section[key]).with_user(None).with_query(None))
     pools = [tree["disaggregation"][f"{stage}_routing"] or {} for stage in ("prefill", "decode")]

@@ -1,6 +1,7 @@
 """The HTTP surface: the proxy's own routes, and the door to the backends'."""
 
 import asyncio
+import socket
 from typing import Any
 
 from aiohttp import web
@@ -19,6 +20,9 @@ from proxy.listener import Listener, open_listener
 from proxy.problems import Problem
 from proxy.routes import Api, api_of
 from proxy.service import Service
+from proxy.status import json_reply
+from proxy.workers.merging import as_families, merged_metrics
+from proxy.workers.siblings import Worker
 
 _MAX_EXPLAINED_BYTES = 4 << 20
 
@@ -41,9 +45,16 @@ class Handlers:
 
     async def metrics(self, request: web.Request) -> web.Response:
         # The figures are read at one moment, but printing those of a large fleet takes a while.
-        snapshot = _Snapshot(list(self._registry.collect()))
-        page = await asyncio.to_thread(generate_latest, snapshot)
+        metrics = list(self._registry.collect())
+        if worker := self._service.worker:
+            families = await worker.ask_others("GET", "/metrics")
+            families[worker.number] = await asyncio.to_thread(as_families, metrics)
+            metrics = await asyncio.to_thread(merged_metrics, families)
+        page = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def own_metrics(self, request: web.Request) -> web.Response:
+        return json_reply(await asyncio.to_thread(as_families, list(self._registry.collect())))
 
     async def models(self, request: web.Request) -> web.Response:
         service = self._service
@@ -102,14 +113,27 @@ def _for_admins(service: Service, handler: Any) -> Handler:
     return guarded
 
 
-async def listen(service: Service) -> Listener:
+async def listen_to_siblings(service: Service, worker: Worker) -> web.AppRunner:
+    """The same pages and orders, for this worker alone."""
+    app = web.Application()
+    app.router.add_get("/metrics", Handlers(service).own_metrics)
+    app.add_routes([*Dashboard(service, None).routes(), *Admin(service, None).routes()])
+    await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
+    await web.UnixSite(runner, worker.socket_of(worker.number)).start()
+    return runner
+
+
+async def listen(service: Service, bound: socket.socket | None = None) -> Listener:
     handlers, app = Handlers(service), web.Application(client_max_size=_MAX_EXPLAINED_BYTES)
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/ready", handlers.ready)
     app.router.add_get("/metrics", handlers.metrics)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/v1/models/{model:.+}", handlers.models)
-    for route in (*Dashboard(service).routes(), *Admin(service).routes()):
+    dashboard, admin = Dashboard(service, service.worker), Admin(service, service.worker)
+    for route in (*dashboard.routes(), *admin.routes()):
         app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
     app.router.add_route("*", "/{path:.*}", handlers.relay)
-    return await open_listener(app, service.bound, lambda: service.config.timeouts.request_head_s)
+    return await open_listener(
+        app, service.bound, lambda: service.config.timeouts.request_head_s, bound
+    )

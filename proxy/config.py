@@ -10,6 +10,7 @@ from policies.classes import DEFAULT_CLASSES, RequestClass
 from policies.pools import Mode
 from policies.prefix_index import PrefixIndexSettings
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
+from proxy.replicas.settings import RedisSettings
 from tracing.settings import RecordSettings, TracingSettings
 
 _ExtraRoute = Annotated[
@@ -108,6 +109,7 @@ class Config(Settings, frozen=True):
     limits: Limits = Limits()
     health: HealthSettings = HealthSettings()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
+    redis: RedisSettings | None = None
     tracing: TracingSettings = TracingSettings()
     records: RecordSettings = RecordSettings()
     admin: Admin = Admin()

@@ -25,9 +25,10 @@ from proxy.headers import cors_headers, rate_limit_headers, reply_headers, reque
 from proxy.intake import Intake, take_in
 from proxy.problems import Problem
 from proxy.relay import Job, Relay
+from proxy.replicas.messages import Owner
 from proxy.retries import Retries, is_from_handover
 from proxy.routes import Api, Route
-from proxy.service import Service, Stored
+from proxy.service import Service
 from proxy.timelines import note_class, start_leg, used_tokens
 from tracing.timeline import Answer, Attempt, Leg, Timeline
 
@@ -124,7 +125,11 @@ class Exchange:
         if isinstance(intake, Problem):
             return intake
         self._intake, self._request = intake, service.scheduler.classify(intake.request)
-        if reserved := service.scheduler.reserve(self._request):
+        if service.replica:
+            reserved = await service.replica.rates.reserve(self._request)
+        else:
+            reserved = service.scheduler.reserve(self._request)
+        if reserved:
             account = service.scheduler.knowledge.accounts.of(self._request)
             self._more_headers |= rate_limit_headers(account)
             if isinstance(reserved, Refusal):
@@ -317,7 +322,7 @@ class Exchange:
 
     def _note_owner(self, server: Server) -> None:
         if self._route.api is Api.RESPONSES and (response_id := self._timeline.answer.id):
-            self._service.stored_responses.put(response_id, Stored(server, self._timeline.tenant))
+            self._service.note_owner(Owner(response_id, server.name, self._timeline.tenant))
 
     def _reply_headers(self) -> dict[str, str]:
         timeline, trace_id = self._timeline, f"{self._trace.span.trace_id:032x}"

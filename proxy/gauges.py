@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 
 from backends.kv_events.feed import Feed
 from backends.server import Server
+from policies.demand import backends_needed
 from proxy.service import Service
 
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "up": ("Passing its probes", lambda server: server.is_up),
     "ejected": ("Set aside for faults in real traffic", lambda server: server.health.is_ejected),
     "draining": ("Taking no new requests, by an admin's order", lambda server: server.is_draining),
-    "in_flight": ("This proxy's requests there", lambda server: server.num_in_flight),
+    "in_flight": ("This proxy's requests there", lambda server: server.num_own),
     "pending_prefill_tokens": (
         "Uncached prompt tokens with no first token yet",
         lambda server: server.pending_prefill_tokens,
@@ -48,9 +50,20 @@ class ServiceCollector:
         if service.fleet.feeds:
             yield from _feed_metrics(service.fleet.feeds.values())
 
+        needed = backends_needed(service.fleet.monitors, service.clock())
+        usable = Counter(s.role for s in service.fleet.monitors if s.is_up and not s.is_draining)
+        yield _gauge("tokenlane_backends_needed", "For the present load", "role", needed)
+        yield _gauge("tokenlane_backends_usable", "Up", "role", {r: usable[r] for r in needed})
+        if replica := service.replica:
+            is_up = replica.state == "connected"
+            yield GaugeMetricFamily("tokenlane_redis_up", "0 while going on alone", is_up)
+            yield GaugeMetricFamily("tokenlane_replicas", "With this one", replica.num_replicas)
+            yield CounterMetricFamily("tokenlane_redis_outages", "Begun", replica.num_outages)
+            yield CounterMetricFamily("tokenlane_redis_commands", "Sent", replica.num_commands)
+
         zeros = {request_class.name: 0 for request_class in scheduler.rules.classes}
         waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
-        in_flight = scheduler.knowledge.in_flight_by_class
+        in_flight = scheduler.knowledge.in_flight_by_class - scheduler.knowledge.remote_by_class
         yield _gauge("tokenlane_waiting", "In the queue", "class", {**zeros, **waiting})
         yield _gauge("tokenlane_in_flight", "On a backend", "class", {**zeros, **in_flight})
         yield GaugeMetricFamily(
@@ -97,7 +110,7 @@ def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:
     yield from (matches, waits)
 
 
-def _gauge(name: str, description: str, label: str, values: Mapping[str, float | None]) -> Metric:
+def _gauge(name: str, description: str, label: str, values: Mapping[Any, float | None]) -> Metric:
     family = GaugeMetricFamily(name, description, labels=[label])
     for key, value in values.items():
         if value is not None:

@@ -59,10 +59,10 @@ async def take_in(
             return problems.model_not_found(request.model)
 
     stored_id = stored_response_id(http.path) or look.previous_response_id
-    stored = service.stored_responses.get(stored_id) if stored_id else None
+    stored = await service.find_owner(stored_id) if stored_id else None
     if stored and stored.tenant_name != tenant.name:
         return bad_request("response_not_found", "No stored response has that id.", 404)
-    owner = stored.server if stored and stored.server in service.fleet.monitors else None
+    owner = service.server_named(stored.backend) if stored else None
     if wants_tokens and route.operation:
         request = await with_tokens(service, request, look.token_query)
     return Intake(request, prepared.body, prepared.hides_usage, look.sample, owner)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -12,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from proxy import problems
 from proxy.config import Listen
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536
 
 _HEAD_TIMEOUT = problems.bad_request("head_timeout", "The request's headers came too slowly.", 408)
@@ -64,7 +65,10 @@ class Listener(NamedTuple):
 
 
 async def open_listener(
-    app: web.Application, settings: Listen, head_timeout_s: Callable[[], float]
+    app: web.Application,
+    settings: Listen,
+    head_timeout_s: Callable[[], float],
+    bound: socket.socket | None = None,
 ) -> Listener:
     runner, loop = (
         web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1),
@@ -85,8 +89,10 @@ async def open_listener(
         return connection
 
     try:
-        host, port, tls = settings.host, settings.port, tls_context(settings)
-        server = await loop.create_server(new_connection, host, port, ssl=tls, backlog=_BACKLOG)
+        place: dict[str, Any] = {"host": settings.host, "port": settings.port}
+        place = {"sock": bound} if bound else place
+        tls = tls_context(settings)
+        server = await loop.create_server(new_connection, ssl=tls, backlog=BACKLOG, **place)
     except OSError:
         await runner.cleanup()
         raise

@@ -72,5 +72,9 @@ class Reloader:
         service.reloads["applied"] += 1
         service.last_reload = Reload(time.time(), None)
         log.info("reloaded: %s", setup.summary)
+        if service.worker:
+            service.worker.keep_config(content)
         if setup.config.listen != service.bound:
             log.warning("the change to `listen` takes a restart")
+        if setup.config.redis != (service.replica and service.replica.settings):
+            log.warning("the change to `redis` takes a restart")

@@ -4,20 +4,32 @@ import asyncio
 import contextlib
 import gc
 import logging
+import multiprocessing
+import os
 import resource
 import signal
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from multiprocessing.process import BaseProcess
+from typing import cast
 
 import uvloop
 
-from proxy.app import listen
+from proxy.app import listen, listen_to_siblings
 from proxy.config_reader import ConfigError
+from proxy.logs import configure_logging, start_logging
 from proxy.reload import Reloader
 from proxy.service import Service
-from proxy.setup import Source
+from proxy.setup import Setup, Source
+from proxy.workers.siblings import Worker
+from proxy.workers.supervisor import Supervisor, open_sockets
 
 log = logging.getLogger("tokenlane")
 
-_DRAIN_POLL_S = 0.05
+_POLL_S = 0.05
+_MAX_WARM_UP_S = 2.0
 # Requests free nearly all they allocate, so the default of 700 mostly walks live ones.
 _GC_ALLOCATIONS = 10_000
 
@@ -25,35 +37,87 @@ _GC_ALLOCATIONS = 10_000
 def serve(source: Source) -> None:
     """Returns after a drain. Raises ConfigError if it cannot start."""
     raise_open_file_limit()
-    uvloop.run(_serve(source))
+    setup = source.load(content := source.read())
+    if source.num_workers == 1:
+        uvloop.run(_serve(source, content, setup))
+        return
+    with _listening():
+        sockets = open_sockets(setup.config.listen, source.num_workers)
+    configure_logging(setup.config.log)
+    _announce(setup, sockets[0].getsockname()[:2])
+    asyncio.run(Supervisor(partial(_run_worker, source), sockets).run(content))
 
 
-async def _serve(source: Source) -> None:
-    content = source.read()
-    setup = source.load(content)
+def _run_worker(source: Source, worker: Worker, bound: socket.socket) -> None:
+    os.setpgid(0, 0)  # or Ctrl-C would come twice: from the terminal, and from the supervisor
+    start_logging()
+    source = replace(source, worker_number=worker.number)
+    content = worker.last_good_config.read_bytes()
+    uvloop.run(_serve(source, content, source.load(content), worker, bound))
+
+
+async def _serve(
+    source: Source,
+    content: bytes,
+    setup: Setup,
+    worker: Worker | None = None,
+    bound: socket.socket | None = None,
+) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        service = Service(setup)
+        service = Service(setup, worker=worker)
         stack.push_async_callback(service.close)
         reloader, stop = Reloader(source, service, content), asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, stop.set)
-        try:
-            listener = await listen(service)
-        except OSError as error:
-            raise ConfigError("listen", error.strerror or str(error)) from None
+        if worker:
+            stack.push_async_callback((await listen_to_siblings(service, worker)).cleanup)
+            _stop_with_the_supervisor(stop)
+            # Its share of the connections waits, where a first probe would turn it away.
+            await _until_ready(service)
+        with _listening():
+            listener = await listen(service, bound)
         stack.push_async_callback(listener.close)
         if source.path:
             service.reload = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(asyncio.create_task(reloader.watch()).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
         gc.set_threshold(_GC_ALLOCATIONS)
-        scheme = "https" if service.bound.tls_cert_file else "http"
-        log.info("listening on %s://%s:%d (%s)", scheme, *listener.address, setup.summary)
+        if not worker:
+            _announce(setup, listener.address)
         await stop.wait()
         stop.clear()
         await drain(service, stop)
+
+
+@contextlib.contextmanager
+def _listening() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError("listen", error.strerror or str(error)) from None
+
+
+def _announce(setup: Setup, address: tuple[str, int]) -> None:
+    scheme = "https" if setup.config.listen.tls_cert_file else "http"
+    log.info("listening on %s://%s:%d (%s)", scheme, *address, setup.summary)
+
+
+def _stop_with_the_supervisor(stop: asyncio.Event) -> None:
+    def on_its_end() -> None:
+        loop.remove_reader(parent.sentinel)
+        stop.set()
+
+    loop, parent = asyncio.get_running_loop(), cast(BaseProcess, multiprocessing.parent_process())
+    loop.add_reader(parent.sentinel, on_its_end)
+
+
+async def _until_ready(service: Service) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_MAX_WARM_UP_S):
+            while not service.is_ready:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
 
 
 async def drain(service: Service, hurry: asyncio.Event) -> None:
@@ -73,12 +137,12 @@ async def drain(service: Service, hurry: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(drain_s):
             while service.cutoffs and not hurry.is_set():  # noqa: ASYNC110
-                await asyncio.sleep(_DRAIN_POLL_S)
+                await asyncio.sleep(_POLL_S)
     if service.cutoffs:
         log.warning("ending %d unfinished requests", len(service.cutoffs))
         for cutoff in service.cutoffs:
             cutoff.reschedule(loop.time())
-        await asyncio.sleep(_DRAIN_POLL_S)
+        await asyncio.sleep(_POLL_S)
 
 
 def raise_open_file_limit() -> None:

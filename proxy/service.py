@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from random import Random
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,20 +19,20 @@ from policies.scheduler import Scheduler
 from proxy.budgets import Budgets
 from proxy.logs import RequestLog, configure_logging
 from proxy.preparation import Preparer
+from proxy.replicas.messages import Owner
 from proxy.setup import Setup
+from proxy.workers.siblings import Worker
 from tracing.record_log import RecordLog
 from tracing.recorder import Recorder
 from tracing.records import new_header
 from tracing.tracer import Tracer
 
+if TYPE_CHECKING:
+    from proxy.replicas.replica import Replica
+
 log = logging.getLogger("tokenlane")
 
 _MAX_STORED_RESPONSES = 100_000
-
-
-class Stored(NamedTuple):
-    server: Server
-    tenant_name: str | None
 
 
 class Reload(NamedTuple):
@@ -41,8 +41,14 @@ class Reload(NamedTuple):
 
 
 class Service:
-    def __init__(self, setup: Setup, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        clock: Callable[[], float] = time.monotonic,
+        worker: Worker | None = None,
+    ) -> None:
         self.clock = clock
+        self.worker = worker
         self.traces: Counter[str] = Counter(exported=0, failed=0, dropped=0)
         self.reloads: Counter[str] = Counter(applied=0, refused=0)
         self.policy_errors: Counter[str] = Counter()
@@ -55,7 +61,7 @@ class Service:
         self.budgets, self.preparer, self.request_log = Budgets(), Preparer(), RequestLog()
         self.cutoffs: set[asyncio.Timeout] = set()
         """One for each request being served, by which a shutdown can end it."""
-        self.stored_responses: Lru[str, Stored] = Lru(_MAX_STORED_RESPONSES)
+        self._owners: Lru[str, Owner] = Lru(_MAX_STORED_RESPONSES)
         self.recorder = Recorder(self._new_tracer(setup), clock)
         self.scheduler = Scheduler(
             setup.rules,
@@ -71,6 +77,7 @@ class Service:
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
         self._alarm: asyncio.TimerHandle | None = None
         self._background: set[asyncio.Task[None]] = set()
+        self.replica = self._join_replicas(setup)
         self.apply(setup)
 
     def apply(self, setup: Setup) -> None:
@@ -90,6 +97,8 @@ class Service:
         await self.discovery.close()
         if self._alarm:
             self._alarm.cancel()
+        if self.replica:
+            await self.replica.close()
         await asyncio.gather(self.recorder.close(), *self._background)
         await self.fleet.close()
         self.preparer.close()
@@ -98,6 +107,31 @@ class Service:
     def is_ready(self) -> bool:
         usable = (server.is_up and not server.is_draining for server in self.fleet.monitors)
         return not self.is_draining and any(usable)
+
+    def set_draining(self, server: Server, is_draining: bool) -> None:
+        if server.is_draining == is_draining:
+            return
+        server.is_draining = is_draining
+        if is_draining:
+            log.info("%s is draining its %d requests", server.name, server.num_in_flight)
+            self.scheduler.note_loss()
+        else:
+            log.info("%s is no longer draining", server.name)
+            server.health.start_ramp()
+        self.scheduler.run_pass()
+
+    def note_owner(self, owner: Owner) -> None:
+        if self._owners.get(owner.response_id) != owner:
+            self._owners.put(owner.response_id, owner)
+            if self.replica:
+                self.replica.share_owner(owner)
+
+    async def find_owner(self, response_id: str) -> Owner | None:
+        owner = self._owners.get(response_id)
+        return await self.replica.find_owner(response_id) if self.replica and not owner else owner
+
+    def server_named(self, name: str) -> Server | None:
+        return next((server for server in self.fleet.monitors if server.name == name), None)
 
     def sample_tokens(self, server: Server, model: str | None, text: bytes) -> None:
         """Now and then has a finished prompt tokenised, for clients that ask for no usage."""
@@ -114,7 +148,17 @@ class Service:
     def _configure_fleet(self, rules: Rules) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
         self.fleet.configure(self.discovery.backends, self.config.health)
+        if self.replica:
+            self.replica.configure(rules, self.fleet.monitors)
         self.scheduler.configure(rules, self.fleet.monitors)
+
+    def _join_replicas(self, setup: Setup) -> "Replica | None":
+        if (settings := setup.config.redis) is None:
+            return None
+        from proxy.replicas.replica import Replica  # redis-py takes a while to import
+
+        num_workers = self.worker.num_workers if self.worker else 1
+        return Replica(settings, self.scheduler, self._owners, self.set_draining, num_workers)
 
     def _configure_records(self, setup: Setup) -> None:
         settings, old_log = setup.config.records, self.recorder.record_log

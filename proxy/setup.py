@@ -73,6 +73,8 @@ class Source:
     port: int | None = None
     records: Path | None = None
     log_format: Literal["text", "json"] | None = None
+    num_workers: int = 1
+    worker_number: int | None = None
 
     def read(self) -> bytes:
         try:
@@ -117,6 +119,7 @@ class Source:
             destination,
         )
         _check_backends(config, (bound or config.listen).host)
+        _check_redis(config, self.num_workers)
         _check_classes(setup)
         _check_tenants(setup)
         return setup
@@ -126,6 +129,8 @@ class Source:
             return settings
         if not os.access(path.parent, os.W_OK) or (path.exists() and not path.is_file()):
             raise ConfigError("records.path", f"{path} must be a file in a folder that is writable")
+        if self.worker_number is not None:
+            path = path.with_stem(f"{path.stem}.{self.worker_number}")
         return replace(settings, path=str(path))
 
 
@@ -219,6 +224,19 @@ def _check_backends(config: Config, host: str) -> None:
             f"anyone who reaches {host} would use the backends' api_key; "
             "set this to true if that is meant, or give the clients keys under `tenants`",
         )
+
+
+def _check_redis(config: Config, num_workers: int) -> None:
+    if config.redis is None:
+        if num_workers > 1:
+            raise ConfigError("redis", "--workers needs it, as workers share their state there")
+        return
+    from proxy.replicas.connection import check_url  # redis-py takes a while to import
+
+    try:
+        check_url(config.redis)
+    except ValueError as error:
+        raise ConfigError("redis.url", str(error)) from None
 
 
 def _check_classes(setup: Setup) -> None:

@@ -31,13 +31,16 @@ def status_of(service: Service) -> Json:
             "longest_wait_ms": oldest and (now - oldest.queued_at) * 1000,
         },
         "classes": [
-            {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]} for name in names
+            {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]}
+            | {"own_in_flight": in_flight[name] - scheduler.knowledge.remote_by_class[name]}
+            for name in names
         ],
         "policies": {
             "admission": [each.name for each in rules.admission],
             "queue": rules.queue.name,
             "routing": rules.routing.name,
         },
+        "redis": _redis_status(service),
         "last_reload": service.last_reload and service.last_reload._asdict(),
     }
 
@@ -50,6 +53,7 @@ def backend_status(server: Server) -> Json:
         "role": server.role,
         "models": server.models and sorted(server.models),
         "in_flight": server.num_in_flight,
+        "own_in_flight": server.num_own,
         "pending_prefill_tokens": server.pending_prefill_tokens,
         "engine_waiting": report and report.num_waiting,
         "kv_usage": report and report.kv_usage,
@@ -62,6 +66,17 @@ def backend_status(server: Server) -> Json:
 
 def json_reply(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _redis_status(service: Service) -> Json | None:
+    if (replica := service.replica) is None:
+        return None
+    return {
+        "state": replica.state,
+        "error": replica.error,
+        "replicas": replica.num_replicas,
+        "fallback_share": replica.fallback_share,
+    }
 
 
 def _feed_status(feed: Feed | None) -> Json | None:

@@ -160,7 +160,8 @@ class Activity:
         if not self.prefilling or (
             start and reading.prefills - start.prefills >= _PREFILLS_PER_SAMPLE
         ):
-            self._end_stretch(reading, ends_in_first_token=True)
+            # Word from another replica comes late, which would spoil a sample with no witness.
+            self._end_stretch(reading, ends_in_first_token=not stay.is_remote)
 
     def end(self, stay: Stay, output_tokens: int | None, now: float) -> None:
         """`output_tokens` is known if the request was served whole."""
@@ -179,7 +180,7 @@ class Activity:
             if output_tokens and output_tokens > request.num_choices:
                 num_events = sum(map(len, stay.token_times.values()))
                 self.sampler.count_events(output_tokens, num_events)
-        elif output_tokens is not None and request.stage == "whole":
+        elif output_tokens is not None and request.stage == "whole" and not stay.is_remote:
             self.sampler.whole_reply(
                 stay, self._read(), max(1, output_tokens / request.num_choices)
             )

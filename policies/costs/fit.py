@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from operator import mul
+from typing import NamedTuple
 
 _MEMORY_SAMPLES = 150
 _SETTLED_SAMPLES = 16
@@ -10,6 +11,14 @@ _SOLVE_EVERY = 4
 # Past this log ratio to its prediction, a sample counts for less.
 _OUTLIER = 0.25
 _LEVEL_GAIN = 0.1
+
+
+class Sums(NamedTuple):
+    """All that a fit keeps of its samples."""
+
+    num_samples: int
+    gram: list[list[float]]
+    moments: list[float]
 
 
 class Fit:
@@ -22,6 +31,14 @@ class Fit:
         self._moments = [0.0] * len(doubts)
         self.weights = [0.0] * len(doubts)
         self.num_samples = 0
+
+    @property
+    def sums(self) -> Sums:
+        return Sums(self.num_samples, self._gram, self._moments)
+
+    def restore(self, sums: Sums) -> None:
+        self.num_samples, self._gram, self._moments = sums
+        self._solve()
 
     def learn(self, features: Sequence[float], value: float) -> float:
         """Returns how far off the prediction was, as the size of the log ratio."""

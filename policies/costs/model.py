@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from policies.costs.fit import Fit
+from policies.costs.fit import Fit, Sums
 
 
 class Work(NamedTuple):
@@ -54,6 +54,15 @@ class Estimate:
         error = self.fit.learn(work, duration_s)
         if step_budget:
             self._step_budgets.append(step_budget)
+        self._derive_costs()
+        return error
+
+    def restore(self, sums: Sums, step_budget: float) -> None:
+        self.fit.restore(sums)
+        self._step_budgets.extend([step_budget] * 3)
+        self._derive_costs()
+
+    def _derive_costs(self) -> None:
         if self.fit.num_samples >= _MIN_SAMPLES:
             request_s, step_s, answer_s, context_s, token_s, pair_s = self.fit.weights
             fixed_s = step_s or answer_s or request_s
@@ -61,7 +70,6 @@ class Estimate:
             token_s = max(token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12)
             budget = median(self._step_budgets)
             self.costs = Costs(request_s, step_s, answer_s, context_s, token_s, pair_s, budget)
-        return error
 
 
 class CostModel:

@@ -24,7 +24,7 @@ class TransferCost:
         doubt: float = 0.5 ** ((now - self.learnt_at) / _HALF_LIFE_S)
         return doubt * self.seconds / self.tokens
 
-    def learn(self, tokens: int, seconds: float, now: float) -> None:
+    def learn(self, tokens: float, seconds: float, now: float) -> None:
         self.seconds = self.seconds * _KEPT_PER_SAMPLE + seconds
         self.tokens = self.tokens * _KEPT_PER_SAMPLE + tokens
         self.learnt_at = now

@@ -1,11 +1,14 @@
 """The dashboard's page and the data that it polls."""
 
 from importlib.resources import files
+from operator import itemgetter
 
 from aiohttp import web
 
 from proxy.service import Service
 from proxy.status import Json, json_reply, status_of
+from proxy.workers.merging import merged_history, merged_status
+from proxy.workers.siblings import Worker
 from tracing.recent import BUCKET_S, NUM_BUCKETS, Tally
 from tracing.records import record_of
 from tracing.timeline import Timeline
@@ -18,20 +21,24 @@ _FILES = {
 }
 # Were a client's text ever to get into the page as markup, it could still run and load nothing.
 _HEADERS = {"content-security-policy": "default-src 'self'; frame-ancestors 'none'"}
+_GONE = "That request is no longer kept."
 _NUM_LISTED = 50
 _MAX_PLOTTED_GAPS = 1000
 
 
 class Dashboard:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, worker: Worker | None) -> None:
+        """With `worker`, it shows that one's siblings too."""
         self._service = service
+        self._worker = worker
+        self._number = service.worker.number if service.worker else 0
         self._points: dict[tuple[int, str, int], Json] = {}
 
     def routes(self) -> list[web.RouteDef]:
         return [
             *(web.get(f"/ui{path}", self._file) for path in (*_FILES, "/")),
             web.get("/ui/state", self._state),
-            web.get(r"/ui/requests/{serial:\d{1,18}}", self._request),
+            web.get(r"/ui/requests/{worker:\d{1,4}}/{serial:\d{1,18}}", self._request),
         ]
 
     async def _file(self, request: web.Request) -> web.Response:
@@ -44,19 +51,28 @@ class Dashboard:
     async def _state(self, request: web.Request) -> web.Response:
         self._service.recorder.flush()
         latest = list(self._service.recorder.recent.timelines)[: -_NUM_LISTED - 1 : -1]
-        listed = [{"serial": serial} | _summary(timeline) for serial, timeline in latest]
-        history = {"history": self._history(), "history_s": BUCKET_S * NUM_BUCKETS}
-        return json_reply(
-            status_of(self._service) | history | {"bucket_s": BUCKET_S, "requests": listed}
-        )
+        listed = [{"key": f"{self._number}/{n}"} | _summary(timeline) for n, timeline in latest]
+        status, history = status_of(self._service), self._history()
+        if self._worker:
+            others = list((await self._worker.ask_others("GET", request.path)).values())
+            status = merged_status(status, others)
+            history = merged_history([history, *(other["history"] for other in others)])
+            listed += [each for other in others for each in other["requests"]]
+            listed = sorted(listed, key=itemgetter("unix_ms"), reverse=True)[:_NUM_LISTED]
+        periods = {"history_s": BUCKET_S * NUM_BUCKETS, "bucket_s": BUCKET_S}
+        return json_reply(status | periods | {"history": history, "requests": listed})
 
     async def _request(self, request: web.Request) -> web.Response:
-        config = self._service.config
+        config, number = self._service.config, int(request.match_info["worker"])
+        if self._worker and number != self._number:
+            if (detail := await self._worker.ask(number, "GET", request.path)) is None:
+                raise web.HTTPNotFound(text=_GONE)
+            return json_reply(detail)
         timeline = dict(self._service.recorder.recent.timelines).get(
             int(request.match_info["serial"])
         )
         if timeline is None:
-            raise web.HTTPNotFound(text="That request is no longer kept.")
+            raise web.HTTPNotFound(text=_GONE)
         record, gaps_us = record_of(timeline, 0.0), timeline.gaps_us
         stride = 1 + len(gaps_us) // _MAX_PLOTTED_GAPS
         record.gaps_us = [max(gaps_us[n : n + stride]) for n in range(0, len(gaps_us), stride)]

@@ -120,8 +120,9 @@ class InProcess(Front):
         await eventually(lambda: len(self.service.scheduler.waiting) == count)
 
     async def settled(self):
-        await eventually(lambda: not self.service.cutoffs)
         knowledge = self.service.scheduler.knowledge
+        await eventually(lambda: not self.service.cutoffs)
+        await eventually(lambda: not any(server.num_remote for server in self.ever_served))
         assert not self.service.scheduler.waiting and not self.service.budgets.buffered_bytes
         assert knowledge.num_in_flight == 0 and not any(knowledge.in_flight_by_class.values())
         for server in self.ever_served:

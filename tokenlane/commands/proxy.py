@@ -34,11 +34,15 @@ def serve(
         Path | None, typer.Option(metavar="FILE", help="Write one record for each request.")
     ] = None,
     log_format: Annotated[Literal["text", "json"] | None, typer.Option(show_default="text")] = None,
+    workers: Annotated[
+        int, typer.Option(min=1, max=1024, help="Processes on the port. More than one need Redis.")
+    ] = 1,
 ) -> None:
     """Run the proxy."""
     start_logging()
     with reporting(ConfigError, config):
-        server.serve(Source(config, tuple(backends or ()), host, port, records, log_format))
+        urls = tuple(backends or ())
+        server.serve(Source(config, urls, host, port, records, log_format, workers))
 
 
 def check(

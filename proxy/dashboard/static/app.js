@@ -31,10 +31,11 @@ function table(columns, items, numLabels, rowProperties = () => ({})) {
   );
 }
 
-function showHeader({ ready, saturated, policies, last_reload: reload }) {
+function showHeader({ ready, saturated, policies, redis, last_reload: reload }) {
   byId("state").replaceWith(Object.assign(badge(!ready ? "not ready" : saturated ? "saturated" : "ready"), { id: "state" }));
   const admission = policies.admission.join(", ") || "open";
-  byId("policies").textContent = `routing: ${policies.routing} · queue: ${policies.queue} · admission: ${admission}`;
+  const sharing = !redis ? "" : redis.state === "connected" ? ` · replicas: ${redis.replicas}` : ` · Redis is ${redis.state}`;
+  byId("policies").textContent = `routing: ${policies.routing} · queue: ${policies.queue} · admission: ${admission}${sharing}`;
   if (reload) {
     const time = new Date(reload.unix_s * 1000).toLocaleTimeString();
     const result = reload.error ? `refused, so the last good one serves: ${reload.error}` : "applied.";
@@ -107,10 +108,10 @@ function showRequests({ requests }) {
     "TTFT ms": (r) => number(r.ttft_ms),
     "TPOT ms": (r) => number(r.tpot_ms, 1),
   };
-  const opens = ({ serial }) => ({
+  const opens = ({ key }) => ({
     tabIndex: 0,
-    onclick: () => openRequest(serial),
-    onkeyup: (event) => event.key === "Enter" && openRequest(serial),
+    onclick: () => openRequest(key),
+    onkeyup: (event) => event.key === "Enter" && openRequest(key),
   });
   const none = element("p", { className: "note" }, "No request has ended yet.");
   byId("requests").replaceChildren(requests.length ? table(columns, requests, 5, opens) : none);
@@ -167,8 +168,8 @@ function detailOf({ record, gaps_per_point: stride, trace_url: traceUrl }) {
 // Without any credentials of the page's own address, which fetch would refuse.
 const get = (path) => fetch(`${location.origin}${location.pathname}/${path}`);
 
-async function openRequest(serial) {
-  const reply = await get(`requests/${serial}`);
+async function openRequest(key) {
+  const reply = await get(`requests/${key}`);
   byId("detail-body").replaceChildren(...(reply.ok ? detailOf(await reply.json()) : [await reply.text()]));
   byId("detail").showModal();
 }

@@ -1,0 +1,50 @@
+"""A redis-py client for the settings. It connects at its first command."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis, Sentinel
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from proxy.replicas.settings import RedisSettings
+
+
+def new_clients(settings: RedisSettings) -> list[Redis]:
+    """The one to use, and then those of its Sentinels, which need closing too."""
+    # A retry would only put off the moment when local state takes over.
+    common: dict[str, Any] = {
+        "socket_timeout": settings.timeout_s,
+        "socket_connect_timeout": settings.timeout_s,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    if settings.sentinel is None:
+        return [Redis.from_url(settings.url, password=settings.password, **common)]
+    options: dict[str, Any] = {"password": settings.password, **parse_url(settings.url)}
+    options.pop("port", None)
+    service, options["ssl"] = options.pop("host"), bool(options.pop("connection_class", None))
+    tls = {name: value for name, value in options.items() if name.startswith("ssl")}
+    places = [urlsplit(f"//{address}") for address in settings.sentinel.addresses]
+    sentinel = Sentinel(
+        [(place.hostname or "", place.port or 0) for place in places],
+        sentinel_kwargs={"password": settings.sentinel.password, **tls, **common},
+    )
+    # The URL's host names the service, and a URL's host has lost its case.
+    service = urlsplit(settings.url).netloc.rpartition("@")[2].partition(":")[0] or service
+    return [sentinel.master_for(service, **options, **common), *sentinel.sentinels]
+
+
+def check_url(settings: RedisSettings) -> None:
+    """Raises ValueError. No message repeats the URL, which may hold a password."""
+    scheme = urlsplit(settings.url).scheme
+    if scheme not in ("redis", "rediss", "unix") or (scheme == "unix" and settings.sentinel):
+        raise ValueError("it must start with redis://, rediss:// or, without Sentinel, unix://")
+    try:
+        if not {"host", "path"} & parse_url(settings.url).keys():
+            raise ValueError
+        new_clients(settings)[0].connection_pool.make_connection()  # type: ignore[no-untyped-call]
+    except ValueError:
+        raise ValueError("its host, its port or an option's value is malformed") from None
+    except TypeError:
+        raise ValueError("it has an option that redis-py does not know") from None

@@ -1,0 +1,74 @@
+"""What replicas publish to each other: sizes, hashes and transitions, never text or tokens."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from policies.request import Prompt, Stage, Tenant
+
+
+class _Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Start(_Message):
+    lease: int
+    backend: str
+    stage: Stage
+    age_s: float
+    route: str
+    model: str | None
+    streamed: bool
+    max_tokens: int | None
+    num_choices: int
+    tenant: Tenant
+    prompt: Prompt
+    prompt_tokens: int
+    expected_output_tokens: int
+    class_name: str
+    is_answering: bool
+    """Only in an account of all that is running."""
+
+
+class Step(_Message):
+    lease: int
+    transition: Literal["hand_over", "first_token", "finish", "fail", "release"]
+    prompt_tokens: int | None
+    output_tokens: int | None
+
+
+class Demand(_Message):
+    """For the permits of one concurrency limit. It is also repeated when some are given up."""
+
+    scope: str
+    needed: int
+    waiting_since_unix_s: float
+
+
+class Drain(_Message):
+    backend: str
+    is_draining: bool
+    unix_s: float
+    """The latest order stands."""
+
+
+class Owner(_Message):
+    response_id: str
+    backend: str
+    tenant_name: str | None
+
+
+class Signal(_Message):
+    kind: Literal["ask_for_account", "ask_for_picture", "picture_saved", "goodbye"]
+
+
+Message = Start | Step | Demand | Drain | Owner | Signal
+
+
+class Batch(Struct, array_like=True):
+    """An empty one is a heartbeat."""
+
+    replica: str
+    messages: list[Message]
+    is_account: bool = False
+    """It has a `Start` for every lease that the replica has."""

@@ -1,0 +1,120 @@
+"""Tells of this replica's leases, and keeps a local lease for each of the others'."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from itertools import count
+
+from policies.backend import Backend
+from policies.classes import UNMATCHED
+from policies.decode_lease import DecodeLease
+from policies.lease import Lease, Transition
+from policies.request import Request
+from policies.scheduler import Scheduler
+from proxy.replicas.messages import Start, Step
+
+LEASES_PER_TURN = 32
+"""More at once would put a gap in the streams."""
+
+
+class OwnLeases:
+    def __init__(self) -> None:
+        self._numbers: dict[Lease, int] = {}
+        self._serials = count()
+
+    def note(self, lease: Lease, transition: Transition, now: float) -> Start | Step:
+        if transition == "start":
+            self._numbers[lease] = next(self._serials)
+            return self._start(lease, now, is_answering=False)
+        is_end = transition in ("finish", "fail", "release")
+        number = self._numbers.pop(lease) if is_end else self._numbers[lease]
+        return Step(number, transition, lease.prompt_tokens, lease.output_tokens)
+
+    def account(self, now: float) -> list[Start]:
+        return [self._start(lease, now, lease.is_answering) for lease in self._numbers]
+
+    def _start(self, lease: Lease, now: float, is_answering: bool) -> Start:
+        request = lease.request
+        return Start(
+            self._numbers[lease],
+            lease.backend.name,
+            request.stage,
+            now - request.arrived_at,
+            request.route,
+            request.model,
+            request.streamed,
+            request.max_tokens,
+            request.num_choices,
+            request.tenant,
+            request.prompt,
+            request.prompt_tokens,
+            request.expected_output_tokens,
+            request.request_class.name,
+            is_answering and request.stage != "prefill",
+        )
+
+
+class Mirror:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.backends: Mapping[str, Backend] = {}
+        self._scheduler = scheduler
+        # The scheduler is woken once for a batch, not for each lease.
+        self._ledger = scheduler.ledger._replace(
+            on_change=lambda: None, on_transition=None, is_remote=True
+        )
+        self._leases: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
+
+    def start(self, replica: str, start: Start) -> None:
+        leases, backend = self._leases[replica], self.backends.get(start.backend)
+        if backend and start.lease not in leases:
+            leases[start.lease] = self._open(start, backend)
+        if start.is_answering and start.lease in leases:
+            leases[start.lease].mark_first_token({})
+
+    def step(self, replica: str, step: Step) -> None:
+        leases = self._leases[replica]
+        if (lease := leases.get(step.lease)) is None:
+            return
+        match step.transition:
+            case "hand_over" if isinstance(lease, DecodeLease):
+                lease.hand_over()
+            case "first_token":
+                lease.mark_first_token({})
+            case "finish":
+                leases.pop(step.lease).finish(step.prompt_tokens, step.output_tokens)
+            case "fail":
+                leases.pop(step.lease).fail()
+            case "release":
+                leases.pop(step.lease).release()
+
+    async def forget(self, replica: str, but: Collection[int] = ()) -> None:
+        leases = self._leases[replica]
+        for turn, number in enumerate(leases.keys() - but, 1):
+            if lease := leases.pop(number, None):
+                lease.release()
+            if not turn % LEASES_PER_TURN:
+                await asyncio.sleep(0)
+        if not self._leases[replica]:
+            del self._leases[replica]
+
+    def _open(self, start: Start, backend: Backend) -> Lease:
+        classes = self._scheduler.rules.classes
+        found = next((each for each in classes if each.name == start.class_name), UNMATCHED)
+        request = Request(
+            route=start.route,
+            arrived_at=self._ledger.clock() - start.age_s,
+            prompt=start.prompt,
+            model=start.model,
+            streamed=start.streamed,
+            max_tokens=start.max_tokens,
+            num_choices=start.num_choices,
+            tenant=start.tenant,
+            prompt_tokens=start.prompt_tokens,
+            expected_output_tokens=start.expected_output_tokens,
+            request_class=found,
+            targets=found.targets(start.prompt_tokens),
+            # An answer that began unseen joins its backend as a split one does, with no prefill.
+            stage="decode" if start.is_answering else start.stage,
+        )
+        kind = DecodeLease if request.stage == "decode" else Lease
+        return kind(request, backend, "", self._ledger)

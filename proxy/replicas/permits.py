@@ -1,0 +1,177 @@
+"""This replica's part of each concurrency limit.
+
+Replicas publish their demand, and each works out the same fair deal from it. The deal only says
+what to ask for: Redis grants a permit once another replica has given it up, or its lease has ended.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+
+from policies.admission import Concurrency
+from policies.backend import Backend
+from policies.lease import Lease, Transition
+from policies.request import Request
+from policies.rules import Rules
+from policies.scheduler import Scheduler
+from proxy.replicas.messages import Demand
+from proxy.replicas.script import Script
+from proxy.replicas.settings import RedisSettings
+
+_SCRIPT = files(__package__).joinpath("permits.lua").read_text()
+_ALL = "all"
+
+
+def deal(limit: int, demands: Mapping[str, Demand]) -> dict[str, int]:
+    """Evenly among those in need, the odd ones to the longest waiting, and the rest to spare."""
+    in_turn = sorted(demands, key=lambda name: (demands[name].waiting_since_unix_s, name))
+    dealt, left = dict.fromkeys(in_turn, 0), limit
+    while left:
+        takers = [name for name in in_turn if dealt[name] < demands[name].needed]
+        each = max(1, left // len(takers or in_turn))
+        for name in takers or in_turn:
+            taken = min(each, left, demands[name].needed - dealt[name] if takers else left)
+            dealt[name] += taken
+            left -= taken
+    return dealt
+
+
+@dataclass(slots=True)
+class _Scope:
+    limit: int
+    own: Demand
+    """As it was last published."""
+    others: dict[str, Demand] = field(default_factory=dict)
+    allowed: int = 0
+    recorded: int = 0
+    """In Redis, under this replica's name."""
+    has_news: bool = True
+
+
+class Permits:
+    def __init__(
+        self, replica: str, settings: RedisSettings, scheduler: Scheduler, wake: Callable[[], None]
+    ) -> None:
+        self._replica = replica
+        self._settings = settings
+        self._scheduler = scheduler
+        self._wake = wake
+        self._scopes: dict[str, _Scope] = {}
+        self._used: Counter[str] = Counter()
+        self._counted: dict[Lease, list[str]] = {}
+        """A reload may rename a backend while it has requests."""
+        self._fallback_share: float | None = None
+
+    def configure(self, rules: Rules, backends: Collection[Backend]) -> None:
+        limits: dict[str, int] = {}
+        for named in rules.admission:
+            if isinstance(policy := named.policy, Concurrency):
+                found = {f"backend:{backend.name}": policy.per_backend for backend in backends}
+                found |= {f"class:{name}": limit for name, limit in policy.per_class.items()}
+                for name, limit in (found | {_ALL: policy.limit}).items():
+                    if limit:
+                        limits[name] = min(limit, limits.get(name, limit))
+        known, self._scopes = self._scopes, {}
+        for name, limit in limits.items():
+            self._scopes[name] = scope = known.get(name) or _Scope(limit, Demand(name, 0, math.inf))
+            scope.limit, scope.allowed, scope.has_news = limit, min(scope.allowed, limit), True
+        self.fall_back(self._fallback_share)
+
+    def fall_back(self, share: float | None) -> None:
+        """None ends it. Until the others are heard again, they are taken to need all they can."""
+        self._fallback_share = share
+        if share is not None:
+            for name, scope in self._scopes.items():
+                scope.allowed, scope.has_news = max(1, int(scope.limit * share + 1e-9)), True
+                scope.others = dict.fromkeys(scope.others, Demand(name, scope.limit, 0))
+
+    def narrow(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend]:
+        if not self._scopes:
+            return backends
+        left = [b for b in backends if all(map(self._has_room, _scopes_of(request, b)))]
+        if len(left) < len(backends):
+            self._wake()
+        return left
+
+    def note(self, lease: Lease, transition: Transition) -> None:
+        if transition == "start":
+            self._counted[lease] = names = _scopes_of(lease.request, lease.backend)
+            self._used.update(names)
+        elif transition in ("finish", "fail", "release"):
+            for name in self._counted.pop(lease):
+                self._used[name] -= 1
+                if not self._used[name]:
+                    del self._used[name]
+
+    def hear(self, replica: str, demand: Demand) -> None:
+        if scope := self._scopes.get(demand.scope):
+            scope.others[replica], scope.has_news = demand, True
+            self._wake()
+
+    def forget(self, replica: str) -> None:
+        for scope in self._scopes.values():
+            scope.others.pop(replica, None)
+            scope.has_news = True
+
+    def give_up(self) -> None:
+        for scope in self._scopes.values():
+            scope.limit = 0
+
+    def exchange(self, is_heartbeat: bool) -> tuple[Script | None, list[Demand]]:
+        """What to ask of Redis now, and what to tell the others after that."""
+        asked: dict[str, tuple[int, int, int]] = {}
+        demands, waiting = [], self._waiting() if self._scopes else {}
+        for name, scope in self._scopes.items():
+            used, told = self._used[name], scope.own
+            # While it has permits to spare, whatever waits is waiting for something else.
+            num_waiting, since = waiting.get(name) or waiting.get(name.partition(":")[0], (0, 0.0))
+            needed = used + (num_waiting if used >= scope.allowed else min(1, num_waiting))
+            needed, since = min(needed, scope.limit), since or math.inf
+            all_needed = told.needed + sum([other.needed for other in scope.others.values()])
+            is_tight = used >= scope.allowed or num_waiting or all_needed >= scope.limit
+            has_changed = needed != told.needed or abs(since - told.waiting_since_unix_s) > 0.001
+            if is_heartbeat or (is_tight and has_changed):
+                scope.own, scope.has_news = Demand(name, needed, since), True
+            wished = scope.allowed
+            if scope.has_news:
+                wished = deal(scope.limit, scope.others | {self._replica: scope.own})[self._replica]
+                scope.allowed, scope.has_news = min(scope.allowed, wished), False
+            held = max(scope.allowed, used)
+            if is_heartbeat or wished > scope.allowed or held != scope.recorded:
+                asked[name] = scope.limit, held, wished
+            if scope.own is not told or held < scope.recorded:
+                demands.append(scope.own)
+        return self._script(asked) if asked else None, demands
+
+    def _script(self, asked: Mapping[str, tuple[int, int, int]]) -> Script:
+        scopes = [(self._scopes[name], held) for name, (_, held, _) in asked.items()]
+
+        def take(granted: Sequence[int]) -> None:
+            for (scope, held), permits in zip(scopes, granted, strict=True):
+                scope.allowed, scope.recorded = min(permits, scope.limit), max(held, permits)
+
+        keys = [self._settings.key("permits", name) for name in asked]
+        lease_ms = round(self._settings.expiry_s * 1000)
+        figures = [figure for each in asked.values() for figure in each]
+        return Script(_SCRIPT, keys, [self._replica, lease_ms, *figures], take)
+
+    def _waiting(self) -> dict[str, tuple[int, float]]:
+        """How many wait, and since when, by scope or by kind of scope."""
+        found: dict[str, tuple[int, float]] = {}
+        unix_offset_s = time.time() - self._scheduler.ledger.clock()
+        for head, length in self._scheduler.waiting.lanes():
+            for name in (_ALL, "backend", f"class:{head.request.request_class.name}"):
+                count, since = found.get(name, (0, math.inf))
+                found[name] = count + length, min(since, head.queued_at + unix_offset_s)
+        return found
+
+    def _has_room(self, name: str) -> bool:
+        return (scope := self._scopes.get(name)) is None or self._used[name] < scope.allowed
+
+
+def _scopes_of(request: Request, backend: Backend) -> list[str]:
+    shared = [] if request.stage == "prefill" else [_ALL, f"class:{request.request_class.name}"]
+    return [*shared, f"backend:{backend.name}"]

@@ -1,0 +1,286 @@
+"""This process as one of several replicas: its link to Redis, and what goes over it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import msgspec
+from redis.asyncio.client import PubSub
+from redis.exceptions import RedisError
+
+from backends.server import Server
+from policies.lease import Lease, Transition
+from policies.lru import Lru
+from policies.rules import Rules
+from policies.scheduler import Scheduler
+from proxy.replicas.connection import new_clients
+from proxy.replicas.drains import Drains
+from proxy.replicas.messages import Batch, Demand, Drain, Message, Owner, Signal, Start, Step
+from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
+from proxy.replicas.permits import Permits
+from proxy.replicas.picture import Picture
+from proxy.replicas.rates import Rates
+from proxy.replicas.settings import RedisSettings
+
+log = logging.getLogger("tokenlane.redis")
+
+_BATCH_INTERVAL_S = 0.005
+_OWNER_TTL_S = 30 * 24 * 3600
+_MAX_UNSAVED_OWNERS = 10_000
+_LINK_ERRORS = (RedisError, OSError)
+
+
+class Replica:
+    def __init__(
+        self,
+        settings: RedisSettings,
+        scheduler: Scheduler,
+        owners: Lru[str, Owner],
+        set_draining: Callable[[Server, bool], None],
+        num_workers: int,
+    ) -> None:
+        self.settings = settings
+        self.state: Literal["connecting", "connected", "unreachable"] = "connecting"
+        self.error: str | None = None
+        self.num_outages = self._num_commands = 0
+        self._name = f"{time.time_ns():016x}-{secrets.token_hex(4)}"  # the oldest sorts first
+        self._scheduler = scheduler
+        self._clock = scheduler.ledger.clock
+        self._owners = owners
+        self._num_workers = num_workers
+        self._heard_at: dict[str, float] = {}
+        self._outbox: list[Message] = []
+        self._unsaved_owners: deque[Owner] = deque(maxlen=_MAX_UNSAVED_OWNERS)
+        self._is_due = asyncio.Event()
+        self._owes_heartbeat = self._owes_account = True
+        self._clients = new_clients(settings)
+        self._client = self._clients[0]
+
+        self._own, self._mirror = OwnLeases(), Mirror(scheduler)
+        self._drains = Drains(set_draining)
+        self._permits = Permits(self._name, settings, scheduler, self._is_due.set)
+        self.rates = Rates(settings, scheduler, self._is_due.set)
+        self.picture = Picture(self._client, settings, scheduler.knowledge, self._drains, self._say)
+        scheduler.permits = self._permits.narrow
+        scheduler.ledger = scheduler.ledger._replace(on_transition=self._on_transition)
+        self._task = asyncio.create_task(self._stay_connected())
+
+    @property
+    def num_replicas(self) -> int:
+        """During an outage, as it was before."""
+        return max(1 + len(self._heard_at), self._num_workers)
+
+    @property
+    def fallback_share(self) -> float:
+        return self.settings.fallback_share or 1 / self.num_replicas
+
+    @property
+    def num_commands(self) -> int:
+        return self._num_commands + self.picture.num_commands
+
+    def configure(self, rules: Rules, servers: Iterable[Server]) -> None:
+        by_name = {server.name: server for server in servers}
+        self._mirror.backends = self.picture.backends = by_name
+        self._permits.configure(rules, by_name.values())
+        self._drains.configure(by_name)
+        self._is_due.set()
+
+    def share_drain(self, server: Server) -> None:
+        self._say(self._drains.order(server))
+        self.picture.is_wanted.set()
+
+    def share_owner(self, owner: Owner) -> None:
+        self._unsaved_owners.append(owner)
+        self._say(owner)
+
+    async def find_owner(self, response_id: str) -> Owner | None:
+        """For a response older than this replica, or so new that its batch is still to go out."""
+        await asyncio.sleep(4 * _BATCH_INTERVAL_S)
+        if (owner := self._owners.get(response_id)) or self.state != "connected":
+            return owner
+        self._num_commands += 1
+        with contextlib.suppress(*_LINK_ERRORS, ValueError):
+            stored = await self._client.get(self.settings.key("owner", response_id))
+            if isinstance(stored, bytes):
+                self._owners.put(response_id, msgspec.msgpack.decode(stored, type=Owner))
+        return self._owners.get(response_id)
+
+    async def close(self) -> None:
+        """Leaves its permits and its picture to the others at once."""
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        if self.state == "connected":
+            with contextlib.suppress(*_LINK_ERRORS):
+                if self.picture.is_loaded and self._is_leader():
+                    await self.picture.save()
+                self._permits.give_up()
+                self._owes_heartbeat = True
+                await self._exchange(Signal("goodbye"))
+        for client in self._clients:
+            await client.aclose()
+
+    def _on_transition(self, lease: Lease, transition: Transition) -> None:
+        self._permits.note(lease, transition)
+        self._say(self._own.note(lease, transition, self._clock()))
+
+    def _say(self, message: Message) -> None:
+        """What is not said during an outage is made up for by the account that follows it."""
+        if self.state == "connected":
+            self._outbox.append(message)
+            self._is_due.set()
+
+    def _is_leader(self) -> bool:
+        return all(self._name < other for other in self._heard_at)
+
+    # The link.
+
+    async def _stay_connected(self) -> None:
+        while True:
+            try:
+                async with self._client.pubsub() as channel, asyncio.TaskGroup() as tasks:
+                    await self._join(channel)
+                    tasks.create_task(self._listen(channel))
+                    tasks.create_task(self._talk())
+                    tasks.create_task(self._beat())
+                    tasks.create_task(self.picture.keep(self._is_leader))
+            except Exception as error:
+                await self._fall_back(error)
+            await asyncio.sleep(self.settings.heartbeat_s / 2)
+
+    async def _join(self, channel: PubSub) -> None:
+        await channel.subscribe(self.settings.key("replicas"))
+        await self._next_message(channel)
+        self._owes_heartbeat = self._owes_account = True
+        await self._exchange(Signal("ask_for_account"))
+        log.info("sharing state through Redis")
+        # Leases may have come and gone while that was on its way.
+        self.state, self.error, self._owes_account = "connected", None, True
+        self._heard_at = dict.fromkeys(self._heard_at, self._clock())
+        self._permits.fall_back(None)
+        self.rates.fall_back(None)
+        self._is_due.set()
+
+    async def _fall_back(self, error: BaseException) -> None:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if self.state != "unreachable":
+            self.num_outages += 1
+            log.warning(
+                "Redis is unusable (%s); going on alone, with %.0f%% of each limit",
+                error,
+                100 * self.fallback_share,
+                exc_info=None if isinstance(error, _LINK_ERRORS) else error,
+            )
+        self.state, self.error, self._outbox = "unreachable", str(error), []
+        self._permits.fall_back(self.fallback_share)
+        self.rates.fall_back(self.fallback_share)
+        for replica in list(self._heard_at):
+            await self._mirror.forget(replica)
+        self._scheduler.run_pass()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.heartbeat_s)
+            for replica, heard_at in list(self._heard_at.items()):
+                if self._clock() - heard_at > self.settings.expiry_s:
+                    log.warning("a replica has gone silent, so its requests are written off")
+                    await self._forget(replica)
+            self._owes_heartbeat = True
+            self._is_due.set()
+
+    async def _forget(self, replica: str) -> None:
+        self._heard_at.pop(replica, None)
+        self._permits.forget(replica)
+        await self._mirror.forget(replica)
+        self._is_due.set()
+
+    # Talking.
+
+    async def _talk(self) -> None:
+        while True:
+            await self._is_due.wait()
+            self._is_due.clear()
+            await self._exchange()
+            await asyncio.sleep(_BATCH_INTERVAL_S)
+
+    async def _exchange(self, *more: Message) -> None:
+        """One round trip, with all that has come up since the last."""
+        is_account, self._owes_account = self._owes_account, False
+        is_heartbeat, self._owes_heartbeat = self._owes_heartbeat or is_account, False
+        messages, self._outbox = self._outbox, []
+        if is_account:
+            messages += [*self._own.account(self._clock()), *self._drains.marks()]
+        permits, demands = self._permits.exchange(is_heartbeat)
+        scripts = [script for script in (permits, self.rates.exchange(is_heartbeat)) if script]
+        messages += [*demands, *more]
+
+        pipeline = self._client.pipeline(transaction=False)
+        for script in scripts:
+            pipeline.eval(script.text, len(script.keys), *script.keys, *script.arguments)
+        while self._unsaved_owners:
+            owner = self._unsaved_owners.popleft()
+            key = self.settings.key("owner", owner.response_id)
+            pipeline.set(key, msgspec.msgpack.encode(owner), ex=_OWNER_TTL_S)
+        if messages or is_heartbeat:  # last, so that freed permits are free when others hear it
+            batch = msgspec.msgpack.encode(Batch(self._name, messages, is_account))
+            pipeline.publish(self.settings.key("replicas"), batch)
+        self._num_commands += len(pipeline)
+        for script, reply in zip(scripts, await pipeline.execute(), strict=False):
+            script.on_reply(reply)
+        if permits:
+            self._scheduler.run_pass()
+
+    # Listening.
+
+    async def _next_message(self, channel: PubSub) -> Any:
+        """Its own heartbeats come back, so silence means that the link is dead."""
+        limit_s = self.settings.timeout_s + self.settings.heartbeat_s * (self.state == "connected")
+        if (message := await channel.get_message(timeout=limit_s)) is None:
+            raise TimeoutError("no answer in time")
+        return message["data"]
+
+    async def _listen(self, channel: PubSub) -> None:
+        decoder = msgspec.msgpack.Decoder(Batch)
+        while True:
+            batch = decoder.decode(await self._next_message(channel))
+            if batch.replica != self._name:
+                await self._hear(batch)
+                self._scheduler.run_pass()
+
+    async def _hear(self, batch: Batch) -> None:
+        replica = batch.replica
+        if replica not in self._heard_at and not batch.is_account:
+            self._say(Signal("ask_for_account"))
+        self._heard_at[replica] = self._clock()
+        for turn, message in enumerate(batch.messages, 1):
+            match message:
+                case Start():
+                    self._mirror.start(replica, message)
+                case Step():
+                    self._mirror.step(replica, message)
+                case Demand():
+                    self._permits.hear(replica, message)
+                case Owner():
+                    self._owners.put(message.response_id, message)
+                case Drain():
+                    self._drains.hear(message)
+                    self.picture.is_wanted.set()
+                case Signal("ask_for_account"):
+                    self._owes_account = True
+                    self._is_due.set()
+                case Signal("ask_for_picture"):
+                    self.picture.is_wanted.set()
+                case Signal("picture_saved"):
+                    self.picture.is_fresh.set()
+                case Signal("goodbye"):
+                    await self._forget(replica)
+            if not turn % LEASES_PER_TURN:
+                await asyncio.sleep(0)
+        if batch.is_account:
+            running = {each.lease for each in batch.messages if isinstance(each, Start)}
+            await self._mirror.forget(replica, but=running)

@@ -1,0 +1,86 @@
+"""Makes one view of what each worker has seen."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.samples import Sample
+
+Json = dict[str, Any]
+Family = tuple[str, str, str, list[tuple[str, dict[str, str], str]]]
+"""Name, description, type and samples. Values are text, as JSON has no NaN."""
+
+
+def as_families(metrics: Iterable[Metric]) -> list[Family]:
+    return [
+        (each.name, each.documentation, each.type, [*map(_as_text, each.samples)])
+        for each in metrics
+    ]
+
+
+def _as_text(sample: Sample) -> tuple[str, dict[str, str], str]:
+    return sample.name, sample.labels, str(float(sample.value))
+
+
+def merged_metrics(by_worker: Mapping[int, Sequence[Family]]) -> list[Metric]:
+    """With a `worker` label: in a sum, a replaced worker would look like a reset of them all."""
+    merged: dict[str, Metric] = {}
+    for number, families in sorted(by_worker.items()):
+        for name, description, kind, samples in families:
+            metric = merged.setdefault(name, Metric(name, description, kind))
+            for sample_name, labels, value in samples:
+                metric.add_sample(sample_name, labels | {"worker": str(number)}, float(value))
+    return list(merged.values())
+
+
+def merged_status(own: Json, others: Sequence[Json]) -> Json:
+    everyone = [own, *others]
+    queues = [each["queue"] for each in everyone]
+    return own | {
+        "workers": len(everyone),
+        "saturated": any(each["saturated"] for each in everyone),
+        "queue": {
+            "waiting": sum(queue["waiting"] for queue in queues),
+            "held": sum(queue["held"] for queue in queues),
+            "longest_wait_ms": max(queue["longest_wait_ms"] or 0 for queue in queues) or None,
+        },
+        "classes": [
+            with_all_in_flight(alike) | {"waiting": sum(each["waiting"] for each in alike)}
+            for alike in _grouped([each["classes"] for each in everyone], "name")
+        ],
+        "backends": [
+            with_all_in_flight(alike)
+            for alike in _grouped([each["backends"] for each in everyone], "name")
+        ],
+    }
+
+
+def merged_history(histories: Sequence[list[Json]]) -> list[Json]:
+    """Connections are dealt at random, so each worker's percentile estimates the same figure."""
+    points = []
+    for alike in _grouped(histories, "ago_s", "class"):
+        point = alike[0] | {key: sum(each[key] for each in alike) for key in ("requests", "good")}
+        for figure in ("ttft", "tpot"):
+            if known := [each for each in alike if figure in each]:
+                total = sum(each["requests"] for each in known)
+                point[figure] = [
+                    round(sum(each[figure][rank] * each["requests"] for each in known) / total, 1)
+                    for rank in range(2)
+                ]
+        points.append(point)
+    return sorted(points, key=lambda point: -point["ago_s"])
+
+
+def _grouped(lists: Iterable[list[Json]], *keys: str) -> Iterable[list[Json]]:
+    groups = defaultdict(list)
+    for item in (item for each in lists for item in each):
+        groups[tuple(item[key] for key in keys)].append(item)
+    return groups.values()
+
+
+def with_all_in_flight(alike: list[Json]) -> Json:
+    """A worker's own total has its siblings' requests too, unless Redis is out of reach."""
+    own = sum(each["own_in_flight"] for each in alike)
+    merged = alike[0] | {"own_in_flight": own, "in_flight": max(own, alike[0]["in_flight"])}
+    return merged | {"state": "draining"} if own and merged.get("state") == "drained" else merged

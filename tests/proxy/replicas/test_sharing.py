@@ -1,0 +1,173 @@
+"""What one replica learns of the others' requests, caches and orders."""
+
+import asyncio
+
+from aiohttp import web
+
+from backends.simulated.profile import Profile
+from policies.costs.model import Work
+from tests.support.scripted_server import gated, silence
+from tests.support.waiting import eventually
+from tests.support.wire import chat, text
+
+PREFIX_LOAD = {"policy": "prefix_load"}
+ADMIN = {"authorization": "Bearer k"}
+
+
+def backends_of(proxy):
+    return list(proxy.service.fleet.monitors)
+
+
+async def test_pending_prefills_and_running_answers_are_seen_by_all(lab, replicas):
+    gate = asyncio.Event()
+    servers = await lab.servers(gated(gate), silence)
+    one, other = await replicas.start(2, servers, routing={"policy": "least_requests"})
+    answering = one.start(chat(text(4000, 1)))
+    await eventually(lambda: backends_of(other)[0].activity.answering)
+
+    prefilling = other.start(chat(text(8000, 2)))
+    await eventually(lambda: backends_of(one)[1].pending_prefill_tokens > 1900)
+    status = (await one.get("/admin/status")).json
+    assert [(b["in_flight"], b["own_in_flight"]) for b in status["backends"]] == [(1, 1), (1, 0)]
+    assert [await each.metric("in_flight") for each in (one, other)] == [1, 1]
+
+    gate.set()
+    prefilling.cancel()
+    assert (await answering).is_ok
+    await eventually(lambda: not any(b.num_in_flight for p in lab.proxies for b in backends_of(p)))
+
+
+async def test_all_know_where_a_prefix_is_and_agree_on_a_sessions_home(lab, replicas):
+    servers = await lab.servers(None, None, None)
+    proxies = await replicas.start(3, servers, routing={"policy": "session"})
+    for seed in range(3):
+        home = (await proxies[seed].ask(chat(text(8000, seed)))).backend
+        await eventually(lambda n=seed: all(cached_tokens(p) > 1800 * (n + 1) for p in proxies))
+        again = chat(text(8000, seed), "and", "then")
+        for proxy in proxies:
+            assert await cached_on(proxy, again) == [home]
+    session = {"x-session-id": "s"}
+    assert len({(await proxy.ask(headers=session)).backend for proxy in proxies}) == 1
+
+
+async def cached_on(proxy, body):
+    backends = (await proxy.ask(body, "/admin/explain")).json["backends"]
+    return [backend["name"] for backend in backends if backend["cached_tokens"]]
+
+
+def cached_tokens(proxy):
+    return sum(backend.shadow.num_tokens for backend in backends_of(proxy))
+
+
+async def test_a_split_request_is_mirrored_on_both_of_its_backends(lab, replicas):
+    gate = asyncio.Event()
+
+    async def prefills(call):
+        await gate.wait()
+        return web.json_response({"kv_transfer_params": {}})
+
+    prefiller, decoder = await lab.servers(prefills, gated(asyncio.Event()))
+    servers = [(prefiller, {"role": "prefill"}), decoder]
+    one, other = await replicas.start(2, servers, disaggregation={"mode": "always"})
+    client, mirrored = one.start(chat(text(4000, 0))), backends_of(other)
+    await eventually(lambda: mirrored[0].pending_prefill_tokens and mirrored[1].inbound.tokens)
+    gate.set()
+    await eventually(lambda: mirrored[1].activity.answering and not mirrored[0].num_in_flight)
+    assert other.service.scheduler.knowledge.num_in_flight == 1
+    client.cancel()
+
+
+def teach_costs(proxy):
+    costs = proxy.service.scheduler.knowledge.costs
+    for size in range(1, 20):
+        work = Work(steps=size, answer_steps=size * size)
+        costs.learn(work, size * Profile().decode_s(size, 0), None)
+    return costs.fit.sums
+
+
+async def test_a_late_starter_picks_up_answers_caches_costs_and_drains(lab, replicas):
+    servers = await lab.servers(None, None, gated(asyncio.Event()))
+    sections = {"routing": PREFIX_LOAD, "admin": {"key": "k"}}
+    [first] = await replicas.start(1, servers, **sections)
+    await eventually(lambda: first.service.replica.picture.is_loaded)
+    homes = [(await first.ask(chat(text(8000, seed)))).backend for seed in range(2)]
+    stream = first.start(chat(text(8000, 2)))
+    await eventually(lambda: backends_of(first)[2].activity.answering)
+    sums = teach_costs(first)
+    await first.ask({}, "/admin/backends/c/drain", headers=ADMIN)
+
+    [late] = await replicas.start(1, servers, **sections)
+    await eventually(lambda: late.service.replica.picture.is_loaded)
+    third = backends_of(late)[2]
+    await eventually(lambda: third.activity.answering)
+    assert third.is_draining and not third.pending_prefill_tokens
+    learnt = late.service.scheduler.knowledge.costs
+    assert learnt.costs and learnt.fit.sums == sums
+    assert [(await late.ask(chat(text(8000, seed)))).backend for seed in (1, 0)] == homes[::-1]
+
+    await late.ask({}, "/admin/backends/c/undrain", headers=ADMIN)
+    await eventually(lambda: not backends_of(first)[2].is_draining)
+    stream.cancel()
+
+
+async def test_the_only_replica_gets_its_picture_back_after_a_restart(lab, replicas):
+    servers, quick = await lab.servers(None, None), {"timeout_s": 1, "lease_s": 3}
+    [old] = await replicas.start(1, servers, quick, routing=PREFIX_LOAD)
+    await eventually(lambda: old.service.replica.picture.is_loaded)
+    homes = [(await old.ask(chat(text(8000, seed)))).backend for seed in range(2)]
+    await old.settled()
+    await old.service.replica.close()
+
+    [new] = await replicas.start(1, servers, quick, routing=PREFIX_LOAD)
+    await eventually(lambda: new.service.replica.picture.is_loaded)
+    assert [(await new.ask(chat(text(8000, seed)))).backend for seed in (1, 0)] == homes[::-1]
+
+
+async def test_a_stored_response_keeps_its_backend_and_its_tenant(lab, replicas):
+    async def stores(call):
+        return web.json_response({"id": "resp_1", "status": "completed"})
+
+    servers = await lab.servers(stores, stores, stores)
+    tenants = [{"name": name, "keys": [name]} for name in ("ours", "theirs")]
+    sections = {"tenants": tenants, "routing": {"policy": "round_robin"}}
+    one, other = await replicas.start(2, servers, **sections)
+    ours, theirs = ({"x-api-key": name} for name in ("ours", "theirs"))
+    await one.ask(headers=ours)
+    home = (await one.ask({"model": "tiny", "input": "a"}, "/v1/responses", headers=ours)).backend
+
+    assert (await other.get("/v1/responses/resp_1", headers=ours)).backend == home == "b"
+    [late] = await replicas.start(1, servers, **sections)
+    assert (await late.get("/v1/responses/resp_1", headers=theirs)).code == "response_not_found"
+    assert (await late.get("/v1/responses/resp_1", headers=ours)).backend == home
+
+
+async def test_every_key_has_a_version_and_an_expiry_and_no_text(lab, replicas):
+    admission = [
+        {"policy": "concurrency", "limit": 9, "per_backend": 5},
+        {"policy": "rate_limit", "tokens_per_minute": 10**6},
+    ]
+
+    async def stores(call):
+        return web.json_response({"id": "resp_1"})
+
+    servers = [await lab.server(stores)]
+    [first] = await replicas.start(1, servers, admission=admission)
+    await first.ask({"model": "tiny", "input": "marker " * 99}, "/v1/responses")
+    await replicas.start(1, servers, admission=admission)
+    async with replicas.redis.client() as client:
+        await eventually(lambda: client.exists("tokenlane:v1:default:shadow:a"))
+        keys = await client.keys()
+        kinds = {key.decode().removeprefix("tokenlane:v1:default:").split(":")[0] for key in keys}
+        assert kinds == {"permits", "rates", "owner", "fleet", "shadow"}
+        for key in keys:
+            assert await client.pttl(key) > 0 and b"marker" not in await client.dump(key)
+
+
+async def test_namespaces_keep_fleets_apart(lab, replicas):
+    servers = [await lab.server(gated(asyncio.Event()))]
+    one, other = await replicas.start(2, servers)
+    [apart] = await replicas.start(1, servers, {"namespace": "apart"})
+    stream = one.start()
+    await eventually(lambda: backends_of(other)[0].activity.answering)
+    assert (backends_of(apart)[0].num_in_flight, await apart.metric("replicas")) == (0, 1)
+    stream.cancel()

@@ -1,0 +1,81 @@
+"""`serve --workers`."""
+
+import asyncio
+import os
+import re
+import signal
+
+import aiohttp
+
+from tests.support.commands import run
+from tests.support.lab import Front, config_text
+from tests.support.scripted_server import gated
+from tests.support.waiting import eventually
+
+ADMIN = {"authorization": "Bearer k"}
+
+
+def test_workers_need_redis():
+    result = run("serve", "--backend", "http://127.0.0.1:1", "--workers", "2")
+    assert result.exit_code and "--workers needs it" in result.output
+
+
+async def test_two_workers_serve_as_one(lab, replicas):
+    servers, path = await lab.servers(None, None), lab.folder / "workers.yaml"
+    sections = {"redis": {"url": replicas.redis.url}, "admin": {"key": "k"}}
+    path.write_text(config_text(servers, **sections))
+    records = lab.folder / "run.jsonl"
+    started = await lab.command("--config", path, "--workers", "2", "--records", records)
+    each_anew = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+    front = Front(await lab.stack.enter_async_context(each_anew), started.port)
+
+    def pids():
+        return [int(pid) for pid in re.findall(r"is process (\d+)", started.log.read_text())]
+
+    async def by_worker(name):
+        samples = [s for s in await front.samples() if s.name == f"tokenlane_{name}"]
+        return [sum(s.value for s in samples if s.labels["worker"] == n) for n in "01"]
+
+    async def both(name, value):
+        async def has_reached():
+            return await by_worker(name) == [value, value]
+
+        await eventually(has_reached)
+
+    await both("backend_up", 2)
+    assert all([(await front.ask()).is_ok for _ in range(30)])
+    await front.metric_reaches("requests_total", 30)
+    assert all(await by_worker("requests_total"))
+    state = (await front.get("/ui/state")).json
+    assert (state["workers"], len(state["requests"])) == (2, 30)
+    assert sum(point["requests"] for point in state["history"]) == 30
+    assert all([(await front.get(f"/ui/requests/{r['key']}")).is_ok for r in state["requests"]])
+
+    await front.ask({}, "/admin/backends/a/drain", headers=ADMIN)
+    assert await by_worker("backend_draining") == [1, 1]
+    path.write_text(config_text(servers, classes=[{"name": "renamed"}], **sections))
+    assert (await front.ask({}, "/admin/reload", headers=ADMIN)).is_ok
+    assert {(await front.ask()).headers["x-tokenlane-class"] for _ in range(12)} == {"renamed"}
+    started.process.send_signal(signal.SIGHUP)
+    await eventually(lambda: started.log.read_text().count("reloaded") >= 4)
+
+    # A replacement starts from the last good config, and takes the connections that waited for it.
+    path.write_text("backends: [")
+    await both("config_current", 0)
+    os.kill(pids()[0], signal.SIGKILL)
+    await eventually(lambda: len(pids()) == 3)
+    replies = await asyncio.gather(*(front.ask() for _ in range(12)))
+    assert {reply.headers["x-tokenlane-class"] for reply in replies if reply.is_ok} == {"renamed"}
+    assert all(reply.is_ok for reply in replies)
+    await both("backend_draining", 1)
+
+    servers[1].script = gated(gate := asyncio.Event())
+    streams = [front.start() for _ in range(6)]
+    await eventually(lambda: servers[1].num_active == 6)
+    started.process.terminate()
+    await eventually(lambda: started.log.read_text().count("requests for up to") == 2)
+    gate.set()
+    assert all(reply.is_ok for reply in await asyncio.gather(*streams))
+    assert await started.process.wait() == 0
+    assert "Traceback" not in started.log.read_text()
+    assert all((lab.folder / f"run.{number}.jsonl").exists() for number in "01")
