@@ -23,8 +23,8 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail."
 
       - alert: TokenlaneNoBackend
-        # Not a sum, which an empty fleet does not have.
-        expr: tokenlane_config_current unless on (instance) tokenlane_backend_up == 1
+        # An empty fleet has no series of tokenlane_backend_up, so it starts from one that is always there.
+        expr: count by (instance) (tokenlane_config_current) unless on (instance) tokenlane_backend_up == 1
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -7,6 +7,9 @@ discovery:
   dns:
     - {name: engine, url: "http://engine:8000"}
 
+# What more replicas, or `--workers`, would share.
+redis: {url: "redis://redis:6379"}
+
 tracing: {endpoint: "http://jaeger:4318"}
 admin: {key: "${TOKENLANE_ADMIN_KEY}"}
 timeouts: {drain_s: 60}

@@ -6,6 +6,8 @@ image:
 imagePullSecrets: []
 
 replicas: 2
+# Processes in each pod, which can use a core each. More than one need `config.redis`.
+workers: 1
 
 # The proxy's config file (docs/configuration.md). A change applies without a restart.
 # Write each secret as ${NAME}, and put NAME in `envSecret`.
@@ -20,6 +22,8 @@ config:
   timeouts:
     drain_delay_s: 10  # for load balancers to learn that it is going
     drain_s: 600
+  # A Redis of your own. Without one, each replica knows only its own requests and limits.
+  # redis: {url: "redis://redis:6379", password: "${REDIS_PASSWORD}"}
   log: {format: json}
 
 # Secrets of your own, by name. The keys of the first become environment variables, and those of

@@ -36,6 +36,13 @@ def test_a_new_config_reaches_the_pods_without_replacing_them(chart):
     assert pod_of(render_chart(config={"listen": {"host": "::"}})) != pod_of(chart)
 
 
+def test_workers_need_redis_which_takes_a_restart(chart):
+    assert "needs config.redis" in helm("template", values={"workers": 2}).stderr
+    pod = pod_of(render_chart(workers=2, config={"redis": {"url": "redis://redis:6379"}}))
+    assert "--workers=2" in pod["spec"]["containers"][0]["args"]
+    assert pod["metadata"] != pod_of(chart)["metadata"]
+
+
 def test_a_pod_is_given_longer_than_its_drain():
     chart = render_chart(config={"timeouts": {"drain_delay_s": 2.5, "drain_s": 1800}})
     assert pod_of(chart)["spec"]["terminationGracePeriodSeconds"] == 1818

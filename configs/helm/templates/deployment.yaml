@@ -1,3 +1,6 @@
+{{- if and (gt (int .Values.workers) 1) (not .Values.config.redis) }}
+{{- fail "more than one worker needs config.redis" }}
+{{- end }}
 {{- $listen := .Values.config.listen }}
 {{- $timeouts := .Values.config.timeouts }}
 {{- $scheme := empty $listen.tls_cert_file | ternary "HTTP" "HTTPS" -}}
@@ -15,8 +18,8 @@ spec:
       labels: {{- include "tokenlane.labels" . | nindent 8 }}
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
-        {{- /* The rest of the config is reloaded, so only this part may replace the pods. */}}
-        checksum/listen: {{ toJson $listen | sha256sum | quote }}
+        {{- /* The rest of the config is reloaded, so only these parts replace the pods. */}}
+        checksum/config: {{ pick .Values.config "listen" "redis" | toJson | sha256sum | quote }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ $listen.port | quote }}
         prometheus.io/scheme: {{ lower $scheme }}
@@ -36,6 +39,7 @@ spec:
           args:
             - serve
             - --config=/etc/tokenlane/tokenlane.yaml
+            - --workers={{ .Values.workers }}
           {{- with .Values.envSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}

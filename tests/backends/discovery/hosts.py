@@ -61,7 +61,7 @@ async def steady_load(proxy):
     async def keep_asking():
         while not is_over:
             replies.append(await proxy.ask())
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
 
     clients = [asyncio.create_task(keep_asking()) for _ in range(3)]
     try:
