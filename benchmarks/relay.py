@@ -7,22 +7,19 @@ request; the peers run on their defaults, with none. Linux only.
 import argparse
 import asyncio
 import contextlib
-import ctypes
 import json
 import os
 import random
 import shutil
-import socket
 import statistics
-import sys
 import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-import aiohttp
 import uvloop
 
 from benchmarks.paced_server import PacedServer
+from benchmarks.processes import TOKENLANE, cpu_s, started, unused_port
 from benchmarks.rounds import print_rounds
 
 PEERS = ("vllm-router", "smg")
@@ -76,22 +73,10 @@ async def drive(port: int, workload: Workload) -> list[float]:
     return [duration_s for durations_s in clients for duration_s in durations_s]
 
 
-def cpu_s(pid: int) -> float:
-    """Of all the process's threads, at a finer grain than /proc/PID/stat."""
-    clock = ctypes.c_int()
-    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
-    return time.clock_gettime(clock.value)
-
-
-def unused_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
 def command_for(name: str, port: int, urls: list[str]) -> list[str]:
     if name == "tokenlane":
         backends = [f"--backend={url}" for url in urls]
-        return [sys.executable, "-m", "tokenlane", "serve", f"--port={port}", *backends]
+        return [*TOKENLANE, "serve", f"--port={port}", *backends]
     command = ["vllm-router"]
     if name == "smg":
         command = ["smg", "launch", "--backend=vllm", "--disable-tokenizer-autoload"]
@@ -104,26 +89,10 @@ def command_for(name: str, port: int, urls: list[str]) -> list[str]:
 async def running(name: str, core: int, port: int, urls: list[str]) -> AsyncIterator[int]:
     """Yields the proxy's process id once it is ready."""
     tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": urls[0], "OTEL_BSP_SCHEDULE_DELAY": "250"}
-    process = await asyncio.create_subprocess_exec(
-        *("taskset", "--cpu-list", str(core), *command_for(name, port, urls)),
-        env=os.environ | (tracing if name == "tokenlane" else {}),
-        stdout=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
-    ready_url = f"http://127.0.0.1:{port}/{'ready' if name == 'tokenlane' else 'readiness'}"
-    try:
-        async with asyncio.timeout(30), aiohttp.ClientSession() as session:
-            is_ready = False
-            while not is_ready:
-                with contextlib.suppress(aiohttp.ClientError):
-                    async with session.get(ready_url) as reply:
-                        is_ready = reply.ok
-                await asyncio.sleep(1)
-        yield process.pid
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
+    command = "taskset", "--cpu-list", str(core), *command_for(name, port, urls)
+    ready_path, env = ("/ready", tracing) if name == "tokenlane" else ("/readiness", None)
+    async with started(command, port, ready_path, env) as server:
+        yield server.process.pid
 
 
 async def measure(name: str, core: int) -> Figures:

@@ -10,7 +10,8 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.paced_server import PacedServer
-from benchmarks.relay import Workload, cpu_s, drive, running, unused_port
+from benchmarks.processes import cpu_s, unused_port
+from benchmarks.relay import Workload, drive, running
 from proxy.serve import raise_open_file_limit
 
 _METRICS_PAGE = Path(__file__).parents[1] / "tests/fixtures/vllm_metrics.txt"

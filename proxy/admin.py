@@ -19,6 +19,7 @@ from proxy.problems import Problem, bad_request
 from proxy.routes import CHAT, Api
 from proxy.service import Service
 from proxy.status import Json, backend_status, json_reply, status_of
+from proxy.tokenizing import with_tokens
 from proxy.workers.merging import merged_status, with_all_in_flight
 from proxy.workers.siblings import Worker
 
@@ -82,9 +83,13 @@ class Admin:
         service = self._service
         if (route := service.routes.find("POST", http.query.get("route", CHAT.path))) is None:
             return _error(bad_request("unknown_route", "`route` is not a route of this proxy."))
-        if isinstance(look := inspect(route, await http.read(), service.clock()), Problem):
+        wants_tokens = bool(service.fleet.feeds and route.operation)
+        look = inspect(route, await http.read(), service.clock(), wants_tokens)
+        if isinstance(look, Problem):
             return _error(look)
         request = msgspec.structs.replace(look.request, headers=http.headers)
+        if wants_tokens:
+            request = await with_tokens(service, request, look.token_query)
         request = service.scheduler.classify(request)
         return json_reply(
             {

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
@@ -11,6 +11,9 @@ from backends.kv_events.feed import Feed
 from backends.server import Server
 from policies.demand import backends_needed
 from proxy.service import Service
+
+if TYPE_CHECKING:
+    from proxy.replicas.replica import Replica
 
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "up": ("Passing its probes", lambda server: server.is_up),
@@ -47,19 +50,11 @@ class ServiceCollector:
         for name, field in _REPORTED.items():
             values = {backend: getattr(report, field) for backend, report in reports.items()}
             yield _gauge(f"tokenlane_backend_{name}", "By its own metrics", "backend", values)
+        yield from _fleet_metrics(service)
+        if service.replica:
+            yield from _redis_metrics(service.replica)
         if service.fleet.feeds:
             yield from _feed_metrics(service.fleet.feeds.values())
-
-        needed = backends_needed(service.fleet.monitors, service.clock())
-        usable = Counter(s.role for s in service.fleet.monitors if s.is_up and not s.is_draining)
-        yield _gauge("tokenlane_backends_needed", "For the present load", "role", needed)
-        yield _gauge("tokenlane_backends_usable", "Up", "role", {r: usable[r] for r in needed})
-        if replica := service.replica:
-            is_up = replica.state == "connected"
-            yield GaugeMetricFamily("tokenlane_redis_up", "0 while going on alone", is_up)
-            yield GaugeMetricFamily("tokenlane_replicas", "With this one", replica.num_replicas)
-            yield CounterMetricFamily("tokenlane_redis_outages", "Begun", replica.num_outages)
-            yield CounterMetricFamily("tokenlane_redis_commands", "Sent", replica.num_commands)
 
         zeros = {request_class.name: 0 for request_class in scheduler.rules.classes}
         waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
@@ -90,6 +85,26 @@ class ServiceCollector:
         )
         yield _counter("tokenlane_traces", "Sampled requests", "result", service.traces)
         yield _counter("tokenlane_records", "Requests to record", "result", service.records)
+
+
+def _fleet_metrics(service: Service) -> Iterator[Metric]:
+    servers, sources = service.fleet.monitors, service.discovery.status
+    needed = backends_needed(servers, service.clock())
+    usable = Counter(server.role for server in servers if server.is_up and not server.is_draining)
+    yield _gauge("tokenlane_backends_needed", "For the present load", "role", needed)
+    by_role = {role: usable[role] for role in needed}
+    yield _gauge("tokenlane_backends_usable", "Up and not draining", "role", by_role)
+    found = {source.name: source.backends for source in sources}
+    yield _gauge("tokenlane_discovered_backends", "As last found", "source", found)
+    is_up = {source.name: source.error is None for source in sources}
+    yield _gauge("tokenlane_discovery_up", "0 while it has an error", "source", is_up)
+
+
+def _redis_metrics(replica: "Replica") -> Iterator[Metric]:
+    yield GaugeMetricFamily("tokenlane_redis_up", "0 when alone", replica.state == "connected")
+    yield GaugeMetricFamily("tokenlane_replicas", "With this one", replica.num_replicas)
+    yield CounterMetricFamily("tokenlane_redis_outages", "That began", replica.num_outages)
+    yield CounterMetricFamily("tokenlane_redis_commands", "Sent", replica.num_commands)
 
 
 def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:

@@ -65,6 +65,7 @@ async def take_in(
     owner = service.server_named(stored.backend) if stored else None
     if wants_tokens and route.operation:
         request = await with_tokens(service, request, look.token_query)
+        timeline.tokenize_s = request.tokenized.took_s if request.tokenized else 0.0
     return Intake(request, prepared.body, prepared.hides_usage, look.sample, owner)
 
 

@@ -40,6 +40,7 @@ def status_of(service: Service) -> Json:
             "queue": rules.queue.name,
             "routing": rules.routing.name,
         },
+        "discovery": [source._asdict() for source in service.discovery.status],
         "redis": _redis_status(service),
         "last_reload": service.last_reload and service.last_reload._asdict(),
     }

@@ -42,6 +42,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "tokenlane.ttft_ms": ttft_ms,
         "tokenlane.tpot_ms": timeline.tpot_ms,
         "tokenlane.last_token_ms": timeline.last_token_ms,
+        "tokenlane.tokenize_ms": timeline.tokenize_s * 1000 or None,
         "tokenlane.client_wait_ms": total_ms(timeline.client_waits) or None,
         "tokenlane.loop_lag_ms": total_ms(timeline.loop_lags) or None,
         "tokenlane.estimated_prompt_tokens": timeline.estimated_prompt_tokens,

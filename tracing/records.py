@@ -86,6 +86,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     ended_ms: float
     transfer_ms: float | None = None
     decode_admission_ms: float | None = None
+    tokenize_ms: float = 0.0
     client_wait_ms: float = 0.0
     loop_lag_ms: float = 0.0
     ttft_target_ms: float | None = None
@@ -148,6 +149,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         ended_ms=_ms(timeline.ended_at - arrived_at),
         transfer_ms=_rounded(transfer_ms),
         decode_admission_ms=_rounded(admission_ms),
+        tokenize_ms=_ms(timeline.tokenize_s),
         client_wait_ms=round(total_ms(timeline.client_waits), 3),
         loop_lag_ms=round(total_ms(timeline.loop_lags), 3),
         ttft_target_ms=_rounded(timeline.ttft_target_ms),

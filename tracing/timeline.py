@@ -108,6 +108,8 @@ class Timeline:
     arrived_at: float
     arrived_unix_ns: int
     upload_s: float = 0.0
+    tokenize_s: float = 0.0
+    """Like the upload, it is part of the first wait in the queue."""
     ended_at: float = 0.0
     trace_id: int | None = None
     """Set if its spans are exported."""

@@ -46,13 +46,7 @@ def show(name, outcomes):
     )
 
 
-crowded = pytest.mark.xfail(
-    reason="93% to 95%: in so small a cache, the requests ahead evict blocks after a dispatch",
-    raises=AssertionError,
-)
-
-
-@pytest.mark.parametrize("num_clients", [1, pytest.param(4, marks=crowded)])
+@pytest.mark.parametrize("num_clients", [1, 4])
 async def test_predictions_are_within_a_block_through_evictions_and_a_reset(lab, num_clients):
     shares = {}
     for kv_events in (False, True):

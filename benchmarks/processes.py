@@ -1,0 +1,86 @@
+"""Starts the servers of a benchmark on loopback, and reads what they have used. Linux only."""
+
+import asyncio
+import contextlib
+import ctypes
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import NamedTuple
+
+import aiohttp
+
+TOKENLANE = sys.executable, "-m", "tokenlane"
+
+
+class Server(NamedTuple):
+    process: asyncio.subprocess.Process
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+def cpu_s(pid: int) -> float:
+    """Of all the process's threads, at a finer grain than /proc/PID/stat."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def unused_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextlib.asynccontextmanager
+async def started(
+    command: Sequence[str], port: int, ready_path: str | None, env: Mapping[str, str] | None = None
+) -> AsyncIterator[Server]:
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        env={**os.environ, **(env or {})},
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
+    server, is_ready = Server(process, port), ready_path is None
+    try:
+        async with asyncio.timeout(60), aiohttp.ClientSession() as session:
+            while not is_ready:
+                with contextlib.suppress(aiohttp.ClientError):
+                    async with session.get(f"{server.url}{ready_path}") as reply:
+                        is_ready = reply.ok
+                await asyncio.sleep(1)
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+def redis_server(port: int) -> contextlib.AbstractAsyncContextManager[Server]:
+    command = "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""
+    return started(command, port, None)
+
+
+@contextlib.asynccontextmanager
+async def proxies(
+    count: int, config: Mapping[str, object], env: Mapping[str, str] | None = None
+) -> AsyncIterator[list[Server]]:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(config, file)
+        file.flush()
+        async with contextlib.AsyncExitStack() as stack:
+            servers = []
+            for _ in range(count):
+                port = unused_port()
+                command = *TOKENLANE, "serve", "--config", file.name, "--port", str(port)
+                servers.append(
+                    await stack.enter_async_context(started(command, port, "/ready", env))
+                )
+            yield servers
