@@ -44,6 +44,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses its config file, and would not start with it."
 
+      - alert: TokenlaneWithoutRedis
+        expr: tokenlane_redis_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} schedules alone, on a share of each limit."
+
+      - alert: TokenlaneDiscoveryFailing
+        expr: tokenlane_discovery_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The backends of {{ $labels.source }} may be out of date; /admin/status has the error."
+
       - alert: TokenlaneSaturated
         expr: avg_over_time(tokenlane_saturated[5m]) > 0.5
         for: 5m

@@ -84,7 +84,7 @@ def _cheapest(
         best = Whole(decoders, "whole, as it cannot be handed over")
     elif is_measuring:
         best = Whole(decoders, "whole, while another request measures the link")
-    elif _is_worth_pricing(request, whole):
+    elif whole.option.forecast.prefill_s > request.pace_s:  # a shorter one harms nobody
         apart = _apart(request, prefillers, roomy, context)
         apart_cost = _cost_apart(apart, context)
         costs = f"(cost {whole.cost:.3f} whole, {apart_cost:.3f} split)"
@@ -108,13 +108,6 @@ def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list
     prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
     decoders = [b for b in backends if b.role != prefill_role]
     return prefillers, decoders
-
-
-def _is_worth_pricing(request: Request, whole: "_Prospect") -> bool:
-    """A prefill that fits in one token's time harms nobody, unless it ties it to a busy backend."""
-    forecast = whole.option.forecast
-    cached_s = forecast.cached_tokens * forecast.prefill_token_s * (whole.misses >= _NOTABLE)
-    return forecast.prefill_s + cached_s > request.pace_s
 
 
 def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:

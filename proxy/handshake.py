@@ -1,16 +1,11 @@
 """vLLM's two-step `kv_transfer_params` handshake, by which a prefill is handed to a decoder."""
 
-import asyncio
 from typing import Any
 
 import msgspec
 
-from backends.connection import Connection, Headers
-from proxy import problems
 from proxy.problems import Problem, bad_request
 from proxy.routes import Api, Route
-from proxy.usage import note_whole_reply
-from tracing.timeline import Answer
 
 _PARAMS = "kv_transfer_params"
 _EXTRA_ARGUMENTS = "vllm_xargs"  # vLLM reads the parameters from here too
@@ -18,7 +13,6 @@ _EXTRA_ARGUMENTS = "vllm_xargs"  # vLLM reads the parameters from here too
 _NEED_ONE_BACKEND = ("echo", "prompt_logprobs", "use_beam_search")
 # A split body is edited on the event loop.
 _MAX_SPLIT_BYTES = 8 << 20
-_MAX_REPLY_BYTES = 16 << 20
 _FOR_REMOTE_DECODE = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -56,58 +50,35 @@ def without_params(body: bytes) -> bytes | Problem:
 
 
 class Handshake:
+    """The bodies of one split request. All that it does not set stays as the client spelt it."""
+
     def __init__(self, body: bytes) -> None:
         self._fields = msgspec.json.decode(body, type=_Fields)
-        self._status, self._reply = 0, bytearray()
-        self._ended: asyncio.Future[Problem | None] = asyncio.get_running_loop().create_future()
 
     def prefill_body(self) -> bytes:
-        fields: dict[str, object] = {**self._fields, "stream": False, _PARAMS: _FOR_REMOTE_DECODE}
+        return self._for_one_token(_FOR_REMOTE_DECODE)
+
+    def decode_body(self, prefill_reply: bytearray) -> bytes | None:
+        params = _params_in(prefill_reply)
+        return msgspec.json.encode({**self._fields, _PARAMS: params}) if params else None
+
+    def release_body(self, prefill_reply: bytearray) -> bytes | None:
+        """The least that has a decoder take the blocks off the prefill backend."""
+        params = _params_in(prefill_reply)
+        return self._for_one_token(params) if params else None
+
+    def _for_one_token(self, params: object) -> bytes:
+        fields: dict[str, object] = {**self._fields, "stream": False, _PARAMS: params}
         fields |= {"max_tokens": 1, "min_tokens": 1}
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
         fields.pop("stream_options", None)
         return msgspec.json.encode(fields)
 
-    async def prefill(
-        self, connection: Connection, head: bytes, body: bytes, timeout_s: float, answer: Answer
-    ) -> bytes | Problem:
-        """The body for the decoder. What the prefill's reply tells goes into `answer`."""
-        self._connection = connection
-        connection.send(head, body, self)
-        try:
-            async with asyncio.timeout(timeout_s):
-                problem = await self._ended or problems.from_backend_status(self._status)
-        except TimeoutError:
-            problem = problems.FIRST_BYTE_TIMEOUT
-        if problem:
-            return problem
-        try:
-            params = msgspec.json.decode(self._reply, type=_Fields)[_PARAMS]
-        except (ValueError, KeyError, RecursionError):
-            return problems.NO_HANDOVER
-        if not bytes(params).startswith(b"{"):
-            return problems.NO_HANDOVER
-        note_whole_reply(answer, bytes(self._reply))
-        return msgspec.json.encode({**self._fields, _PARAMS: params})
 
-    # Called by the connection.
-
-    def on_head(self, status: int, headers: Headers) -> None:
-        self._status = status
-
-    def on_body(self, data: bytes, now: float) -> None:
-        self._reply += data
-        if len(self._reply) > _MAX_REPLY_BYTES:
-            self._connection.close()
-            self._end(problems.NO_HANDOVER)
-
-    def on_end(self) -> None:
-        self._end(None)
-
-    def on_broken(self) -> None:
-        self._end(problems.STALE_SOCKET if self._connection.was_stale else problems.BROKEN)
-
-    def _end(self, problem: Problem | None) -> None:
-        if not self._ended.done():
-            self._ended.set_result(problem)
+def _params_in(reply: bytearray) -> msgspec.Raw | None:
+    try:
+        params = msgspec.json.decode(bytes(reply), type=_Fields)[_PARAMS]
+    except (ValueError, KeyError, RecursionError):
+        return None
+    return params if bytes(params).startswith(b"{") else None

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from backends.server import Server
 from policies.accounts import Account
+from tracing.timeline import Timeline
 
 _ONE_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"}
@@ -47,6 +48,20 @@ def request_head(
 
 def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str, str]) -> bytes:
     return _passed_on(from_backend, _NOT_RETURNED.union(map(str.encode, own))) + _lines(own)
+
+
+def own_reply_headers(timeline: Timeline, trace_id: int, more: Mapping[str, str]) -> dict[str, str]:
+    headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": f"{trace_id:032x}"}
+    headers |= more
+    if timeline.class_name:
+        headers["x-tokenlane-class"] = timeline.class_name
+    if timeline.queue_ms is not None:
+        headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"
+    if leg := timeline.last_leg:
+        headers["x-tokenlane-backend"] = leg.backend
+    if leg := timeline.prefill_leg:
+        headers["x-tokenlane-prefill-backend"] = leg.backend
+    return headers
 
 
 def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:

@@ -32,7 +32,8 @@ class Reloader:
         previous = self._tried
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_asked.wait(), POLL_INTERVAL_S)
+                async with asyncio.timeout(POLL_INTERVAL_S):
+                    await self._is_asked.wait()
             is_asked = self._is_asked.is_set()
             self._is_asked.clear()
             async with self._one_at_a_time:

@@ -30,6 +30,13 @@ class Retries:
             self.tried |= {server}
             self.num_whole_tries += 1
 
+    def claim(self, problem: Problem | None) -> frozenset[Server] | None:
+        """As `avoid_after`, and takes the retry from the budget."""
+        avoid = self.avoid_after(problem)
+        if avoid is not None and self.request and self.request.stage == "whole":
+            self.service.budgets.retries_owed += 1
+        return avoid
+
     def avoid_after(self, problem: Problem | None) -> frozenset[Server] | None:
         """The backends that a retry must keep off, or None if there is to be no retry."""
         if problem is None or self.client.has_begun or not (self.request and self.server):

@@ -1,7 +1,7 @@
 """The routes that reach a backend. Nothing else does: engines leave control routes unprotected."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -72,9 +72,13 @@ class RouteTable:
             method, path = line.split()
             self._routes.setdefault((method, path), Route(path, api_of(path)))
 
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        """Each method and path."""
+        return iter(self._routes)
+
     @property
     def paths(self) -> set[str]:
-        return {path for _, path in self._routes}
+        return {path for _, path in self}
 
     def find(self, method: str, path: str) -> Route | None:
         if "{" in path:

@@ -126,7 +126,8 @@ async def drain(service: Service, hurry: asyncio.Event) -> None:
     if delay_s := service.config.timeouts.drain_delay_s:
         log.info("no longer ready, but taking requests for %g s more", delay_s)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(hurry.wait(), delay_s)
+            async with asyncio.timeout(delay_s):
+                await hurry.wait()
     service.is_refusing = True
     drain_s, loop = service.config.timeouts.drain_s, asyncio.get_running_loop()
     log.info(

@@ -85,7 +85,7 @@ class Service:
         config = setup.config
         if config.tracing != self.recorder.tracer.settings:
             old_tracer, self.recorder.tracer = self.recorder.tracer, self._new_tracer(setup)
-            self._in_background(old_tracer.close())
+            self.in_background(old_tracer.close())
         self._configure_records(setup)
         self.config, self.routes, self.tenants = config, setup.routes, setup.tenants
         configure_logging(config.log)
@@ -143,7 +143,7 @@ class Service:
             if num_tokens := await monitor.count_tokens(model, text.decode(errors="ignore")):
                 lengths.learn(model, len(text), num_tokens)
 
-        self._in_background(sample())
+        self.in_background(sample())
 
     def _configure_fleet(self, rules: Rules) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
@@ -151,6 +151,7 @@ class Service:
         if self.replica:
             self.replica.configure(rules, self.fleet.monitors)
         self.scheduler.configure(rules, self.fleet.monitors)
+        self.recorder.metrics.keep_only([each.name for each in self.fleet.monitors], self.clock())
 
     def _join_replicas(self, setup: Setup) -> "Replica | None":
         if (settings := setup.config.redis) is None:
@@ -169,7 +170,7 @@ class Service:
             )
             return
         if old_log:
-            self._in_background(asyncio.to_thread(old_log.close))
+            self.in_background(asyncio.to_thread(old_log.close))
         self.recorder.record_log = None
         if settings.path:
             header = new_header("serve", {}, setup.described, time.time())
@@ -178,7 +179,7 @@ class Service:
     def _new_tracer(self, setup: Setup) -> Tracer:
         return Tracer(setup.config.tracing, setup.span_destination, self.traces)
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+    def in_background(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -11,6 +11,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from tracing.timeline import Timeline, total_ms
 
 _NONE = "none"
+# Long enough for its last figures to be scraped.
+_KEPT_AFTER_REMOVAL_S = 600.0
 WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _PACE_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 3, 10)
 
@@ -28,6 +30,10 @@ class _Counter:
         for labels, value in self.values.items():
             family.add_metric(labels, value)
         return family
+
+    def forget(self, backends: Collection[str]) -> None:
+        for labels in [labels for labels in self.values if labels[1] in backends]:
+            del self.values[labels]
 
 
 class _Histogram:
@@ -64,6 +70,10 @@ class _Histogram:
             buckets = list(zip(bounds, accumulate(counts), strict=True))
             family.add_metric(labels, buckets, self._sums_s[labels])
         return family
+
+    def forget(self, backends: Collection[str]) -> None:
+        for labels in [labels for labels in self._counts if labels[1] in backends]:
+            del self._counts[labels], self._sums_s[labels]
 
 
 class RequestMetrics:
@@ -102,8 +112,21 @@ class RequestMetrics:
         self._decode_admission = _Histogram(
             "tokenlane_decode_admission_seconds", "Transfer to first token", WAIT_BOUNDS_S
         )
+        self._families = list(vars(self).values())
+        self._used_at: dict[str, float] = {}
+
+    def keep_only(self, backends: Collection[str], now: float) -> None:
+        """Or backends that come and go, as pods do, would add series without end."""
+        unused = (name for name, at in self._used_at.items() if now - at > _KEPT_AFTER_REMOVAL_S)
+        if gone := set(unused).difference(backends):
+            for family in self._families:
+                family.forget(gone)
+            self._used_at = {name: at for name, at in self._used_at.items() if name not in gone}
 
     def record(self, timeline: Timeline) -> None:
+        for attempt in timeline.attempts:
+            for each in attempt.legs:
+                self._used_at[each.backend] = timeline.ended_at
         leg, answer, class_name = timeline.last_leg, timeline.answer, timeline.class_name or _NONE
         labels = class_name, leg.backend if leg else _NONE
         self._requests.values[*labels, timeline.route, timeline.outcome.value] += 1
@@ -136,4 +159,4 @@ class RequestMetrics:
         self._gaps.observe_many_us(labels, timeline.gaps_us)
 
     def collect(self) -> Iterator[Metric]:
-        return (metric.collect() for metric in vars(self).values())
+        return (family.collect() for family in self._families)

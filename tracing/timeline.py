@@ -154,7 +154,7 @@ class Timeline:
 
     @property
     def cached_tokens(self) -> int | None:
-        """A decode backend counts all that it pulled as cached, so it is not the one to ask."""
+        """Of a split request, by the backend that computed its prompt."""
         leg = self.prefill_leg
         return ((leg and leg.reply) or self.answer).cached_tokens
 

@@ -137,11 +137,22 @@ def keys_of(kind):
             yield from keys_of(field.type)
     elif isinstance(kind, inspect.CollectionType):
         yield from keys_of(kind.item_type)
+    elif isinstance(kind, inspect.UnionType):
+        for each in kind.types:
+            yield from keys_of(each)
+    elif isinstance(kind, inspect.Metadata):
+        yield from keys_of(kind.type)
+    elif isinstance(kind, inspect.DictType):
+        yield from keys_of(kind.value_type)
+
+
+def undocumented(page, structs, names=()):
+    keys = {key for struct in structs for key in keys_of(inspect.type_info(struct))}
+    manual = (ROOT / "docs" / page).read_text()
+    return {name for name in {*keys, *names} if f"`{name}`" not in manual}
 
 
 def test_the_manual_names_every_key_and_every_policy():
-    manual = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/policies.md").read_text()
     policies = {name: policy for kind in BUILT_IN.values() for name, policy in kind.items()}
-    structs = [Config, QueueLimits, *policies.values()]
-    names = {*policies, *(key for struct in structs for key in keys_of(inspect.type_info(struct)))}
-    assert not {name for name in names if f"`{name}`" not in manual}
+    assert not undocumented("configuration.md", [Config, QueueLimits])
+    assert not undocumented("policies.md", policies.values(), policies)

@@ -106,11 +106,12 @@ async def test_the_alerts_and_the_grafana_dashboard_use_metrics_that_exist(lab):
         return web.Response(body=fixture("vllm_metrics.txt"))
 
     server.pages["/metrics"] = metrics
-    proxy = await lab.proxy([server], health={"metrics_interval_s": 0.01})
+    absent_redis = {"url": f"unix://{lab.folder}/absent.sock"}
+    proxy = await lab.proxy([server], health={"metrics_interval_s": 0.01}, redis=absent_redis)
     await proxy.metric_reaches("backend_reporting", 1)
-    await proxy.ask()
-    proxy.service.policy_errors["any"] += 1
-    exported = {sample.name for sample in await proxy.samples()}
+    page = (await proxy.get("/metrics")).body.decode()
+    families = re.findall(r"# TYPE (\w+) (\w+)", page)
+    exported = {name + "_bucket" * (kind == "histogram") for name, kind in families}
 
     panels = json.loads((CONFIGS / "grafana.json").read_text())["panels"]
     queries = [t["expr"].replace("$__rate_interval", "5m") for p in panels for t in p["targets"]]

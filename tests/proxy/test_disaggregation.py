@@ -143,6 +143,24 @@ async def test_a_hang_up_frees_both_sides(lab, stage):
     assert len(servers[1].calls) == (stage != "prefill")
 
 
+async def test_a_hang_up_between_the_legs_has_the_decoder_release_the_blocks(lab, monkeypatch):
+    proxy, _, decoder = await pools(lab)
+    pool, is_dialling = proxy.service.server_named("b").pool, asyncio.Event()
+
+    async def hanging_connect(timeout_s):
+        monkeypatch.undo()
+        is_dialling.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(pool, "connect", hanging_connect)
+    client = proxy.start()
+    await is_dialling.wait()
+    client.cancel()
+    await eventually(lambda: decoder.calls)
+    asked = decoder.calls[0].json
+    assert (asked["max_tokens"], asked["kv_transfer_params"]) == (1, json.loads(HANDED))
+
+
 async def test_no_prefill_starts_until_a_decoder_has_room(lab):
     gate = asyncio.Event()
     health = {"metrics_interval_s": 0.02}

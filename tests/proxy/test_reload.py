@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import time
 
 import pytest
 
@@ -171,3 +172,17 @@ async def test_sighup_picks_up_a_plugins_new_code(lab):
     proxy.process.send_signal(signal.SIGHUP)
     await proxy.metric_reaches("config_reloads_total", 1, result="applied")
     assert (await proxy.ask()).backend == "b"
+
+
+async def test_a_removed_backends_series_go_after_a_while(lab):
+    servers, skipped_s = await lab.servers(None, None), 0
+    proxy = await lab.proxy(
+        servers, routing={"policy": "round_robin"}, clock=lambda: time.monotonic() + skipped_s
+    )
+    assert {(await proxy.ask()).backend for _ in servers} == {"a", "b"}
+    proxy.apply(servers[:1])
+    await proxy.metric_reaches("requests_total", 1, backend="b")
+
+    skipped_s = 601
+    proxy.apply(servers[:1])
+    assert {sample.labels.get("backend") for sample in await proxy.samples()} == {"a", None}

@@ -165,6 +165,7 @@ class Lab:
         listener = await listen(service)
         self.stack.push_async_callback(listener.close)
         proxy = InProcess(await self._session(), listener.address[1], service, source)
+        proxy.app = listener.runner.app
         self.proxies.append(proxy)
         if wait:
             await proxy.all_up()

@@ -1,11 +1,13 @@
 """The commands, and the serving process from start to exit."""
 
 import asyncio
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
+from proxy.config import Config
 from tests.support.collector import Collector
 from tests.support.commands import run
 from tests.support.lab import config_text
@@ -16,10 +18,28 @@ from tests.support.wire import ROLE, STOP, WORD
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-@pytest.mark.parametrize("name", ["tokenlane.yaml", "plugin.yaml"])
-def test_the_example_configs_pass_check(name):
-    result = run("check", CONFIGS / name)
-    assert result.exit_code == 0 and "is valid (backends: 2;" in result.output
+def example_configs():
+    """Each file of the proxy's, and each block of the docs that starts with one of its keys."""
+    root = CONFIGS.parent
+    for path in [*CONFIGS.glob("*.yaml"), *root.glob("benchmarks/*.yaml")]:
+        if path.name not in ("alerts.yaml", "compose.yaml"):
+            yield pytest.param(path, id=path.name)
+    for page in sorted([root / "README.md", *root.glob("docs/*.md")]):
+        for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)):
+            if block.partition(":")[0] in Config.__struct_fields__:
+                yield pytest.param(block, id=f"{page.name}-{number}")
+
+
+@pytest.mark.parametrize("example", list(example_configs()))
+def test_every_example_config_passes_check(example, tmp_path, monkeypatch):
+    if isinstance(text := example, str):
+        manual = (CONFIGS.parent / "docs/policies.md").read_text()
+        (tmp_path / "edge.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+        (example := tmp_path / "example.yaml").write_text(text)
+    for name in re.findall(r"\$\{(\w+)}", example.read_text()):
+        monkeypatch.setenv(name, name.lower())
+    result = run("check", example)
+    assert result.exit_code == 0 and "is valid" in result.output, result.output
 
 
 def test_check_and_serve_refuse_a_bad_file_in_the_same_words(tmp_path):

@@ -8,7 +8,6 @@ import typer
 from typer import Option
 
 from backends.address import Address
-from backends.engine.api import server
 from backends.engine.engine import EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
@@ -74,6 +73,8 @@ def engine(
     ] = None,
 ) -> None:
     """Serve a model with the bundled engine."""
+    from backends.engine.api import server  # with ZMQ, which no other command should wait for
+
     start_logging()
     if (kv_events_port or kv_replay_port) and not kv_events:
         fail("--kv-events-port and --kv-replay-port need --kv-events")

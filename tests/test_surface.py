@@ -1,0 +1,136 @@
+"""Pins the names that users' programs may rely on. No line of the fixture is ever removed."""
+
+import asyncio
+import inspect
+from pathlib import Path
+
+import msgspec
+import typer
+from aiohttp import web
+
+import tokenlane
+from backends.simulated.profile import Profile
+from policies.builtin import BUILT_IN
+from policies.rules import QueueLimits
+from proxy.config import Config
+from proxy.gauges import ServiceCollector
+from tests.support.collector import attributes_of
+from tests.support.redis_server import RedisServer
+from tests.support.scripted_server import status
+from tests.support.waiting import eventually
+from tests.support.wire import ROLE, STOP, WORD, chat, fixture, sse
+from tokenlane.cli import app
+from tracing.attributes import request_attributes
+from tracing.records import Header, Record
+from tracing.timeline import Outcome
+
+PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
+
+
+def assert_pinned(kinds, found):
+    pinned = {line for line in PINNED.read_text().splitlines() if line.split()[0] in kinds}
+    gone, new = sorted(pinned - set(found)), sorted(set(found) - pinned)
+    assert not gone, f"these were released, and must keep working: {gone}"
+    assert not new, f"add these to {PINNED.name}, if they are to be kept:\n" + "\n".join(new)
+
+
+def paths_in(kind, path):
+    """Of every field, however deep."""
+    if isinstance(kind, type):
+        kind = msgspec.inspect.type_info(kind)
+    for field in getattr(kind, "fields", ()):
+        yield f"{path}{field.name}"
+        yield from paths_in(field.type, f"{path}{field.name}.")
+    inner = [getattr(kind, name, None) for name in ("item_type", "value_type", "type")]
+    for each in filter(None, [*inner, *getattr(kind, "types", ())]):
+        yield from paths_in(each, path)
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    found = [
+        f"command {name} {spelling}".rstrip()
+        for name, command in commands.items()
+        for spelling in ["", *(s for p in command.params for s in p.opts + p.secondary_opts)]
+    ]
+    assert_pinned(["command"], found)
+
+
+def test_config_keys_and_policies():
+    found = [*paths_in(Config, "key "), *paths_in(QueueLimits, "key queue.")]
+    found += paths_in(Profile, "profile ")
+    for kind, policies in BUILT_IN.items():
+        for name, policy in policies.items():
+            line = f"policy {kind.__name__} {name}"
+            found += [line, *paths_in(policy, f"{line} ")]
+    assert_pinned(["key", "profile", "policy"], found)
+
+
+def test_the_plugin_api():
+    found = []
+    for name in tokenlane.__all__:
+        found.append(f"export {name}")
+        for member, value in vars(getattr(tokenlane, name)).items():
+            if not member.startswith("_"):
+                arguments = inspect.signature(value).parameters if inspect.isfunction(value) else ()
+                call = f"({', '.join(list(arguments)[1:])})" if arguments else ""
+                found.append(f"export {name}.{member}{call}")
+    assert_pinned(["export"], found)
+
+
+def test_the_record_format():
+    found = [*paths_in(Header, "record header."), *paths_in(Record, "record ")]
+    assert_pinned(["record", "outcome"], [*found, *(f"outcome {each}" for each in Outcome)])
+
+
+async def prefills(call):
+    if call.json.get("user") == "fails":
+        return await status(500)(call)
+    return web.json_response({"kv_transfer_params": {}, "metrics": {"queue_time_ms": 1}})
+
+
+async def decodes(call):
+    if not call.json["stream"]:
+        return web.json_response({"usage": {"completion_tokens": 1}})
+    for pause_s in 0, 0, 0, 0, 0.5:
+        await asyncio.sleep(pause_s)
+        await call.send(ROLE, WORD)
+    times = ["kv_transfer_time_ms", "time_to_first_token_ms", "generation_time_ms"]
+    await call.send(sse({"choices": [], "usage": {}, "metrics": dict.fromkeys(times, 0.1)}), STOP)
+
+
+async def test_routes_headers_metrics_and_spans(lab):
+    """Of a proxy with every feature on, after a split, a retry and a reply that is not streamed."""
+    prefiller, decoder = await lab.servers(prefills, decodes)
+    decoder.pages["/metrics"] = status(200, fixture("vllm_metrics.txt"), "text/plain")
+    proxy, collector = await lab.traced_proxy(
+        [(prefiller, {"role": "prefill"}), (decoder, {"kv_events": True})],
+        disaggregation={"mode": "always"},
+        redis={"url": (await lab.start(RedisServer(lab.folder))).url},
+        discovery={"dns": [{"url": decoder.url}]},
+        admission=[{"policy": "rate_limit", "requests_per_minute": 99, "tokens_per_minute": 9999}],
+        health={"metrics_interval_s": 0.01},
+    )
+    await proxy.metric_reaches("backend_reporting", 1)
+    replies = await asyncio.gather(
+        *map(proxy.ask, [chat(), chat(user="fails"), chat(stream=False)])
+    )
+    await eventually(lambda: len(collector.traces) == 3)
+    proxy.service.policy_errors["any"] += 1
+
+    found = {f"header {n.lower()}" for reply in replies for n in reply.headers if n[:2] == "x-"}
+    found |= {f"route {method} {path}" for method, path in proxy.service.routes}
+    for route in proxy.app.router.routes():
+        if route.method not in ("HEAD", "*") and not route.resource.canonical.startswith("/ui/"):
+            found.add(f"route {route.method} {route.resource.canonical}")
+    for family in ServiceCollector(proxy.service).collect():
+        labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+        found.add(f"metric {family.name} {family.type}")
+        if family.name != "tokenlane_ttft_error_seconds":  # empty until there is a cost model
+            found |= {f"metric {family.name} by {label}" for label in labels}
+    for trace in collector.traces.values():
+        found |= {f"span {name}" for name in trace.child_names}
+        found |= {f"attribute {name}" for span in trace.spans for name in attributes_of(span)}
+    for _, timeline in proxy.service.recorder.recent.timelines:
+        found |= {f"attribute {name}" for name in request_attributes(timeline)}
+    assert_pinned(["header", "route", "metric", "span", "attribute"], found)
