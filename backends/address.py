@@ -1,5 +1,6 @@
 """A backend's URL, in whichever of the usual spellings it was given."""
 
+import ipaddress
 from typing import NamedTuple, Self
 
 from xxhash import xxh32_hexdigest
@@ -40,6 +41,13 @@ class Address(NamedTuple):
         return f"{'https' if self.is_tls else 'http'}://{self.authority}{self.prefix}"
 
     @property
-    def default_name(self) -> str:
+    def tag(self) -> str:
         """The same after a reload and on every replica, yet no hint to clients of where it is."""
-        return f"backend-{xxh32_hexdigest(self.root.encode())[:6]}"
+        return xxh32_hexdigest(self.root.encode())
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

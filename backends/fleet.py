@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 
 import aiohttp
 
@@ -82,6 +82,10 @@ class Fleet:
         for server in self._servers.values():
             server.pool.close_idle(max_idle_s=0)
         await self._session.close()
+
+    @property
+    def servers(self) -> KeysView[Server]:
+        return self.monitors.keys()
 
     def serves(self, model: str | None) -> bool:
         return any(server.serves(model) for server in self.monitors)

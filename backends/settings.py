@@ -52,7 +52,7 @@ class BackendSettings(Settings, frozen=True):
 
     @property
     def display_name(self) -> str:
-        return self.name or self.address.default_name
+        return self.name or f"backend-{self.address.tag}"
 
 
 class HealthSettings(Settings, frozen=True):

@@ -6,8 +6,6 @@ Times are taken at the client, through the proxy.
 import argparse
 import asyncio
 import contextlib
-import json
-import tempfile
 import time
 from collections.abc import AsyncIterator
 from itertools import pairwise
@@ -17,7 +15,7 @@ from typing import NamedTuple
 import aiohttp
 import uvloop
 
-from benchmarks.token_budget import started
+from benchmarks.processes import proxies, tokenlane
 from tokenlane.commands.engine import DEMO_MODEL
 
 _NUM_ANSWERS = 4
@@ -35,19 +33,20 @@ class Fleet(NamedTuple):
 async def serving(fleet: Fleet, engine_flags: list[str]) -> AsyncIterator[str]:
     engine = ["engine", *engine_flags, f"--token-budget={fleet.token_budget}"]
     async with (
-        started(*engine, ready="listening") as first,
-        started(*engine, f"--kv-peer={first}", ready="listening") as second,
+        tokenlane(*engine) as first,
+        tokenlane(*engine, f"--kv-peer={first.url}") as second,
     ):
         roles = ("prefill", "decode") if fleet.is_split else ("both", "both")
         config = {
-            "backends": [{"url": first, "role": roles[0]}, {"url": second, "role": roles[1]}],
+            "backends": [
+                {"url": first.url, "role": roles[0]},
+                {"url": second.url, "role": roles[1]},
+            ],
             "routing": {"policy": "round_robin"},  # as in a fleet too busy to keep an engine idle
             "disaggregation": {"mode": "always" if fleet.is_split else "never"},
         }
-        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-            print(json.dumps(config), file=file, flush=True)
-            async with started("serve", f"--config={file.name}", ready="(?s) is up.* is up") as url:
-                yield url
+        async with proxies(1, config) as [proxy]:
+            yield proxy.url
 
 
 async def measure(fleet: Fleet, session: aiohttp.ClientSession, prompts: list[list[int]]) -> str:

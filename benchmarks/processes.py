@@ -50,8 +50,10 @@ async def started(
     )
     server, is_ready = Server(process, port), ready_path is None
     try:
-        async with asyncio.timeout(60), aiohttp.ClientSession() as session:
+        async with asyncio.timeout(600), aiohttp.ClientSession() as session:
             while not is_ready:
+                if process.returncode is not None:
+                    raise RuntimeError(f"this ended at its start: {' '.join(command)}")
                 with contextlib.suppress(aiohttp.ClientError):
                     async with session.get(f"{server.url}{ready_path}") as reply:
                         is_ready = reply.ok
@@ -61,6 +63,14 @@ async def started(
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+
+
+def tokenlane(
+    command: str, *flags: str, env: Mapping[str, str] | None = None
+) -> contextlib.AbstractAsyncContextManager[Server]:
+    """`serve` or `engine`."""
+    port, ready_path = unused_port(), "/ready" if command == "serve" else "/health"
+    return started([*TOKENLANE, command, *flags, f"--port={port}"], port, ready_path, env)
 
 
 def redis_server(port: int) -> contextlib.AbstractAsyncContextManager[Server]:
@@ -76,11 +86,5 @@ async def proxies(
         json.dump(config, file)
         file.flush()
         async with contextlib.AsyncExitStack() as stack:
-            servers = []
-            for _ in range(count):
-                port = unused_port()
-                command = *TOKENLANE, "serve", "--config", file.name, "--port", str(port)
-                servers.append(
-                    await stack.enter_async_context(started(command, port, "/ready", env))
-                )
-            yield servers
+            starts = [tokenlane("serve", f"--config={file.name}", env=env) for _ in range(count)]
+            yield [await stack.enter_async_context(each) for each in starts]

@@ -10,7 +10,7 @@ from random import Random
 import uvloop
 
 from backends.address import Address
-from benchmarks.processes import TOKENLANE, proxies, redis_server, started, unused_port
+from benchmarks.processes import proxies, redis_server, tokenlane, unused_port
 from proxy.config_reader import parse_yaml
 from proxy.serve import raise_open_file_limit
 from proxy.setup import Source
@@ -30,11 +30,7 @@ async def measure(jobs: Sequence[Job], num_proxies: int, has_redis: bool) -> Run
     classes = _SOURCE.load(content := _SOURCE.read(), needs_backends=False).rules.classes
     config, run, rng = {"classes": parse_yaml(content)["classes"]}, Run(), Random(0)
     async with contextlib.AsyncExitStack() as stack:
-        commands = {
-            port: (*TOKENLANE, "engine", "--simulate", "--port", str(port))
-            for port in {unused_port() for _ in range(_NUM_BACKENDS)}
-        }
-        starts = (started(command, port, "/health") for port, command in commands.items())
+        starts = [tokenlane("engine", "--simulate") for _ in range(_NUM_BACKENDS)]
         engines = await asyncio.gather(*map(stack.enter_async_context, starts))
         config["backends"] = [{"url": engine.url} for engine in engines]
         if has_redis:

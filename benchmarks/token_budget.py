@@ -4,17 +4,13 @@ long prompt that arrives among them. Both are read from the proxy's traces.
 
 import argparse
 import asyncio
-import contextlib
-import os
-import re
-import sys
-from collections.abc import AsyncIterator
 
 import aiohttp
 import uvloop
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from benchmarks.processes import tokenlane
 from tokenlane.commands.engine import DEMO_MODEL
 
 _NUM_ANSWERS = 4
@@ -33,27 +29,6 @@ class Traces:
                 if span.kind == span.SPAN_KIND_SERVER:
                     self.ended.put_nowait({a.key: a.value.double_value for a in span.attributes})
         return web.Response()
-
-
-@contextlib.asynccontextmanager
-async def started(*arguments: str, ready: str, **environment: str) -> AsyncIterator[str]:
-    """Yields the command's URL once its log matches `ready`."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "tokenlane", *arguments, "--port=0"),
-        env=os.environ | environment,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    assert process.stderr
-    try:
-        log = ""
-        while not re.search(ready, log) or not (url := re.search(r"listening on (\S+)", log)):
-            if not (line := await process.stderr.readline()):
-                raise RuntimeError(log)
-            log += line.decode()
-        yield url[1]
-    finally:
-        process.kill()
-        await process.wait()
 
 
 async def interfere(session: aiohttp.ClientSession) -> None:
@@ -82,9 +57,9 @@ async def measure(budgets: list[int], flags: list[str]) -> None:
     print("token budget   worst gap ms   long prompt's TTFT ms")
     for budget in budgets:
         async with (
-            started("engine", *flags, f"--token-budget={budget}", ready="listening") as engine,
-            started("serve", f"--backend={engine}", ready=" is up", **tracing) as proxy,
-            aiohttp.ClientSession(proxy, raise_for_status=True) as session,
+            tokenlane("engine", *flags, f"--token-budget={budget}") as engine,
+            tokenlane("serve", f"--backend={engine.url}", env=tracing) as proxy,
+            aiohttp.ClientSession(proxy.url, raise_for_status=True) as session,
         ):
             await interfere(session)
             long, *answers = [await traces.ended.get() for _ in range(1 + _NUM_ANSWERS)]

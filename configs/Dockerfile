@@ -6,13 +6,13 @@ FROM python:3.11-slim AS build
 ARG EXTRAS=""
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/tokenlane \
- && /opt/tokenlane/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
+RUN python -m venv /venv \
+ && /venv/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home tokenlane
-COPY --from=build /opt/tokenlane /opt/tokenlane
-ENV PATH=/opt/tokenlane/bin:$PATH
+COPY --from=build /venv /venv
+ENV PATH=/venv/bin:$PATH
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /home/tokenlane

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from policies.costs.activity import Activity
 from policies.costs.busy_share import BusyShare
@@ -75,6 +76,10 @@ class Backend:
         self.survival, self.inbound.cost = knowledge.survival, knowledge.transfer_cost
         if self.activity.model.fleet is not knowledge.costs:
             self.activity.learn_afresh(knowledge.costs)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_up and not self.is_draining
 
     @property
     def num_own(self) -> int:
@@ -189,7 +194,8 @@ class BackendView:
         # It has only the last token to compute, and its wait is over before the prefill is.
         alone = backend.activity.forecast(request, request.prompt_tokens - 1, None, now)
         transfer_s = backend.inbound.transfer_s(request.prompt_tokens - cached_tokens, now)
-        return alone and alone._replace(
+        return alone and replace(
+            alone,
             cached_tokens=cached_tokens,
             wait_s=0.0,
             ttft_s=alone.ttft_s - alone.wait_s + transfer_s,

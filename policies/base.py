@@ -1,4 +1,4 @@
-"""The three kinds of policy. A policy's fields are its options, and it has one method."""
+"""The three kinds of policy. A policy's fields are its options, and it decides in one method."""
 
 from collections.abc import Mapping, Sequence
 from random import Random
@@ -10,10 +10,11 @@ from policies.backend import BackendView
 from policies.request import Request
 
 
-class Context(NamedTuple):
+class Context(Struct, frozen=True):
     """The moment at which a policy is asked."""
 
     now: float
+    """Seconds on a monotonic clock, as is a request's `arrived_at`."""
     rng: Random
     num_in_flight: int
     in_flight_by_class: Mapping[str, int]
@@ -35,6 +36,10 @@ class Refusal(Struct, frozen=True):
     message: str
     status: int = 429
     retry_after_s: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        if not (400 <= self.status < 500 or self.status == 503):
+            raise ValueError("a refusal's status must be 4xx or 503")
 
 
 class Hold(NamedTuple):

@@ -15,9 +15,6 @@ class Lru(Generic[K, V]):
         self._max_entries = max_entries
         self._entries: OrderedDict[K, V] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def items(self) -> ItemsView[K, V]:
         return self._entries.items()
 

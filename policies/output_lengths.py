@@ -1,6 +1,7 @@
 """Expects an answer to be as long as the recent answers to similar requests."""
 
 from collections.abc import Hashable
+from statistics import median_high
 
 from policies.lru import Lru
 from policies.request import Request
@@ -13,10 +14,6 @@ _MAX_SAMPLES = 31
 class OutputLengths:
     def __init__(self, max_groups: int = 20_000) -> None:
         self._recent: Lru[Hashable, list[int]] = Lru(max_groups)
-
-    @property
-    def num_groups(self) -> int:
-        return len(self._recent)
 
     def expect(self, request: Request) -> int:
         """Tokens in each choice."""
@@ -38,7 +35,7 @@ class OutputLengths:
         for group in _groups(request, size_offsets=(0, -1, 1)):
             lengths = self._recent.get(group)
             if lengths and len(lengths) >= _MIN_SAMPLES:
-                return sorted(lengths)[len(lengths) // 2]
+                return median_high(lengths)
         return _DEFAULT_TOKENS
 
 

@@ -11,6 +11,9 @@ from policies.candidates import preferred
 from policies.request import Request
 from policies.rules import GuardedPolicies
 
+NO_PERMIT = "concurrency"
+"""As when the policy of that name holds a request back."""
+
 Permits = Callable[[Request, Sequence[Backend]], Sequence[Backend]]
 """The backends on which this replica's part of the concurrency limits leaves room."""
 
@@ -65,7 +68,7 @@ class Placement:
     ) -> Choice | Refusal | Pause | str:
         backends = preferred(backends, request, context.now)
         if self.permits and not (backends := self.permits(request, backends)):
-            return "concurrency"
+            return NO_PERMIT
         views = tuple([backend.view for backend in backends])
         answer: object = self.policies.admit(request, views, context)
         if type(answer) is tuple:

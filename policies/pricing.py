@@ -65,8 +65,13 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
 
     options = []
     for backend, forecast in forecasts.items():
-        cached_tokens, wait_s, prefill_s, _, ttft_s, step_s, own_step_s, idle_step_s = forecast[:8]
-        load, is_pace_reachable = backend.load, idle_step_s < pace_s
+        cached_tokens, wait_s, prefill_s = (
+            forecast.cached_tokens,
+            forecast.wait_s,
+            forecast.prefill_s,
+        )
+        step_s, own_step_s = forecast.step_s, forecast.own_step_s
+        load, is_pace_reachable = backend.load, forecast.idle_step_s < pace_s
         invested_tokens = discount * (shared_tokens - cached_tokens)
         prefill_s *= 1 - invested_tokens / (request.prompt_tokens - cached_tokens)
         delay_s = wait_s + forecast.transfer_s + prefill_s * (1 + load)
@@ -80,7 +85,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
             cost += risk + load * (risk - min(1, (step_s - own_step_s) / pace_s) ** 4)
         if held_s := context.held_prefill_s.get(backend):
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
-        own_s = _FORECAST_MARGIN * (ttft_s - wait_s)
+        own_s = _FORECAST_MARGIN * (forecast.ttft_s - wait_s)
         is_within_reach = is_pace_reachable and own_s <= allowed_s
         options.append(Option(backend, forecast, cost, left_s - wait_s - own_s, is_within_reach))
     return sorted(options, key=_by_cost)

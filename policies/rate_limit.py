@@ -41,7 +41,7 @@ class RateLimit(AdmissionPolicy):
             "tokens": account.tokens.wait_s(tokens),
         }
         if wait_s := waits_s[what := max(waits_s, key=waits_s.__getitem__)]:
-            message = f"This key is over its limit of {what} a minute."
+            message = f"This tenant is over its limit of {what} a minute."
             return Refusal("rate_limited", message, retry_after_s=wait_s)
         account.requests.used += requests
         account.tokens.used += tokens

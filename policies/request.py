@@ -1,4 +1,4 @@
-"""A request as policies see it: sizes and hashes, never its text."""
+"""A request as policies see it: sizes and hashes, not its text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple

@@ -85,7 +85,7 @@ class Session(RoutingPolicy):
     header: Annotated[str, Meta(description="request header that names the session")] = (
         "x-session-id"
     )
-    max_load_ratio: Annotated[
+    max_load_over_mean: Annotated[
         float, Meta(ge=1, description="a session moves when its backend is this far over the mean")
     ] = 1.25
     min_load: Annotated[
@@ -102,7 +102,7 @@ class Session(RoutingPolicy):
             backends, key=lambda backend: xxh3_64_intdigest(backend.name.encode(), seed)
         )
         mean_load = (sum(map(_load, backends)) + 1) / len(backends)
-        bound = max(self.min_load, math.ceil(mean_load * self.max_load_ratio))
+        bound = max(self.min_load, math.ceil(mean_load * self.max_load_over_mean))
         best = next(backend for backend in ranked if backend.load < bound)
         if best is ranked[0]:
             return Choice(best, "the session's home")

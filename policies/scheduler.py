@@ -3,7 +3,7 @@
 Nothing here awaits, so no other request can come between choosing a backend and reserving it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from random import Random
 from types import MappingProxyType
 from typing import TypeVar
@@ -49,6 +49,8 @@ class Scheduler:
         self.ledger = Ledger(self.knowledge, clock, self.run_pass)
         self.permits: Permits | None = None
         """Takes effect at the next `configure`."""
+        self.on_hold: Callable[[], None] = lambda: None
+        self.remote_held_prefill_s: Mapping[BackendView, float] = {}
         self.waiting = WaitingLine()
         self._clock = clock
         self._rng = rng
@@ -159,10 +161,19 @@ class Scheduler:
             knowledge.num_in_flight,
             MappingProxyType(knowledge.in_flight_by_class),
             [each.request for each in self.waiting.held_until],
-            self._held_prefill_s(),
+            self.held_prefill_s(self.remote_held_prefill_s),
             knowledge.long_prefills.busy_backends(now) / len(self._backends),
         )
         return self._placement.consider(request, able, context)
+
+    def held_prefill_s(self, plus: Mapping[BackendView, float]) -> dict[BackendView, float]:
+        """By the backend that each held request is waiting for."""
+        totals = dict(plus)
+        for ticket in self.waiting.held_until:
+            if ticket.held_for:
+                view, prefill_s = ticket.held_for
+                totals[view] = totals.get(view, 0.0) + prefill_s
+        return totals
 
     def note_loss(self) -> None:
         """A backend has just gone. In a rollout another is about to come, so requests wait."""
@@ -218,18 +229,11 @@ class Scheduler:
         ticket.held_by, ticket.held_for = hold.reason, None
         if isinstance(choice := hold.otherwise, Choice):
             forecast = choice.backend.forecast(ticket.request, now)
-            ticket.held_for = forecast and (choice.backend, forecast.prefill_s)
+            ticket.held_for = (choice.backend, forecast.prefill_s) if forecast else None
         self._enqueue(ticket)
         self.waiting.hold(ticket, now + hold.for_s)
+        self.on_hold()
         return True
-
-    def _held_prefill_s(self) -> dict[BackendView, float]:
-        totals: dict[BackendView, float] = {}
-        for ticket in self.waiting.held_until:
-            if ticket.held_for:
-                view, prefill_s = ticket.held_for
-                totals[view] = totals.get(view, 0.0) + prefill_s
-        return totals
 
     def _find_class(self, request: Request) -> RequestClass:
         uncached_tokens = request.prompt_tokens

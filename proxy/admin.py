@@ -1,11 +1,10 @@
 """The routes under /admin."""
 
-import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
-from yarl import URL
 
 from policies.base import Choice, Refusal
 from policies.builtin import BUILT_IN
@@ -113,7 +112,7 @@ class Admin:
                 "cached_tokens": server.view.cached_tokens(request),
                 "predicted_ttft_ms": forecast and forecast.ttft_s * 1000,
             }
-            for server in service.fleet.monitors
+            for server in service.fleet.servers
             for forecast in [server.view.forecast(request, service.clock())]
         ]
 
@@ -144,9 +143,10 @@ def _without_secrets(config: Config) -> Json:
     if redis := tree["redis"]:
         for section in filter(None, [redis, redis["sentinel"]]):
             section["password"] = section["password"] and _HIDDEN
-        redis["url"] = re.sub(r"(?<=//).*@|\?.*", "", redis["url"])
-    for section, key in (tree["tracing"], "endpoint"), (tree["admin"], "jaeger_url"):
-        section[key] = section[key] and str(URL(section[key]).with_user(None).with_query(None))
+    for section, key in (tree["tracing"], "endpoint"), (tree["admin"], "trace_url"), (redis, "url"):
+        if section and section[key]:
+            url = urlsplit(section[key])
+            section[key] = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
     pools = [tree["disaggregation"][f"{stage}_routing"] or {} for stage in ("prefill", "decode")]
     for section in (*tree["admission"], tree["queue"], tree["routing"], *pools):
         if section.get("policy") not in _BUILT_IN_NAMES:  # any of a plugin's options may be secret

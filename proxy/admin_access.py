@@ -6,9 +6,9 @@ from base64 import b64decode
 
 from aiohttp import web
 
+from backends.address import is_loopback
 from proxy.config import Config
 from proxy.problems import Problem, bad_request
-from proxy.setup import is_loopback
 
 _NO_KEY_SET = bad_request(
     "admin_key_not_set", "This needs the admin key, and the config sets no admin.key.", 403

@@ -23,6 +23,9 @@ _ExtraRoute = Annotated[
 _Key = Annotated[
     str, Meta(pattern=r"\A\s*[!-~]+\s*\Z", description="a key of ASCII, without spaces")
 ]
+_TraceUrl = Annotated[
+    str, Meta(pattern=r"\Ahttps?://.*\{trace_id\}", description="an http(s) URL with {trace_id}")
+]
 _Origin = Annotated[
     str,
     Meta(
@@ -82,11 +85,9 @@ class LogSettings(Settings, frozen=True):
     requests: Literal["none", "failed", "all"] = "failed"
 
 
-class Admin(Settings, frozen=True):
+class AdminSettings(Settings, frozen=True):
     key: _Key | None = None
-    jaeger_url: Annotated[str, Meta(pattern=r"\Ahttps?://", description="an http or https URL")] = (
-        "http://127.0.0.1:16686"
-    )
+    trace_url: _TraceUrl = "http://127.0.0.1:16686/trace/{trace_id}"
 
 
 class Disaggregation(Settings, frozen=True):
@@ -112,7 +113,7 @@ class Config(Settings, frozen=True):
     redis: RedisSettings | None = None
     tracing: TracingSettings = TracingSettings()
     records: RecordSettings = RecordSettings()
-    admin: Admin = Admin()
+    admin: AdminSettings = AdminSettings()
     extra_routes: tuple[_ExtraRoute, ...] = ()
     tenants: tuple[TenantSettings, ...] = ()
     auth: Auth = Auth()

@@ -31,7 +31,7 @@ from proxy.problems import Problem
 from proxy.retries import Retries
 from proxy.routes import Route
 from proxy.service import Service
-from proxy.timelines import note_class, used_tokens
+from proxy.timelines import note_class, note_decision, used_tokens
 from tracing.timeline import Answer, Attempt, Timeline
 
 log = logging.getLogger("tokenlane")
@@ -94,23 +94,29 @@ class Exchange:
         return self._conclude()
 
     async def _serve(self) -> None:
-        if problem := await self._admit():
+        scheduler = self._service.scheduler
+        if isinstance(intake := await self._inspect(), Problem):
+            self._problem = intake
+            return
+        self._intake, self._request = intake, scheduler.classify(intake.request)
+        if problem := await self._hold_to_rate_limit():
             self._problem = problem
             return
         self._dispatch = dispatch = self._new_dispatch()
         if self._request.streamed and self._route.generates:
             self._schedule_heartbeat()
-        scheduler, avoid = self._service.scheduler, frozenset[Server]()
+
+        avoid = frozenset[Server]()
         while True:
             self._problem, decided = problems.CLIENT_LEFT, asyncio.Event()
             ticket = Ticket(self._request, decided.set, avoid, self._intake.owner)
-            scheduler.submit(ticket)
+            scheduler.submit(ticket)  # it admits and routes, now or when something changes
             try:
                 if isinstance(decision := await self._wait(ticket, decided), Refusal):
                     self._problem = problems.from_refusal(decision)
                     break
                 try:
-                    await dispatch.run(decision)
+                    await dispatch.run(decision)  # relays
                 finally:
                     self._problem = dispatch.problem
             finally:
@@ -120,17 +126,17 @@ class Exchange:
             self._request, avoid = replace(self._request, may_split=False), to_avoid
         await self._flush()
 
-    async def _admit(self) -> Problem | None:
+    async def _inspect(self) -> Intake | Problem:
         service, timeline = self._service, self._timeline
         if service.is_refusing:
             return problems.SHUTDOWN
         if isinstance(tenant := service.tenants.identify(self._http.headers), Problem):
             return tenant
         timeline.tenant = tenant.name
-        intake = await take_in(service, self._http, self._route, tenant, timeline, self._buffer)
-        if isinstance(intake, Problem):
-            return intake
-        self._intake, self._request = intake, service.scheduler.classify(intake.request)
+        return await take_in(service, self._http, self._route, tenant, timeline, self._buffer)
+
+    async def _hold_to_rate_limit(self) -> Problem | None:
+        service = self._service
         if service.replica:
             reserved = await service.replica.rates.reserve(self._request)
         else:
@@ -139,7 +145,7 @@ class Exchange:
             account = service.scheduler.knowledge.accounts.of(self._request)
             self._more_headers |= rate_limit_headers(account)
             if isinstance(reserved, Refusal):
-                note_class(timeline, self._request)
+                note_class(self._timeline, self._request)
                 return problems.from_refusal(reserved)
             self._reservation = reserved
         service.budgets.note_request(self._config.limits)
@@ -147,15 +153,14 @@ class Exchange:
 
     async def _wait(self, ticket: Ticket, decided: asyncio.Event) -> Lease | SplitLeases | Refusal:
         timeline = self._timeline
-        attempt = Attempt(ticket.queued_at if timeline.attempts else timeline.arrived_at)
-        timeline.attempts.append(attempt)
+        queued_at = ticket.queued_at if timeline.attempts else timeline.arrived_at
+        timeline.attempts.append(Attempt(queued_at))
         timeline.answer = Answer()
         try:
             await decided.wait()
         finally:
-            attempt.decided_at, attempt.held_by = self._service.clock(), ticket.held_by
             self._request = ticket.request  # a reload may have changed its class
-            note_class(timeline, ticket.request)
+            note_decision(timeline, ticket, self._service.clock())
         assert ticket.decision is not None
         return ticket.decision
 

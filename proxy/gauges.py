@@ -28,8 +28,8 @@ _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "reporting": ("Its metrics are readable", lambda server: server.report is not None),
 }
 _REPORTED = {
-    "running": "num_running",
-    "waiting": "num_waiting",
+    "engine_running": "num_running",
+    "engine_waiting": "num_waiting",
     "kv_usage": "kv_usage",
     "kv_capacity_tokens": "kv_capacity_tokens",
 }
@@ -44,9 +44,9 @@ class ServiceCollector:
         service.recorder.flush()
         yield from service.recorder.metrics.collect()
         for name, (description, read) in _BY_BACKEND.items():
-            values = {server.name: read(server) for server in service.fleet.monitors}
+            values = {server.name: read(server) for server in service.fleet.servers}
             yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
-        reports = {server.name: server.report for server in service.fleet.monitors if server.report}
+        reports = {server.name: server.report for server in service.fleet.servers if server.report}
         for name, field in _REPORTED.items():
             values = {backend: getattr(report, field) for backend, report in reports.items()}
             yield _gauge(f"tokenlane_backend_{name}", "By its own metrics", "backend", values)
@@ -88,9 +88,9 @@ class ServiceCollector:
 
 
 def _fleet_metrics(service: Service) -> Iterator[Metric]:
-    servers, sources = service.fleet.monitors, service.discovery.status
+    servers, sources = service.fleet.servers, service.discovery.status
     needed = backends_needed(servers, service.clock())
-    usable = Counter(server.role for server in servers if server.is_up and not server.is_draining)
+    usable = Counter(server.role for server in servers if server.is_usable)
     yield _gauge("tokenlane_backends_needed", "For the present load", "role", needed)
     by_role = {role: usable[role] for role in needed}
     yield _gauge("tokenlane_backends_usable", "Up and not draining", "role", by_role)
@@ -111,7 +111,7 @@ def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:
     trusted = {feed.server.name: feed.cache.problem is None for feed in feeds}
     yield _gauge("tokenlane_backend_kv_events_trusted", "Whole and fresh", "backend", trusted)
     matches = CounterMetricFamily(
-        "tokenlane_cache_matches",
+        "tokenlane_cache_lookups",
         "Dispatches, as exact or by why they fell back to the shadow cache",
         labels=["backend", "basis"],
     )

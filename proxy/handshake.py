@@ -4,11 +4,10 @@ from typing import Any
 
 import msgspec
 
-from proxy.problems import Problem, bad_request
+from proxy.body_edits import TRANSFER_PARAMS, Fields, fields_of
+from proxy.problems import Problem
 from proxy.routes import Api, Route
 
-_PARAMS = "kv_transfer_params"
-_EXTRA_ARGUMENTS = "vllm_xargs"  # vLLM reads the parameters from here too
 # A decoder has no logits for the prompt, and each beam would pull it again.
 _NEED_ONE_BACKEND = ("echo", "prompt_logprobs", "use_beam_search")
 # A split body is edited on the event loop.
@@ -18,8 +17,6 @@ _FOR_REMOTE_DECODE = {
     "do_remote_prefill": False,
     **dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]),
 }
-
-_Fields = dict[str, msgspec.Raw]
 
 
 def can_split(route: Route, body: dict[str, Any], size_bytes: int) -> bool:
@@ -31,36 +28,18 @@ def can_split(route: Route, body: dict[str, Any], size_bytes: int) -> bool:
     )
 
 
-def has_own_params(body: dict[str, Any]) -> bool:
-    """A client's would have a backend connect to any host, or pin its blocks."""
-    extra = body.get(_EXTRA_ARGUMENTS)
-    return _PARAMS in body or (isinstance(extra, dict) and _PARAMS in extra)
-
-
-def without_params(body: bytes) -> bytes | Problem:
-    try:
-        fields: dict[str, Any] = msgspec.json.decode(body, type=_Fields)
-        fields.pop(_PARAMS, None)
-        if bytes(extra := fields.get(_EXTRA_ARGUMENTS, b"")).startswith(b"{"):
-            fields[_EXTRA_ARGUMENTS] = msgspec.json.decode(extra, type=_Fields)
-            fields[_EXTRA_ARGUMENTS].pop(_PARAMS, None)
-    except (ValueError, RecursionError) as error:
-        return bad_request("invalid_json", f"The body is not a strict JSON object: {error}.")
-    return msgspec.json.encode(fields)
-
-
 class Handshake:
     """The bodies of one split request. All that it does not set stays as the client spelt it."""
 
     def __init__(self, body: bytes) -> None:
-        self._fields = msgspec.json.decode(body, type=_Fields)
+        self._fields = msgspec.json.decode(body, type=Fields)
 
     def prefill_body(self) -> bytes:
         return self._for_one_token(_FOR_REMOTE_DECODE)
 
     def decode_body(self, prefill_reply: bytearray) -> bytes | None:
         params = _params_in(prefill_reply)
-        return msgspec.json.encode({**self._fields, _PARAMS: params}) if params else None
+        return msgspec.json.encode({**self._fields, TRANSFER_PARAMS: params}) if params else None
 
     def release_body(self, prefill_reply: bytearray) -> bytes | None:
         """The least that has a decoder take the blocks off the prefill backend."""
@@ -68,7 +47,7 @@ class Handshake:
         return self._for_one_token(params) if params else None
 
     def _for_one_token(self, params: object) -> bytes:
-        fields: dict[str, object] = {**self._fields, "stream": False, _PARAMS: params}
+        fields: dict[str, object] = {**self._fields, "stream": False, TRANSFER_PARAMS: params}
         fields |= {"max_tokens": 1, "min_tokens": 1}
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
@@ -77,8 +56,6 @@ class Handshake:
 
 
 def _params_in(reply: bytearray) -> msgspec.Raw | None:
-    try:
-        params = msgspec.json.decode(bytes(reply), type=_Fields)[_PARAMS]
-    except (ValueError, KeyError, RecursionError):
-        return None
-    return params if bytes(params).startswith(b"{") else None
+    fields = fields_of(bytes(reply))
+    params = None if isinstance(fields, Problem) else fields.get(TRANSFER_PARAMS)
+    return params if params and bytes(params).startswith(b"{") else None

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from policies.request import Prompt, Request
-from proxy.handshake import can_split, has_own_params
+from proxy.body_edits import has_transfer_params
+from proxy.handshake import can_split
 from proxy.problems import Problem, bad_request
 from proxy.prompt_key import read_prompt
 from proxy.routes import Route
@@ -58,7 +59,7 @@ def inspect(
     previous_id = body.get("previous_response_id")
     previous_id = previous_id if isinstance(previous_id, str) else None
     query = token_query(route, body, prompt) if wants_tokens else None
-    return Look(request, sample, previous_id, has_own_params(body), query)
+    return Look(request, sample, previous_id, has_transfer_params(body), query)
 
 
 def _parse(data: bytes) -> tuple[dict[str, Any] | Problem, bool]:

@@ -43,7 +43,7 @@ async def take_in(
         return parts
     timeline.upload_s = service.clock() - timeline.arrived_at
     salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
-    wants_usage, wants_tokens = config.tracing.exact_token_counts, bool(service.fleet.feeds)
+    wants_usage, wants_tokens = config.tracing.ask_for_usage, bool(service.fleet.feeds)
     order = Order(route, timeline.arrived_at, salt_for, wants_usage, wants_tokens)
     prepared = await service.preparer.prepare(order, parts)
     if isinstance(prepared, Problem):
@@ -78,7 +78,9 @@ async def _read_body(
         async with asyncio.timeout(limit_s := config.timeouts.request_body_s):
             return await _read_parts(http, config, buffer)
     except TimeoutError:
-        return bad_request("body_timeout", f"The body took over {limit_s:g} s to arrive.", 408)
+        return bad_request(
+            "request_body_timeout", f"The body took over {limit_s:g} s to arrive.", 408
+        )
 
 
 async def _read_parts(

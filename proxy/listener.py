@@ -16,7 +16,9 @@ from proxy.config import Listen
 BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536
 
-_HEAD_TIMEOUT = problems.bad_request("head_timeout", "The request's headers came too slowly.", 408)
+_HEAD_TIMEOUT = problems.bad_request(
+    "request_head_timeout", "The request's headers came too slowly.", 408
+)
 
 
 def _is_our_error(record: logging.LogRecord) -> bool:

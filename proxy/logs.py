@@ -64,7 +64,7 @@ class RequestLog:
             "status": timeline.status,
             "error": timeline.error,
             "ttft_ms": timeline.ttft_ms and round(timeline.ttft_ms, 1),
-            "total_ms": round((timeline.ended_at - timeline.arrived_at) * 1000, 1),
+            "ended_ms": round((timeline.ended_at - timeline.arrived_at) * 1000, 1),
         }
         known = {name: value for name, value in fields.items() if value is not None}
         level = logging.WARNING if has_failed else logging.INFO

@@ -135,7 +135,7 @@ class ChunkObserver(Observer):
             if choice.finish_reason:
                 usage.note_finish(answer, choice.finish_reason)
         if chunk.system_fingerprint:
-            usage.note_server(answer, chunk.system_fingerprint)
+            usage.note_fingerprint(answer, chunk.system_fingerprint)
         if chunk.usage:
             usage.note_usage(answer, chunk.usage)
         if chunk.metrics or chunk.timings:

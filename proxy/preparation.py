@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from proxy.exact_counts import ask_for_usage
-from proxy.handshake import without_params
+from proxy.body_edits import with_cache_salt, with_usage, without_transfer_params
 from proxy.inspection import Look, inspect
 from proxy.problems import Problem
 from proxy.routes import Api, Route
-from proxy.tenants import with_cache_salt
 
 _MAX_INLINE_BYTES = 1 << 20
 
@@ -46,12 +44,12 @@ def prepare(order: Order, body: bytes) -> Prepared | Problem:
     if isinstance(look := inspect(route, body, order.arrived_at, order.wants_tokens), Problem):
         return look
     if look.has_transfer_params:
-        if isinstance(cleaned := without_params(body), Problem):
+        if isinstance(cleaned := without_transfer_params(body), Problem):
             return cleaned
         body = cleaned
     # The other APIs put usage in every stream.
     may_lack_usage = look.request.streamed and route.generates and route.api is Api.OPENAI
-    edited = may_lack_usage and order.wants_usage and ask_for_usage(body)
+    edited = may_lack_usage and order.wants_usage and with_usage(body)
     return Prepared(look, edited or body, hides_usage=bool(edited))
 
 
@@ -87,9 +85,8 @@ class Preparer:
 
 
 def _serve_orders(pipe: Connection) -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches it too, but the proxy drains first
+    # Ctrl-C reaches it too, but the proxy drains first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             order, body = pipe.recv(), pipe.recv_bytes()

@@ -57,7 +57,7 @@ STALE_SOCKET = Problem(
 )
 FIRST_BYTE_TIMEOUT = _timeout("first_byte_timeout", "The backend did not start to answer in time.")
 IDLE_TIMEOUT = _timeout("idle_timeout", "The backend went silent in the middle of the answer.")
-REPLY_TIMEOUT = _timeout("reply_timeout", "The backend did not answer in time.")
+REPLY_TIMEOUT = _timeout("whole_reply_timeout", "The backend did not answer in time.")
 CLIENT_LEFT = Problem("client_left", 499, Outcome.CLIENT_LEFT, "The client left.")
 CLIENT_STALLED = Problem(
     "client_stalled", 499, Outcome.CLIENT_STALLED, "The client stopped reading."

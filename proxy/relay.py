@@ -11,7 +11,6 @@ from backends.connection import Connection, Headers
 from proxy import problems
 from proxy.client import Client
 from proxy.config import Timeouts
-from proxy.exact_counts import UsageHider
 from proxy.headers import reply_headers
 from proxy.observers import OBSERVERS, Observer
 from proxy.problems import Problem
@@ -19,6 +18,7 @@ from proxy.routes import Route
 from proxy.sse import EventSplitter
 from proxy.token_shortcut import TokenShortcut
 from proxy.usage import note_whole_reply
+from proxy.usage_hider import UsageHider
 from tracing.timeline import Timeline
 
 _MAX_HELD_BYTES = 4 << 20

@@ -15,9 +15,11 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import cast
 
+import msgspec
 import uvloop
 
 from proxy.app import listen, listen_to_siblings
+from proxy.config import Config
 from proxy.config_reader import ConfigError
 from proxy.logs import configure_logging, start_logging
 from proxy.reload import Reloader
@@ -45,15 +47,20 @@ def serve(source: Source) -> None:
         sockets = open_sockets(setup.config.listen, source.num_workers)
     configure_logging(setup.config.log)
     _announce(setup, sockets[0].getsockname()[:2])
-    asyncio.run(Supervisor(partial(_run_worker, source), sockets).run(content))
+    supervisor = Supervisor(partial(_run_worker, source, setup.config), sockets)
+    if not asyncio.run(supervisor.run(content)):
+        raise ConfigError("", "a worker cannot start; the log has its reason")
 
 
-def _run_worker(source: Source, worker: Worker, bound: socket.socket) -> None:
+def _run_worker(source: Source, first: Config, worker: Worker, bound: socket.socket) -> None:
+    """What takes a restart stays as in the `first` config, or a replacement would differ."""
     os.setpgid(0, 0)  # or Ctrl-C would come twice: from the terminal, and from the supervisor
     start_logging()
     source = replace(source, worker_number=worker.number)
     content = worker.last_good_config.read_bytes()
-    uvloop.run(_serve(source, content, source.load(content), worker, bound))
+    setup = source.load(content, bound=first.listen)
+    config = msgspec.structs.replace(setup.config, listen=first.listen, redis=first.redis)
+    uvloop.run(_serve(source, content, setup._replace(config=config), worker, bound))
 
 
 async def _serve(
@@ -73,7 +80,7 @@ async def _serve(
         loop.add_signal_handler(signal.SIGINT, stop.set)
         if worker:
             stack.push_async_callback((await listen_to_siblings(service, worker)).cleanup)
-            _stop_with_the_supervisor(stop)
+            _stop_with_the_supervisor(service, stop)
             # Its share of the connections waits, where a first probe would turn it away.
             await _until_ready(service)
         with _listening():
@@ -104,13 +111,17 @@ def _announce(setup: Setup, address: tuple[str, int]) -> None:
     log.info("listening on %s://%s:%d (%s)", scheme, *address, setup.summary)
 
 
-def _stop_with_the_supervisor(stop: asyncio.Event) -> None:
-    def on_its_end() -> None:
+def _stop_with_the_supervisor(service: Service, stop: asyncio.Event) -> None:
+    """Only SIGINT hurries a worker, since systemd sends it a SIGTERM beside the supervisor's."""
+
+    def begin_drain() -> None:
         loop.remove_reader(parent.sentinel)
-        stop.set()
+        if not service.is_draining:
+            stop.set()
 
     loop, parent = asyncio.get_running_loop(), cast(BaseProcess, multiprocessing.parent_process())
-    loop.add_reader(parent.sentinel, on_its_end)
+    loop.add_reader(parent.sentinel, begin_drain)
+    loop.add_signal_handler(signal.SIGTERM, begin_drain)
 
 
 async def _until_ready(service: Service) -> None:

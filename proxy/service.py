@@ -105,8 +105,7 @@ class Service:
 
     @property
     def is_ready(self) -> bool:
-        usable = (server.is_up and not server.is_draining for server in self.fleet.monitors)
-        return not self.is_draining and any(usable)
+        return not self.is_draining and any(server.is_usable for server in self.fleet.servers)
 
     def set_draining(self, server: Server, is_draining: bool) -> None:
         if server.is_draining == is_draining:
@@ -131,7 +130,7 @@ class Service:
         return await self.replica.find_owner(response_id) if self.replica and not owner else owner
 
     def server_named(self, name: str) -> Server | None:
-        return next((server for server in self.fleet.monitors if server.name == name), None)
+        return next((server for server in self.fleet.servers if server.name == name), None)
 
     def sample_tokens(self, server: Server, model: str | None, text: bytes) -> None:
         """Now and then has a finished prompt tokenised, for clients that ask for no usage."""
@@ -149,9 +148,9 @@ class Service:
         self.fleet.empty_sources = self.discovery.empty_sources
         self.fleet.configure(self.discovery.backends, self.config.health)
         if self.replica:
-            self.replica.configure(rules, self.fleet.monitors)
-        self.scheduler.configure(rules, self.fleet.monitors)
-        self.recorder.metrics.keep_only([each.name for each in self.fleet.monitors], self.clock())
+            self.replica.configure(rules, self.fleet.servers)
+        self.scheduler.configure(rules, self.fleet.servers)
+        self.recorder.metrics.keep_only([each.name for each in self.fleet.servers], self.clock())
 
     def _join_replicas(self, setup: Setup) -> "Replica | None":
         if (settings := setup.config.redis) is None:

@@ -23,7 +23,7 @@ def status_of(service: Service) -> Json:
         "saturated": service.recorder.loop_watch.is_saturated,
         "backends": [
             backend_status(server) | {"kv_events": _feed_status(service.fleet.feeds.get(server))}
-            for server in service.fleet.monitors
+            for server in service.fleet.servers
         ],
         "queue": {
             "waiting": len(scheduler.waiting),
@@ -58,7 +58,7 @@ def backend_status(server: Server) -> Json:
         "pending_prefill_tokens": server.pending_prefill_tokens,
         "engine_waiting": report and report.num_waiting,
         "kv_usage": report and report.kv_usage,
-        "cache_tokens": report and report.kv_capacity_tokens,
+        "kv_capacity_tokens": report and report.kv_capacity_tokens,
         "shadow_tokens": server.shadow.num_tokens,
         "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
         "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,

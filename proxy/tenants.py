@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
-import msgspec
-
 from policies.request import NOBODY, Tenant
 from proxy.config import Auth, TenantSettings
 from proxy.problems import Problem, bad_request
@@ -51,16 +49,6 @@ class Tenants:
                 return _BAD_GATEWAY_HEADER
             tenant = tenant._replace(priority=int(priority))
         return tenant
-
-
-def with_cache_salt(body: bytes, tenant_name: str) -> bytes | Problem:
-    """The client's own salt goes into it, so no choice of that can give another tenant's."""
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError) as error:
-        return bad_request("invalid_json", f"The body is not a strict JSON object: {error}.")
-    salt = sha256(b"%b\0%b" % (tenant_name.encode(), fields.get("cache_salt", b"null")))
-    return msgspec.json.encode({**fields, "cache_salt": salt.hexdigest()})
 
 
 def _digest(key: str) -> bytes:

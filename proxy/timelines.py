@@ -5,7 +5,16 @@ from functools import partial
 from policies.blocks import BLOCK_BYTES
 from policies.lease import Lease
 from policies.request import Prompt, Request
+from policies.waiting import Ticket
 from tracing.timeline import Leg, Outcome, Timeline
+
+
+def note_decision(timeline: Timeline, ticket: Ticket, now: float) -> None:
+    """Ends the last attempt's wait."""
+    attempt = timeline.attempts[-1]
+    held_by, _, reason = (ticket.held_by or "").partition(": ")
+    attempt.decided_at, attempt.held_by, attempt.hold_reason = now, held_by or None, reason or None
+    note_class(timeline, ticket.request)
 
 
 def note_class(timeline: Timeline, request: Request) -> None:

@@ -65,7 +65,7 @@ def note_whole_reply(answer: Answer, body: bytes) -> None:
 
 def note_summary(answer: Answer, summary: Summary) -> None:
     note_identity(answer, summary.id, summary.model)
-    note_server(answer, summary.system_fingerprint)
+    note_fingerprint(answer, summary.system_fingerprint)
     note_usage(answer, summary.usage)
     note_engine_times(answer, summary.metrics or summary.timings)
     reasons = [choice.finish_reason for choice in summary.choices or ()]
@@ -77,8 +77,8 @@ def note_identity(answer: Answer, response_id: object, model: object) -> None:
     answer.id, answer.model = _label(response_id), _label(model)
 
 
-def note_server(answer: Answer, fingerprint: object) -> None:
-    answer.server = _label(fingerprint)
+def note_fingerprint(answer: Answer, fingerprint: object) -> None:
+    answer.fingerprint = _label(fingerprint)
 
 
 def note_finish(answer: Answer, reason: object) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import json
+import re
 from pathlib import Path
 
 import msgspec
@@ -15,11 +17,13 @@ from policies.rules import QueueLimits
 from proxy.config import Config
 from proxy.gauges import ServiceCollector
 from tests.support.collector import attributes_of
+from tests.support.commands import run
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import status
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat, fixture, sse
 from tokenlane.cli import app
+from tokenlane.lab.record_files import RecordReader
 from tracing.attributes import request_attributes
 from tracing.records import Header, Record
 from tracing.timeline import Outcome
@@ -67,14 +71,17 @@ def test_config_keys_and_policies():
 
 
 def test_the_plugin_api():
-    found = []
-    for name in tokenlane.__all__:
-        found.append(f"export {name}")
-        for member, value in vars(getattr(tokenlane, name)).items():
-            if not member.startswith("_"):
-                arguments = inspect.signature(value).parameters if inspect.isfunction(value) else ()
-                call = f"({', '.join(list(arguments)[1:])})" if arguments else ""
-                found.append(f"export {name}.{member}{call}")
+    """Members are promised one by one, so a new one need not be pinned."""
+    found = [f"export {name}" for name in tokenlane.__all__]
+    manual = (PINNED.parents[2] / "docs/policies.md").read_text()
+    for line in PINNED.read_text().splitlines():
+        if promised := re.fullmatch(r"export (\w+)\.(\w+)(\(.*\))?", line):
+            kind, name, call = promised.groups()
+            member = getattr(getattr(tokenlane, kind), name)
+            arguments = list(inspect.signature(member).parameters)[1:] if call else None
+            assert not call or f"({', '.join(arguments)})" == call
+            assert re.search(rf"\b{name}\b", manual), line
+            found.append(line)
     assert_pinned(["export"], found)
 
 
@@ -97,18 +104,23 @@ async def decodes(call):
         await call.send(ROLE, WORD)
     times = ["kv_transfer_time_ms", "time_to_first_token_ms", "generation_time_ms"]
     await call.send(sse({"choices": [], "usage": {}, "metrics": dict.fromkeys(times, 0.1)}), STOP)
+    return call.stream
 
 
 async def test_routes_headers_metrics_and_spans(lab):
     """Of a proxy with every feature on, after a split, a retry and a reply that is not streamed."""
     prefiller, decoder = await lab.servers(prefills, decodes)
     decoder.pages["/metrics"] = status(200, fixture("vllm_metrics.txt"), "text/plain")
+    decoder.pages["/kv_event_sources"] = status(404)
     proxy, collector = await lab.traced_proxy(
         [(prefiller, {"role": "prefill"}), (decoder, {"kv_events": True})],
         disaggregation={"mode": "always"},
         redis={"url": (await lab.start(RedisServer(lab.folder))).url},
         discovery={"dns": [{"url": decoder.url}]},
-        admission=[{"policy": "rate_limit", "requests_per_minute": 99, "tokens_per_minute": 9999}],
+        admission=[
+            {"policy": "rate_limit", "requests_per_minute": 99, "tokens_per_minute": 9999},
+            {"policy": "concurrency", "limit": 1},
+        ],
         health={"metrics_interval_s": 0.01},
     )
     await proxy.metric_reaches("backend_reporting", 1)
@@ -118,7 +130,8 @@ async def test_routes_headers_metrics_and_spans(lab):
     await eventually(lambda: len(collector.traces) == 3)
     proxy.service.policy_errors["any"] += 1
 
-    found = {f"header {n.lower()}" for reply in replies for n in reply.headers if n[:2] == "x-"}
+    headers = {name.lower() for reply in replies for name in reply.headers}
+    found = {f"header {name}" for name in headers if name.startswith("x-")}
     found |= {f"route {method} {path}" for method, path in proxy.service.routes}
     for route in proxy.app.router.routes():
         if route.method not in ("HEAD", "*") and not route.resource.canonical.startswith("/ui/"):
@@ -134,3 +147,16 @@ async def test_routes_headers_metrics_and_spans(lab):
     for _, timeline in proxy.service.recorder.recent.timelines:
         found |= {f"attribute {name}" for name in request_attributes(timeline)}
     assert_pinned(["header", "route", "metric", "span", "attribute"], found)
+
+
+def test_records_of_version_one_open_whole():
+    """Written by `serve`: a split, a reply that is not streamed, errors, a stall and a retry."""
+    path = PINNED.with_name("records_v1.jsonl")
+    _, *written = map(json.loads, path.read_text().splitlines())
+    read = [json.loads(msgspec.json.encode(record)) for record in RecordReader([path])]
+    assert all(ours.items() <= theirs.items() for ours, theirs in zip(written, read, strict=True))
+
+    findings = json.loads(run("report", path, "--json").stdout)
+    assert findings["classes"]["all classes"]["requests"] == 7
+    assert (findings["stalls"]["count"], findings["pools"]["fallbacks"]) == (1, 1)
+    assert "Simulated: " in run("simulate", "--workload", path).stdout

@@ -1,4 +1,7 @@
-"""Tokenlane's public API: all that a policy plugin needs."""
+"""Tokenlane's public API: all that a policy plugin needs.
+
+Of these types' members, only those that docs/policies.md lists are kept from release to release.
+"""
 
 from policies.backend import BackendView, EngineReport
 from policies.base import (

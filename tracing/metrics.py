@@ -82,7 +82,7 @@ class RequestMetrics:
     def __init__(self) -> None:
         self._requests = _Counter("tokenlane_requests", "Requests ended", "route", "outcome")
         self._good = _Counter("tokenlane_good_requests", "Served whole and within target", "route")
-        self._retries = _Counter("tokenlane_retries", "Attempts given up for another", "cause")
+        self._retries = _Counter("tokenlane_retries", "Attempts given up for another", "error")
         self._prompt = _Counter("tokenlane_prompt_tokens", "From usage, or else estimated")
         self._output = _Counter("tokenlane_output_tokens", "From usage, or else events counted")
         self._predicted = _Counter(

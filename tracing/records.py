@@ -33,7 +33,7 @@ class LegRecord(Struct, omit_defaults=True, gc=False):
     backend: str
     dispatched_ms: float
     ended_ms: float
-    reason: str = ""
+    routing_reason: str = ""
     predicted_cached_tokens: int = 0
     predicted_ttft_ms: float | None = None
     error: str | None = None
@@ -46,6 +46,7 @@ class AttemptRecord(Struct, omit_defaults=True, gc=False):
     queued_ms: float
     decided_ms: float
     held_by: str | None = None
+    hold_reason: str | None = None
     legs: list[LegRecord] = []
 
 
@@ -67,7 +68,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     route: str
     generates: bool = True
     model: str | None = None
-    server: str | None = None
+    fingerprint: str | None = None
     streamed: bool
     outcome: Outcome
     status: int | None = None
@@ -86,7 +87,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     ended_ms: float
     transfer_ms: float | None = None
     decode_admission_ms: float | None = None
-    tokenize_ms: float = 0.0
+    tokenize_ms: float | None = None
     client_wait_ms: float = 0.0
     loop_lag_ms: float = 0.0
     ttft_target_ms: float | None = None
@@ -131,7 +132,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         route=timeline.route,
         generates=timeline.operation not in (None, "embeddings"),
         model=timeline.model,
-        server=answer.server,
+        fingerprint=answer.fingerprint,
         streamed=timeline.streamed,
         outcome=timeline.outcome,
         status=timeline.status,
@@ -149,7 +150,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         ended_ms=_ms(timeline.ended_at - arrived_at),
         transfer_ms=_rounded(transfer_ms),
         decode_admission_ms=_rounded(admission_ms),
-        tokenize_ms=_ms(timeline.tokenize_s),
+        tokenize_ms=_ms(timeline.tokenize_s) or None,
         client_wait_ms=round(total_ms(timeline.client_waits), 3),
         loop_lag_ms=round(total_ms(timeline.loop_lags), 3),
         ttft_target_ms=_rounded(timeline.ttft_target_ms),
@@ -186,7 +187,7 @@ def _attempt_record(attempt: Attempt, arrived_at: float) -> AttemptRecord:
         _ms(attempt.queued_at - arrived_at),
         _ms(attempt.decided_at - arrived_at),
     )
-    return AttemptRecord(queued_ms, decided_ms, attempt.held_by, legs)
+    return AttemptRecord(queued_ms, decided_ms, attempt.held_by, attempt.hold_reason, legs)
 
 
 def _ms(duration_s: float) -> float:

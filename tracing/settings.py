@@ -18,7 +18,7 @@ class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_queue_mb: Annotated[float, Meta(gt=0)] = 128.0
     stall_ms: Annotated[float, Meta(gt=0)] = 100.0
     token_events: bool = False
-    exact_token_counts: bool = False
+    ask_for_usage: bool = False
 
 
 class RecordSettings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -30,7 +30,11 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
     )
     upload_ms: float | None = timeline.upload_s * 1000
     for attempt in timeline.attempts:
-        waited = {"tokenlane.held_by": attempt.held_by, "tokenlane.upload_ms": upload_ms}
+        waited = {
+            "tokenlane.held_by": attempt.held_by,
+            "tokenlane.hold_reason": attempt.hold_reason,
+            "tokenlane.upload_ms": upload_ms,
+        }
         spans.child("queue", attempt.queued_at, attempt.decided_at, waited)
         upload_ms = None
         for leg in attempt.legs:

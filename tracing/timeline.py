@@ -36,7 +36,7 @@ class Answer:
     """When each output event arrived, by choice."""
     id: str | None = None
     model: str | None = None
-    server: str | None = None
+    fingerprint: str | None = None
     """Its `system_fingerprint`, in which vLLM gives its version."""
     finish_reasons: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None
@@ -96,6 +96,7 @@ class Attempt:
     queued_at: float
     decided_at: float = 0.0
     held_by: str | None = None
+    hold_reason: str | None = None
     legs: list[Leg] = field(default_factory=list)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
-from xxhash import xxh32_hexdigest
 
 from backends.address import Address
 from backends.discovery.dns import follow_name
@@ -151,7 +150,7 @@ def _backends_of(
         prefix = source.name or (None if host.name else "backend")
         own: dict[str, Any] = {
             "url": found_at.root,
-            "name": "-".join(filter(None, [prefix, host.name or _tag(found_at)])),
+            "name": "-".join(filter(None, [prefix, host.name or found_at.tag])),
             "role": role or source.role,
             "labels": {**host.labels, **source.labels},
         }
@@ -167,12 +166,7 @@ def _distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
         if (address := backend.address) in by_address:
             continue
         if backend.display_name in names:
-            backend = replace(backend, name=f"{backend.display_name}-{_tag(address)}")
+            backend = replace(backend, name=f"{backend.display_name}-{address.tag}")
         names.add(backend.display_name)
         by_address[address] = backend
     return list(by_address.values())
-
-
-def _tag(address: Address) -> str:
-    """Clients see a backend's name, so it must not show the address."""
-    return xxh32_hexdigest(address.root.encode())

@@ -74,9 +74,9 @@ class Scheduler:
     def end_receiving(self, sequence: Sequence, now: float) -> None:
         """Its `to_receive` is in its blocks, so it runs from the next step on."""
         self.receiving.remove(sequence)
-        sequence.started_at, sequence.num_received = now, len(sequence.to_receive)
-        self.totals.received_tokens += sequence.num_received
-        self.blocks.advance(sequence, sequence.num_received)
+        sequence.started_at, num_received = now, len(sequence.to_receive)
+        self.totals.received_tokens += num_received
+        self.blocks.advance(sequence, num_received)
         last = self.running[-1] if self.running else None
         is_last_partway = last is not None and last.num_computed < len(last.tokens) - 1
         self.running.insert(len(self.running) - is_last_partway, sequence)

@@ -37,8 +37,6 @@ class Sequence:
     """Tokens whose keys and values are in the cache, or will be when this step ends."""
     num_cached: int = 0
     """Prompt tokens found in the cache when it first started."""
-    num_received: int = 0
-    """Prompt tokens whose keys and values came from another engine."""
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     finish_reason: FinishReason | None = None

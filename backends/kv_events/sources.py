@@ -1,10 +1,10 @@
 """Where a backend publishes. Its own word can lead the proxy to no host but its own."""
 
 import asyncio
-import ipaddress
 
 import msgspec
 
+from backends.address import is_loopback
 from backends.settings import TCP_ENDPOINT, KvEventSource
 
 _MAX_RANKS = 256
@@ -30,7 +30,7 @@ async def read_sources(reply: bytes, host: str) -> tuple[KvEventSource, ...]:
         if tcp := TCP_ENDPOINT.fullmatch(endpoint):
             if tcp[1] in _WILDCARDS or tcp[1].strip("[]") in (host, *addresses):
                 return endpoint
-        elif endpoint.startswith("ipc://") and all(map(_is_loopback, addresses)):
+        elif endpoint.startswith("ipc://") and all(map(is_loopback, addresses)):
             return endpoint
         raise ValueError(f"{endpoint[:100]!r} is not on its host; list it in kv_events to allow it")
 
@@ -56,7 +56,3 @@ def on_host(source: KvEventSource, host: str) -> KvEventSource:
     endpoint = source.endpoint if source.bind else placed(source.endpoint)
     replay_endpoint = source.replay_endpoint and placed(source.replay_endpoint)
     return KvEventSource(endpoint, replay_endpoint, source.bind)
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback

@@ -18,11 +18,11 @@ class _Link:
     bytes_per_token = 0
 
     def __init__(self, profile: Profile, model_name: str) -> None:
-        self._token_s = profile.kv_bytes_per_token / (profile.link_gb_per_s * 1e9)
+        self._profile = profile
         self.format = f"simulated {model_name!a}, blocks of {profile.block_tokens}"
 
     async def read(self, blocks: list[int], positions: range) -> bytes:
-        await asyncio.sleep(len(positions) * self._token_s)
+        await asyncio.sleep(self._profile.transfer_s(len(positions)))
         return b""
 
     async def write(self, blocks: list[int], positions: range, data: bytes) -> None:

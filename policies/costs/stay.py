@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from policies.request import Request
 
 
@@ -18,7 +20,7 @@ class Reading(NamedTuple):
     attention_pairs: float
 
 
-class Forecast(NamedTuple):
+class Forecast(Struct, frozen=True, gc=False):
     """How a request would fare on a backend if it were sent now."""
 
     cached_tokens: int

@@ -77,7 +77,7 @@ class Dashboard:
         stride = 1 + len(gaps_us) // _MAX_PLOTTED_GAPS
         record.gaps_us = [max(gaps_us[n : n + stride]) for n in range(0, len(gaps_us), stride)]
         record.prefix_hashes = record.prefix_tokens = []
-        link = record.trace_id and f"{config.admin.jaeger_url.rstrip('/')}/trace/{record.trace_id}"
+        link = record.trace_id and config.admin.trace_url.replace("{trace_id}", record.trace_id)
         return json_reply({"record": record, "gaps_per_point": stride, "trace_url": link})
 
     def _history(self) -> list[Json]:

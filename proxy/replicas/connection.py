@@ -1,5 +1,6 @@
 """A redis-py client for the settings. It connects at its first command."""
 
+import asyncio
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,21 +24,27 @@ def new_clients(settings: RedisSettings) -> list[Redis]:
         return [Redis.from_url(settings.url, password=settings.password, **common)]
     options: dict[str, Any] = {"password": settings.password, **parse_url(settings.url)}
     options.pop("port", None)
-    service, options["ssl"] = options.pop("host"), bool(options.pop("connection_class", None))
+    del options["host"]
+    options["ssl"] = bool(options.pop("connection_class", None))
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
     places = [urlsplit(f"//{address}") for address in settings.sentinel.addresses]
     sentinel = Sentinel(
         [(place.hostname or "", place.port or 0) for place in places],
         sentinel_kwargs={"password": settings.sentinel.password, **tls, **common},
     )
-    # The URL's host names the service, and a URL's host has lost its case.
-    service = urlsplit(settings.url).netloc.rpartition("@")[2].partition(":")[0] or service
+    # The URL's host names the service, and `parse_url` has lower-cased it.
+    service = urlsplit(settings.url).netloc.rpartition("@")[2].partition(":")[0]
     return [sentinel.master_for(service, **options, **common), *sentinel.sentinels]
+
+
+def is_cancelled() -> bool:
+    """redis-py writes through `wait_for`, which on Python 3.11 can swallow a cancellation."""
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
 
 
 def check_url(settings: RedisSettings) -> None:
     """Raises ValueError. No message repeats the URL, which may hold a password."""
-    scheme = urlsplit(settings.url).scheme
+    scheme = settings.url.partition("://")[0]
     if scheme not in ("redis", "rediss", "unix") or (scheme == "unix" and settings.sentinel):
         raise ValueError("it must start with redis://, rediss:// or, without Sentinel, unix://")
     try:

@@ -27,7 +27,7 @@ class Start(_Message):
     expected_output_tokens: int
     class_name: str
     is_answering: bool
-    """Only in an account of all that is running."""
+    """Only in a snapshot of all that is running."""
 
 
 class Step(_Message):
@@ -35,6 +35,12 @@ class Step(_Message):
     transition: Literal["hand_over", "first_token", "finish", "fail", "release"]
     prompt_tokens: int | None
     output_tokens: int | None
+
+
+class Holds(_Message):
+    """The prefills that are on hold, so that all keep new answers off their backends."""
+
+    prefill_s_by_backend: dict[str, float]
 
 
 class Demand(_Message):
@@ -59,10 +65,10 @@ class Owner(_Message):
 
 
 class Signal(_Message):
-    kind: Literal["ask_for_account", "ask_for_picture", "picture_saved", "goodbye"]
+    kind: Literal["ask_for_snapshot", "ask_for_picture", "picture_saved", "goodbye"]
 
 
-Message = Start | Step | Demand | Drain | Owner | Signal
+Message = Start | Step | Holds | Demand | Drain | Owner | Signal
 
 
 class Batch(Struct, array_like=True):
@@ -70,5 +76,5 @@ class Batch(Struct, array_like=True):
 
     replica: str
     messages: list[Message]
-    is_account: bool = False
+    is_snapshot: bool = False
     """It has a `Start` for every lease that the replica has."""

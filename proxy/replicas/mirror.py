@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import count
 
-from policies.backend import Backend
+from policies.backend import Backend, BackendView
 from policies.classes import UNMATCHED
 from policies.decode_lease import DecodeLease
 from policies.lease import Lease, Transition
+from policies.lru import Lru
 from policies.request import Request
 from policies.scheduler import Scheduler
-from proxy.replicas.messages import Start, Step
+from proxy.replicas.messages import Holds, Start, Step
 
+_MAX_MISSED_BACKENDS = 10_000
 LEASES_PER_TURN = 32
 """More at once would put a gap in the streams."""
 
@@ -30,7 +32,7 @@ class OwnLeases:
         number = self._numbers.pop(lease) if is_end else self._numbers[lease]
         return Step(number, transition, lease.prompt_tokens, lease.output_tokens)
 
-    def account(self, now: float) -> list[Start]:
+    def snapshot(self, now: float) -> list[Start]:
         return [self._start(lease, now, lease.is_answering) for lease in self._numbers]
 
     def _start(self, lease: Lease, now: float, is_answering: bool) -> Start:
@@ -63,10 +65,21 @@ class Mirror:
             on_change=lambda: None, on_transition=None, is_remote=True
         )
         self._leases: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
+        self._holds: dict[str, Mapping[str, float]] = {}
+        self._missed: Lru[str, None] = Lru(_MAX_MISSED_BACKENDS)
+
+    def has_found_missed_backend(self) -> bool:
+        """Another replica may discover a backend, and use it, before this one does."""
+        if not any(name in self.backends for name, _ in self._missed.items()):
+            return False
+        self._missed = Lru(_MAX_MISSED_BACKENDS)
+        return True
 
     def start(self, replica: str, start: Start) -> None:
         leases, backend = self._leases[replica], self.backends.get(start.backend)
-        if backend and start.lease not in leases:
+        if backend is None:
+            self._missed.put(start.backend, None)
+        elif start.lease not in leases:
             leases[start.lease] = self._open(start, backend)
         if start.is_answering and start.lease in leases:
             leases[start.lease].mark_first_token({})
@@ -87,7 +100,21 @@ class Mirror:
             case "release":
                 leases.pop(step.lease).release()
 
+    def hold(self, replica: str, holds: Holds) -> None:
+        self._holds[replica] = holds.prefill_s_by_backend
+        self._holds = {name: each for name, each in self._holds.items() if each}
+        totals: defaultdict[BackendView, float] = defaultdict(float)
+        for each in self._holds.values():
+            for name in each.keys() & self.backends.keys():
+                totals[self.backends[name].view] += each[name]
+        self._scheduler.remote_held_prefill_s = totals
+
+    async def forget_all(self) -> None:
+        for replica in self._leases.keys() | self._holds.keys():
+            await self.forget(replica)
+
     async def forget(self, replica: str, but: Collection[int] = ()) -> None:
+        self.hold(replica, Holds({}))
         leases = self._leases[replica]
         for turn, number in enumerate(leases.keys() - but, 1):
             if lease := leases.pop(number, None):

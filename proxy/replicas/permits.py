@@ -4,25 +4,33 @@ Replicas publish their demand, and each works out the same fair deal from it. Th
 what to ask for: Redis grants a permit once another replica has given it up, or its lease has ended.
 """
 
+import heapq
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
+from operator import attrgetter
 
 from policies.admission import Concurrency
 from policies.backend import Backend
 from policies.lease import Lease, Transition
+from policies.placement import NO_PERMIT
 from policies.request import Request
 from policies.rules import Rules
 from policies.scheduler import Scheduler
+from policies.waiting import Ticket
 from proxy.replicas.messages import Demand
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings
 
 _SCRIPT = files(__package__).joinpath("permits.lua").read_text()
 _ALL = "all"
+# With fewer permits than replicas in need, they change hands about this often.
+_TURN_S = 0.1
+# A waiting request asks for a permit on so many backends, or its demands would flood a large fleet.
+_BACKENDS_ASKED = 8
 
 
 def deal(limit: int, demands: Mapping[str, Demand]) -> dict[str, int]:
@@ -120,19 +128,19 @@ class Permits:
         for scope in self._scopes.values():
             scope.limit = 0
 
-    def exchange(self, is_heartbeat: bool) -> tuple[Script | None, list[Demand]]:
+    def sync(self, is_heartbeat: bool) -> tuple[Script | None, list[Demand]]:
         """What to ask of Redis now, and what to tell the others after that."""
         asked: dict[str, tuple[int, int, int]] = {}
         demands, waiting = [], self._waiting() if self._scopes else {}
         for name, scope in self._scopes.items():
             used, told = self._used[name], scope.own
             # While it has permits to spare, whatever waits is waiting for something else.
-            num_waiting, since = waiting.get(name) or waiting.get(name.partition(":")[0], (0, 0.0))
+            num_waiting, since = waiting.get(name, (0, math.inf))
             needed = used + (num_waiting if used >= scope.allowed else min(1, num_waiting))
-            needed, since = min(needed, scope.limit), since or math.inf
+            needed = min(needed, scope.limit)
             all_needed = told.needed + sum([other.needed for other in scope.others.values()])
             is_tight = used >= scope.allowed or num_waiting or all_needed >= scope.limit
-            has_changed = needed != told.needed or abs(since - told.waiting_since_unix_s) > 0.001
+            has_changed = needed != told.needed or abs(since - told.waiting_since_unix_s) > _TURN_S
             if is_heartbeat or (is_tight and has_changed):
                 scope.own, scope.has_news = Demand(name, needed, since), True
             wished = scope.allowed
@@ -159,14 +167,30 @@ class Permits:
         return Script(_SCRIPT, keys, [self._replica, lease_ms, *figures], take)
 
     def _waiting(self) -> dict[str, tuple[int, float]]:
-        """How many wait, and since when, by scope or by kind of scope."""
+        """By scope, how many wait for it and since when."""
         found: dict[str, tuple[int, float]] = {}
         unix_offset_s = time.time() - self._scheduler.ledger.clock()
         for head, length in self._scheduler.waiting.lanes():
-            for name in (_ALL, "backend", f"class:{head.request.request_class.name}"):
+            for name in self._wanted_by(head) if head.held_by == NO_PERMIT else ():
                 count, since = found.get(name, (0, math.inf))
                 found[name] = count + length, min(since, head.queued_at + unix_offset_s)
         return found
+
+    def _wanted_by(self, ticket: Ticket) -> list[str]:
+        """While a limit is reached over all replicas, a permit of any other would lie unused."""
+        knowledge, class_name = self._scheduler.knowledge, ticket.request.request_class.name
+        able = self._scheduler.candidates(ticket.request, ticket.avoid, ticket.only)
+        idlest = heapq.nsmallest(_BACKENDS_ASKED, able, key=attrgetter("num_in_flight"))
+        kinds = [
+            {_ALL: knowledge.num_in_flight},
+            {f"class:{class_name}": knowledge.in_flight_by_class[class_name]},
+            {f"backend:{backend.name}": backend.num_in_flight for backend in idlest},
+        ]
+        reached = [kind for kind in kinds if all(map(self._is_reached, kind, kind.values()))]
+        return [name for kind in reached or kinds for name in kind]
+
+    def _is_reached(self, name: str, num_in_flight: int) -> bool:
+        return name in self._scopes and num_in_flight >= self._scopes[name].limit
 
     def _has_room(self, name: str) -> bool:
         return (scope := self._scopes.get(name)) is None or self._used[name] < scope.allowed

@@ -2,17 +2,25 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
 
 from policies.backend import Backend
 from policies.knowledge import Knowledge, Lessons
+from proxy.replicas.connection import is_cancelled
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Drain, Signal
 from proxy.replicas.settings import RedisSettings
+
+log = logging.getLogger("tokenlane.redis")
+
+T = TypeVar("T")
 
 _SAVE_INTERVAL_S = 30.0
 _WAIT_FOR_FRESH_S = 1.0
@@ -58,13 +66,16 @@ class Picture:
             await self._load_fleet()
             self._loads_until = time.monotonic() + _LOADING_WINDOW_S
         saved_at = 0.0
-        while True:
+        while not is_cancelled():
             if time.monotonic() < self._loads_until:
                 await self._load_shadows()
             self.is_loaded, was_wanted = True, self.is_wanted.is_set()
             self.is_wanted.clear()
             if is_leader() and (was_wanted or time.monotonic() - saved_at > _SAVE_INTERVAL_S):
-                await self.save()
+                try:
+                    await self.save()
+                except OutOfMemoryError:
+                    log.warning("Redis is full, so a replica that starts now gets an old picture")
                 saved_at = time.monotonic()
                 self._say(Signal("picture_saved"))
             await _at_most(self.is_wanted, self._settings.heartbeat_s)
@@ -83,8 +94,7 @@ class Picture:
             self._saved[backend] = state
 
     async def _load_fleet(self) -> None:
-        if stored := await self._get("fleet"):
-            fleet = msgspec.msgpack.decode(stored, type=_Fleet)
+        if fleet := await self._get(_Fleet, "fleet"):
             self._knowledge.take_lessons(fleet.lessons, time.monotonic())
             for drain in fleet.drains:
                 self._drains.hear(drain)
@@ -92,15 +102,18 @@ class Picture:
     async def _load_shadows(self) -> None:
         for name, backend in list(self.backends.items()):
             if backend not in self._loaded:
-                if stored := await self._get("shadow", name):
-                    blocks, tokens = msgspec.msgpack.decode(stored, type=list[list[int]])
-                    self._knowledge.prefix_index.restore(backend.shadow, blocks, tokens)
+                if stored := await self._get(tuple[list[int], list[int]], "shadow", name):
+                    self._knowledge.prefix_index.restore(backend.shadow, *stored)
                 self._loaded.add(backend)
 
-    async def _get(self, *key: str) -> bytes | None:
+    async def _get(self, kind: type[T], *key: str) -> T | None:
         self.num_commands += 1
         stored = await self._client.get(self._settings.key(*key))
-        return stored if isinstance(stored, bytes) else None
+        try:
+            return msgspec.msgpack.decode(stored, type=kind) if isinstance(stored, bytes) else None
+        except msgspec.DecodeError as error:
+            log.warning("%s is unreadable, and is ignored: %s", self._settings.key(*key), error)
+            return None
 
     async def _set(self, value: object, *key: str) -> None:
         self.num_commands += 1

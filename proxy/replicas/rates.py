@@ -7,6 +7,7 @@ request that finds none waits for the next batch.
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -86,8 +87,12 @@ class Rates:
                 claim = _Claim(reserved.tokens, asyncio.get_running_loop().create_future())
                 purse.claims.append(claim)
                 self._wake()
-                if not await asyncio.shield(claim.is_granted):
-                    continue
+                try:
+                    if not await asyncio.shield(claim.is_granted):
+                        continue
+                except asyncio.CancelledError:
+                    claim.is_granted.add_done_callback(partial(self._refund, request, claim))
+                    raise
             reserved.on_settle = lambda more_tokens: self._settle(request, more_tokens)
             break
         return reserved
@@ -104,7 +109,7 @@ class Rates:
                 claim.is_granted.set_result(False)
         self._purses.clear()
 
-    def exchange(self, is_heartbeat: bool) -> Script | None:
+    def sync(self, is_heartbeat: bool) -> Script | None:
         due = {
             name: purse
             for name, purse in self._purses.items()
@@ -134,6 +139,10 @@ class Rates:
     def _settle(self, request: Request, more_tokens: int) -> None:
         if not self._is_falling_back:
             self._purse_of(request).spend(0, more_tokens)
+
+    def _refund(self, request: Request, claim: _Claim, _: object) -> None:
+        if claim.is_granted.result():
+            self._settle(request, -claim.tokens)
 
     def _order(self, purse: _Purse) -> dict[str, list[int]]:
         """With claims to make, it first gives all credit back, or that could be what they lack."""

@@ -18,9 +18,9 @@ from policies.lease import Lease, Transition
 from policies.lru import Lru
 from policies.rules import Rules
 from policies.scheduler import Scheduler
-from proxy.replicas.connection import new_clients
+from proxy.replicas.connection import is_cancelled, new_clients
 from proxy.replicas.drains import Drains
-from proxy.replicas.messages import Batch, Demand, Drain, Message, Owner, Signal, Start, Step
+from proxy.replicas.messages import Batch, Demand, Drain, Holds, Message, Owner, Signal, Start, Step
 from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
 from proxy.replicas.permits import Permits
 from proxy.replicas.picture import Picture
@@ -30,7 +30,9 @@ from proxy.replicas.settings import RedisSettings
 log = logging.getLogger("tokenlane.redis")
 
 _BATCH_INTERVAL_S = 0.005
-_OWNER_TTL_S = 30 * 24 * 3600
+_OWNER_TTL_S = 7 * 24 * 3600
+_MAX_RESPONSE_ID_LENGTH = 256
+_MAX_LOOKUPS = 8  # or a burst of them could use up the pool of connections
 _MAX_UNSAVED_OWNERS = 10_000
 _LINK_ERRORS = (RedisError, OSError)
 
@@ -54,18 +56,24 @@ class Replica:
         self._owners = owners
         self._num_workers = num_workers
         self._heard_at: dict[str, float] = {}
+        self._told_holds = Holds({})
         self._outbox: list[Message] = []
         self._unsaved_owners: deque[Owner] = deque(maxlen=_MAX_UNSAVED_OWNERS)
         self._is_due = asyncio.Event()
-        self._owes_heartbeat = self._owes_account = True
+        self._owes_heartbeat = self._owes_snapshot = True
         self._clients = new_clients(settings)
         self._client = self._clients[0]
+        # Channels, unlike keys, are shared by all databases.
+        database = self._client.connection_pool.connection_kwargs.get("db", 0)
+        self._channel = settings.key("replicas", str(database))
+        self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
 
         self._own, self._mirror = OwnLeases(), Mirror(scheduler)
         self._drains = Drains(set_draining)
         self._permits = Permits(self._name, settings, scheduler, self._is_due.set)
         self.rates = Rates(settings, scheduler, self._is_due.set)
         self.picture = Picture(self._client, settings, scheduler.knowledge, self._drains, self._say)
+        scheduler.on_hold = self._is_due.set
         scheduler.permits = self._permits.narrow
         scheduler.ledger = scheduler.ledger._replace(on_transition=self._on_transition)
         self._task = asyncio.create_task(self._stay_connected())
@@ -88,6 +96,8 @@ class Replica:
         self._mirror.backends = self.picture.backends = by_name
         self._permits.configure(rules, by_name.values())
         self._drains.configure(by_name)
+        if self._mirror.has_found_missed_backend():
+            self._say(Signal("ask_for_snapshot"))
         self._is_due.set()
 
     def share_drain(self, server: Server) -> None:
@@ -101,26 +111,27 @@ class Replica:
     async def find_owner(self, response_id: str) -> Owner | None:
         """For a response older than this replica, or so new that its batch is still to go out."""
         await asyncio.sleep(4 * _BATCH_INTERVAL_S)
-        if (owner := self._owners.get(response_id)) or self.state != "connected":
-            return owner
-        self._num_commands += 1
-        with contextlib.suppress(*_LINK_ERRORS, ValueError):
-            stored = await self._client.get(self.settings.key("owner", response_id))
-            if isinstance(stored, bytes):
-                self._owners.put(response_id, msgspec.msgpack.decode(stored, type=Owner))
+        async with self._lookups:
+            is_missing = self._owners.get(response_id) is None and self.state == "connected"
+            if is_missing and len(response_id) <= _MAX_RESPONSE_ID_LENGTH:
+                self._num_commands += 1
+                with contextlib.suppress(*_LINK_ERRORS, ValueError):
+                    stored = await self._client.get(self.settings.key("owner", response_id))
+                    if isinstance(stored, bytes):
+                        self._owners.put(response_id, msgspec.msgpack.decode(stored, type=Owner))
         return self._owners.get(response_id)
 
     async def close(self) -> None:
         """Leaves its permits and its picture to the others at once."""
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        while self._task.cancel():  # again and again, as redis-py can swallow a cancellation
+            await asyncio.wait([self._task], timeout=0.1)
         if self.state == "connected":
             with contextlib.suppress(*_LINK_ERRORS):
                 if self.picture.is_loaded and self._is_leader():
                     await self.picture.save()
                 self._permits.give_up()
                 self._owes_heartbeat = True
-                await self._exchange(Signal("goodbye"))
+                await self._sync(Signal("goodbye"))
         for client in self._clients:
             await client.aclose()
 
@@ -129,7 +140,7 @@ class Replica:
         self._say(self._own.note(lease, transition, self._clock()))
 
     def _say(self, message: Message) -> None:
-        """What is not said during an outage is made up for by the account that follows it."""
+        """What is not said during an outage is made up for by the snapshot that follows it."""
         if self.state == "connected":
             self._outbox.append(message)
             self._is_due.set()
@@ -153,13 +164,13 @@ class Replica:
             await asyncio.sleep(self.settings.heartbeat_s / 2)
 
     async def _join(self, channel: PubSub) -> None:
-        await channel.subscribe(self.settings.key("replicas"))
+        await channel.subscribe(self._channel)
         await self._next_message(channel)
-        self._owes_heartbeat = self._owes_account = True
-        await self._exchange(Signal("ask_for_account"))
+        self._owes_heartbeat = self._owes_snapshot = True
+        await self._sync(Signal("ask_for_snapshot"))
         log.info("sharing state through Redis")
         # Leases may have come and gone while that was on its way.
-        self.state, self.error, self._owes_account = "connected", None, True
+        self.state, self.error, self._owes_snapshot = "connected", None, True
         self._heard_at = dict.fromkeys(self._heard_at, self._clock())
         self._permits.fall_back(None)
         self.rates.fall_back(None)
@@ -179,9 +190,10 @@ class Replica:
         self.state, self.error, self._outbox = "unreachable", str(error), []
         self._permits.fall_back(self.fallback_share)
         self.rates.fall_back(self.fallback_share)
-        for replica in list(self._heard_at):
-            await self._mirror.forget(replica)
+        await self._mirror.forget_all()
         self._scheduler.run_pass()
+        with contextlib.suppress(*_LINK_ERRORS):  # they may lead to a master that no longer is
+            await self._client.connection_pool.disconnect(inuse_connections=False)
 
     async def _beat(self) -> None:
         while True:
@@ -202,35 +214,47 @@ class Replica:
     # Talking.
 
     async def _talk(self) -> None:
-        while True:
+        while not is_cancelled():
             await self._is_due.wait()
             self._is_due.clear()
-            await self._exchange()
+            await self._sync()
             await asyncio.sleep(_BATCH_INTERVAL_S)
 
-    async def _exchange(self, *more: Message) -> None:
+    async def _sync(self, *more: Message) -> None:
         """One round trip, with all that has come up since the last."""
-        is_account, self._owes_account = self._owes_account, False
-        is_heartbeat, self._owes_heartbeat = self._owes_heartbeat or is_account, False
+        is_snapshot, self._owes_snapshot = self._owes_snapshot, False
+        is_heartbeat, self._owes_heartbeat = self._owes_heartbeat or is_snapshot, False
         messages, self._outbox = self._outbox, []
-        if is_account:
-            messages += [*self._own.account(self._clock()), *self._drains.marks()]
-        permits, demands = self._permits.exchange(is_heartbeat)
-        scripts = [script for script in (permits, self.rates.exchange(is_heartbeat)) if script]
+        if is_snapshot:
+            messages += [*self._own.snapshot(self._clock()), *self._drains.marks()]
+        held = self._scheduler.held_prefill_s({}).items()
+        holds = Holds({view.name: round(prefill_s, 2) for view, prefill_s in held})
+        if is_heartbeat or holds != self._told_holds:
+            messages.append(holds)
+            self._told_holds = holds
+        permits, demands = self._permits.sync(is_heartbeat)
+        scripts = [script for script in (permits, self.rates.sync(is_heartbeat)) if script]
         messages += [*demands, *more]
 
         pipeline = self._client.pipeline(transaction=False)
         for script in scripts:
             pipeline.eval(script.text, len(script.keys), *script.keys, *script.arguments)
-        while self._unsaved_owners:
-            owner = self._unsaved_owners.popleft()
+        for owner in (owners := list(self._unsaved_owners)):
             key = self.settings.key("owner", owner.response_id)
             pipeline.set(key, msgspec.msgpack.encode(owner), ex=_OWNER_TTL_S)
         if messages or is_heartbeat:  # last, so that freed permits are free when others hear it
-            batch = msgspec.msgpack.encode(Batch(self._name, messages, is_account))
-            pipeline.publish(self.settings.key("replicas"), batch)
+            batch = msgspec.msgpack.encode(Batch(self._name, messages, is_snapshot))
+            pipeline.publish(self._channel, batch)
         self._num_commands += len(pipeline)
-        for script, reply in zip(scripts, await pipeline.execute(), strict=False):
+        replies = await pipeline.execute(raise_on_error=False)
+        # A full Redis refuses owners, which is no reason to stop sharing the rest.
+        for reply in (*replies[: len(scripts)], *replies[len(scripts) + len(owners) :]):
+            if isinstance(reply, Exception):
+                raise reply
+        for owner in owners:
+            if self._unsaved_owners and self._unsaved_owners[0] is owner:
+                self._unsaved_owners.popleft()
+        for script, reply in zip(scripts, replies, strict=False):
             script.on_reply(reply)
         if permits:
             self._scheduler.run_pass()
@@ -246,16 +270,20 @@ class Replica:
 
     async def _listen(self, channel: PubSub) -> None:
         decoder = msgspec.msgpack.Decoder(Batch)
-        while True:
-            batch = decoder.decode(await self._next_message(channel))
+        while not is_cancelled():
+            try:
+                batch = decoder.decode(await self._next_message(channel))
+            except (msgspec.DecodeError, TypeError):
+                log.debug("a message on %s is from no replica, and is ignored", self._channel)
+                continue
             if batch.replica != self._name:
                 await self._hear(batch)
                 self._scheduler.run_pass()
 
     async def _hear(self, batch: Batch) -> None:
         replica = batch.replica
-        if replica not in self._heard_at and not batch.is_account:
-            self._say(Signal("ask_for_account"))
+        if replica not in self._heard_at and not batch.is_snapshot:
+            self._say(Signal("ask_for_snapshot"))
         self._heard_at[replica] = self._clock()
         for turn, message in enumerate(batch.messages, 1):
             match message:
@@ -263,6 +291,8 @@ class Replica:
                     self._mirror.start(replica, message)
                 case Step():
                     self._mirror.step(replica, message)
+                case Holds():
+                    self._mirror.hold(replica, message)
                 case Demand():
                     self._permits.hear(replica, message)
                 case Owner():
@@ -270,8 +300,8 @@ class Replica:
                 case Drain():
                     self._drains.hear(message)
                     self.picture.is_wanted.set()
-                case Signal("ask_for_account"):
-                    self._owes_account = True
+                case Signal("ask_for_snapshot"):
+                    self._owes_snapshot = True
                     self._is_due.set()
                 case Signal("ask_for_picture"):
                     self.picture.is_wanted.set()
@@ -281,6 +311,6 @@ class Replica:
                     await self._forget(replica)
             if not turn % LEASES_PER_TURN:
                 await asyncio.sleep(0)
-        if batch.is_account:
+        if batch.is_snapshot:
             running = {each.lease for each in batch.messages if isinstance(each, Start)}
             await self._mirror.forget(replica, but=running)

@@ -22,12 +22,13 @@ log = logging.getLogger("tokenlane")
 _POLL_S = 0.1
 # One that dies at once will most likely do so again.
 _MIN_LIFE_S = 1.0
+_MAX_FAILED_STARTS = 5
 
 RunWorker = Callable[[Worker, socket.socket], None]
 
 
 def open_sockets(listen: Listen, count: int) -> list[socket.socket]:
-    """One each, so that the kernel deals connections evenly. A dead worker's wait in its own."""
+    """One each, so that the kernel deals evenly. Connections to a dead worker wait in its own."""
     family, *_, address = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0]
     # Alone first, or the port could silently be shared with another proxy's workers.
     with socket.create_server(address, family=family) as alone:
@@ -44,9 +45,10 @@ class Supervisor:
         self._sockets = sockets
         self._processes: dict[Worker, tuple[BaseProcess, float]] = {}
         self._is_stopping = False
+        self._failed_starts: dict[Worker, int] = {}
 
-    async def run(self, config: bytes) -> None:
-        """Returns when all have drained."""
+    async def run(self, config: bytes) -> bool:
+        """Returns when all have drained: False if that is because one cannot start."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._pass_on, signal.SIGHUP)
         loop.add_signal_handler(signal.SIGTERM, self._stop)
@@ -60,6 +62,7 @@ class Supervisor:
             while self._processes:
                 await asyncio.sleep(_POLL_S)
                 self._replace_the_dead()
+        return max(self._failed_starts.values(), default=0) < _MAX_FAILED_STARTS
 
     def _start(self, worker: Worker) -> None:
         worker.socket_of(worker.number).unlink(missing_ok=True)
@@ -80,11 +83,17 @@ class Supervisor:
                 self._sockets[worker.number].close()
             elif time.monotonic() - started_at > _MIN_LIFE_S:
                 log.error("worker %d ended with status %s", worker.number, process.exitcode)
-                self._start(worker)
+                had_started = worker.socket_of(worker.number).exists()
+                failed = 0 if had_started else self._failed_starts.get(worker, 0) + 1
+                self._failed_starts[worker] = failed
+                if failed < _MAX_FAILED_STARTS:
+                    self._start(worker)
+                else:  # its share of the connections would hang for ever
+                    self._stop()
 
     def _stop(self) -> None:
+        self._pass_on(signal.SIGINT if self._is_stopping else signal.SIGTERM)
         self._is_stopping = True
-        self._pass_on(signal.SIGTERM)
 
     def _pass_on(self, number: signal.Signals) -> None:
         for worker, (process, _) in self._processes.items():

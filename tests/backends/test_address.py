@@ -15,7 +15,7 @@ from backends.address import Address
 )
 def test_the_usual_spellings_give_one_root(url, root):
     assert Address.parse(url).root == root
-    assert Address.parse(url).default_name == Address.parse(root).default_name
+    assert Address.parse(url).tag == Address.parse(root).tag
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_the_costs_are_learnt(profile, jobs, tokens_per_event):
 def test_unlike_backends_are_each_predicted_well():
     slow = Profile(step_ms=15, prefill_token_us=70, attention_pair_ns=2)
     records = simulation(2, [Profile(), slow], routing=IN_TURN).run(traffic(300, 1.5))[150:]
-    for name in ("replica-0", "replica-1"):
+    for name in ("backend-0", "backend-1"):
         assert ttft_error([record for record in records if backend_of(record) == name]) < 0.15
 
 
@@ -70,7 +70,7 @@ def test_a_backend_that_slows_down_is_followed_and_one_that_recovers_is_used_aga
 
     def its_share(from_s, to_s):
         names = [backend_of(record) for record in records if from_s <= record.arrived_s < to_s]
-        return names.count("replica-0") / len(names)
+        return names.count("backend-0") / len(names)
 
     assert its_share(0, 50) > 0.15 and its_share(90, 150) < 0.1 and its_share(240, 300) > 0.15
 

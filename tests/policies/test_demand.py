@@ -8,8 +8,8 @@ from policies.demand import backends_needed
 from tests.support.simulations import good_share, job, simulation
 
 
-def needed_by(replicas, rate, **options):
-    run, readings = simulation(replicas, **options), []
+def needed_by(backends, rate, **options):
+    run, readings = simulation(backends, **options), []
     for at_s in range(90, 120):
         run.clock.call_at(
             at_s, lambda: readings.append(backends_needed(run.servers, run.clock.now))

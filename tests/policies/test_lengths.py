@@ -47,7 +47,7 @@ def test_an_answer_cut_by_max_tokens_can_only_raise_the_expectation():
 
 def test_endless_system_prompts_take_bounded_memory_and_keep_the_wide_group():
     lengths = taught(*(({"system_hash": n}, 40) for n in range(500)), max_groups=50)
-    assert lengths.num_groups == 50 and lengths.expect(request(system_hash=-1)) == 40
+    assert len(lengths._recent.items()) == 50 and lengths.expect(request(system_hash=-1)) == 40
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ def legs_of(record):
 
 def test_long_prompts_are_split_and_short_ones_go_straight_to_the_decoder(tmp_path):
     records = run(chats_and_documents())
-    assert all(legs_of(record) == ["replica-1"] for record in records[:180])
-    assert all(legs_of(record) == ["replica-0", "replica-1"] for record in records[180:])
+    assert all(legs_of(record) == ["backend-1"] for record in records[:180])
+    assert all(legs_of(record) == ["backend-0", "backend-1"] for record in records[180:])
     assert good_share(records) == 1
 
     pools = findings_of(tmp_path, records)["pools"]

@@ -87,6 +87,6 @@ def test_sessions_stay_and_only_those_of_a_removed_backend_move():
 
 
 def test_one_hot_session_is_held_to_the_load_bound():
-    fleet = fleet_with("session", 4, max_load_ratio=1.25)
+    fleet = fleet_with("session", 4, max_load_over_mean=1.25)
     homes = [fleet.start(**session(1)) for _ in range(80)]
     assert len(set(homes[:4])) == 1 and max(Counter(homes).values()) == 25

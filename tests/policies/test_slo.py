@@ -26,7 +26,7 @@ def test_a_long_prefill_is_held_until_young_answers_are_safe():
     assert good_share(young) == 0 and long.queue_ms == 0
     young, long = clash()
     assert good_share([*young, long]) == 1 and long.queue_ms > 100
-    assert "slo: its prefill would make" in long.attempts[0].held_by
+    assert "its prefill would make" in long.attempts[0].hold_reason
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_hold_keeps_within_its_limits_and_never_ends_in_a_refusal(sections, lo
 def test_an_idle_fleet_adds_no_delay_and_a_choice_names_its_runners_up():
     records = simulation(3).run([*WARM_UP, job(100, 100, 500), job(101, 100, 5)])
     assert {record.queue_ms for record in records} == {0}
-    assert records[-1].attempts[0].legs[0].reason.count("replica-") == 2
+    assert records[-1].attempts[0].legs[0].routing_reason.count("backend-") == 2
 
 
 def test_short_requests_pass_one_that_is_held():
@@ -63,14 +63,14 @@ def test_short_requests_pass_one_that_is_held():
     assert long.queue_ms > 100 and short.queue_ms == 0
 
 
-@pytest.mark.parametrize("replicas", [4, 20])
-def test_a_shared_system_prompt_spreads_and_a_document_stays(replicas):
+@pytest.mark.parametrize("backends", [4, 20])
+def test_a_shared_system_prompt_spreads_and_a_document_stays(backends):
     system, document = Piece(1, 6000), Piece(2, 30_000)
     chats = [Job(100 + n / 40, (system, Piece(100 + n, 50)), 300) for n in range(200)]
     questions = [Job(120 + 3 * n, (document, Piece(500 + n, 50)), 50) for n in range(10)]
-    records = simulation(replicas).run([*WARM_UP, *chats, *questions])
+    records = simulation(backends).run([*WARM_UP, *chats, *questions])
     shares = Counter(map(backend_of, records[32:-10]))
-    assert len(shares) == replicas and min(shares.values()) >= 120 // replicas
+    assert len(shares) == backends and min(shares.values()) >= 120 // backends
     assert len(set(map(backend_of, records[-10:]))) == 1
 
 
@@ -90,7 +90,7 @@ def test_slower_backends_carry_their_share_of_a_mixed_fleet():
     half_speed = Profile(12, 38, 1.6, 12, 88)
     jobs = Workload("documents", 200, rate=3.5).jobs()
     records = simulation(4, [Profile(), half_speed]).run(jobs)[40:]
-    assert mean(backend_of(record) in ("replica-1", "replica-3") for record in records) > 0.25
+    assert mean(backend_of(record) in ("backend-1", "backend-3") for record in records) > 0.25
 
 
 def test_overload_starves_nobody_without_admission():

@@ -29,7 +29,7 @@ async def stalling(call):
 
 async def test_the_page_shows_the_fleet_and_opens_a_request(lab):
     server = await lab.server(stalling, models=[MARKUP])
-    admin = {"key": "secret", "jaeger_url": "https://jaeger.example/"}
+    admin = {"key": "secret", "trace_url": "https://jaeger.example/trace/{trace_id}"}
     config = lab.folder / "c.yaml"
     tracing = {"endpoint": (await lab.server()).url}
     config.write_text(config_text([server], admin=admin, tracing=tracing))

@@ -86,7 +86,7 @@ async def test_a_request_goes_where_another_client_left_its_prefix(lab):
     assert reply.backend == "b" and found["tokenlane.predicted_cached_tokens"] == 400
     assert found["tokenlane.estimated_prompt_tokens"] == 401
     assert "; exact cache, " in found["tokenlane.routing_reason"]
-    assert await proxy.metric("cache_matches_total", backend="b", basis="exact") == 1
+    assert await proxy.metric("cache_lookups_total", backend="b", basis="exact") == 1
     assert await proxy.metric("tokenize_seconds_count") == 1
     assert await proxy.metric("backend_kv_events_trusted") == 2
     assert (await state_of(proxy, 1))["tokens"] == 804
@@ -101,7 +101,7 @@ async def test_followers_join_a_prompt_that_is_not_announced_yet(lab):
         await eventually(lambda: sum(len(each.calls) for each in servers) == len(replies))
     gate.set()
     assert len({reply.backend for reply in await asyncio.gather(*replies)}) == 1
-    assert await proxy.metric("cache_matches_total", basis="exact") == 3
+    assert await proxy.metric("cache_lookups_total", basis="exact") == 3
 
 
 async def test_tokenize_is_asked_what_shapes_the_prompt_and_only_when_it_can_tell(lab):
@@ -132,7 +132,7 @@ async def test_tokenize_is_asked_what_shapes_the_prompt_and_only_when_it_can_tel
     ]:
         assert (await proxy.ask(body, path)).status == 200
     assert not server.questions
-    assert await proxy.metric("cache_matches_total", basis="not_tokenizable") == 6
+    assert await proxy.metric("cache_lookups_total", basis="not_tokenizable") == 6
     assert (await state_of(proxy))["matching"] == "shadow"
 
 
@@ -166,7 +166,7 @@ async def test_requests_stop_waiting_for_a_broken_tokenize_until_it_mends(lab, b
     short = chat(QUESTION[:300])  # a longer one would also be sampled for its bytes per token
     predictions = [(await proxy.predict(short))[0] for _ in range(6)]
     assert predictions[0] == 0 and all(predictions[1:])  # by the shadow cache
-    assert await proxy.metric("cache_matches_total", basis=reason) == 6
+    assert await proxy.metric("cache_lookups_total", basis=reason) == 6
     assert await proxy.metric("tokenize_seconds_count") == 3
     assert (await state_of(proxy))["reason"] == reason
 
@@ -199,7 +199,7 @@ async def test_a_silent_or_dead_publisher_leaves_the_shadow_cache(lab):
     skipped_s = 2
     await reaches(proxy, "silent")
     assert (await proxy.predict(chat(QUESTION)))[0] > 300
-    assert await proxy.metric("cache_matches_total", basis="silent") == 1
+    assert await proxy.metric("cache_lookups_total", basis="silent") == 1
     assert await proxy.metric("backend_kv_events_trusted") == 0
     publisher.send(stored(tokens_of(QUESTION)))
     await reaches(proxy, None)

@@ -82,7 +82,7 @@ async def test_a_refused_connection_costs_no_request_and_takes_the_backend_out(l
     proxy = await lab.proxy(servers, health=NO_PROBES, routing=IN_TURN)
     await servers[0].stop()
     assert [(await proxy.ask()).backend for _ in range(4)] == ["b"] * 4
-    assert await proxy.metric("retries_total", cause="backend_unreachable") == 1
+    assert await proxy.metric("retries_total", error="backend_unreachable") == 1
     assert await proxy.metric("backend_up", backend="a") == 0
 
 
@@ -104,7 +104,7 @@ async def test_a_stale_socket_is_invisible_and_no_fault(lab):
     server = await lab.server(script)
     proxy = await lab.proxy([server], health={"eject_after_faults": 1})
     assert all([(await proxy.ask()).is_ok for _ in range(4)])
-    assert await proxy.metric("retries_total", cause="stale_socket") == 3
+    assert await proxy.metric("retries_total", error="stale_socket") == 3
     assert await proxy.metric("backend_ejected") == 0
 
 
@@ -114,7 +114,7 @@ async def test_a_stale_socket_is_invisible_and_no_fault(lab):
         (silence, True, "first_byte_s", "first_byte_timeout"),
         (gated(asyncio.Event(), before=(ROLE,)), True, "first_byte_s", "first_byte_timeout"),
         (gated(asyncio.Event()), True, "idle_s", "idle_timeout"),
-        (silence, False, "whole_reply_s", "reply_timeout"),
+        (silence, False, "whole_reply_s", "whole_reply_timeout"),
     ],
 )
 async def test_a_timeout_closes_the_backends_socket_and_is_not_retried(

@@ -7,13 +7,13 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.exact_counts import UsageHider
 from proxy.observers import OBSERVERS
 from proxy.preparation import Order, prepare
 from proxy.problems import Problem
 from proxy.routes import INSPECTED
 from proxy.sse import EventSplitter
 from proxy.usage import note_whole_reply
+from proxy.usage_hider import UsageHider
 from tests.support.virtual_fleet import VirtualFleet
 from tracing.timeline import Answer
 

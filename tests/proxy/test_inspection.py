@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.exact_counts import ask_for_usage
+from proxy.body_edits import with_usage
 from proxy.inspection import Look, inspect
 from proxy.prompt_key import ATTACHMENT_TOKENS
 from proxy.routes import RouteTable
@@ -125,7 +125,5 @@ def test_no_json_object_fails_the_look(body):
 )
 def test_asking_for_usage_changes_only_its_own_key(options):
     kept = b'{"z":1.50,"schema":{"z": 1e3, "a": "\\u00e9"}'
-    assert (
-        ask_for_usage(kept + options + b"}") == kept + b',"stream_options":{"include_usage":true}}'
-    )
-    assert ask_for_usage(b'{"stream_options":{"include_usage":true}}') is None
+    assert with_usage(kept + options + b"}") == kept + b',"stream_options":{"include_usage":true}}'
+    assert with_usage(b'{"stream_options":{"include_usage":true}}') is None

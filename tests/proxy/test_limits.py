@@ -14,10 +14,10 @@ BEAT = b": keep-alive\n\n"
 @pytest.mark.parametrize(
     ("sent", "code"),
     [
-        (b"POST /v1/chat/completions HTTP/1.1\r\nHost: t\r\nX-Slow: ", b"head_timeout"),
+        (b"POST /v1/chat/completions HTTP/1.1\r\nHost: t\r\nX-Slow: ", b"request_head_timeout"),
         (
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: t\r\nContent-Length: 9\r\n\r\n{",
-            b"body_timeout",
+            b"request_body_timeout",
         ),
     ],
 )

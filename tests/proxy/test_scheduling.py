@@ -133,11 +133,11 @@ async def test_kv_pressure_steers_by_the_backends_metrics_and_holds_when_all_are
         vllm_page(5, 0.1),
     )
     proxy = await lab.proxy(servers, admission=[{"policy": "kv_pressure"}], health=QUICK_HEALTH)
-    await proxy.metric_reaches("backend_running", 8)
+    await proxy.metric_reaches("backend_engine_running", 8)
     assert {(await proxy.ask()).backend for _ in range(4)} == {"b"}
 
     servers[1].pages["/metrics"] = vllm_page(9, 0.99)
-    await proxy.metric_reaches("backend_running", 12)
+    await proxy.metric_reaches("backend_engine_running", 12)
     held = proxy.start()
     await proxy.queue_holds(1)
     servers[0].pages["/metrics"] = status(500)  # unknown is not full

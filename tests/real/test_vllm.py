@@ -89,8 +89,8 @@ async def test_an_sdk_gets_the_answer_it_would_get_directly(lab, model, ask, str
         assert bool(gaps_us(trace.attributes)) == stream
 
 
-async def test_exact_counts_leave_the_stream_as_vllm_sends_it(lab, model):
-    proxy, collector = await lab.traced_proxy(SERVERS[:1], {"exact_token_counts": True})
+async def test_asking_for_usage_leaves_the_stream_as_vllm_sends_it(lab, model):
+    proxy, collector = await lab.traced_proxy(SERVERS[:1], {"ask_for_usage": True})
     body = {"model": model, "messages": QUESTION, "max_tokens": 9, "temperature": 0, "stream": True}
     headers = {"x-request-id": "same"}
     async with proxy.session.post(URLS[0] + CHAT, json=body, headers=headers) as reply:
@@ -104,10 +104,10 @@ async def test_a_hang_up_stops_the_engine(lab, model):
     proxy = await lab.proxy(SERVERS[:1], health={"metrics_interval_s": 0.1})
     body = {"model": model, "messages": QUESTION, "max_tokens": 1900, "ignore_eos": True}
     asking = proxy.start(body)
-    await proxy.metric_reaches("backend_running", 1)
+    await proxy.metric_reaches("backend_engine_running", 1)
     assert await proxy.metric("backend_kv_capacity_tokens") > 0
     asking.cancel()
-    await proxy.metric_reaches("backend_running", 0)
+    await proxy.metric_reaches("backend_engine_running", 0)
 
 
 async def test_prefix_load_gets_more_cached_tokens_than_round_robin(lab, model):

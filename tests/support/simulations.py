@@ -21,11 +21,11 @@ def job(at_s, prompt_tokens, output_tokens, **fields):
     return Job(at_s, (Piece(next(_ids), prompt_tokens),), output_tokens, **fields)
 
 
-def simulation(replicas=2, profiles=None, tokens_per_event=1, num_prefill=None, **sections):
+def simulation(backends=2, profiles=None, tokens_per_event=1, num_prefill=None, **sections):
     config = json.dumps({"classes": ONE_CLASS} | sections).encode()
     setup = Source().load(config, needs_backends=False)
     return Simulation(
-        setup, Fleet(replicas, profiles or [Profile()], tokens_per_event, num_prefill)
+        setup, Fleet(backends, profiles or [Profile()], tokens_per_event, num_prefill)
     )
 
 

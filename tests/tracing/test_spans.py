@@ -125,12 +125,12 @@ async def test_a_span_event_for_each_token_is_opt_in(lab, token_events):
 
 
 @pytest.mark.parametrize("options", [None, {"include_usage": False}, {"include_usage": True}])
-async def test_exact_counts_show_in_the_trace_and_not_to_the_client(lab, options):
+async def test_usage_asked_for_by_the_proxy_shows_in_the_trace_and_not_to_the_client(lab, options):
     async def script(call):
         is_asked = (call.json["stream_options"] or {}).get("include_usage")
         await call.send(fixture(f"chat_stream_{'usage' if is_asked else 'no_usage'}.sse"))
 
-    tracing = {"exact_token_counts": True}
+    tracing = {"ask_for_usage": True}
     proxy, collector = await lab.traced_proxy([await lab.server(script)], tracing)
     reply = await proxy.ask(chat(stream_options=options))
     assert (b'"usage"' in reply.body) == (options == {"include_usage": True})

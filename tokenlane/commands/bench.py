@@ -55,7 +55,7 @@ def bench(
     api_key: Annotated[str | None, Option(envvar="TOKENLANE_API_KEY")] = None,
     ignore_eos: Annotated[bool, Option(help="Makes answers as long as the workload says.")] = True,
     timeout_s: Annotated[float, Option(callback=options.positive, help="For one request.")] = 600,
-    out: options.Out = None,
+    out: options.Records = None,
     sweep: Annotated[
         Dimension | None, Option(help="In place of a workload, vary only this, idle and loaded.")
     ] = None,
@@ -68,7 +68,9 @@ def bench(
 ) -> None:
     """Put open-loop load on a server, and say how much of it was within target."""
     if not sweep and (values or html or as_json):
-        fail("--value, --html and --json go with --sweep; for a workload, use --out and `report`")
+        fail(
+            "--value, --html and --json go with --sweep; for a workload, use --records and `report`"
+        )
     with reporting(ValueError):
         address = Address.parse(url)
     with reporting(ConfigError, config), reporting(LabError):

@@ -82,8 +82,16 @@ def engine(
         peers = tuple(Address.parse(url) for url in kv_peer or ())
     kv = KvSettings(kv_events, kv_events_port, kv_replay_port, peers, kv_lease_s)
     if simulate:
-        if token_budget or cache_mb or max_model_len:
+        sizes = max_running, block_tokens, gpu_memory_share
+        usual = (
+            EngineSettings.max_running,
+            EngineSettings.block_tokens,
+            EngineSettings.gpu_memory_share,
+        )
+        if token_budget or cache_mb or max_model_len or sizes != usual:
             fail("a simulated server takes its sizes from --profile")
+        if threads or device != "auto" or dtype != "auto":
+            fail("a simulated server runs no model, so it takes no --device, --dtype or --threads")
         timing = read_profile(profile) if profile else Profile()
         simulated = simulated_engine(timing, served_name or model or "simulated")
         with reporting(EngineError):

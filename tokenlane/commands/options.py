@@ -38,7 +38,9 @@ Rate = Annotated[
 Scale = Annotated[float, Option(callback=positive, help="Multiplies every length.")]
 Unstreamed = Annotated[float, Option(min=0, max=1, help="Share of requests that are not streamed.")]
 Seed = Annotated[int, Option(help="For all that is random in the workload.")]
-Out = Annotated[Path | None, Option(metavar="FILE", help="Write one record for each request.")]
+Records = Annotated[
+    Path | None, Option("--records", metavar="FILE", help="Write one record for each request.")
+]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 

@@ -45,10 +45,10 @@ def compare(
     base: Annotated[Path, Argument(help="The records from before a change.")],
     new: Annotated[Path, Argument(help="Those from after it.")],
     expect: Annotated[str | None, Option(help="A note of the effect that you expect.")] = None,
-    max_good_drop: Annotated[
+    max_good_drop_pct: Annotated[
         float, Option(min=0, metavar="POINTS", help="Of the good share, or a rise in errors.")
     ] = 1.0,
-    max_slowdown: Annotated[
+    max_slowdown_pct: Annotated[
         float | None, Option(min=0, metavar="PCT", help="Of any median or p95.", show_default="any")
     ] = None,
     same_answers: Annotated[
@@ -67,7 +67,7 @@ def compare(
     with reporting(LabError):
         check_html(html, [base, new])
         runs = {"base": read_columns([base]), "new": read_columns([new])}
-        gate = Gate(max_good_drop, max_slowdown, same_answers)
+        gate = Gate(max_good_drop_pct, max_slowdown_pct, same_answers)
         comparison = compare_runs(runs["base"], runs["new"], warm_up_s, gate, expect)
         steady = {name: (run, steady_state(run, warm_up_s)) for name, run in runs.items()}
         sections = comparison_sections(comparison, steady)

@@ -21,14 +21,14 @@ from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.experiment import Experiment, Finding
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import check_writable
-from tokenlane.lab.search import MAX_REPLICAS
+from tokenlane.lab.search import MAX_BACKENDS
 from tokenlane.lab.simulation import Fleet
 from tokenlane.lab.tables import plain_console, print_runs
 from tokenlane.lab.workload import Workload
 
 T = TypeVar("T")
 
-_DEFAULT_REPLICAS = 4
+_DEFAULT_BACKENDS = 4
 
 
 def simulate(
@@ -37,7 +37,7 @@ def simulate(
     ] = None,
     policies: Annotated[
         list[str] | None,
-        Option("--policy", metavar="NAME", help="A routing policy; repeat to compare several."),
+        Option("--routing", metavar="NAME", help="A routing policy; repeat to compare several."),
     ] = None,
     workload: options.WorkloadName = "mix",
     requests: options.Requests = None,
@@ -45,14 +45,14 @@ def simulate(
     scale: options.Scale = 1.0,
     unstreamed: options.Unstreamed = 0.0,
     seed: options.Seed = 0,
-    replicas: Annotated[
+    backends: Annotated[
         int | None, Option(min=1, help="Servers.", show_default="the config's backends, or 4")
     ] = None,
     profiles: Annotated[
         list[Path] | None,
         Option("--profile", metavar="FILE", help="A server's speed; repeat for a mixed fleet."),
     ] = None,
-    prefill_replicas: Annotated[
+    prefill_backends: Annotated[
         list[int] | None,
         Option(min=1, metavar="N", help="So many prefill and the rest decode; repeat to compare."),
     ] = None,
@@ -61,20 +61,20 @@ def simulate(
         float | None,
         Option(min=1, max=100, metavar="PCT", help="Find the highest rate with this much good."),
     ] = None,
-    find_replicas: Annotated[
+    find_backends: Annotated[
         float | None,
         Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with this much good."),
     ] = None,
-    out: options.Out = None,
+    out: options.Records = None,
 ) -> None:
     """Try policies on simulated servers, in virtual time."""
-    if sum(option is not None for option in (find_rate, find_replicas, out)) > 1:
-        fail("use only one of --find-rate, --find-replicas and --out")
+    if sum(option is not None for option in (find_rate, find_backends, out)) > 1:
+        fail("use only one of --find-rate, --find-backends and --records")
     with reporting(ConfigError, config), reporting(LabError):
         source = Source(config)
         setup = source.load(content := source.read(), needs_backends=False)
         fleet = Fleet(
-            replicas or len(setup.config.backends) or _DEFAULT_REPLICAS,
+            backends or len(setup.config.backends) or _DEFAULT_BACKENDS,
             [options.read_profile(path) for path in profiles or ()] or [Profile()],
             tokens_per_event,
         )
@@ -84,24 +84,24 @@ def simulate(
         for experiment in experiments.values():
             experiment.load()
         experiments = experiments or {setup.rules.routing.name: base}
-        if prefill_replicas and find_replicas:
-            raise LabError("--find-replicas would change the pools that --prefill-replicas sets")
-        if prefill_replicas:
-            experiments = _with_pools(experiments, prefill_replicas, fleet.num_replicas)
+        if prefill_backends and find_backends:
+            raise LabError("--find-backends would change the pools that --prefill-backends sets")
+        if prefill_backends:
+            experiments = _with_pools(experiments, prefill_backends, fleet.num_backends)
 
         what = f"Simulated: {len(work.jobs())} requests of {workload}"
         at_rate, on_fleet = (
             f"at {work.mean_rate():.3g} a second",
-            f"on {fleet.num_replicas} servers",
+            f"on {fleet.num_backends} servers",
         )
         if find_rate:
             found = _each({n: partial(e.find_rate, find_rate) for n, e in experiments.items()})
             _print_findings(f"{what} {on_fleet}", found, find_rate, _describe_rate)
-        elif find_replicas:
+        elif find_backends:
             found = _each(
-                {n: partial(e.find_replicas, find_replicas) for n, e in experiments.items()}
+                {n: partial(e.find_backends, find_backends) for n, e in experiments.items()}
             )
-            _print_findings(f"{what} {at_rate}", found, find_replicas, _describe_replicas)
+            _print_findings(f"{what} {at_rate}", found, find_backends, _describe_backends)
         else:
             paths = _record_paths(out, list(experiments))
             runs = _each({n: partial(e.run, paths.get(n)) for n, e in experiments.items()})
@@ -111,14 +111,14 @@ def simulate(
 
 
 def _with_pools(
-    experiments: Mapping[str, Experiment], prefill_replicas: list[int], num_replicas: int
+    experiments: Mapping[str, Experiment], prefill_backends: list[int], num_backends: int
 ) -> dict[str, Experiment]:
     """Each split in both modes, after the same fleet with no pools."""
-    if max(prefill_replicas) >= num_replicas:
-        raise LabError(f"--prefill-replicas must leave one of the {num_replicas} servers to decode")
+    if max(prefill_backends) >= num_backends:
+        raise LabError(f"--prefill-backends must leave one of the {num_backends} servers to decode")
     fleets = {"aggregated": (0, "never")} | {
-        f"{count}P{num_replicas - count}D {mode}": (count, mode)
-        for count in prefill_replicas
+        f"{count}P{num_backends - count}D {mode}": (count, mode)
+        for count in prefill_backends
         for mode in ("always", "auto")
     }
     return {
@@ -169,5 +169,5 @@ def _describe_rate(rate: float | None) -> str:
     return f"up to {rate:.3g} requests a second" if rate else "at no rate"
 
 
-def _describe_replicas(count: float | None) -> str:
-    return f"with {count:g} replicas" if count else f"with no fleet of up to {MAX_REPLICAS}"
+def _describe_backends(count: float | None) -> str:
+    return f"with {count:g} backends" if count else f"with no fleet of up to {MAX_BACKENDS}"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from proxy.config_reader import parse_yaml
 from proxy.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
-from tokenlane.lab.search import fewest_replicas, highest_rate
+from tokenlane.lab.search import fewest_backends, highest_rate
 from tokenlane.lab.simulation import Fleet, Simulation
 from tokenlane.lab.summary import ALL, RunSummary
 from tokenlane.lab.workload import Workload
@@ -67,13 +67,13 @@ class Experiment(NamedTuple):
         rate = highest_rate(lambda rate: run_at(rate).classes[ALL].good_pct >= good_pct, start)
         return Finding(rate, run_at(rate) if rate and rate < math.inf else None)
 
-    def find_replicas(self, good_pct: float) -> Finding:
+    def find_backends(self, good_pct: float) -> Finding:
         @cache
         def run_on(count: int) -> RunSummary:
-            return self._replace(fleet=self.fleet._replace(num_replicas=count)).run()
+            return self._replace(fleet=self.fleet._replace(num_backends=count)).run()
 
-        start = self.fleet.num_replicas
-        count = fewest_replicas(
+        start = self.fleet.num_backends
+        count = fewest_backends(
             lambda count: run_on(count).classes[ALL].good_pct >= good_pct, start
         )
         return Finding(count, run_on(count) if count else None)

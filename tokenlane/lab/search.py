@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 _RATE_PRECISION = 1.015
 _MAX_RATE_FACTOR = 64
-MAX_REPLICAS = 1024
+MAX_BACKENDS = 1024
 
 
 def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None:
@@ -23,13 +23,13 @@ def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None
     return good
 
 
-def fewest_replicas(is_good: Callable[[int], bool], start: int) -> int | None:
-    """None if not even `MAX_REPLICAS` do."""
+def fewest_backends(is_good: Callable[[int], bool], start: int) -> int | None:
+    """None if not even `MAX_BACKENDS` do."""
     bad, good = 0, start
     while not is_good(good):
-        if good >= MAX_REPLICAS:
+        if good >= MAX_BACKENDS:
             return None
-        bad, good = good, min(2 * good, MAX_REPLICAS)
+        bad, good = good, min(2 * good, MAX_BACKENDS)
     while good - bad > 1:
         middle = (good + bad) // 2
         bad, good = (bad, middle) if is_good(middle) else (middle, good)

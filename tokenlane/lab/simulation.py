@@ -19,9 +19,9 @@ from tracing.records import Record
 
 
 class Fleet(NamedTuple):
-    num_replicas: int
+    num_backends: int
     profiles: Sequence[Profile] = (Profile(),)
-    """Dealt to the replicas in turn, as are the labels and roles of the config's backends."""
+    """Dealt to the backends in turn, as are the labels and roles of the config's backends."""
     tokens_per_event: int = 1
     num_prefill: int | None = None
     """In place of the config's roles: so many prefill and the rest decode. With 0, all do both."""
@@ -42,8 +42,8 @@ class Simulation:
             (backend.labels, backend.role) for backend in setup.config.backends
         ] or [({}, "both")]
         dealt = zip(cycle(fleet.profiles), cycle(kinds))
-        for number, (profile, (labels, role)) in enumerate(islice(dealt, fleet.num_replicas)):
-            backend = Backend(f"replica-{number}", labels)
+        for number, (profile, (labels, role)) in enumerate(islice(dealt, fleet.num_backends)):
+            backend = Backend(f"backend-{number}", labels)
             if fleet.num_prefill is None:
                 backend.role = role
             elif fleet.num_prefill:

@@ -18,7 +18,7 @@ from proxy.problems import Problem
 from proxy.prompt_key import read_prompt
 from proxy.routes import CHAT
 from proxy.tenants import Tenants
-from proxy.timelines import note_class, start_leg, used_tokens
+from proxy.timelines import note_decision, start_leg, used_tokens
 from tokenlane.lab.jobs import Job
 from tracing.records import Record, record_of
 from tracing.timeline import Answer, Attempt, Leg
@@ -71,8 +71,8 @@ class VirtualExchange:
     def _on_decision(self) -> None:
         job, timeline, ticket, now = self._job, self._timeline, self._ticket, self._clock.now
         del self._ticket  # it refers back to this, and a cycle would keep the prompt in memory
-        timeline.attempts.append(Attempt(timeline.arrived_at, now, ticket.held_by))
-        note_class(timeline, ticket.request)
+        timeline.attempts.append(Attempt(timeline.arrived_at))
+        note_decision(timeline, ticket, now)
         self._request, decision = ticket.request, ticket.decision
         timeline.prefix = job.prefix
         assert decision is not None

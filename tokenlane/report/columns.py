@@ -55,7 +55,7 @@ class Columns:
     backend_names: dict[str, int] = field(default_factory=dict)
     ids: list[str] = field(default_factory=list)
     models: Counter[str] = field(default_factory=Counter)
-    servers: Counter[str] = field(default_factory=Counter)
+    fingerprints: Counter[str] = field(default_factory=Counter)
     errors: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By class and code."""
     held_by: Counter[str] = field(default_factory=Counter)
@@ -115,10 +115,10 @@ def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
         columns.errors[class_name, record.error] += 1
     elif record.model:
         columns.models[record.model] += 1
-    if record.server:
-        columns.servers[record.server] += 1
+    if record.fingerprint:
+        columns.fingerprints[record.fingerprint] += 1
     if attempt and attempt[0].held_by:
-        columns.held_by[attempt[0].held_by.partition(": ")[0]] += 1
+        columns.held_by[attempt[0].held_by] += 1
     if record.answer_hash and len(columns.answer_hashes) < _MAX_ANSWERS:
         columns.answer_hashes[record.id] = record.answer_hash
     # A server that was benchmarked directly names no backend, yet it is one.
@@ -135,7 +135,7 @@ def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
         backends.setdefault(backend, len(backends)) if backend else math.nan,
         _OUTCOME_NUMBERS[record.outcome],
         first.dispatched_ms if first else 0.0,
-        first.predicted_cached_tokens if first and first.reason else None,
+        first.predicted_cached_tokens if first and first.routing_reason else None,
         engine_ms.get("queue"),
         engine_ms.get("prefill"),
         backends.setdefault(prefill_backend, len(backends)) if prefill_backend else math.nan,

@@ -124,7 +124,7 @@ def _unlike_workloads(base: Findings, new: Findings) -> list[str]:
     def traits(findings: Findings) -> dict[str, float | None]:
         period = findings.periods["steady"]
         return {
-            "arrival rate": period.rate,
+            "arrival rate": period.requests_per_s,
             "median prompt": period.prompt_tokens.p50,
             "p95 prompt": period.prompt_tokens.p95,
             "median answer": period.output_tokens.p50,
@@ -157,7 +157,7 @@ def _answers(base: Columns, new: Columns) -> Answers | None:
 
 
 def _cost(run: Columns, among: Mask) -> float | None:
-    num_backends = run.headers[-1].setup.get("num_replicas") or len(run.backend_names)
+    num_backends = run.headers[-1].setup.get("num_backends") or len(run.backend_names)
     arrived_s = run["arrived_s"][among]
     duration_s = (arrived_s + run["ended_ms"][among] / 1000).max() - arrived_s.min()
     num_good = run["good"][among].sum()

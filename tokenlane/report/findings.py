@@ -33,7 +33,7 @@ class Spread(Struct):
 class Period(Struct):
     requests: int
     duration_s: float
-    rate: float | None
+    requests_per_s: float | None
     mean_concurrency: float | None
     good_pct: float
     cached_pct: float | None
@@ -53,7 +53,7 @@ class ClassFigures(Struct):
     errors: dict[str, int]
 
 
-class TimeSpent(Struct):
+class TimeSpent(Struct, rename=lambda name: name if name.endswith("_pct") else f"{name}_ms"):
     """The mean of the requests that were served, in milliseconds."""
 
     proxy_queue: float
@@ -87,7 +87,7 @@ class Findings(Struct):
     source: str
     tokenlane_version: str
     models: list[str]
-    servers: list[str]
+    fingerprints: list[str]
     workload: dict[str, Any]
     setup: dict[str, Any]
     torn_lines: list[str]
@@ -128,7 +128,7 @@ def analyse(run: Columns, steady: Mask) -> Findings:
         header.source,
         header.tokenlane_version,
         [model for model, _ in run.models.most_common(5)],
-        [server for server, _ in run.servers.most_common(5)],
+        [each for each, _ in run.fingerprints.most_common(5)],
         header.workload,
         header.setup,
         run.torn_lines,

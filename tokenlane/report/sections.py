@@ -108,7 +108,7 @@ def _workload_parts(findings: Findings) -> list[str | Table]:
     facts = {
         "Workload": findings.workload.get("source"),
         "Models": ", ".join(findings.models),
-        "Servers": ", ".join(findings.servers),
+        "Servers": ", ".join(findings.fingerprints),
         "Routing": findings.setup.get("routing"),
     }
     line = f"{origin} with Tokenlane {findings.tokenlane_version}."
@@ -120,7 +120,7 @@ def _workload_parts(findings: Findings) -> list[str | Table]:
     headings += ["prompt tokens", "output tokens"]
     rows = [
         [
-            *(name, str(each.requests), figure(each.duration_s), figure(each.rate, 1)),
+            *(name, str(each.requests), figure(each.duration_s), figure(each.requests_per_s, 1)),
             *(
                 figure(each.mean_concurrency, 1),
                 figure(each.good_pct, 1),
@@ -184,7 +184,7 @@ def _pools(pools: Pools) -> Section:
         f"On average a split added {pools.handover_ms:,.0f} ms of hand-over to its own request, "
         f"and spared the answers on its decode backend {pools.stall_avoided_ms:,.0f} ms of stall "
         f"in all. By that sum, splitting {'paid' if has_paid else 'did not pay'}. For the same "
-        "fleet with no pools, run `tokenlane simulate --workload RUN --prefill-replicas N`.",
+        "fleet with no pools, run `tokenlane simulate --workload RUN --prefill-backends N`.",
     ]
     rows = [
         [name, str(each.requests), figure(each.good_pct, 1), figure(each.ttft_p50_ms)]

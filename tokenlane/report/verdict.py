@@ -22,7 +22,7 @@ Cause = Literal[
     "prefill speed",
     "decode speed",
     "one slow backend",
-    "not enough replicas",
+    "not enough backends",
     "slow transfer",
     "pool imbalance",
     "errors",
@@ -59,15 +59,15 @@ _MEANINGS: dict[Cause, tuple[str, str]] = {
     ),
     "decode speed": (
         "Tokens come too slowly even in the smallest batches.",
-        "Speed up the model (quantise it, or use faster GPUs); more replicas will not help.",
+        "Speed up the model (quantise it, or use faster GPUs); more backends will not help.",
     ),
     "one slow backend": (
         "One backend is much slower than the others.",
         "Take it out of the config, and check its GPU and what else runs on it.",
     ),
-    "not enough replicas": (
+    "not enough backends": (
         "The fleet is saturated.",
-        "Add replicas; `tokenlane simulate --workload RUN --find-replicas 99` says how many.",
+        "Add backends; `tokenlane simulate --workload RUN --find-backends 99` says how many.",
     ),
     "slow transfer": (
         "Split requests wait for their KV blocks to reach the decode backend.",
@@ -75,7 +75,7 @@ _MEANINGS: dict[Cause, tuple[str, str]] = {
     ),
     "pool imbalance": (
         "One of the prefill and decode pools is short, while the other has time to spare.",
-        "Move backends between them; `tokenlane simulate --prefill-replicas N` compares splits.",
+        "Move backends between them; `tokenlane simulate --prefill-backends N` compares splits.",
     ),
     "errors": (
         "Requests fail before they can be slow.",
@@ -150,7 +150,7 @@ class Diagnosis:
             "cache capacity": for_room,
             "prefill speed": late_start & (longest == 2),
             "decode speed": slow_alone,
-            "not enough replicas": slow_steps & ~slow_alone,
+            "not enough backends": slow_steps & ~slow_alone,
             "prefill interference": (late_tokens & ~slow_steps) | behind_prompts,
         }
 
@@ -170,7 +170,7 @@ class Diagnosis:
         if use and is_from_prefill and use.evicted_pct + use.elsewhere_pct >= _NOTABLE_WASTE_PCT:
             evidence.append(use.in_words)
             return "cache capacity" if use.evicted_pct > use.elsewhere_pct else "cache misses"
-        return "not enough replicas" if is_saturated and cause != "prefill speed" else cause
+        return "not enough backends" if is_saturated and cause != "prefill speed" else cause
 
     def _evidence(self, cause: Cause, among: Mask) -> list[str]:
         run, phases, count = self.run, self.phases, among.sum()

@@ -146,8 +146,8 @@ function detailOf({ record, gaps_per_point: stride, trace_url: traceUrl }) {
   const facts = [
     [record.tenant, record.model, record.class_name, record.error ?? record.outcome],
     [against("TTFT", record.ttft_ms, record.ttft_target_ms), against("TPOT", record.tpot_ms, record.tpot_target_ms)],
-    [attempt?.held_by && `Held by ${attempt.held_by}`],
-    [attempt?.legs && `Routed by ${attempt.legs.at(-1).reason}`],
+    [attempt?.held_by && `Held by ${[attempt.held_by, attempt.hold_reason].filter(Boolean).join(": ")}`],
+    [attempt?.legs && `Routed by ${attempt.legs.at(-1).routing_reason}`],
   ];
   const parts = [
     element("h2", {}, `Request ${record.id}`),
@@ -161,7 +161,7 @@ function detailOf({ record, gaps_per_point: stride, trace_url: traceUrl }) {
     const title = `Gaps between tokens, ms${stride > 1 ? ` (the longest of every ${stride})` : ""}`;
     parts.push(element("h3", {}, title), lineChart([{ points, colour: PHASE_COLOURS.decode }], frame));
   }
-  const link = traceUrl && element("a", { href: traceUrl, target: "_blank", rel: "noreferrer" }, "Open its trace in Jaeger");
+  const link = traceUrl && element("a", { href: traceUrl, target: "_blank", rel: "noreferrer" }, "Open its trace");
   return [...parts, element("p", { className: "note" }, link || "Its trace was not exported; see tracing.endpoint.")];
 }
 

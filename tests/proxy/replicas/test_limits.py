@@ -71,6 +71,19 @@ async def test_a_busy_replica_cannot_keep_the_only_permit(lab, replicas):
     await floods
 
 
+async def test_a_queue_for_one_model_keeps_no_permit_of_another(lab, replicas):
+    servers = [await lab.server(gated(gate := asyncio.Event())), await lab.server(models=["other"])]
+    admission = [{"policy": "concurrency", "per_backend": 1, "limit": 2}]
+    one, other = await replicas.start(2, servers, admission=admission)
+    streams = [one.start() for _ in range(4)]
+    await eventually(lambda: servers[0].num_active)
+    await one.queue_holds(3)
+    async with asyncio.timeout(20):
+        assert all([(await other.ask(chat(model="other"))).is_ok for _ in range(3)])
+    gate.set()
+    assert all(reply.is_ok for reply in await asyncio.gather(*streams))
+
+
 async def test_the_slots_of_a_killed_replica_come_back(lab, replicas):
     server = await lab.server(gated(gate := asyncio.Event()))
     redis = {"url": replicas.redis.url, "timeout_s": 1, "lease_s": 3}

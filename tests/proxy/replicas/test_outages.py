@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 import trustme
+from aiohttp import web
 
 from proxy.config_reader import ConfigError
 from proxy.setup import Source
@@ -85,6 +86,21 @@ async def test_a_proxy_starts_without_redis_on_its_stated_share(lab, replicas):
     await proxy.metric_reaches("redis_up", 1)
 
 
+async def test_rubbish_in_redis_and_a_full_one_are_no_outage(lab, replicas):
+    async def stores(call):
+        return web.json_response({"id": "resp_1"})
+
+    async with replicas.redis.client() as client:
+        await client.set("tokenlane:v1:default:fleet", "rubbish")
+        proxies = await replicas.start(2, [await lab.server(stores)])
+        await client.config_set("maxmemory", 1)
+        assert await client.publish("tokenlane:v1:default:replicas:0", "rubbish") == 2
+    await eventually(lambda: all(proxy.service.replica.picture.is_loaded for proxy in proxies))
+    await proxies[0].ask({"model": "tiny", "input": "a"}, "/v1/responses")
+    await eventually(lambda: proxies[1].service.find_owner("resp_1"))
+    assert [await proxy.metric("redis_outages_total") for proxy in proxies] == [0, 0]
+
+
 async def test_it_needs_no_script_command(lab, replicas):
     async with replicas.redis.client() as client:
         await client.execute_command("ACL SETUSER default -script -evalsha")
@@ -141,6 +157,7 @@ async def test_sentinel_leads_to_the_new_master(lab):
     [
         ({"url": "localhost:6379"}, "redis://"),
         ({"url": "redis://:MARK@localhost:port"}, "malformed"),
+        ({"url": "redis://:a[MARK]b@localhost"}, "malformed"),
         ({"url": "redis://"}, "malformed"),
         ({"url": "redis://:MARK@localhost?colour=red"}, "an option"),
         ({"url": "redis://localhost", "timeout_s": 3}, "three times"),

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from aiohttp import web
 
 from backends.simulated.profile import Profile
@@ -77,6 +78,24 @@ async def test_a_split_request_is_mirrored_on_both_of_its_backends(lab, replicas
     client.cancel()
 
 
+async def test_a_prefill_on_hold_reserves_its_backend_on_all_replicas(lab, replicas):
+    plugin = """
+from tokenlane import Choice, Hold, RoutingPolicy
+class Holds(RoutingPolicy):
+    def choose(self, request, backends, context):
+        return Hold(30, "for ever", Choice(backends[0]))
+"""
+    (lab.folder / "holds.py").write_text(plugin)
+    one, other = await replicas.start(
+        2, [await lab.server()], routing={"policy": "./holds.py:Holds"}
+    )
+    teach_costs(one)
+    held = one.start(chat(text(800_000, 0)))
+    await eventually(lambda: any(other.service.scheduler.remote_held_prefill_s.values()))
+    held.cancel()
+    await eventually(lambda: not other.service.scheduler.remote_held_prefill_s)
+
+
 def teach_costs(proxy):
     costs = proxy.service.scheduler.knowledge.costs
     for size in range(1, 20):
@@ -107,6 +126,19 @@ async def test_a_late_starter_picks_up_answers_caches_costs_and_drains(lab, repl
 
     await late.ask({}, "/admin/backends/c/undrain", headers=ADMIN)
     await eventually(lambda: not backends_of(first)[2].is_draining)
+    stream.cancel()
+
+
+async def test_requests_on_a_backend_that_is_found_later_are_mirrored_then(lab, replicas):
+    servers = await lab.servers(None, gated(asyncio.Event()))
+    [first] = await replicas.start(1, servers, routing={"policy": "round_robin"})
+    await first.ask()
+    stream = first.start()
+    await eventually(lambda: servers[1].num_active)
+    [late] = await replicas.start(1, servers[:1])
+    await eventually(lambda: late.service.replica.num_replicas == 2)
+    late.apply(servers)
+    await eventually(lambda: backends_of(late)[1].num_remote == 1)
     stream.cancel()
 
 
@@ -163,10 +195,12 @@ async def test_every_key_has_a_version_and_an_expiry_and_no_text(lab, replicas):
             assert await client.pttl(key) > 0 and b"marker" not in await client.dump(key)
 
 
-async def test_namespaces_keep_fleets_apart(lab, replicas):
+@pytest.mark.parametrize("by", ["namespace", "database"])
+async def test_fleets_are_kept_apart(lab, replicas, by):
     servers = [await lab.server(gated(asyncio.Event()))]
     one, other = await replicas.start(2, servers)
-    [apart] = await replicas.start(1, servers, {"namespace": "apart"})
+    redis = {"namespace": "apart"} if by == "namespace" else {"url": f"{replicas.redis.url}/1"}
+    [apart] = await replicas.start(1, servers, redis)
     stream = one.start()
     await eventually(lambda: backends_of(other)[0].activity.answering)
     assert (backends_of(apart)[0].num_in_flight, await apart.metric("replicas")) == (0, 1)

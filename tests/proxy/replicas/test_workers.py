@@ -72,6 +72,8 @@ async def test_two_workers_serve_as_one(lab, replicas):
     servers[1].script = gated(gate := asyncio.Event())
     streams = [front.start() for _ in range(6)]
     await eventually(lambda: servers[1].num_active == 6)
+    os.kill(pids()[1], signal.SIGTERM)  # as systemd does
+    await eventually(lambda: "requests for up to" in started.log.read_text())
     started.process.terminate()
     await eventually(lambda: started.log.read_text().count("requests for up to") == 2)
     gate.set()

@@ -14,7 +14,7 @@ from tests.support.commands import run, run_apart
 from tests.support.lab import config_text
 from tests.support.scripted_server import status
 from tests.support.simulations import ONE_CLASS
-from tokenlane.lab.search import fewest_replicas, highest_rate
+from tokenlane.lab.search import fewest_backends, highest_rate
 
 ROOT = Path(__file__).parents[3]
 SMALL = ("--workload", "documents", "--requests", 60)
@@ -29,9 +29,9 @@ def test_simulate_compares_policies_and_plugins_and_repeats_itself(tmp_path, mon
     monkeypatch.chdir(ROOT)
     plugins = [f"benchmarks/baselines.py:{name}" for name in ("LlmdScores", "LlmdSticky")]
     plugins += [f"benchmarks.baselines:{name}" for name in ("Dynamo", "LeastTtft")]
-    flags = [f"--policy={name}" for name in ("slo", *plugins)]
+    flags = [f"--routing={name}" for name in ("slo", *plugins)]
     flags += [f"--profile={path}" for path in sorted(ROOT.glob("configs/profiles/*"))]
-    flags += ["--config=benchmarks/mooncake.yaml", *SMALL, "--out", tmp_path / "run.jsonl"]
+    flags += ["--config=benchmarks/mooncake.yaml", *SMALL, "--records", tmp_path / "run.jsonl"]
     result = run("simulate", *flags)
     assert result.exit_code == 0 and result.output.count("all classes") == 5
     assert "Simulated: 60 requests" in result.output
@@ -50,19 +50,19 @@ def good_pct(*flags):
 
 
 def test_simulate_finds_the_limits():
-    output = run("simulate", *SMALL, "--rate=6", "--find-replicas=95").output
-    count = int(re.search(r"slo keeps 95% good with (\d+) replicas", output)[1])
+    output = run("simulate", *SMALL, "--rate=6", "--find-backends=95").output
+    count = int(re.search(r"slo keeps 95% good with (\d+) backends", output)[1])
     assert (
-        good_pct("--rate=6", "--replicas", count)
+        good_pct("--rate=6", "--backends", count)
         >= 95
-        > good_pct("--rate=6", "--replicas", count - 1)
+        > good_pct("--rate=6", "--backends", count - 1)
     )
-    output = run("simulate", *SMALL, "--replicas=2", "--find-rate=90").output
+    output = run("simulate", *SMALL, "--backends=2", "--find-rate=90").output
     rate = float(re.search(r"up to ([\d.]+) requests a second", output)[1])
     assert (
-        good_pct("--replicas=2", "--rate", rate / 2)
+        good_pct("--backends=2", "--rate", rate / 2)
         > 90
-        > good_pct("--replicas=2", "--rate", rate * 2)
+        > good_pct("--backends=2", "--rate", rate * 2)
     )
 
 
@@ -73,14 +73,14 @@ def test_the_searches_find_a_threshold_or_say_that_there_is_none(limit, needed):
         assert limit < 1 / 64 if rate is None else limit > 64
     else:
         assert limit / 1.015 <= rate <= limit
-    assert fewest_replicas(lambda n: n >= needed, 4) == (needed if needed <= 1024 else None)
+    assert fewest_backends(lambda n: n >= needed, 4) == (needed if needed <= 1024 else None)
 
 
 def test_a_plugin_that_fails_stops_the_simulation(tmp_path):
     (tmp_path / "p.py").write_text(
         "import tokenlane\nclass P(tokenlane.RoutingPolicy):\n    def choose(*_): 1 / 0"
     )
-    result = run("simulate", *SMALL, f"--policy={tmp_path}/p.py:P")
+    result = run("simulate", *SMALL, f"--routing={tmp_path}/p.py:P")
     assert result.exit_code == 1 and "ZeroDivisionError" in result.output
 
 
@@ -88,10 +88,10 @@ def test_a_plugin_that_fails_stops_the_simulation(tmp_path):
     ("arguments", "message"),
     [
         (["simulate", "--workload=nope"], "nope is neither a file nor one of chat"),
-        (["simulate", "--policy=sloo"], "did you mean `slo`?"),
+        (["simulate", "--routing=sloo"], "did you mean `slo`?"),
         (["simulate", "--rate=0"], "above 0"),
         (["simulate", f"--profile={ROOT}/configs/plugin.yaml"], "unknown key `backends`"),
-        (["simulate", f"--out={ROOT}/README.md/x"], "cannot be written"),
+        (["simulate", f"--records={ROOT}/README.md/x"], "cannot be written"),
         (["bench", "localhost:80"], "must start with http://"),
         (["engine"], "name a MODEL"),
     ],
@@ -107,7 +107,9 @@ async def test_bench_measures_simulated_engines_through_the_proxy(lab):
     config, out = lab.folder / "targets.yaml", lab.folder / "run.jsonl"
     config.write_text(config_text([], classes=[{"name": "all", "total_ms": 600_000}]))
     flags = ["--workload=agent", "--requests=60", "--rate=500", "--scale=0.1", "--unstreamed=0.3"]
-    status, output = await run_apart("bench", proxy.url, *flags, "--config", config, "--out", out)
+    status, output = await run_apart(
+        "bench", proxy.url, *flags, "--config", config, "--records", out
+    )
     assert status == 0 and re.search(r"all classes +60 +100.0", output)
     assert "a conversation takes" in output
 

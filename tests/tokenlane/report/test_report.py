@@ -41,11 +41,13 @@ ONE_TOKEN = replace(
 def test_what_if(tmp_path):
     findings = findings_of(tmp_path, [EXAMPLE])
     assert findings["time_spent"]["all classes"] == {
-        "proxy_queue": 200,
-        "engine_queue": 0,
-        "prefill": 300,
-        "transport": 100,
-        "decode": 4000,
+        "proxy_queue_ms": 200,
+        "engine_queue_ms": 0,
+        "prefill_ms": 300,
+        "transport_ms": 100,
+        "transfer_ms": 0,
+        "decode_admission_ms": 0,
+        "decode_ms": 4000,
         "inferred_pct": 0,
     }
     scenarios = findings["what_if"]["short answers"]["scenarios"]
@@ -121,9 +123,9 @@ def simulated(tmp_path, seed=0, rate=3, **profile):
 def test_compare_gates_on_what_is_beyond_noise(tmp_path):
     base, again = simulated(tmp_path), simulated(tmp_path, seed=1)
     slower, too_slow = simulated(tmp_path, step_ms=12), simulated(tmp_path, step_ms=60)
-    assert run("compare", base, again, "--max-slowdown=10").exit_code == 0
+    assert run("compare", base, again, "--max-slowdown-pct=10").exit_code == 0
     assert run("compare", base, slower).exit_code == 0
-    assert run("compare", base, slower, "--max-slowdown=10").exit_code == 3
+    assert run("compare", base, slower, "--max-slowdown-pct=10").exit_code == 3
     assert run("compare", too_slow, base).exit_code == 0
 
     result = run("compare", base, too_slow, "--json", "--expect", "no change")
@@ -143,10 +145,10 @@ async def test_compare_tells_whether_the_answers_stayed_the_same(lab):
     paths = [lab.folder / f"{name}.jsonl" for name in ("base", "same", "changed")]
     flags = ["--workload=interference", "--requests=8", "--scale=0.05", "--salt=1"]
     for path, more in zip(paths, ([], ["--unstreamed=1"]), strict=False):
-        assert (await run_apart("bench", engine.url, *flags, *more, "--out", path))[0] == 0
+        assert (await run_apart("bench", engine.url, *flags, *more, "--records", path))[0] == 0
     paths[2].write_text(paths[1].read_text().replace('"answer_hash":"', '"answer_hash":"x', 1))
     same, changed = (
-        run("compare", paths[0], path, "--same-answers", "--max-good-drop=100")
+        run("compare", paths[0], path, "--same-answers", "--max-good-drop-pct=100")
         for path in paths[1:]
     )
     assert same.exit_code == 0 and "0 of 8 greedy answers changed" in same.output

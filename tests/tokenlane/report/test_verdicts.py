@@ -53,8 +53,8 @@ PLANTED = {
     "one slow backend": lambda: simulation(
         4, [*[Profile()] * 3, Profile(step_ms=70)], routing=IN_TURN
     ).run(steady(160, 4, 500, 50)),
-    "not enough replicas: prefill": lambda: simulation(2).run(steady(300, 14, 8000, 100)),
-    "not enough replicas: decode": lambda: simulation(2, [Profile(answer_us=1500)]).run(
+    "not enough backends: prefill": lambda: simulation(2).run(steady(300, 14, 8000, 100)),
+    "not enough backends: decode": lambda: simulation(2, [Profile(answer_us=1500)]).run(
         steady(300, 12, 100, 200)
     ),
     "slow transfer": lambda: simulation(
@@ -98,4 +98,4 @@ def test_a_stall_is_tied_to_the_prefill_on_its_own_backend(tmp_path):
         (s["backend"], s["prefill_request"], s["prefill_tokens"], s["answers_stalled"])
         for s in stalls["worst"]
     ]
-    assert found == [("replica-0", "4", 8000, 2), ("replica-1", "7", 6000, 2)]
+    assert found == [("backend-0", "4", 8000, 2), ("backend-1", "7", 6000, 2)]

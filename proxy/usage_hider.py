@@ -1,25 +1,10 @@
-"""Asks a backend for a stream's usage when the client did not, and keeps the reply as it was."""
+"""Keeps a stream as its client asked for it, when the proxy has asked for usage too."""
 
 from typing import Any
 
 import msgspec
 
 from proxy.sse import event_data
-
-
-def ask_for_usage(body: bytes) -> bytes | None:
-    """The body with only `stream_options` changed, or None if it needs or allows no change."""
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        given = fields.get("stream_options") or b"null"
-        options = msgspec.json.decode(given, type=dict[str, Any] | None) or {}
-    except (ValueError, RecursionError):
-        return None
-    if options.get("include_usage"):
-        return None
-    options.pop("continuous_usage_stats", None)  # inert until include_usage would switch it on
-    options["include_usage"] = True
-    return msgspec.json.encode({**fields, "stream_options": options})
 
 
 class _Choice(msgspec.Struct):
