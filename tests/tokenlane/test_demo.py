@@ -3,6 +3,8 @@ import os
 import re
 import signal
 import sys
+from itertools import pairwise
+from operator import itemgetter
 
 import pytest
 from rich.console import Console
@@ -35,10 +37,13 @@ async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
     try:
         async with asyncio.timeout(600):
             shown = (await demo.stdout.readuntil(b"config.yaml")).decode()
-            row = r"^\w+ (\d) +short_prompt_short_answer +(engine-\d) +(\d+)/\d+(?: +[\d.]+ ms){3}$"
+            row = r"^(\w+) \d +short_prompt_short_answer +(engine-\d) +(\d+)/\d+(?: +[\d.]+ ms){3}$"
             turns = re.findall(row, shown, re.MULTILINE)
             assert len(turns) == 9 and len({backend for _, backend, _ in turns}) == 2
-            assert all(int(cached) >= 32 for number, _, cached in turns if number == "3")
+            # Whether a turn stays or moves to an idle engine depends on which chat ends first.
+            in_order = pairwise(sorted(turns, key=itemgetter(0)))
+            stayed = [int(later[2]) for earlier, later in in_order if earlier[:2] == later[:2]]
+            assert stayed and min(stayed) >= 32
             assert "Paris" in shown and re.search(r"http://\S+/ui", shown)
             line = re.search("curl .*", shown)[0]
             curl = await asyncio.create_subprocess_shell(line, stdout=asyncio.subprocess.PIPE)
