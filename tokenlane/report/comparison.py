@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from tokenlane.lab.summary import ALL
 from tokenlane.report.columns import Columns, Floats, Mask
-from tokenlane.report.findings import Findings, analyse, groups_of, steady_state
+from tokenlane.report.findings import Findings, analyse, steady_state
 from tracing.timeline import Outcome
 
 # Requests that are close in time suffer together, so stretches are resampled, not requests.
@@ -54,14 +55,16 @@ def compare_runs(
 ) -> Comparison:
     steady = [steady_state(run, warm_up_s) for run in (base, new)]
     before, after = analyse(base, steady[0]), analyse(new, steady[1])
-    base_groups, new_groups = groups_of(base, steady[0]), groups_of(new, steady[1])
-    classes = {
-        name: _differences(base, mask, new, new_groups[name])
-        for name, mask in base_groups.items()
-        if name in new_groups
-    }
+    in_base, in_new = base.by_class(steady[0]), new.by_class(steady[1])
+    classes = {ALL: _differences(base, steady[0], new, steady[1])}
+    if len(in_base | in_new) > 1:
+        classes |= {
+            name: _differences(base, mask, new, in_new[name])
+            for name, mask in in_base.items()
+            if name in in_new
+        }
     warnings = _unlike_workloads(before, after)
-    if lone := sorted(base_groups.keys() ^ new_groups.keys()):
+    if lone := sorted(in_base.keys() ^ in_new.keys()):
         warnings.append(f"Only one of the runs has the classes {', '.join(lone)}.")
     answers = _answers(base, new)
     if answers is None and base.answer_hashes and new.answer_hashes:

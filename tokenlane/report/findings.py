@@ -110,7 +110,7 @@ def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
     return steady
 
 
-def groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
+def _groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
     classes = run.by_class(among)
     return {ALL: among} | (classes if len(classes) > 1 else {})
 
@@ -118,7 +118,7 @@ def groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
 def analyse(run: Columns, steady: Mask) -> Findings:
     header, phases = run.headers[-1], split_into_phases(run)
     prefills, cache_use = PrefillTime(run, phases), find_cache_use(run, phases)
-    groups, served = groups_of(run, steady), steady & phases.served
+    groups, served = _groups_of(run, steady), steady & phases.served
     pools = find_pools(run, phases, prefills, steady)
     periods = {"warm-up": ~steady, "steady": steady}
     is_long = run["output_tokens"] > _LONG_ANSWER_TOKENS

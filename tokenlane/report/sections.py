@@ -43,8 +43,8 @@ def comparison_sections(
     rows = [
         [
             *("" if number else class_name, name, each.change),
-            *(f"{each.base:,.1f}", f"{each.new:,.1f}", f"{each.new - each.base:+,.1f}"),
-            f"{each.low:+,.1f} to {each.high:+,.1f}",
+            *(f"{each.base:,.1f}", f"{each.new:,.1f}", f"{each.new - each.base:+z,.1f}"),
+            f"{each.low:+z,.1f} to {each.high:+z,.1f}",
         ]
         for class_name, differences in comparison.classes.items()
         for number, (name, each) in enumerate(differences.items())
@@ -144,11 +144,14 @@ def _latency_parts(findings: Findings) -> list[str | Table]:
     ]
     headings = ["class", "requests", "good %", "errors", "TTFT", "TPOT", "gap", "last token"]
     whole = next(iter(findings.classes.values()))
+    left_out = (
+        f"{whole.without_ttft} requests showed no token and are left out of TTFT; "
+        f"{whole.without_tpot} showed fewer than two and are left out of TPOT."
+    )
     return [
         "Median / p95 / p99, in ms. Gaps and errors include the warm-up.",
         Table(headings, rows),
-        f"{whole.without_ttft} requests showed no token and are left out of TTFT; "
-        f"{whole.without_tpot} showed fewer than two and are left out of TPOT.",
+        *([left_out] if whole.without_tpot else []),
         *_errors(findings),
     ]
 
@@ -184,7 +187,8 @@ def _pools(pools: Pools) -> Section:
         f"On average a split added {pools.handover_ms:,.0f} ms of hand-over to its own request, "
         f"and spared the answers on its decode backend {pools.stall_avoided_ms:,.0f} ms of stall "
         f"in all. By that sum, splitting {'paid' if has_paid else 'did not pay'}. For the same "
-        "fleet with no pools, run `tokenlane simulate --workload RUN --prefill-backends N`.",
+        "fleet with no pools, run "
+        "`tokenlane simulate --config CONFIG --workload RUN --prefill-backends N`.",
     ]
     rows = [
         [name, str(each.requests), figure(each.good_pct, 1), figure(each.ttft_p50_ms)]

@@ -67,7 +67,8 @@ _MEANINGS: dict[Cause, tuple[str, str]] = {
     ),
     "not enough backends": (
         "The fleet is saturated.",
-        "Add backends; `tokenlane simulate --workload RUN --find-backends 99` says how many.",
+        "Add backends; `tokenlane simulate --config CONFIG --workload RUN --find-backends 99` says "
+        "how many, given the config and the records of this run.",
     ),
     "slow transfer": (
         "Split requests wait for their KV blocks to reach the decode backend.",

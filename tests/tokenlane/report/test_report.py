@@ -69,6 +69,14 @@ def test_requests_with_no_token_or_one_are_left_out_and_counted(tmp_path):
     assert "3 requests showed no token" in text and "5 showed fewer than two" in text
 
 
+@pytest.mark.parametrize(("cached_tokens", "evicted_pct"), [(768, 0), (512, 17.2)])
+def test_only_whole_blocks_count_as_computed_again(tmp_path, cached_tokens, evicted_pct):
+    first = replace(EXAMPLE, prefix_hashes=[7], prefix_tokens=[1000], cached_tokens=0)
+    again = replace(first, arrived_s=10, cached_tokens=cached_tokens)
+    use = findings_of(tmp_path, [first, again])["cache_use"]
+    assert use == pytest.approx({"evicted_pct": evicted_pct, "elsewhere_pct": 0}, abs=0.1)
+
+
 def test_warm_up_is_set_apart(tmp_path):
     cold = [replace(EXAMPLE, arrived_s=n, ttft_ms=4000, good=False) for n in range(9)]
     findings = findings_of(tmp_path, cold + [replace(EXAMPLE, arrived_s=n) for n in range(10, 101)])
@@ -138,6 +146,16 @@ def test_compare_gates_on_what_is_beyond_noise(tmp_path):
     cost, cost_with_none_good = comparison["backend_seconds_per_good_request"]
     assert 0.6 < cost < 1.6 and cost_with_none_good is None
     assert "arrival rate goes from" in run("compare", base, simulated(tmp_path, rate=1)).output
+
+
+def test_compare_gates_a_class_that_is_alone_in_one_run(tmp_path):
+    chats = [replace(EXAMPLE, arrived_s=n) for n in range(20)]
+    slower = [replace(each, ttft_ms=900) for each in chats]
+    quick = [replace(each, class_name="quick", ttft_ms=550) for each in chats]
+    paths = saved(tmp_path, chats), saved(tmp_path, slower + quick)
+    comparison = json.loads(run("compare", *paths, "--max-slowdown-pct=10", "--json").stdout)
+    assert "chat: ttft_p50_ms went from 600 to 900." in comparison["regressions"]
+    assert "Only one of the runs has the classes quick." in comparison["warnings"]
 
 
 async def test_compare_tells_whether_the_answers_stayed_the_same(lab):
