@@ -62,6 +62,7 @@ async def test_a_torn_last_line_loses_only_itself_and_other_damage_is_named(lab)
         (header + first[:40] + "\n" + rest[0], "line 2 is not valid JSON"),
         (header + json.dumps({"id": 1}), "line 2 is not a record"),
         (first, "line 1 is not the header"),
+        (header.replace('"version":1', '"version":"1"'), "line 1 is a damaged header.*version"),
         (header.replace('"version":1', '"version":2'), "version 2; upgrade"),
     ]:
         path.write_text(content)

@@ -60,7 +60,7 @@ class RecordReader:
                 record = _decode_brief(line) if self.is_brief else _decode_record(line)
             except msgspec.DecodeError as error:
                 record = None
-                if header := _header_in(line):
+                if header := _header_in(line, number):
                     self.headers.append(header)
                     offset_s = header.started_unix_s - self.headers[0].started_unix_s
                     torn_number = None
@@ -79,13 +79,15 @@ class RecordReader:
                 yield record
 
 
-def _header_in(line: str) -> Header | None:
+def _header_in(line: str, number: int) -> Header | None:
     try:
         found = msgspec.json.decode(line, type=_Version)
         if found.format == FORMAT and found.version > VERSION:
             raise LabError(f"its records are of version {found.version}; upgrade Tokenlane")
         return msgspec.json.decode(line, type=Header) if found.format == FORMAT else None
-    except msgspec.DecodeError:
+    except msgspec.DecodeError as error:
+        if is_header(line) and isinstance(error, msgspec.ValidationError):
+            raise LabError(f"line {number} is a damaged header: {error}") from None
         return None
 
 
