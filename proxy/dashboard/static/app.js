@@ -144,7 +144,7 @@ function detailOf({ record, gaps_per_point: stride, trace_url: traceUrl }) {
   const attempt = record.attempts?.at(-1);
   const against = (name, ms, targetMs) => ms !== undefined && `${name} ${number(ms, 1)} ms (target ${number(targetMs)})`;
   const facts = [
-    [record.tenant, record.model, record.class_name, record.error ?? record.outcome],
+    [record.tenant, record.model, record.class_name, record.error ?? (record.good ? "good" : "slow")],
     [against("TTFT", record.ttft_ms, record.ttft_target_ms), against("TPOT", record.tpot_ms, record.tpot_target_ms)],
     [attempt?.held_by && `Held by ${[attempt.held_by, attempt.hold_reason].filter(Boolean).join(": ")}`],
     [attempt?.legs && `Routed by ${attempt.legs.at(-1).routing_reason}`],
