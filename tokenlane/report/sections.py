@@ -188,7 +188,7 @@ def _pools(pools: Pools) -> Section:
         f"and spared the answers on its decode backend {pools.stall_avoided_ms:,.0f} ms of stall "
         f"in all. By that sum, splitting {'paid' if has_paid else 'did not pay'}. For the same "
         "fleet with no pools, run "
-        "`tokenlane simulate --config CONFIG --workload RUN --prefill-backends N`.",
+        "`tokenlane simulate --config CONFIG --workload RUN --backends N --prefill-backends P`.",
     ]
     rows = [
         [name, str(each.requests), figure(each.good_pct, 1), figure(each.ttft_p50_ms)]
