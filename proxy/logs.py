@@ -16,10 +16,11 @@ _MAX_FAILURES_PER_S = 10
 
 class _Formatter(logging.Formatter):
     is_json = False
+    own_fields: dict[str, object] = {}
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        fields: dict[str, object] = getattr(record, "fields", {})
+        fields: dict[str, object] = getattr(record, "fields", {}) | self.own_fields
         traceback = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         if self.is_json:
             head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
@@ -32,7 +33,9 @@ class _Formatter(logging.Formatter):
 _formatter = _Formatter()
 
 
-def start_logging() -> None:
+def start_logging(**own_fields: object) -> None:
+    """`own_fields` go on every line."""
+    _formatter.own_fields = own_fields
     handler = logging.StreamHandler()
     handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler])

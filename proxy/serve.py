@@ -55,7 +55,7 @@ def serve(source: Source) -> None:
 def _run_worker(source: Source, first: Config, worker: Worker, bound: socket.socket) -> None:
     """What takes a restart stays as in the `first` config, or a replacement would differ."""
     os.setpgid(0, 0)  # or Ctrl-C would come twice: from the terminal, and from the supervisor
-    start_logging()
+    start_logging(worker=worker.number)
     source = replace(source, worker_number=worker.number)
     content = worker.last_good_config.read_bytes()
     setup = source.load(content, bound=first.listen)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -163,17 +164,18 @@ class Service:
     def _configure_records(self, setup: Setup) -> None:
         settings, old_log = setup.config.records, self.recorder.record_log
         if old_log and old_log.settings.path == settings.path:
-            old_log.settings, old_log.header = (
-                settings,
-                replace(old_log.header, setup=setup.described),
-            )
+            old_log.settings = settings
+            old_log.header = replace(old_log.header, setup=setup.described)
             return
         if old_log:
             self.in_background(asyncio.to_thread(old_log.close))
         self.recorder.record_log = None
         if settings.path:
             header = new_header("serve", {}, setup.described, time.time())
-            self.recorder.record_log = RecordLog(settings, header, self.clock(), self.records)
+            secret = self.worker.records_secret if self.worker else secrets.randbits(64)
+            self.recorder.record_log = RecordLog(
+                settings, header, self.clock(), self.records, secret
+            )
 
     def _new_tracer(self, setup: Setup) -> Tracer:
         return Tracer(setup.config.tracing, setup.span_destination, self.traces)

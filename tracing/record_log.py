@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import queue
 import threading
 from collections import Counter
@@ -24,18 +23,25 @@ _CLOSE_WAIT_S = 5.0
 
 class RecordLog:
     def __init__(
-        self, settings: RecordSettings, header: Header, started_at: float, counts: Counter[str]
+        self,
+        settings: RecordSettings,
+        header: Header,
+        started_at: float,
+        counts: Counter[str],
+        secret: int,
     ) -> None:
-        """`counts` says what became of each: written, failed, or dropped at a full queue."""
+        """`counts` says what became of each: written, failed, or dropped at a full queue.
+
+        `secret` keys the prefix hashes, so that nobody can test a guess at a prompt against them.
+        """
         assert settings.path
         self.settings = settings
         self.header = header
-        """For the next file."""
+        self._written_header: Header | None = None
         self._path = Path(settings.path)
         self._started_at = started_at
         self._counts = counts
-        # Never stored, so that nobody can test a guess at a prompt against its hashes.
-        self._secret = int.from_bytes(os.urandom(8))
+        self._secret = secret
         self._queue: queue.SimpleQueue[Timeline | None] = queue.SimpleQueue()
         self._file: BinaryIO | None = None
         self._is_failing = False
@@ -79,10 +85,11 @@ class RecordLog:
     def _write(self, line: bytes) -> None:
         if self._file is None or self._file.tell() >= self.settings.max_file_mb * 2**20:
             self._file = self._next_file()
-        if self._is_failing or not self._file.tell():
+        if self._is_failing or not self._file.tell() or self.header != self._written_header:
             # A header may come again anywhere, and a failed write may have left half a line.
-            header = msgspec.json.encode(self.header) + b"\n"
-            line = (b"\n" if self._file.tell() else b"") + header + line
+            self._written_header = self.header
+            header = msgspec.json.encode(self._written_header) + b"\n"
+            line = (b"\n" if self._is_failing and self._file.tell() else b"") + header + line
         self._file.write(line)
 
     def _next_file(self) -> BinaryIO:

@@ -15,6 +15,8 @@ class Worker(NamedTuple):
     number: int
     num_workers: int
     folder: Path
+    records_secret: int
+    """The same for all, so that a prefix is recognised across their records."""
 
     def socket_of(self, number: int) -> Path:
         return self.folder / f"{number}.sock"

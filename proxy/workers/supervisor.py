@@ -5,6 +5,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -54,8 +55,8 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         with tempfile.TemporaryDirectory(prefix="tokenlane-") as folder:
-            count = len(self._sockets)
-            workers = [Worker(number, count, Path(folder)) for number in range(count)]
+            count, secret = len(self._sockets), secrets.randbits(64)
+            workers = [Worker(number, count, Path(folder), secret) for number in range(count)]
             workers[0].keep_config(config)
             for worker in workers:
                 self._start(worker)

@@ -39,6 +39,18 @@ async def test_records_hold_no_text_yet_replay_with_their_shared_prefixes(lab):
     assert "Recorded by `serve`" in run("report", path).output
 
 
+async def test_a_swapped_policy_is_written_in_a_new_header(lab):
+    servers, records = [await lab.server()], {"path": "run.jsonl"}
+    proxy = await lab.proxy(servers, records=records)
+    for count, policy in enumerate(["slo", "slo", "round_robin"], 1):
+        proxy.apply(servers, records=records, routing={"policy": policy})
+        await proxy.ask()
+        await proxy.metric_reaches("records_total", count, result="written")
+    reader = RecordReader([lab.folder / "run.jsonl"])
+    assert len(list(reader)) == 3
+    assert [header.setup["routing"] for header in reader.headers] == ["slo", "round_robin"]
+
+
 async def test_rotation_keeps_the_newest_files_and_each_opens_alone(lab):
     (lab.folder / "run.jsonl").write_text("an earlier run")
     path = await recorded(lab, [chat()], max_files=3)

@@ -37,7 +37,7 @@ async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
     try:
         async with asyncio.timeout(600):
             shown = (await demo.stdout.readuntil(b"config.yaml")).decode()
-            row = r"^(\w+) \d +short_prompt_short_answer +(engine-\d) +(\d+)/\d+(?: +[\d.]+ ms){3}$"
+            row = r"^(\w+) \d +chat +(engine-\d) +(\d+)/\d+(?: +[\d.]+ ms){3}$"
             turns = re.findall(row, shown, re.MULTILINE)
             assert len(turns) == 9 and len({backend for _, backend, _ in turns}) == 2
             # Whether a turn stays or moves to an idle engine depends on which chat ends first.

@@ -15,7 +15,7 @@ _CONVERSATIONS = {
     "space": ("What is the Moon?", "Does it have air?", "Who first walked on it?"),
 }
 _TIMES = " {cached:>7} {queue:>8} {TTFT:>7} {TPOT:>7}"
-_ROW = "{turn:<8} {class:<25} {backend:<8}" + _TIMES
+_ROW = "{turn:<8} {class:<11} {backend:<8}" + _TIMES
 _SPLIT_ROW = "{turn:<8} {prefill:<8} {decode:<8} {transfer:>8}" + _TIMES
 
 

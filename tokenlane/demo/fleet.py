@@ -29,6 +29,10 @@ _CONFIG = """\
 # Save a change, and it applies within two seconds. `tokenlane policies` lists the choices.
 backends:
 {backends}
+# Targets that a small model can meet on a CPU.
+classes:
+  - {{name: chat, max_prompt_tokens: 512, ttft_ms: 3000, tpot_ms: 400}}
+  - {{name: long_prompt, ttft_ms: 3000, ttft_ms_per_1k_tokens: 10000, tpot_ms: 400}}
 routing: {{policy: slo}}
 """
 _ALWAYS_SPLIT = """\

@@ -77,6 +77,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status, param, message = error.status, error.param, str(error)
     except web.HTTPClientError as error:
         status, param, message = error.status, None, f"{request.path}: {error.text}"
+        if status == HTTPStatus.NOT_FOUND:
+            message = f"This engine serves {CHAT} and /v1/completions, but not {request.path}."
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     fields = {"message": message, "type": kind, "param": param, "code": status}
     return web.json_response({"error": fields}, status=status)

@@ -11,6 +11,8 @@ from tests.support.commands import run
 from tests.support.lab import Front, config_text
 from tests.support.scripted_server import gated
 from tests.support.waiting import eventually
+from tests.support.wire import chat
+from tokenlane.lab.record_files import RecordReader
 
 ADMIN = {"authorization": "Bearer k"}
 
@@ -43,7 +45,7 @@ async def test_two_workers_serve_as_one(lab, replicas):
         await eventually(has_reached)
 
     await both("backend_up", 2)
-    assert all([(await front.ask()).is_ok for _ in range(30)])
+    assert all([(await front.ask(chat("long " * 99))).is_ok for _ in range(30)])
     await front.metric_reaches("requests_total", 30)
     assert all(await by_worker("requests_total"))
     state = (await front.get("/ui/state")).json
@@ -80,4 +82,7 @@ async def test_two_workers_serve_as_one(lab, replicas):
     assert all(reply.is_ok for reply in await asyncio.gather(*streams))
     assert await started.process.wait() == 0
     assert "Traceback" not in started.log.read_text()
-    assert all((lab.folder / f"run.{number}.jsonl").exists() for number in "01")
+    assert "worker=1" in started.log.read_text()
+    files = [list(RecordReader([path])) for path in lab.folder.glob("run.[01].jsonl*")]
+    prefixes = [{tuple(record.prefix_hashes) for record in file} - {()} for file in files]
+    assert len(set.union(*prefixes)) == 1 < sum(map(bool, prefixes))
