@@ -1,12 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The install compiles nothing, so the first import of a module must be free to save its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint bench constraints
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# The pip that comes with Python 3.11 is several times slower to choose the packages.
+.venv/bin/pip: constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --upgrade pip
+	touch $@
+
+.venv/installed: .venv/bin/pip pyproject.toml
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,engine,grpc]'
 	touch $@
 

@@ -136,4 +136,10 @@ def demo(
 
 def _require_engine_extra() -> None:
     if not (find_spec("torch") and find_spec("transformers")):
-        fail("this needs torch and transformers; in a clone, run: pip install '.[engine]'")
+        fail(
+            "this needs the `engine` extra, which brings torch and transformers. "
+            "Install again from the same source, with one of:\n"
+            "  pip install '.[engine]'                    # in a clone\n"
+            "  pip install 'FILE.whl[engine]'             # from a wheel\n"
+            "  pip install 'tokenlane[engine] @ git+URL'  # from git"
+        )
