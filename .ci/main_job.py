@@ -112,7 +112,7 @@ def check_the_lab() -> None:
 
 
 def check_the_advice() -> None:
-    for command in (["engine", "some/model"], ["demo"]):
+    for command in (["engine", "."], ["demo", "--model=."]):
         assert "`engine` extra" in tokenlane(*command, status=1)
 
 
