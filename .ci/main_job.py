@@ -25,7 +25,7 @@ def wait_for(what: str, condition: Callable[[], object]) -> None:
 
 @contextmanager
 def running(name: str, *command: str, until: str) -> Iterator[str]:
-    """Gives the server's log once it says `until`, and shows the log when the server has ended."""
+    """Gives the server's log once it says `until`, and shows it on a failure."""
     log = Path(f"{name}.log")
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from proxy import usage
 from proxy.routes import Api
 from proxy.sse import event_data
+from proxy.usage import Summary
 from tracing.timeline import Answer
 
 _UNREADABLE = (ValueError, RecursionError)
@@ -153,7 +154,7 @@ class _ResponseEvent(Struct):
     type: str = ""
     delta: Any = None
     item: _Item = msgspec.field(default_factory=_Item)
-    response: usage.Summary = msgspec.field(default_factory=usage.Summary)
+    response: Summary = msgspec.field(default_factory=Summary)
     error: Any = None
     code: Any = None
 
@@ -193,7 +194,7 @@ class _MessageEvent(Struct):
     type: str = ""
     delta: _MessageDelta = msgspec.field(default_factory=_MessageDelta)
     content_block: _Item = msgspec.field(default_factory=_Item)
-    message: usage.Summary = msgspec.field(default_factory=usage.Summary)
+    message: Summary = msgspec.field(default_factory=Summary)
     usage: Any = None
     error: Any = None
 
