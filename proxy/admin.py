@@ -8,6 +8,7 @@ from aiohttp import web
 
 from policies.base import Choice, Refusal
 from policies.builtin import BUILT_IN
+from policies.candidates import preferred
 from policies.placement import Pause, Split, Verdict
 from policies.request import Request
 from policies.rules import QueueLimits
@@ -103,7 +104,7 @@ class Admin:
 
     def _prospects(self, request: Request) -> list[Json]:
         service = self._service
-        candidates = service.scheduler.candidates(request)
+        candidates = preferred(service.scheduler.candidates(request), request, service.clock())
         return [
             {
                 "name": server.name,
