@@ -9,6 +9,7 @@ from policies.knowledge import Knowledge
 from policies.request import Request
 
 Transition = Literal["start", "hand_over", "first_token", "finish", "fail", "release"]
+ENDINGS: tuple[Transition, ...] = ("finish", "fail", "release")
 TokenTimes = Mapping[int, Sequence[float]]
 
 

@@ -1,13 +1,13 @@
 """Applies the config file again when it changes, or when asked to."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
 from proxy.config_reader import ConfigError
 from proxy.service import Reload, Service
 from proxy.setup import Source
+from proxy.waits import wait_at_most
 
 log = logging.getLogger("tokenlane")
 
@@ -31,9 +31,7 @@ class Reloader:
     async def watch(self) -> None:
         previous = self._tried
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL_INTERVAL_S):
-                    await self._is_asked.wait()
+            await wait_at_most(self._is_asked, POLL_INTERVAL_S)
             is_asked = self._is_asked.is_set()
             self._is_asked.clear()
             async with self._one_at_a_time:

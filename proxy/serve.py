@@ -25,6 +25,7 @@ from proxy.logs import configure_logging, start_logging
 from proxy.reload import Reloader
 from proxy.service import Service
 from proxy.setup import Setup, Source
+from proxy.waits import wait_at_most
 from proxy.workers.siblings import Worker
 from proxy.workers.supervisor import Supervisor, open_sockets
 
@@ -136,9 +137,7 @@ async def drain(service: Service, hurry: asyncio.Event) -> None:
     service.is_draining = True
     if delay_s := service.config.timeouts.drain_delay_s:
         log.info("no longer ready, but taking requests for %g s more", delay_s)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(delay_s):
-                await hurry.wait()
+        await wait_at_most(hurry, delay_s)
     service.is_refusing = True
     drain_s, loop = service.config.timeouts.drain_s, asyncio.get_running_loop()
     log.info(

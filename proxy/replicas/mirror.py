@@ -8,7 +8,7 @@ from itertools import count
 from policies.backend import Backend, BackendView
 from policies.classes import UNMATCHED
 from policies.decode_lease import DecodeLease
-from policies.lease import Lease, Transition
+from policies.lease import ENDINGS, Lease, Transition
 from policies.lru import Lru
 from policies.request import Request
 from policies.scheduler import Scheduler
@@ -28,7 +28,7 @@ class OwnLeases:
         if transition == "start":
             self._numbers[lease] = next(self._serials)
             return self._start(lease, now, is_answering=False)
-        is_end = transition in ("finish", "fail", "release")
+        is_end = transition in ENDINGS
         number = self._numbers.pop(lease) if is_end else self._numbers[lease]
         return Step(number, transition, lease.prompt_tokens, lease.output_tokens)
 

@@ -15,7 +15,7 @@ from operator import attrgetter
 
 from policies.admission import Concurrency
 from policies.backend import Backend
-from policies.lease import Lease, Transition
+from policies.lease import ENDINGS, Lease, Transition
 from policies.placement import NO_PERMIT
 from policies.request import Request
 from policies.rules import Rules
@@ -108,7 +108,7 @@ class Permits:
         if transition == "start":
             self._counted[lease] = names = _scopes_of(lease.request, lease.backend)
             self._used.update(names)
-        elif transition in ("finish", "fail", "release"):
+        elif transition in ENDINGS:
             for name in self._counted.pop(lease):
                 self._used[name] -= 1
                 if not self._used[name]:

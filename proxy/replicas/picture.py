@@ -1,7 +1,6 @@
 """Keeps the shadow caches, the learnt costs and the drain marks in Redis, for a late starter."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from proxy.replicas.connection import is_cancelled
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Drain, Signal
 from proxy.replicas.settings import RedisSettings
+from proxy.waits import wait_at_most
 
 log = logging.getLogger("tokenlane.redis")
 
@@ -62,7 +62,7 @@ class Picture:
         self._saved.clear()  # Redis may have come back empty
         if not self.is_loaded:
             self._say(Signal("ask_for_picture"))
-            await _at_most(self.is_fresh, _WAIT_FOR_FRESH_S)
+            await wait_at_most(self.is_fresh, _WAIT_FOR_FRESH_S)
             await self._load_fleet()
             self._loads_until = time.monotonic() + _LOADING_WINDOW_S
         saved_at = 0.0
@@ -78,7 +78,7 @@ class Picture:
                     log.warning("Redis is full, so a replica that starts now gets an old picture")
                 saved_at = time.monotonic()
                 self._say(Signal("picture_saved"))
-            await _at_most(self.is_wanted, self._settings.heartbeat_s)
+            await wait_at_most(self.is_wanted, self._settings.heartbeat_s)
 
     async def save(self) -> None:
         await self._set(_Fleet(self._knowledge.lessons(), self._drains.marks()), "fleet")
@@ -118,9 +118,3 @@ class Picture:
     async def _set(self, value: object, *key: str) -> None:
         self.num_commands += 1
         await self._client.set(self._settings.key(*key), msgspec.msgpack.encode(value), ex=_TTL_S)
-
-
-async def _at_most(event: asyncio.Event, limit_s: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(limit_s):
-            await event.wait()

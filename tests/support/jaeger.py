@@ -8,13 +8,13 @@ import asyncio
 import contextlib
 import json
 import os
-import socket
 
 import aiohttp
 from aiohttp import web
 
 from tests.support.collector import Collector, attributes_of
 from tests.support.lab import end_process
+from tests.support.ports import free_ports
 from tests.support.waiting import eventually, program
 
 _LISTENERS = [
@@ -32,11 +32,7 @@ _LISTENERS = [
 
 
 def _free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+    return [f"127.0.0.1:{port}" for port in free_ports(count)]
 
 
 def _as_zipkin(span, service):

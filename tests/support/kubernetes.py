@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 import time
@@ -14,6 +13,7 @@ import httpx2
 import trustme
 import yaml
 
+from tests.support.ports import free_ports
 from tests.support.waiting import program
 
 CHART = Path(__file__).parents[2] / "configs/helm"
@@ -39,9 +39,7 @@ def only(kind, manifests):
 class Cluster:
     def __init__(self, folder):
         self.folder, self._token = folder, secrets.token_hex()
-        with contextlib.ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in "abc"]
-            self.port, etcd_port, peer_port = (each.getsockname()[1] for each in sockets)
+        self.port, etcd_port, peer_port = free_ports(3)
         self._etcd_url, self._peer_url = (f"http://127.0.0.1:{p}" for p in (etcd_port, peer_port))
         authority, self.ca_file = trustme.CA(), folder / "ca.crt"
         authority.cert_pem.write_to_path(self.ca_file)

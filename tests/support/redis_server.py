@@ -7,17 +7,13 @@ import socket
 from redis.asyncio import Redis
 
 from tests.support.lab import end_process
+from tests.support.ports import free_ports
 from tests.support.waiting import eventually, program
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        return listening.getsockname()[1]
 
 
 class RedisServer:
     def __init__(self, folder, *lines, is_tls=False, is_sentinel=False):
-        self.port = free_port()
+        [self.port] = free_ports(1)
         self.url = f"{'rediss' if is_tls else 'redis'}://127.0.0.1:{self.port}"
         ports = ["port 0", f"tls-port {self.port}"] if is_tls else [f"port {self.port}"]
         self._config = folder / f"redis-{self.port}.conf"
