@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from policies.accounts import Account, Reservation
 from policies.backend import BackendView
 from policies.base import AdmissionPolicy, Context, Refusal
 from policies.request import Request
 from policies.settings import PositiveInt, Settings
+
+_RATE_LIMITED = Refusal("rate_limited", "This tenant is over its rate limit.")
 
 
 class Rates(Settings, frozen=True):
@@ -42,7 +45,7 @@ class RateLimit(AdmissionPolicy):
         }
         if wait_s := waits_s[what := max(waits_s, key=waits_s.__getitem__)]:
             message = f"This tenant is over its limit of {what} a minute."
-            return Refusal("rate_limited", message, retry_after_s=wait_s)
+            return replace(_RATE_LIMITED, message=message, retry_after_s=wait_s)
         account.requests.used += requests
         account.tokens.used += tokens
         return Reservation(account, request.expected_tokens, share)

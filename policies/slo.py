@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from policies.backend import BackendView
 from policies.base import AdmissionPolicy, Choice, Context, Hold, Refusal, RoutingPolicy
@@ -23,6 +24,12 @@ _LAST_MOMENT = 2
 # A hold is looked at again after this share of the time that it may still last.
 _RECHECK_SHARE = 1 / 8
 
+_WOULD_BREAK = Refusal(
+    "would_break_targets", "Serving this now would make other requests miss their targets."
+)
+_WOULD_MISS = Refusal(
+    "would_miss_target", "No backend could serve this request within its latency targets now."
+)
 
 _MaxHold = Annotated[float, Meta(ge=0, description="the longest wait for a better moment")]
 
@@ -101,15 +108,12 @@ class SloAdmission(AdmissionPolicy):
             <= tolerable
         ]:
             return harmless
-        refusal = Refusal(
-            "would_break_targets", "Serving this now would make other requests miss their targets."
-        )
         hold_left_s = request.arrived_at + self.max_hold_ms / 1000 - context.now
         spare_s = min(max(option.slack_s for option in in_time), hold_left_s)
         if spare_s < request.pace_s:
-            return refusal
+            return _WOULD_BREAK
         for_s = max(request.pace_s, spare_s * _RECHECK_SHARE)
-        return Hold(for_s, "its prefill would make others miss their targets", refusal)
+        return Hold(for_s, "its prefill would make others miss their targets", _WOULD_BREAK)
 
 
 def _tolerable_harm(request: Request, num_backends: int, context: Context) -> float:
@@ -121,8 +125,5 @@ def _tolerable_harm(request: Request, num_backends: int, context: Context) -> fl
 
 
 def _too_late(options: list[Option]) -> Refusal:
-    return Refusal(
-        "would_miss_target",
-        "No backend could serve this request within its latency targets now.",
-        retry_after_s=max(1.0, min(option.forecast.wait_s for option in options)),
-    )
+    wait_s = min(option.forecast.wait_s for option in options)
+    return replace(_WOULD_MISS, retry_after_s=max(1.0, wait_s))

@@ -23,6 +23,10 @@ from proxy.tokenizing import with_tokens
 from proxy.workers.merging import merged_status, with_all_in_flight
 from proxy.workers.siblings import Worker
 
+_UNKNOWN_BACKEND = bad_request("backend_not_found", "No backend has that name.", 404)
+_NO_CONFIG_FILE = bad_request("no_config_file", "The proxy has no --config file.", 409)
+_CONFIG_REFUSED = bad_request("config_refused", "The last good config stays.", 422)
+_UNKNOWN_ROUTE = bad_request("unknown_route", "`route` is not a route of this proxy.")
 _HIDDEN = "(hidden)"
 _BUILT_IN_NAMES = {None, *(name for policies in BUILT_IN.values() for name in policies)}
 
@@ -56,7 +60,7 @@ class Admin:
     async def _backend(self, request: web.Request) -> web.Response:
         service = self._service
         if (server := service.server_named(request.match_info["name"])) is None:
-            return _error(bad_request("backend_not_found", "No backend has that name.", 404))
+            return _error(_UNKNOWN_BACKEND)
         if action := request.match_info.get("action"):
             service.set_draining(server, action == "drain")
             if service.replica:
@@ -69,20 +73,18 @@ class Admin:
 
     async def _reload(self, request: web.Request) -> web.Response:
         if self._service.reload is None:
-            return _error(bad_request("no_config_file", "The proxy has no --config file.", 409))
+            return _error(_NO_CONFIG_FILE)
         if self._worker:
             await self._worker.ask_others("POST", request.path)
         if error := await self._service.reload():
-            return _error(
-                bad_request("config_refused", f"The last good config stays: {error}", 422)
-            )
+            return _error(_CONFIG_REFUSED.saying(f"The last good config stays: {error}"))
         return json_reply({"status": "applied"})
 
     async def _explain(self, http: web.Request) -> web.Response:
         """The body is one that a client would send to `?route=`."""
         service = self._service
         if (route := service.routes.find("POST", http.query.get("route", CHAT.path))) is None:
-            return _error(bad_request("unknown_route", "`route` is not a route of this proxy."))
+            return _error(_UNKNOWN_ROUTE)
         wants_tokens = bool(service.fleet.feeds and route.operation)
         look = inspect(route, await http.read(), service.clock(), wants_tokens)
         if isinstance(look, Problem):

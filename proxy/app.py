@@ -90,7 +90,7 @@ class Handlers:
             f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
             "start with /v1, and more can be listed under extra_routes in its config."
         )
-        problem = problems.bad_request("unknown_route", message, status=404)
+        problem = problems.UNKNOWN_ROUTE.saying(message)
         return problems.error_response(problem, api_of(request.path), cors)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.problems import Problem, bad_request
+from proxy.problems import INVALID_JSON, Problem
 
 Fields = dict[str, msgspec.Raw]
 
@@ -17,7 +17,7 @@ def fields_of(body: bytes | msgspec.Raw) -> Fields | Problem:
     try:
         return msgspec.json.decode(body, type=Fields)
     except (ValueError, RecursionError) as error:
-        return bad_request("invalid_json", f"The body is not a strict JSON object: {error}.")
+        return INVALID_JSON.saying(f"The body is not a strict JSON object: {error}.")
 
 
 def with_cache_salt(body: bytes, tenant_name: str) -> bytes | Problem:

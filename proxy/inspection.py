@@ -8,7 +8,7 @@ import msgspec
 from policies.request import Prompt, Request
 from proxy.body_edits import has_transfer_params
 from proxy.handshake import can_split
-from proxy.problems import Problem, bad_request
+from proxy.problems import INVALID_JSON, Problem, bad_request
 from proxy.prompt_key import read_prompt
 from proxy.routes import Route
 from proxy.token_query import TokenQuery, token_query
@@ -16,6 +16,7 @@ from proxy.token_query import TokenQuery, token_query
 _MAX_MODEL_LENGTH = 1024
 _SAMPLE_BYTES = 32_768
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_INVALID_MODEL = bad_request("invalid_model", "`model` must be a string that names a model.")
 
 
 class Look(NamedTuple):
@@ -71,19 +72,19 @@ def _parse(data: bytes) -> tuple[dict[str, Any] | Problem, bool]:
             # vLLM's parser also takes NaN and unpaired surrogates, and clients do send them.
             return _checked(json.loads(data)), False
     except ValueError as error:
-        return bad_request("invalid_json", f"The body is not valid JSON: {error}."), False
+        return INVALID_JSON.saying(f"The body is not valid JSON: {error}."), False
     except RecursionError:
-        return bad_request("invalid_json", "The body's JSON is nested too deeply."), False
+        return INVALID_JSON.saying("The body's JSON is nested too deeply."), False
 
 
 def _checked(body: object) -> dict[str, Any] | Problem:
     if not isinstance(body, dict):
-        return bad_request("invalid_json", "The body must be a JSON object.")
+        return INVALID_JSON
     model = body.get("model")
     if model is not None and not (
         isinstance(model, str) and len(model) <= _MAX_MODEL_LENGTH and model.isprintable()
     ):
-        return bad_request("invalid_model", "`model` must be a string that names a model.")
+        return _INVALID_MODEL
     return body
 
 

@@ -18,6 +18,11 @@ from proxy.service import Service
 from proxy.tokenizing import with_tokens
 from tracing.timeline import Timeline
 
+_UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
+_BODY_TIMEOUT = bad_request("request_body_timeout", "The body came too slowly.", 408)
+_INVALID_BODY = bad_request("invalid_body", "The body does not match its encoding or its framing.")
+_TOO_LARGE = bad_request("body_too_large", "The body is too large.", 413)
+
 
 class Intake(NamedTuple):
     request: Request
@@ -61,7 +66,7 @@ async def take_in(
     stored_id = stored_response_id(http.path) or look.previous_response_id
     stored = await service.find_owner(stored_id) if stored_id else None
     if stored and stored.tenant_name != tenant.name:
-        return bad_request("response_not_found", "No stored response has that id.", 404)
+        return _UNKNOWN_RESPONSE
     owner = service.server_named(stored.backend) if stored else None
     if wants_tokens and route.operation:
         request = await with_tokens(service, request, look.token_query)
@@ -78,9 +83,7 @@ async def _read_body(
         async with asyncio.timeout(limit_s := config.timeouts.request_body_s):
             return await _read_parts(http, config, buffer)
     except TimeoutError:
-        return bad_request(
-            "request_body_timeout", f"The body took over {limit_s:g} s to arrive.", 408
-        )
+        return _BODY_TIMEOUT.saying(f"The body took over {limit_s:g} s to arrive.")
 
 
 async def _read_parts(
@@ -97,5 +100,5 @@ async def _read_parts(
             if not buffer.grow(len(part), config.limits.max_buffered_mb):
                 return problems.OUT_OF_BUFFER
     except web.RequestPayloadError:
-        return bad_request("invalid_body", "The body does not match its encoding or its framing.")
-    return bad_request("body_too_large", f"The body is over the limit of {max_mb:g} MiB.", 413)
+        return _INVALID_BODY
+    return _TOO_LARGE.saying(f"The body is over the limit of {max_mb:g} MiB.")

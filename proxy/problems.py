@@ -4,6 +4,7 @@ import errno
 import math
 from enum import Enum, auto
 from http import HTTPStatus
+from typing import Self
 
 import msgspec
 from aiohttp import web
@@ -34,6 +35,10 @@ class Problem(msgspec.Struct, frozen=True):
     def is_reply(self) -> bool:
         """Whether it is a status that a backend gave."""
         return self.code.removeprefix("backend_").isdecimal()
+
+    def saying(self, message: str) -> Self:
+        """The same error, with a message that names the particular cause."""
+        return msgspec.structs.replace(self, message=message)
 
 
 def _fault(code: str, message: str) -> Problem:
@@ -72,11 +77,14 @@ OUT_OF_BUFFER = Problem(
     "out_of_buffer", 503, Outcome.BUSY, "The proxy holds too many request bodies.", retry_after_s=1
 )
 PROXY_ERROR = Problem("proxy_error", 500, Outcome.PROXY_ERROR, "The proxy failed; see its log.")
+INVALID_JSON = bad_request("invalid_json", "The body must be a JSON object.")
+UNKNOWN_MODEL = bad_request("model_not_found", "No backend serves that model.", 404)
+UNKNOWN_ROUTE = bad_request("unknown_route", "That is not a route of this proxy.", 404)
 
 
 def model_not_found(model: str | None) -> Problem:
     message = f"No backend serves the model `{model}`; /v1/models lists those that are served."
-    return bad_request("model_not_found", message, status=404)
+    return UNKNOWN_MODEL.saying(message)
 
 
 def from_connect_error(error: OSError) -> Problem:

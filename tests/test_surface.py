@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import json
+import pkgutil
 import re
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -12,18 +14,23 @@ from aiohttp import web
 
 import tokenlane
 from backends.simulated.profile import Profile
+from policies.base import Refusal
 from policies.builtin import BUILT_IN
 from policies.rules import QueueLimits
+from proxy import problems
 from proxy.config import Config
 from proxy.gauges import ServiceCollector
+from proxy.service import Reload
 from tests.support.collector import attributes_of
 from tests.support.commands import run
+from tests.support.lab import config_text
 from tests.support.redis_server import RedisServer
-from tests.support.scripted_server import status
+from tests.support.scripted_server import gated, status
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat, fixture, sse
 from tokenlane.cli import app
 from tokenlane.lab.record_files import RecordReader
+from tokenlane.report.findings import Findings
 from tracing.attributes import request_attributes
 from tracing.records import Header, Record
 from tracing.timeline import Outcome
@@ -43,8 +50,8 @@ def paths_in(kind, path):
     if isinstance(kind, type):
         kind = msgspec.inspect.type_info(kind)
     for field in getattr(kind, "fields", ()):
-        yield f"{path}{field.name}"
-        yield from paths_in(field.type, f"{path}{field.name}.")
+        yield f"{path}{field.encode_name}"
+        yield from paths_in(field.type, f"{path}{field.encode_name}.")
     inner = [getattr(kind, name, None) for name in ("item_type", "value_type", "type")]
     for each in filter(None, [*inner, *getattr(kind, "types", ())]):
         yield from paths_in(each, path)
@@ -88,6 +95,82 @@ def test_the_plugin_api():
 def test_the_record_format():
     found = [*paths_in(Header, "record header."), *paths_in(Record, "record ")]
     assert_pinned(["record", "outcome"], [*found, *(f"outcome {each}" for each in Outcome)])
+
+
+def test_error_codes_and_their_statuses():
+    """Every error is a constant of some module, so none can be missed here."""
+    modules = [
+        import_module(each.name)
+        for name in ("policies", "proxy")
+        for each in pkgutil.walk_packages(import_module(name).__path__, f"{name}.")
+    ]
+    values = [value for module in modules for value in vars(module).values()]
+    values += map(problems.from_backend_status, (400, 404, 429, 500, 503, 504))
+    errors = [value for value in values if isinstance(value, problems.Problem | Refusal)]
+    assert_pinned(["error"], [f"error {each.code} {each.status}" for each in errors])
+
+
+def keys_in(value, path, named_by_users=()):
+    """Of decoded JSON, however deep. The keys under `named_by_users` are data, not names."""
+    for item in value if isinstance(value, list) else ():
+        yield from keys_in(item, path, named_by_users)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield f"{path}{key}"
+        if key not in named_by_users:
+            yield from keys_in(item, f"{path}{key}.", named_by_users)
+
+
+def test_the_json_of_report():
+    assert_pinned(["report"], list(paths_in(Findings, "report ")))
+
+
+async def test_the_json_of_explain(lab):
+    (lab.folder / "p.py").write_text(
+        "from tokenlane import *\nclass P(RoutingPolicy):\n"
+        "    def choose(self, request, backends, context):\n"
+        "        return Hold(1, 'why', Choice(backends[0]))"
+    )
+    first, second = await lab.servers(gated(gate := asyncio.Event()), None)
+    pools = [(first, {"role": "prefill"}), (second, {"role": "decode"})]
+    proxy, replies = await lab.proxy(pools, disaggregation={"mode": "always"}), []
+
+    async def explain(body=None):
+        replies.append((await proxy.ask(body, "/admin/explain")).json)
+
+    await explain()
+    await explain(chat(model="absent"))
+    proxy.apply([first], routing={"policy": "./p.py:P"})
+    await explain()
+    proxy.apply([first], admission=[{"policy": "concurrency", "limit": 1}])
+    await explain()
+    running = proxy.start()
+    await eventually(lambda: first.calls)
+    await explain()
+    gate.set()
+    await running
+    actions = [f"explain action {reply['decision']['action']}" for reply in replies]
+    assert_pinned(["explain"], [*keys_in(replies, "explain "), *actions])
+
+
+async def test_the_json_of_logs(lab):
+    (lab.folder / "p.py").write_text(
+        "import tokenlane\nclass P(tokenlane.RoutingPolicy):\n    def choose(*_): 1 / 0"
+    )
+    (config := lab.folder / "c.yaml").write_text(
+        config_text(
+            [await lab.server()],
+            tenants=[{"name": "t", "keys": ["k"]}],
+            routing={"policy": "./p.py:P"},
+            log={"format": "json", "requests": "all"},
+            redis={"url": (await lab.start(RedisServer(lab.folder))).url},
+        )
+    )
+    proxy = await lab.command("--config", str(config), "--workers", "2")
+    await proxy.ask(headers={"x-api-key": "k"})
+    await proxy.ask()
+    await eventually(lambda: "invalid_api_key" in proxy.log.read_text())
+    lines = [json.loads(line) for line in proxy.log.read_text().splitlines()]
+    assert_pinned(["log"], list(keys_in(lines, "log ")))
 
 
 async def prefills(call):
@@ -146,7 +229,9 @@ async def test_routes_headers_metrics_and_spans(lab):
         found |= {f"attribute {name}" for span in trace.spans for name in attributes_of(span)}
     for _, timeline in proxy.service.recorder.recent.timelines:
         found |= {f"attribute {name}" for name in request_attributes(timeline)}
-    assert_pinned(["header", "route", "metric", "span", "attribute"], found)
+    (state := (await proxy.get("/admin/status")).json)["last_reload"] = Reload(0, None)._asdict()
+    found |= {*keys_in(state, "status ", named_by_users=["dispatches"])}
+    assert_pinned(["header", "route", "metric", "span", "attribute", "status"], found)
 
 
 def test_records_of_version_one_open_whole():
