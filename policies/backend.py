@@ -33,7 +33,15 @@ class EngineReport(Struct, frozen=True):
     kv_capacity_tokens: int | None = None
     caches_prefixes: bool = True
     output_tokens: int | None = None
-    """Since it started."""
+    """Since it started, as are the counters below."""
+    offload_bytes: int | None = None
+    """The size of its cache tier in CPU memory."""
+    cache_query_tokens: int | None = None
+    """Prompt tokens that it looked for in its cache."""
+    cache_hit_tokens: int | None = None
+    """Of those, the ones found on the GPU."""
+    offload_hit_tokens: int | None = None
+    """Of the rest, the ones found in the CPU tier or received from another server."""
 
 
 class Backend:

@@ -5,7 +5,9 @@ from typing import Annotated
 from msgspec import Meta
 
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Chunk, Scheduler
+from backends.engine.scheduler import Chunk, Scheduler, Totals
+from backends.engine.sequence import Sequence
+from backends.simulated.cpu_tier import TieredBlocks
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
 _Cost = Annotated[float, Meta(ge=0)]
@@ -25,6 +27,8 @@ class Profile(Settings, frozen=True):
     max_running: PositiveInt = 1024
     kv_bytes_per_token: PositiveInt = 131_072
     link_gb_per_s: PositiveFloat = 25.0
+    offload_tokens: Annotated[int, Meta(ge=0)] = 0
+    reload_token_us: _Cost = 5.0
 
     def __post_init__(self) -> None:
         if self.cache_tokens < 2 * self.block_tokens:
@@ -35,8 +39,21 @@ class Profile(Settings, frozen=True):
         return self.cache_tokens // self.block_tokens * self.block_tokens
 
     def new_scheduler(self) -> Scheduler:
-        blocks = BlockManager(self.cache_tokens // self.block_tokens, self.block_tokens)
-        return Scheduler(blocks, self.token_budget, self.max_running)
+        size, totals = self.block_tokens, Totals()
+        blocks = (
+            TieredBlocks(self.cache_tokens // size, size, self.offload_tokens // size, totals)
+            if self.offload_tokens
+            else BlockManager(self.cache_tokens // size, size)
+        )
+        scheduler = Scheduler(blocks, self.token_budget, self.max_running)
+        scheduler.totals = totals
+        return scheduler
+
+    def reload_s(self, blocks: BlockManager, sequence: Sequence) -> float:
+        """How long a new sequence waits for the part of its prompt that is in the CPU tier."""
+        if sequence.on_room or not isinstance(blocks, TieredBlocks):
+            return 0.0
+        return blocks.tokens_to_reload(sequence) * self.reload_token_us / 1e6
 
     def transfer_s(self, num_tokens: int) -> float:
         """To pull that many tokens' blocks from another server, with the link to itself."""

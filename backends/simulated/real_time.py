@@ -5,6 +5,7 @@ import time
 
 from backends.engine.engine import Engine
 from backends.engine.scheduler import Chunk
+from backends.engine.sequence import Sequence
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import END, WORD, ByteTokenizer
 
@@ -29,6 +30,20 @@ class _Link:
         pass
 
 
+class _SimulatedEngine(Engine):
+    profile: Profile
+
+    def submit(self, sequence: Sequence) -> None:
+        def enqueue() -> None:
+            if sequence.finish_reason is None:  # its client may have left during the reload
+                Engine.submit(self, sequence)
+
+        if reload_s := self.profile.reload_s(self.scheduler.blocks, sequence):
+            asyncio.get_running_loop().call_later(reload_s, enqueue)
+        else:
+            enqueue()
+
+
 def simulated_engine(profile: Profile, model_name: str) -> Engine:
     scheduler, ends_at, is_busy = profile.new_scheduler(), 0.0, False
 
@@ -43,4 +58,8 @@ def simulated_engine(profile: Profile, model_name: str) -> Engine:
         return [END if each.num_output_tokens >= _ANSWER_TOKENS else WORD for each in sequences]
 
     link = _Link(profile, model_name)
-    return Engine(model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step, link)
+    engine = _SimulatedEngine(
+        model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step, link
+    )
+    engine.profile = profile
+    return engine

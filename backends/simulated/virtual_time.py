@@ -38,12 +38,18 @@ class VirtualServer:
         self._chunks: list[Chunk] = []
         self._arrived: list[Sequence] = []
         self._link_free_at = 0.0
-        self._is_busy = False
+        self._is_busy = self._is_queue_stuck = False
         self._steps_to_coast = self._steps_coasted = self._context_tokens = 0
 
     def submit(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
-        self._wake()
+        def enqueue() -> None:
+            self.scheduler.add(sequence)
+            self._wake()
+
+        if reload_s := self.profile.reload_s(self.scheduler.blocks, sequence):
+            self._clock.call_at(self._clock.now + reload_s, enqueue)
+        else:
+            enqueue()
 
     def take_over(self, sequence: Sequence, source: "VirtualServer", prefilled: Sequence) -> None:
         """Pulls the blocks that it lacks from `source`, one transfer at a time."""
@@ -66,17 +72,21 @@ class VirtualServer:
         self._wake()
 
     def report(self) -> EngineReport:
-        scheduler, blocks = self.scheduler, self.scheduler.blocks
+        scheduler, blocks, profile = self.scheduler, self.scheduler.blocks, self.profile
         return EngineReport(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
             kv_usage=1 - blocks.num_free / blocks.num_blocks,
-            kv_capacity_tokens=self.profile.max_model_len,
+            kv_capacity_tokens=profile.max_model_len,
             output_tokens=scheduler.totals.output_tokens,
+            offload_bytes=profile.offload_tokens * profile.kv_bytes_per_token or None,
+            cache_query_tokens=scheduler.totals.prompt_tokens,
+            cache_hit_tokens=scheduler.totals.cached_tokens,
+            offload_hit_tokens=scheduler.totals.received_tokens if profile.offload_tokens else None,
         )
 
     def _wake(self) -> None:
-        self._steps_to_coast = 0
+        self._steps_to_coast, self._is_queue_stuck = 0, False
         if not self._is_busy:
             self._start_step()
 
@@ -85,6 +95,9 @@ class VirtualServer:
             self.scheduler.end_receiving(self._arrived.pop(0), self._clock.now)
         self._chunks = self.scheduler.plan_step(self._clock.now)
         self._is_busy = bool(self._chunks)
+        # With budget to spare, whatever still waits has been tried and has found no room.
+        num_tokens = sum([len(chunk.tokens) for chunk in self._chunks])
+        self._is_queue_stuck = num_tokens < self.profile.token_budget
         if self._chunks:
             self._clock.call_at(self._clock.now + self.profile.step_s(self._chunks), self._end_step)
 
@@ -98,9 +111,10 @@ class VirtualServer:
     def _uneventful_steps(self) -> int:
         """Before any could start, finish or run out of blocks."""
         running, blocks = self.scheduler.running, self.scheduler.blocks
-        if self.scheduler.waiting or self._arrived:
+        waiting, has_any_ended = self.scheduler.waiting, len(running) != len(self._chunks)
+        if waiting and (has_any_ended or not self._is_queue_stuck or waiting[0].num_output_tokens):
             return 0
-        if not running or len(running) > self.profile.token_budget:
+        if self._arrived or not running or len(running) > self.profile.token_budget:
             return 0
         if (
             running[-1].num_computed < len(running[-1].tokens) - 1
@@ -108,6 +122,9 @@ class VirtualServer:
         ):
             return 0
         room = blocks.num_free // len(running) * blocks.block_tokens
+        if waiting or not room:  # only until one of them needs another block
+            size = blocks.block_tokens
+            room = min([len(each.blocks) * size - each.num_computed for each in running])
         return min(room, *(each.max_tokens - each.num_output_tokens - 1 for each in running))
 
     def _coast(self) -> None:

@@ -14,6 +14,10 @@ max_running: 1024
 cache_tokens: 467280
 block_tokens: 256
 
+# A second cache in CPU memory, which every prompt is written through to. 0 means none.
+offload_tokens: 0
+reload_token_us: 5        # for each token that comes back from it
+
 # For a request whose prefill and decode are split.
 kv_bytes_per_token: 131072
 link_gb_per_s: 25         # gigabytes a second into this server

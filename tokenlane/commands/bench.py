@@ -1,6 +1,7 @@
 """`bench`."""
 
 import contextlib
+import math
 import random
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,10 +22,12 @@ from proxy.setup import Source
 from tokenlane.commands import options
 from tokenlane.commands.output import check_html, show
 from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.crowd import Users
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.record_files import check_writable, write_records
-from tokenlane.lab.summary import RunSummary
+from tokenlane.lab.sessions import BUILT_IN_SESSIONS
+from tokenlane.lab.summary import AnySummary, CrowdSummary, RunSummary
 from tokenlane.lab.sweep import Dimension, Sweep, Sweeper
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
@@ -41,7 +44,7 @@ def bench(
     config: Annotated[
         Path | None, Option(metavar="FILE", help="The classes and targets to judge by.")
     ] = None,
-    workload: options.WorkloadName = "chat",
+    workload: options.WorkloadName = None,
     requests: options.Requests = None,
     rate: options.Rate = None,
     scale: options.Scale = 1.0,
@@ -65,12 +68,27 @@ def bench(
     load: Annotated[int, Option(min=0, help="Other answers in the sweep's loaded half.")] = 8,
     html: options.Html = None,
     as_json: options.AsJson = False,
+    users: Annotated[
+        int | None, options.session_option("Agents that play sessions.", min=1)
+    ] = None,
+    duration_s: options.Duration = options.USUAL.duration_s,
+    warm_up_s: options.WarmUp = options.USUAL.warm_up_s,
+    max_pause_s: options.MaxPause = options.USUAL.max_pause_s,
+    anonymous: options.Anonymous = False,
+    chat_rate: options.ChatRate = 0.0,
 ) -> None:
-    """Put open-loop load on a server, and say how much of it was within target."""
+    """Put load on a server, and say how much of it was within target."""
     if not sweep and (values or html or as_json):
         fail(
             "--value, --html and --json go with --sweep; for a workload, use --records and `report`"
         )
+    if sweep and users:
+        fail("use only one of --sweep and --users")
+    name = workload or (BUILT_IN_SESSIONS if users else "chat")
+    work = options.with_users(
+        Workload(name, requests, rate, scale, unstreamed, seed),
+        Users(users or 0, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
+    )
     with reporting(ValueError):
         address = Address.parse(url)
     with reporting(ConfigError, config), reporting(LabError):
@@ -82,25 +100,43 @@ def bench(
             check_writable(out)
         if sweep:
             _sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
+        elif users:
+            _play(target, work, out)
         else:
-            _bench(target, Workload(workload, requests, rate, scale, unstreamed, seed), out)
+            _bench(target, work, out)
 
 
 def _bench(target: Target, workload: Workload, out: Path | None) -> None:
     jobs, load = workload.jobs(), Load(target, run := Run())
     with contextlib.suppress(KeyboardInterrupt):  # what has ended is still worth having
         _with_progress(load, len(jobs), partial(load.send, jobs))
-    if not (records := _keep(target, run, msgspec.to_builtins(workload), out)):
+    if not (records := _keep(target, run, workload.described, out)):
         fail("no request had ended")
     is_whole = len(records) == len(jobs)
     title = f"{len(records)} requests of {workload.source} at {workload.mean_rate():.3g} a second"
-    summary = RunSummary.of(jobs if is_whole else (), records)
+    _conclude(title, target, run, RunSummary.of(jobs if is_whole else (), records), is_whole)
+
+
+def _play(target: Target, workload: Workload, out: Path | None) -> None:
+    crowd, load = workload.crowd(), Load(target, run := Run())
+    stopped_s = math.inf
+    try:
+        _with_progress(load, None, partial(load.play, crowd))
+    except KeyboardInterrupt:
+        stopped_s = load.elapsed_s if run.records else 0
+    if not _keep(target, run, workload.described, out):
+        fail("no request had ended")
+    title = f"Sessions of {workload.source} for {min(stopped_s, crowd.users.duration_s):.0f} s"
+    _conclude(title, target, run, CrowdSummary.of(crowd, stopped_s), stopped_s == math.inf)
+
+
+def _conclude(title: str, target: Target, run: Run, summary: AnySummary, is_whole: bool) -> None:
     print_runs(title, {target.address.authority: summary}, "server")
     if run.max_late_s > _NOTABLY_LATE_S:
         typer.echo(f"This client fell {run.max_late_s:.2f} s behind, so the figures include it.")
     if run.first_error:
         typer.echo(f"The first error: {run.first_error}")
-    if not (is_whole and any(record.outcome is Outcome.OK for record in records)):
+    if not (is_whole and any(record.outcome is Outcome.OK for record in run.records.values())):
         raise typer.Exit(1)
 
 
@@ -119,7 +155,9 @@ def _sweep(
     show(title, sweep_sections(result), html, result if as_json else None)
 
 
-def _with_progress(load: Load, total: int, work: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
+def _with_progress(
+    load: Load, total: int | None, work: Callable[[Callable[[], None]], Awaitable[T]]
+) -> T:
     async def run() -> T:
         async with load.connected():
             return await work(lambda: progress.advance(bar))

@@ -2,16 +2,22 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 from typer import Option
 
 from backends.simulated.profile import Profile
 from proxy.config_reader import ConfigError, convert, parse_yaml
 from proxy.setup import Source
-from tokenlane.commands.terminal import reporting
+from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.crowd import Users
+from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.synthetic import SYNTHETIC
+from tokenlane.lab.workload import Workload
+
+USUAL = Users(1)
 
 
 def positive(value: float | None) -> float | None:
@@ -20,12 +26,24 @@ def positive(value: float | None) -> float | None:
     return value
 
 
+def _not_negative(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise typer.BadParameter("it must be 0 or more")
+    return value
+
+
+def session_option(meaning: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=meaning, rich_help_panel="Agents' sessions", **settings)
+
+
 WorkloadName = Annotated[
-    str,
+    str | None,
     Option(
         "--workload",
         metavar="NAME|FILE",
-        help=f"{', '.join(SYNTHETIC)}, a trace, or a file of records.",
+        help=f"{', '.join(SYNTHETIC)}, a trace, or a file of records. With --users,"
+        f" {BUILT_IN_SESSIONS}, records, or a file or folder of sessions.",
+        show_default=f"mix; chat for bench; {BUILT_IN_SESSIONS} with --users",
     ),
 ]
 Requests = Annotated[
@@ -43,6 +61,28 @@ Records = Annotated[
 ]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
+Duration = Annotated[float, session_option("How long the users play.", callback=positive)]
+WarmUp = Annotated[float, session_option("Left out of the figures.", callback=_not_negative)]
+MaxPause = Annotated[float, session_option("Caps a pause between turns.", callback=_not_negative)]
+Anonymous = Annotated[bool, session_option("Send no x-session-id.", "--anonymous")]
+ChatRate = Annotated[
+    float, session_option("Short chats a second, beside the users.", callback=_not_negative)
+]
+
+
+def with_users(workload: Workload, users: Users) -> Workload:
+    """Checks that the flags go together. A count of 0 stands for no --users."""
+    if not users.count:
+        if replace(users, count=USUAL.count) != USUAL:
+            fail(
+                "--duration-s, --warm-up-s, --max-pause-s, --anonymous and --chat-rate need --users"
+            )
+        return workload
+    if workload.num_requests or workload.rate or workload.unstreamed_share:
+        fail("users set their own pace, so --requests, --rate and --unstreamed do not go with them")
+    if users.warm_up_s >= users.duration_s:
+        fail(f"--duration-s must be longer than --warm-up-s, which is {users.warm_up_s:g}")
+    return replace(workload, users=users)
 
 
 def read_profile(path: Path) -> Profile:

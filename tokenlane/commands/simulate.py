@@ -18,10 +18,12 @@ from proxy.config_reader import ConfigError
 from proxy.setup import Source
 from tokenlane.commands import options
 from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.crowd import Users
 from tokenlane.lab.experiment import Experiment, Finding
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import check_writable
-from tokenlane.lab.search import MAX_BACKENDS
+from tokenlane.lab.search import MAX_BACKENDS, MAX_USERS
+from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.simulation import Fleet
 from tokenlane.lab.tables import plain_console, print_runs
 from tokenlane.lab.workload import Workload
@@ -29,6 +31,7 @@ from tokenlane.lab.workload import Workload
 T = TypeVar("T")
 
 _DEFAULT_BACKENDS = 4
+_FIRST_USERS_EACH = 8
 
 
 def simulate(
@@ -39,7 +42,7 @@ def simulate(
         list[str] | None,
         Option("--routing", metavar="NAME", help="A routing policy; repeat to compare several."),
     ] = None,
-    workload: options.WorkloadName = "mix",
+    workload: options.WorkloadName = None,
     requests: options.Requests = None,
     rate: options.Rate = None,
     scale: options.Scale = 1.0,
@@ -66,10 +69,27 @@ def simulate(
         Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with this much good."),
     ] = None,
     out: options.Records = None,
+    user_counts: Annotated[
+        list[int] | None,
+        options.session_option("Agents that play sessions; repeat to compare.", "--users", min=1),
+    ] = None,
+    find_users: Annotated[
+        float | None,
+        options.session_option(
+            "Find the most users with this much good.", min=1, max=100, metavar="PCT"
+        ),
+    ] = None,
+    duration_s: options.Duration = options.USUAL.duration_s,
+    warm_up_s: options.WarmUp = options.USUAL.warm_up_s,
+    max_pause_s: options.MaxPause = options.USUAL.max_pause_s,
+    anonymous: options.Anonymous = False,
+    chat_rate: options.ChatRate = 0.0,
 ) -> None:
     """Try policies on simulated servers, in virtual time."""
-    if sum(option is not None for option in (find_rate, find_backends, out)) > 1:
-        fail("use only one of --find-rate, --find-backends and --records")
+    if sum(option is not None for option in (find_rate, find_backends, find_users, out)) > 1:
+        fail("use only one of --find-rate, --find-backends, --find-users and --records")
+    if user_counts and find_rate:
+        fail("users set their own pace; use --find-users in place of --find-rate")
     with reporting(ConfigError, config), reporting(LabError):
         source = Source(config)
         setup = source.load(content := source.read(), needs_backends=False)
@@ -78,7 +98,18 @@ def simulate(
             [options.read_profile(path) for path in profiles or ()] or [Profile()],
             tokens_per_event,
         )
-        work = Workload(workload, requests, rate, scale, unstreamed, seed)
+        count = (
+            user_counts[0]
+            if user_counts
+            else _FIRST_USERS_EACH * fleet.num_backends
+            if find_users
+            else 0
+        )
+        name = workload or (BUILT_IN_SESSIONS if count else "mix")
+        work = options.with_users(
+            Workload(name, requests, rate, scale, unstreamed, seed),
+            Users(count, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
+        )
         base = Experiment(source, content, work, fleet)
         experiments = {name: base.with_policy(name) for name in policies or ()}
         for experiment in experiments.values():
@@ -88,15 +119,26 @@ def simulate(
             raise LabError("--find-backends would change the pools that --prefill-backends sets")
         if prefill_backends:
             experiments = _with_pools(experiments, prefill_backends, fleet.num_backends)
+        if user_counts and len(user_counts) > 1 and not find_users:
+            experiments = {
+                f"{name} x{count}": experiment.with_users(count)
+                for name, experiment in experiments.items()
+                for count in user_counts
+            }
 
-        what = f"Simulated: {len(work.jobs())} requests of {workload}"
-        at_rate, on_fleet = (
-            f"at {work.mean_rate():.3g} a second",
-            f"on {fleet.num_backends} servers",
-        )
+        if work.users:
+            work.crowd()  # reads the sessions once, before the processes fork
+            what, at_rate = f"Simulated: sessions of {work.source}", f"for {duration_s:g} s"
+        else:
+            what = f"Simulated: {len(work.jobs())} requests of {work.source}"
+            at_rate = f"at {work.mean_rate():.3g} a second"
+        on_fleet = f"on {fleet.num_backends} servers"
         if find_rate:
             found = _each({n: partial(e.find_rate, find_rate) for n, e in experiments.items()})
             _print_findings(f"{what} {on_fleet}", found, find_rate, _describe_rate)
+        elif find_users:
+            found = _each({n: partial(e.find_users, find_users) for n, e in experiments.items()})
+            _print_findings(f"{what} {at_rate} {on_fleet}", found, find_users, _describe_users)
         elif find_backends:
             found = _each(
                 {n: partial(e.find_backends, find_backends) for n, e in experiments.items()}
@@ -171,3 +213,9 @@ def _describe_rate(rate: float | None) -> str:
 
 def _describe_backends(count: float | None) -> str:
     return f"with {count:g} backends" if count else f"with no fleet of up to {MAX_BACKENDS}"
+
+
+def _describe_users(count: float | None) -> str:
+    if count and count >= MAX_USERS:
+        return f"with {count:g} users, the most that were tried"
+    return f"with up to {count:g} users" if count else "not even with one user"

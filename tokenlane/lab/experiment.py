@@ -12,16 +12,16 @@ from msgspec.structs import replace
 from proxy.config_reader import parse_yaml
 from proxy.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
-from tokenlane.lab.search import fewest_backends, highest_rate
+from tokenlane.lab.search import fewest_backends, highest_rate, most_users
 from tokenlane.lab.simulation import Fleet, Simulation
-from tokenlane.lab.summary import ALL, RunSummary
+from tokenlane.lab.summary import AnySummary, CrowdSummary, RunSummary
 from tokenlane.lab.workload import Workload
 from tracing.records import new_header
 
 
 class Finding(NamedTuple):
     value: float | None
-    summary: RunSummary | None
+    summary: AnySummary | None
     """Of the run at that value."""
 
 
@@ -46,34 +46,54 @@ class Experiment(NamedTuple):
         fleet = self.fleet._replace(num_prefill=num_prefill)
         return self._replace(config=json.dumps(tree, default=str).encode(), fleet=fleet)
 
+    def with_users(self, count: int) -> "Experiment":
+        assert self.workload.users
+        users = replace(self.workload.users, count=count)
+        return self._replace(workload=replace(self.workload, users=users))
+
     def load(self) -> Setup:
         return self.source.load(self.config, needs_backends=False)
 
-    def run(self, out: Path | None = None) -> RunSummary:
-        setup, jobs = self.load(), self.workload.jobs()
-        records = Simulation(setup, self.fleet, self.workload.seed).run(jobs)
+    def run(self, out: Path | None = None) -> AnySummary:
+        setup = self.load()
+        simulation = Simulation(setup, self.fleet, self.workload.seed)
+        summary: AnySummary
+        if self.workload.users:
+            records = simulation.play(crowd := self.workload.crowd())
+            summary = CrowdSummary.of(crowd)
+        else:
+            records = simulation.run(jobs := self.workload.jobs())
+            summary = RunSummary.of(jobs, records)
         if out:
             described = msgspec.to_builtins(self.fleet._asdict()) | setup.described
-            header = new_header("simulate", msgspec.to_builtins(self.workload), described)
+            header = new_header("simulate", self.workload.described, described)
             write_records(out, header, records)
-        return RunSummary.of(jobs, records)
+        return summary
 
     def find_rate(self, good_pct: float) -> Finding:
         @cache
-        def run_at(rate: float) -> RunSummary:
+        def run_at(rate: float) -> AnySummary:
             return self._replace(workload=replace(self.workload, rate=rate)).run()
 
         start = self.workload.mean_rate()
-        rate = highest_rate(lambda rate: run_at(rate).classes[ALL].good_pct >= good_pct, start)
+        rate = highest_rate(lambda rate: run_at(rate).good_pct >= good_pct, start)
         return Finding(rate, run_at(rate) if rate and rate < math.inf else None)
 
     def find_backends(self, good_pct: float) -> Finding:
         @cache
-        def run_on(count: int) -> RunSummary:
+        def run_on(count: int) -> AnySummary:
             return self._replace(fleet=self.fleet._replace(num_backends=count)).run()
 
         start = self.fleet.num_backends
-        count = fewest_backends(
-            lambda count: run_on(count).classes[ALL].good_pct >= good_pct, start
-        )
+        count = fewest_backends(lambda count: run_on(count).good_pct >= good_pct, start)
         return Finding(count, run_on(count) if count else None)
+
+    def find_users(self, good_pct: float) -> Finding:
+        @cache
+        def run_with(count: int) -> AnySummary:
+            return self.with_users(count).run()
+
+        assert self.workload.users
+        start = self.workload.users.count
+        count = most_users(lambda count: run_with(count).good_pct >= good_pct, start)
+        return Finding(count, run_with(count) if count else None)

@@ -1,6 +1,6 @@
 """A workload's requests, as lengths and shared pieces from which text is made when needed."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from random import Random
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _WORDS = (
 _WORD_BYTES = 4
 _POOL_WORDS = 1 << 16
 _LABEL_WORDS = 8
+
+SESSION_HEADER = "x-session-id"
 
 
 class LabError(Exception):
@@ -43,6 +45,10 @@ class Job(NamedTuple):
     follows: int | None = None
     """The job whose end `at_s` counts from, if not from the start of the run."""
     tenant: str = ""
+    session: str = ""
+    """If set, it is sent as the header `SESSION_HEADER`."""
+    num_system_pieces: int = 0
+    """How many of the pieces make up the system prompt."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -51,6 +57,16 @@ class Job(NamedTuple):
     def text(self, salt: int = 0) -> str:
         """Different salts share no text, so one run cannot warm the cache for the next."""
         return "".join([_text_of(piece, salt) for piece in self.pieces])
+
+    def messages(self, salt: int = 0) -> list[dict[str, str]]:
+        """The same text, as a chat. Templates need a user's message, so the last piece is one."""
+        cut = min(self.num_system_pieces, len(self.pieces) - 1)
+        parts = {"system": self.pieces[:cut], "user": self.pieces[cut:]}
+        return [
+            {"role": role, "content": self._replace(pieces=pieces).text(salt)}
+            for role, pieces in parts.items()
+            if pieces
+        ]
 
     def timeline(self, index: int, now: float) -> Timeline:
         return Timeline(
@@ -71,6 +87,7 @@ class Job(NamedTuple):
         return list(hashes)[1:], [piece.num_tokens for piece in self.pieces]
 
 
+@lru_cache(maxsize=512)
 def _text_of(piece: Piece, salt: int) -> str:
     number, size = hash((piece.id, salt)), piece.num_tokens * _WORD_BYTES
     pool = _pool()

@@ -1,4 +1,4 @@
-"""Sends a workload to an OpenAI-compatible server, on schedule however slowly it answers."""
+"""Sends a workload to an OpenAI-compatible server, and records each request."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import aiohttp
@@ -20,7 +21,8 @@ from proxy.problems import Problem
 from proxy.routes import CHAT
 from proxy.sse import EventSplitter, event_data
 from proxy.usage import note_whole_reply
-from tokenlane.lab.jobs import Job, LabError
+from tokenlane.lab.crowd import Crowd
+from tokenlane.lab.jobs import SESSION_HEADER, Job, LabError
 from tracing.records import Record, record_of
 from tracing.timeline import Attempt, Leg, Timeline
 
@@ -68,6 +70,7 @@ class Load:
             yield
 
     async def send(self, jobs: Sequence[Job], on_progress: Callable[[], None]) -> None:
+        """Each on schedule, however slowly the server answers."""
         followers = defaultdict(list)
         for index, job in enumerate(jobs):
             followers[job.follows].append(index)
@@ -80,12 +83,33 @@ class Load:
         async def send_followers(leader: int | None) -> None:
             from_at = time.monotonic()
             for index in sorted(followers[leader], key=lambda index: jobs[index].at_s):
-                await asyncio.sleep((due_at := from_at + jobs[index].at_s) - time.monotonic())
-                self.run.max_late_s = max(self.run.max_late_s, time.monotonic() - due_at)
+                await self._sleep_until(from_at + jobs[index].at_s)
                 tasks.create_task(send_one(index))
 
         async with asyncio.TaskGroup() as tasks:
             await send_followers(None)
+
+    async def play(self, crowd: Crowd, on_progress: Callable[[], None]) -> None:
+        indices = count()
+
+        async def send_one(job: Job, on_end: Callable[[Record], None]) -> None:
+            await self._sleep_until(self._started_at + job.at_s)
+            on_end(await self.ask(next(indices), job))
+            on_progress()
+
+        def send(job: Job, on_end: Callable[[Record], None]) -> None:
+            tasks.create_task(send_one(job, on_end))
+
+        async with asyncio.TaskGroup() as tasks:
+            crowd.start(send)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_at
+
+    async def _sleep_until(self, due_at: float) -> None:
+        await asyncio.sleep(due_at - time.monotonic())
+        self.run.max_late_s = max(self.run.max_late_s, time.monotonic() - due_at)
 
     async def _find_model(self) -> dict[str, Any]:
         wanted, url = self._target.model, self._target.address.root + "/v1/models"
@@ -106,13 +130,15 @@ class Load:
     async def ask(self, index: int, job: Job) -> Record:
         body = {
             "model": self.run.model_card["id"],
-            "messages": [{"role": "user", "content": job.text(self._target.salt)}],
+            "messages": job.messages(self._target.salt),
             "max_tokens": job.output_tokens,
             "temperature": 0,
             **({"ignore_eos": True} if self._target.ignore_eos else {}),
             **({"stream": True, "stream_options": {"include_usage": True}} if job.streamed else {}),
         }
         data, headers = msgspec.json.encode(body), {"content-type": "application/json"}
+        if job.session:  # salted, since a proxy remembers the sessions of an earlier run
+            headers[SESSION_HEADER] = f"{job.session}-{self._target.salt}"
         timeline = job.timeline(index, time.monotonic())
         timeline.model, timeline.max_tokens = self.run.model_card["id"], job.output_tokens
         problem: Problem | None

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 _RATE_PRECISION = 1.015
 _MAX_RATE_FACTOR = 64
+_USERS_PRECISION = 1.03
 MAX_BACKENDS = 1024
+MAX_USERS = 4096
 
 
 def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None:
@@ -33,4 +35,17 @@ def fewest_backends(is_good: Callable[[int], bool], start: int) -> int | None:
     while good - bad > 1:
         middle = (good + bad) // 2
         bad, good = (bad, middle) if is_good(middle) else (middle, good)
+    return good
+
+
+def most_users(is_good: Callable[[int], bool], start: int) -> int:
+    """To within 3%. It is 0 if one user is too many, and at most `MAX_USERS`."""
+    good, bad = 0, start
+    while is_good(bad):
+        if bad >= MAX_USERS:
+            return bad
+        good, bad = bad, min(2 * bad, MAX_USERS)
+    while bad > max(good + 1, good * _USERS_PRECISION):
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if is_good(middle) else (good, middle)
     return good

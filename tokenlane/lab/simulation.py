@@ -1,7 +1,7 @@
 """Runs the proxy's own scheduler and policies over simulated servers, on a virtual clock."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
 from random import Random
@@ -13,6 +13,7 @@ from policies.backend import Backend, Role
 from policies.scheduler import Scheduler
 from proxy.plugins import describe
 from proxy.setup import Setup
+from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.virtual_exchange import VirtualExchange, World
 from tracing.records import Record
@@ -68,6 +69,25 @@ class Simulation:
         self._release_followers(None)
         self.clock.run()
         return [self._records[index] for index in range(len(jobs))]
+
+    def play(self, crowd: Crowd) -> list[Record]:
+        """One record for each request that the crowd sends, in the order of arrival."""
+        jobs: list[Job] = []
+
+        def send(job: Job, on_end: Callable[[Record], None]) -> None:
+            def end(record: Record) -> None:
+                self._records[index] = record
+                on_end(record)
+
+            index = len(jobs)
+            jobs.append(job)
+            self.clock.call_at(job.at_s, VirtualExchange(self._world, index, job, end).arrive)
+
+        self._jobs = jobs
+        crowd.start(send)
+        self._scrape()
+        self.clock.run()
+        return sorted(self._records.values(), key=lambda record: record.arrived_s)
 
     def _take_record(self, index: int, record: Record) -> None:
         self._records[index] = record

@@ -1,9 +1,11 @@
 """The figures of a run, for all of its requests or for one class."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tokenlane.lab.crowd import Crowd, Delivery
 from tokenlane.lab.jobs import Job
 from tracing.records import Record
 from tracing.timeline import Outcome
@@ -65,6 +67,10 @@ class RunSummary(NamedTuple):
     conversation_s: float | None
     """The mean time from first request to last answer, where turns wait for each other."""
 
+    @property
+    def good_pct(self) -> float:
+        return self.classes[ALL].good_pct
+
     @classmethod
     def of(cls, jobs: Sequence[Job], records: Sequence[Record]) -> "RunSummary":
         opened_s: dict[int, float] = {}
@@ -77,3 +83,47 @@ class RunSummary(NamedTuple):
                 durations_s[start_s] = record.arrived_s + record.ended_ms / 1000 - start_s
         mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
         return cls({name: summarise(each) for name, each in by_class(records).items()}, mean_s)
+
+
+class CrowdSummary(NamedTuple):
+    """Of the turns that ended after the warm-up. Times count from a turn's first try."""
+
+    users: int
+    turns_per_s: float
+    good_pct: float
+    cached_pct: float | None
+    ttft_p50_s: float | None
+    ttft_p90_s: float | None
+    ttft_p99_s: float | None
+    longest_wait_s: float | None
+    """Of any turn, in the warm-up and after the end too."""
+    unserved: int
+    """Tries that were refused or failed."""
+    chat_good_pct: float | None
+
+    @classmethod
+    def of(cls, crowd: Crowd, stopped_s: float = math.inf) -> "CrowdSummary":
+        start_s, end_s = crowd.users.warm_up_s, min(stopped_s, crowd.users.duration_s)
+        turns = [turn for turn in crowd.turns if start_s < turn.ended_s <= end_s]
+        served = [turn for turn in turns if turn.is_served]
+        waits_s = [turn.wait_s for turn in served]
+        num_given_up = sum(not each.is_served for each in (*crowd.turns, *crowd.chats))
+        return cls(
+            crowd.users.count,
+            len(served) / (end_s - start_s) if served else 0.0,
+            _good_pct(turns) or 0.0,
+            summarise([turn.record for turn in served]).cached_pct if served else None,
+            percentile(waits_s, 50),
+            percentile(waits_s, 90),
+            percentile(waits_s, 99),
+            max((turn.wait_s for turn in crowd.turns), default=None),
+            crowd.num_retries + num_given_up,
+            _good_pct([chat for chat in crowd.chats if chat.first_sent_s > start_s]),
+        )
+
+
+def _good_pct(deliveries: Sequence[Delivery]) -> float | None:
+    return 100 * sum(each.is_good for each in deliveries) / len(deliveries) if deliveries else None
+
+
+AnySummary = RunSummary | CrowdSummary

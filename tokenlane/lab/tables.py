@@ -6,10 +6,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tokenlane.lab.summary import ALL, RunSummary, Summary
+from tokenlane.lab.summary import ALL, AnySummary, CrowdSummary, RunSummary, Summary
 
 _HEADINGS = ("requests", "good %", "good tokens %", "unserved", "cached %")
 _HEADINGS_MS = ("TTFT p50/p99 ms", "TPOT p50/p99 ms")
+_CROWD_HEADINGS = (
+    *("users", "turns/s", "good %", "cached %"),
+    *("TTFT p50/p90/p99 s", "longest wait s", "unserved"),
+)
 
 
 def plain_console() -> Console:
@@ -19,10 +23,36 @@ def plain_console() -> Console:
     return console
 
 
-def print_runs(title: str, runs: Mapping[str, RunSummary], heading: str = "run") -> None:
+def print_runs(title: str, runs: Mapping[str, AnySummary], heading: str = "run") -> None:
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in (heading, "class"):
-        table.add_column(name, overflow="fold")
+    table.add_column(heading, overflow="fold")
+    if crowds := {label: run for label, run in runs.items() if isinstance(run, CrowdSummary)}:
+        _print_crowds(table, crowds)
+    else:
+        _print_classes(table, {label: r for label, r in runs.items() if isinstance(r, RunSummary)})
+
+
+def _print_crowds(table: Table, runs: Mapping[str, CrowdSummary]) -> None:
+    has_chats = any(run.chat_good_pct is not None for run in runs.values())
+    for name in (*_CROWD_HEADINGS, *["chats good %"] * has_chats):
+        table.add_column(name, justify="right", overflow="fold")
+    for label, run in runs.items():
+        table.add_row(
+            label,
+            str(run.users),
+            figure(run.turns_per_s, 2),
+            figure(run.good_pct, 1),
+            figure(run.cached_pct, 1),
+            "/".join(figure(each, 2) for each in (run.ttft_p50_s, run.ttft_p90_s, run.ttft_p99_s)),
+            figure(run.longest_wait_s, 1),
+            str(run.unserved),
+            *[figure(run.chat_good_pct, 1)] * has_chats,
+        )
+    plain_console().print(table)
+
+
+def _print_classes(table: Table, runs: Mapping[str, RunSummary]) -> None:
+    table.add_column("class", overflow="fold")
     has_splits = any(run.classes[ALL].split_pct for run in runs.values())
     for name in (*_HEADINGS, *_HEADINGS_MS, *["split %"] * has_splits):
         table.add_column(name, justify="right", overflow="fold")

@@ -48,7 +48,7 @@ class VirtualExchange:
     def arrive(self) -> None:
         """With no max_tokens, so that no policy can know how long the answer will be."""
         job, now, scheduler = self._job, self._clock.now, self._world.scheduler
-        prompt, _ = read_prompt({"messages": [{"role": "user", "content": job.text()}]})
+        prompt, _ = read_prompt({"messages": job.messages()})
         request = Request(
             route=CHAT.path,
             arrived_at=now,

@@ -3,11 +3,15 @@
 from functools import lru_cache
 from pathlib import Path
 from random import Random
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
+from tokenlane.lab.crowd import Crowd, Users
 from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.record_files import is_header, replay_jobs
+from tokenlane.lab.session_files import holds_sessions, read_sessions
+from tokenlane.lab.sessions import BUILT_IN_SESSIONS, SessionSet, built_in_sessions
 from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
 from tokenlane.lab.text_files import read_lines
 from tokenlane.lab.trace_files import read_trace
@@ -25,6 +29,18 @@ class Workload(Struct, frozen=True):
     scale: float = 1.0
     unstreamed_share: float = 0.0
     seed: int = 0
+    users: Users | None = None
+    """If set, the source holds sessions, and `crowd` takes the place of `jobs`."""
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For the header of its records."""
+        fields: dict[str, Any] = to_builtins(self)
+        return {key: value for key, value in fields.items() if key != "users" or value}
+
+    def crowd(self) -> Crowd:
+        assert self.users
+        return Crowd(self.users, _sessions(self.source, self.seed), self.seed, self.scale)
 
     def jobs(self) -> list[Job]:
         if self.source in SYNTHETIC:
@@ -61,11 +77,25 @@ class Workload(Struct, frozen=True):
 @lru_cache(maxsize=1)
 def _trace(source: str, seed: int) -> list[Job]:
     """Kept, because a search runs one trace at many rates."""
+    needs_users = "it holds sessions, so say how many play them with --users"
+    if source == BUILT_IN_SESSIONS or Path(source).is_dir():
+        raise LabError(f"{source}: {needs_users}")
     if not Path(source).exists():
         raise LabError(f"{source} is neither a file nor one of {', '.join(SYNTHETIC)}")
     try:
-        if not is_header(next(read_lines(Path(source)))[1]):
+        if not is_header(first_line := next(read_lines(Path(source)))[1]):
+            if holds_sessions(first_line):
+                raise LabError(needs_users)
             return read_trace(Path(source), Random(seed))
     except LabError as error:
         raise LabError(f"{source}: {error}") from None
     return replay_jobs(Path(source))
+
+
+@lru_cache(maxsize=1)
+def _sessions(source: str, seed: int) -> SessionSet:
+    if source == BUILT_IN_SESSIONS:
+        return built_in_sessions(Random(seed))
+    if not Path(source).exists():
+        raise LabError(f"--users needs {BUILT_IN_SESSIONS}, a file or a folder, not {source}")
+    return read_sessions(Path(source))
