@@ -56,6 +56,17 @@ class StallRecord(Struct, gc=False):
     cause: str
 
 
+class BackendRecord(Struct, omit_defaults=True):
+    """A backend, as the proxy knew it at one moment."""
+
+    name: str
+    role: str = "both"
+    labels: dict[str, str] = {}
+    models: list[str] = []
+    profile: dict[str, float] = {}
+    """Those keys of a simulated server's profile that had been learnt."""
+
+
 class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A record without its long lists, which take most of the time to read."""
 
@@ -64,6 +75,8 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     """From the start of the run."""
     class_name: str | None
     tenant: str | None = None
+    session: str | None = None
+    turn: int | None = None
     trace_id: str | None = None
     route: str
     generates: bool = True
@@ -78,9 +91,12 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    tokens_estimated: bool = False
+    """The backend gave no usage, so the counts are the proxy's own."""
     answer_hash: str | None = None
 
     queue_ms: float | None = None
+    room_wait_ms: float = 0.0
     ttft_ms: float | None = None
     tpot_ms: float | None = None
     last_token_ms: float | None = None
@@ -98,6 +114,8 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     num_gaps: int = 0
     median_gap_ms: float | None = None
     stalls: list[StallRecord] = []
+    fleet: list[BackendRecord] = []
+    """The backends in service when it ended. Only a record now and then has them."""
 
 
 class Record(Brief, kw_only=True):
@@ -141,6 +159,8 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
         cached_tokens=timeline.cached_tokens,
         output_tokens=answer.num_tokens,
+        tokens_estimated=answer.prompt_tokens is None
+        or (answer.output_tokens is None and answer.num_events > 0),
         prefix_hashes=prefix_hashes,
         prefix_tokens=prefix_tokens,
         queue_ms=_rounded(timeline.queue_ms),

@@ -22,7 +22,10 @@ def check_writable(path: Path) -> None:
     """Before a run, so that its results are not lost after it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not path.exists()
         path.open("ab").close()
+        if is_new:
+            path.resolve().unlink()
     except OSError as error:
         raise LabError(f"{path} cannot be written: {error.strerror}") from None
 

@@ -3,8 +3,8 @@
 import gzip
 import json
 import re
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
+from operator import eq
 
 import pytest
 from hypothesis import given
@@ -37,7 +37,8 @@ def played(sessions, count=1, on=None, **options):
 
 
 def shared_tokens(first, second):
-    return len(commonprefix([first.text(), second.text()])) // 4
+    one, other = first.text(), second.text()
+    return sum(1 for _ in takewhile(bool, map(eq, one, other))) // 4
 
 
 def test_a_user_sends_each_turn_after_the_last_and_its_capped_pause():
