@@ -4,8 +4,8 @@ BIN := .venv/bin
 # These start first, so that no worker is left with one of them while the others are done.
 SLOW_TESTS := tests/tracing/test_export.py tests/tokenlane/test_demo.py \
 	tests/backends/engine/test_models.py tests/tokenlane/report/test_report.py \
-	tests/tokenlane/lab/test_commands.py tests/policies/test_fair.py \
-	tests/policies/test_scheduler.py tests/backends/engine/test_split_failures.py \
+	tests/tokenlane/lab/test_commands.py tests/policies/builtin/test_fair.py \
+	tests/policies/scheduler/test_scheduler.py tests/backends/engine/test_split_failures.py \
 	tests/test_chaos.py
 OTHER_TESTS = $(filter-out $(SLOW_TESTS),$(sort $(shell find tests -name 'test_*.py')))
 

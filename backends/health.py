@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 
 from backends.settings import HealthSettings
-from policies.backend import Backend
+from policies.scheduler.backend import Backend
 
 log = logging.getLogger("tokenlane.backends")
 
@@ -32,7 +32,7 @@ class Health:
         self._num_passes, self._num_misses = self._num_passes + 1, 0
         if not self._backend.is_up and self._num_passes >= self.settings.up_after_probes:
             log.info("%s is up", self._backend.name)
-            self.start_ramp()
+            self.begin_slow_start()
             self._set_up(True)
 
     def probe_failed(self, why: str) -> None:
@@ -64,12 +64,15 @@ class Health:
         eject_s = min(2 * self._last_eject_s or self.settings.eject_s, self.settings.max_eject_s)
         self._last_eject_s, self._num_faults = eject_s, self.settings.eject_after_faults
         self._backend.ejected_until = self._clock() + eject_s
-        self.start_ramp()
+        self.begin_slow_start()
         log.warning("%s is ejected for %g s %s", self._backend.name, eject_s, why)
         self._on_change()
 
-    def start_ramp(self) -> None:
-        self._backend.ramp = max(self._clock(), self._backend.ejected_until), self.settings.ramp_s
+    def begin_slow_start(self) -> None:
+        self._backend.slow_start = (
+            max(self._clock(), self._backend.ejected_until),
+            self.settings.ramp_s,
+        )
 
     def _set_up(self, is_up: bool) -> None:
         self.has_been_up |= is_up

@@ -64,10 +64,10 @@ class Monitor:
         try:
             status, body = await self.call("/v1/models", credentials=credentials)
             if status in (401, 403):
-                problem = (
+                reason = (
                     "its api_key was refused" if self._server.auth_headers else "it needs a key"
                 )
-                return f"HTTP {status}, {problem}"
+                return f"HTTP {status}, {reason}"
             if status != 200:
                 return f"HTTP {status}"
             cards = msgspec.json.decode(body, type=_ModelList).data
@@ -114,7 +114,7 @@ class Monitor:
         )
         if not server.is_up or server.health.is_ejected or self._counted_at > since:
             return
-        due_at = server.activity.token_due_at(can_see_all=has_counter)
+        due_at = server.batch.token_due_at(can_see_all=has_counter)
         if due_at is not None and due_at < since and not server.pool.has_read_since(since):
             server.health.eject(f"as it has requests, but has made no token for {limit_s:g} s")
 
@@ -150,7 +150,7 @@ class Monitor:
                 self._on_news()
 
     async def _scrape(self) -> None:
-        server, found, problem = self._server, None, "no metrics of a known kind"
+        server, found, reason = self._server, None, "no metrics of a known kind"
         try:
             status, body = await self.call("/metrics")
             if status == 200:
@@ -158,16 +158,16 @@ class Monitor:
             if found is None and status < 500:
                 self._metrics_due_at = self._clock() + _ABSENT_METRICS_INTERVAL_S
         except (*_CALL_ERRORS, ValueError) as error:
-            problem = f"/metrics failed: {describe(error)}"
+            reason = f"/metrics failed: {describe(error)}"
         if found is None:
-            self._log_change("load", f"is routed on the proxy's own counts ({problem})")
+            self._log_change("load", f"is routed on the proxy's own counts ({reason})")
             server.take_report(None, self._clock())
             return
         adapter, report = found
         self._log_change("load", f"reports its load as {adapter.name}")
         self._tokenizer = adapter.tokenizer
         if (output_tokens := report.output_tokens or 0) != self._output_tokens:
-            if output_tokens < self._output_tokens and server.shadow:
+            if output_tokens < self._output_tokens and server.approximate:
                 log.info("%s has restarted, so its cache is taken to be empty", server.name)
                 self._on_restart(server)
             self._output_tokens, self._counted_at = output_tokens, self._clock()

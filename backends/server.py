@@ -7,7 +7,7 @@ from functools import cache
 from backends.health import Health
 from backends.pool import Pool
 from backends.settings import ANY_MODEL, BackendSettings, HealthSettings
-from policies.backend import Backend
+from policies.scheduler.backend import Backend
 
 ModelCard = dict[str, object]
 

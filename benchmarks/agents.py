@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from backends.simulated.profile import Profile
-from proxy.setup import Source
+from proxy.config.setup import Source
 from tokenlane.commands.options import read_profile
 from tokenlane.lab.crowd import Users
 from tokenlane.lab.experiment import Experiment

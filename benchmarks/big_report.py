@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from proxy.setup import Source
+from proxy.config.setup import Source
 from tokenlane.lab.simulation import Fleet, Simulation
 from tokenlane.lab.workload import Workload
 from tracing.records import new_header

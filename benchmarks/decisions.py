@@ -5,7 +5,7 @@ import statistics
 import time
 from functools import partial
 
-from proxy.setup import Source
+from proxy.config.setup import Source
 from tokenlane.lab.simulation import Fleet, Simulation
 from tokenlane.lab.summary import percentile
 from tokenlane.lab.workload import Workload

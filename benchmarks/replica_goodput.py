@@ -11,9 +11,9 @@ import uvloop
 
 from backends.address import Address
 from benchmarks.processes import proxies, redis_server, tokenlane, unused_port
-from proxy.config_reader import parse_yaml
-from proxy.serve import raise_open_file_limit
-from proxy.setup import Source
+from proxy.config.reader import parse_yaml
+from proxy.config.setup import Source
+from proxy.server.serve import raise_open_file_limit
 from tokenlane.lab.jobs import Job
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.summary import RunSummary

@@ -12,7 +12,7 @@ from aiohttp import web
 from benchmarks.paced_server import PacedServer
 from benchmarks.processes import cpu_s, unused_port
 from benchmarks.relay import Workload, drive, running
-from proxy.serve import raise_open_file_limit
+from proxy.server.serve import raise_open_file_limit
 
 _METRICS_PAGE = Path(__file__).parents[1] / "tests/fixtures/vllm_metrics.txt"
 _NUM_BACKENDS = 64

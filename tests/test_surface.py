@@ -14,13 +14,13 @@ from aiohttp import web
 
 import tokenlane
 from backends.simulated.profile import Profile
-from policies.base import Refusal
+from policies.api.policy import Refusal
 from policies.builtin import BUILT_IN
-from policies.rules import QueueLimits
-from proxy import problems
-from proxy.config import Config
-from proxy.gauges import ServiceCollector
-from proxy.service import Reload
+from policies.scheduler.rules import QueueLimits
+from proxy.admin.gauges import ServiceCollector
+from proxy.config.schema import Config
+from proxy.lifecycle import errors
+from proxy.server.service import Reload
 from tests.support.collector import attributes_of
 from tests.support.commands import run
 from tests.support.lab import config_text
@@ -105,9 +105,9 @@ def test_error_codes_and_their_statuses():
         for each in pkgutil.walk_packages(import_module(name).__path__, f"{name}.")
     ]
     values = [value for module in modules for value in vars(module).values()]
-    values += map(problems.from_backend_status, (400, 404, 429, 500, 503, 504))
-    errors = [value for value in values if isinstance(value, problems.Problem | Refusal)]
-    assert_pinned(["error"], [f"error {each.code} {each.status}" for each in errors])
+    values += map(errors.from_backend_status, (400, 404, 429, 500, 503, 504))
+    found = [value for value in values if isinstance(value, errors.RequestError | Refusal)]
+    assert_pinned(["error"], [f"error {each.code} {each.status}" for each in found])
 
 
 def keys_in(value, path, named_by_users=()):

@@ -3,8 +3,8 @@
 Of these types' members, only those that docs/policies.md lists are kept from release to release.
 """
 
-from policies.backend import BackendView, EngineReport
-from policies.base import (
+from policies.api.classes import RequestClass, Targets
+from policies.api.policy import (
     AdmissionPolicy,
     Choice,
     Context,
@@ -13,9 +13,9 @@ from policies.base import (
     Refusal,
     RoutingPolicy,
 )
-from policies.classes import RequestClass, Targets
-from policies.costs.stay import Forecast
-from policies.request import Request, Tenant
+from policies.api.request import Request, Tenant
+from policies.predict.in_flight import Forecast
+from policies.scheduler.backend import BackendView, EngineReport
 
 __all__ = [
     "AdmissionPolicy",

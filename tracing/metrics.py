@@ -14,7 +14,7 @@ _NONE = "none"
 # Long enough for its last figures to be scraped.
 _KEPT_AFTER_REMOVAL_S = 600.0
 WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_PACE_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 3, 10)
+_TPOT_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 3, 10)
 
 Labels = tuple[str, ...]
 
@@ -95,8 +95,8 @@ class RequestMetrics:
         self._client_wait = _Counter("tokenlane_client_wait_seconds", "Spent on slow readers")
         self._queue = _Histogram("tokenlane_queue_seconds", "Arrival to dispatch", WAIT_BOUNDS_S)
         self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", WAIT_BOUNDS_S)
-        self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _PACE_BOUNDS_S)
-        self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _PACE_BOUNDS_S)
+        self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _TPOT_BOUNDS_S)
+        self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _TPOT_BOUNDS_S)
         self._ttft_error = _Histogram(
             "tokenlane_ttft_error_seconds", "Between predicted and observed TTFT", WAIT_BOUNDS_S
         )
@@ -125,26 +125,26 @@ class RequestMetrics:
 
     def record(self, timeline: Timeline) -> None:
         for attempt in timeline.attempts:
-            for each in attempt.legs:
+            for each in attempt.calls:
                 self._used_at[each.backend] = timeline.ended_at
-        leg, answer, class_name = timeline.last_leg, timeline.answer, timeline.class_name or _NONE
-        labels = class_name, leg.backend if leg else _NONE
+        call, answer, class_name = timeline.last_call, timeline.answer, timeline.class_name or _NONE
+        labels = class_name, call.backend if call else _NONE
         self._requests.values[*labels, timeline.route, timeline.outcome.value] += 1
         self._good.values[*labels, timeline.route] += timeline.is_good
         self._queue.observe_ms(labels, timeline.queue_ms)
         for attempt in timeline.attempts[:-1]:
-            failed = attempt.legs[-1]
+            failed = attempt.calls[-1]
             self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
-        if leg is None or timeline.operation is None:
+        if call is None or timeline.operation is None:
             return
-        computed = timeline.prefill_leg or leg
+        computed = timeline.prefill_call or call
         prompt_labels = class_name, computed.backend
         prompt_tokens = answer.prompt_tokens or timeline.estimated_prompt_tokens or 0
         self._prompt.values[prompt_labels] += prompt_tokens
         self._output.values[labels] += answer.num_tokens or 0
         self._predicted.values[prompt_labels] += computed.predicted_cached_tokens
         self._cached.values[prompt_labels] += timeline.cached_tokens or 0
-        if computed is not leg:
+        if computed is not call:
             prefill_ms = (computed.ended_at - computed.dispatched_at) * 1000
             self._split_prefill.observe_ms(prompt_labels, prefill_ms)
         if handover := timeline.handover:
@@ -152,8 +152,8 @@ class RequestMetrics:
             self._decode_admission.observe_ms(labels, handover.admission_ms)
         self._client_wait.values[labels] += total_ms(timeline.client_waits) / 1000
         self._ttft.observe_ms(labels, ttft_ms := timeline.ttft_ms)
-        if ttft_ms is not None and leg.predicted_ttft_ms is not None:
-            self._ttft_error.observe_ms(labels, abs(ttft_ms - leg.predicted_ttft_ms))
+        if ttft_ms is not None and call.predicted_ttft_ms is not None:
+            self._ttft_error.observe_ms(labels, abs(ttft_ms - call.predicted_ttft_ms))
         self._tpot.observe_ms(labels, timeline.tpot_ms)
         self._last_token.observe_ms(labels, timeline.last_token_ms)
         self._gaps.observe_many_us(labels, timeline.gaps_us)

@@ -39,7 +39,7 @@ class LegRecord(Struct, omit_defaults=True, gc=False):
     error: str | None = None
     stage: str = "whole"
     engine_ms: dict[str, float] = {}
-    """Of a prefill leg. The record itself has those of the leg that answered."""
+    """Of a prefill call. The record itself has those of the leg that answered."""
 
 
 class AttemptRecord(Struct, omit_defaults=True, gc=False):
@@ -191,17 +191,17 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
 def _attempt_record(attempt: Attempt, arrived_at: float) -> AttemptRecord:
     legs = [
         LegRecord(
-            leg.backend,
-            _ms(leg.dispatched_at - arrived_at),
-            _ms(leg.ended_at - arrived_at),
-            leg.reason,
-            leg.predicted_cached_tokens,
-            _rounded(leg.predicted_ttft_ms),
-            leg.error,
-            leg.stage,
-            leg.reply.engine_ms if leg.reply else {},
+            call.backend,
+            _ms(call.dispatched_at - arrived_at),
+            _ms(call.ended_at - arrived_at),
+            call.reason,
+            call.predicted_cached_tokens,
+            _rounded(call.predicted_ttft_ms),
+            call.error,
+            call.stage,
+            call.reply.engine_ms if call.reply else {},
         )
-        for leg in attempt.legs
+        for call in attempt.calls
     ]
     queued_ms, decided_ms = (
         _ms(attempt.queued_at - arrived_at),

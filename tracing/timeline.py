@@ -63,7 +63,7 @@ class Answer:
 
 
 @dataclass(slots=True)
-class Leg:
+class UpstreamCall:
     """A request's stay on one backend."""
 
     backend: str
@@ -97,7 +97,7 @@ class Attempt:
     decided_at: float = 0.0
     held_by: str | None = None
     hold_reason: str | None = None
-    legs: list[Leg] = field(default_factory=list)
+    calls: list[UpstreamCall] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -143,29 +143,29 @@ class Timeline:
     error: str | None = None
 
     @property
-    def last_leg(self) -> Leg | None:
+    def last_call(self) -> UpstreamCall | None:
         """The leg that gave the answer, or None if the request ended in the queue."""
-        return self.attempts[-1].legs[-1] if self.attempts and self.attempts[-1].legs else None
+        return self.attempts[-1].calls[-1] if self.attempts and self.attempts[-1].calls else None
 
     @property
-    def prefill_leg(self) -> Leg | None:
+    def prefill_call(self) -> UpstreamCall | None:
         """If the last attempt was split."""
-        legs = self.attempts[-1].legs if self.attempts else ()
-        return legs[0] if legs and legs[0].stage == "prefill" else None
+        calls = self.attempts[-1].calls if self.attempts else ()
+        return calls[0] if calls and calls[0].stage == "prefill" else None
 
     @property
     def cached_tokens(self) -> int | None:
         """Of a split request, by the backend that computed its prompt."""
-        leg = self.prefill_leg
-        return ((leg and leg.reply) or self.answer).cached_tokens
+        call = self.prefill_call
+        return ((call and call.reply) or self.answer).cached_tokens
 
     @cached_property
     def handover(self) -> Handover | None:
-        leg, engine_ms = self.last_leg, self.answer.engine_ms
-        if leg is None or leg.stage != "decode":
+        call, engine_ms = self.last_call, self.answer.engine_ms
+        if call is None or call.stage != "decode":
             return None
         if self.first_token_at is not None:
-            whole_ms = (self.first_token_at - leg.dispatched_at) * 1000
+            whole_ms = (self.first_token_at - call.dispatched_at) * 1000
         elif "queue" in engine_ms:
             whole_ms = engine_ms["queue"] + engine_ms.get("prefill", 0)
         else:

@@ -12,8 +12,8 @@ from backends.kv_events.token_source import TokenSource
 from backends.monitor import Monitor, describe
 from backends.server import Server
 from backends.settings import KvEventSource
-from policies.exact_cache import ExactCache
-from policies.token_blocks import Fallback
+from policies.kv_cache.precise import PreciseCache
+from policies.kv_cache.token_blocks import Fallback
 
 if TYPE_CHECKING:
     from backends.kv_events.subscriber import Subscriber
@@ -37,13 +37,13 @@ class Feed:
     def __init__(self, server: Server, monitor: Monitor, clock: Callable[[], float]) -> None:
         self.server = server
         self.settings = server.kv_events
-        self.cache = server.exact = ExactCache()
+        self.cache = server.precise = PreciseCache()
         self.tokens = TokenSource(monitor, clock)
         self._monitor = monitor
         self._clock = clock
         self._sources: tuple[KvEventSource, ...] = ()
         self._subscribers: dict[Subscriber, asyncio.Task[None]] = {}
-        self._source_problem = "it has not been asked yet"
+        self._source_error = "it has not been asked yet"
         self._tasks = [asyncio.create_task(self._review())]
         if isinstance(self.settings, tuple):
             self._subscribe(self.settings)
@@ -51,7 +51,7 @@ class Feed:
             self._tasks.append(asyncio.create_task(self._watch_sources()))
 
     def stop(self) -> list[asyncio.Task[None]]:
-        self.server.exact = None
+        self.server.precise = None
         self.tokens.stop()
         for task in (tasks := [*self._tasks, *self._subscribers.values()]):
             task.cancel()
@@ -59,11 +59,11 @@ class Feed:
 
     @property
     def fallback(self) -> Fallback | None:
-        return self.cache.problem or self.cache.last_token_problem
+        return self.cache.fallback or self.cache.last_token_fallback
 
     def explain(self, fallback: Fallback) -> str:
         if fallback is Fallback.NO_SOURCE:
-            return f"/kv_event_sources: {self._source_problem}"
+            return f"/kv_event_sources: {self._source_error}"
         if fallback is Fallback.PARTIAL:
             return next(rank.missing for rank in self.cache.ranks if rank.missing)
         errors = (each.error for each in self._subscribers if fallback is Fallback.DISCONNECTED)
@@ -85,15 +85,15 @@ class Feed:
                     raise ValueError(f"HTTP {status}; list the endpoints in kv_events")
                 self._subscribe(await read_sources(reply, server.address.host))
             except (aiohttp.ClientError, OSError, RecursionError) as error:
-                self._source_problem = describe(error)
+                self._source_error = describe(error)
             except ValueError as error:
-                self._source_problem = str(error)
-                if self.cache.problem is Fallback.DISCONNECTED:
+                self._source_error = str(error)
+                if self.cache.fallback is Fallback.DISCONNECTED:
                     self._subscribe(())
             due_at = self._clock() + server.health.settings.models_interval_s
             while self._clock() < due_at:
                 await asyncio.sleep(server.health.settings.probe_interval_s)
-                if self.cache.problem in (Fallback.NO_SOURCE, Fallback.DISCONNECTED):
+                if self.cache.fallback in (Fallback.NO_SOURCE, Fallback.DISCONNECTED):
                     break
 
     def _subscribe(self, sources: tuple[KvEventSource, ...]) -> None:
@@ -116,7 +116,7 @@ class Feed:
             self.cache.review(
                 self._clock(), server.report.kv_capacity_tokens if server.report else None
             )
-            if (problem := self.cache.problem) not in (logged, Fallback.CATCHING_UP):
-                logged = problem
-                basis = f"its shadow cache ({self.explain(problem)})" if problem else "KV events"
+            if (fallback := self.cache.fallback) not in (logged, Fallback.CATCHING_UP):
+                logged = fallback
+                basis = f"its shadow cache ({self.explain(fallback)})" if fallback else "KV events"
                 log.info("%s is matched by %s", server.name, basis)

@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from backends.kv_events.wire import BlockRemoved, BlockStored, decode_event, split_batch
-from policies.announced_blocks import AnnouncedBlocks, BlockName
-from policies.exact_cache import ExactCache
-from policies.token_blocks import hash_tokens, mark_of, root_hash
+from policies.kv_cache.announced_blocks import AnnouncedBlocks, BlockName
+from policies.kv_cache.precise import PreciseCache
+from policies.kv_cache.token_blocks import hash_tokens, mark_of, root_hash
 
 # Blocks on other media must be fetched first, so they are not what a forecast means by cached.
 _MAIN_MEDIA = (None, "GPU")
@@ -16,7 +16,7 @@ _BLOCKS_PER_STEP = 256
 
 
 class Reader:
-    def __init__(self, cache: ExactCache, blocks: AnnouncedBlocks) -> None:
+    def __init__(self, cache: PreciseCache, blocks: AnnouncedBlocks) -> None:
         self._cache = cache
         self._blocks = blocks
         self._group: int | None = None

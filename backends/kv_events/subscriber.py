@@ -13,9 +13,9 @@ from zmq.utils.monitor import parse_monitor_message
 
 from backends.kv_events.reader import Reader
 from backends.settings import KvEventSource
-from policies.announced_blocks import AnnouncedBlocks
-from policies.exact_cache import ExactCache
-from policies.token_blocks import Fallback
+from policies.kv_cache.announced_blocks import AnnouncedBlocks
+from policies.kv_cache.precise import PreciseCache
+from policies.kv_cache.token_blocks import Fallback
 
 log = logging.getLogger("tokenlane.backends")
 
@@ -34,13 +34,13 @@ _SOCKET_OPTIONS = {
 
 
 class Subscriber:
-    def __init__(self, name: str, source: KvEventSource, exact: ExactCache) -> None:
+    def __init__(self, name: str, source: KvEventSource, precise: PreciseCache) -> None:
         self.blocks = AnnouncedBlocks()
         self.error: str | None = None
         """Why it has no socket."""
         self._name = name
         self._source = source
-        self._reader = Reader(exact, self.blocks)
+        self._reader = Reader(precise, self.blocks)
         self._next_number = 0
         self._last_digest: int | None = None
 
@@ -50,7 +50,7 @@ class Subscriber:
                 await self._stay_connected()
             except* zmq.ZMQError as errors:
                 self.error = str(errors.exceptions[0])
-            self.blocks.link_problem = Fallback.DISCONNECTED
+            self.blocks.link_fallback = Fallback.DISCONNECTED
             await asyncio.sleep(_RECONNECT_S)
 
     async def _stay_connected(self) -> None:
@@ -70,7 +70,7 @@ class Subscriber:
                 live.disable_monitor()  # or ZMQ's thread would block on telling a closed socket
 
     async def _follow(self, live: zmq.asyncio.Socket) -> None:
-        self.blocks.link_problem = Fallback.CATCHING_UP
+        self.blocks.link_fallback = Fallback.CATCHING_UP
         if not await self._is_same_publisher():
             self._start_afresh()
         await self._catch_up()
@@ -102,7 +102,7 @@ class Subscriber:
 
     async def _catch_up(self) -> None:
         """A replay can have gaps too, so it is asked for again for as long as that helps."""
-        self.blocks.link_problem, asked_from = Fallback.CATCHING_UP, None
+        self.blocks.link_fallback, asked_from = Fallback.CATCHING_UP, None
         while asked_from != self._next_number:
             asked_from = self._next_number
             async with contextlib.aclosing(self._replay(asked_from)) as batches:
@@ -115,7 +115,7 @@ class Subscriber:
                         break
                     else:
                         await self._take(number, payload, is_live=False)
-        self.blocks.link_problem = None
+        self.blocks.link_fallback = None
 
     async def _replay(self, first: int) -> AsyncGenerator[tuple[int, bytes], None]:
         """Numbers and batches, up to the end marker. It stops short if the publisher does."""

@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 
 from backends.monitor import Monitor
-from policies.token_blocks import Fallback
+from policies.kv_cache.token_blocks import Fallback
 
 _MAX_FAILURES = 3
 _TRIAL_INTERVAL_S = 1.0

@@ -9,7 +9,7 @@ from backends.engine.scheduler import Chunk
 from backends.engine.sequence import Sequence
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import WORD
-from policies.backend import EngineReport
+from policies.scheduler.backend import EngineReport
 
 
 class VirtualClock:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from policies.request import Prompt, Stage, Tenant
+from policies.api.request import Prompt, Stage, Tenant
 
 
 class _Message(Struct, tag=True, array_like=True, gc=False):

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import count
 
-from policies.backend import Backend, BackendView
-from policies.classes import UNMATCHED
-from policies.decode_lease import DecodeLease
-from policies.lease import ENDINGS, Lease, Transition
+from policies.api.classes import UNMATCHED
+from policies.api.request import Request
 from policies.lru import Lru
-from policies.request import Request
-from policies.scheduler import Scheduler
+from policies.scheduler.backend import Backend, BackendView
+from policies.scheduler.decode_lease import DecodeLease
+from policies.scheduler.lease import ENDINGS, Lease, Transition
+from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.messages import Holds, Start, Step
 
 _MAX_MISSED_BACKENDS = 10_000

@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from operator import attrgetter
 
-from policies.admission import Concurrency
-from policies.backend import Backend
-from policies.lease import ENDINGS, Lease, Transition
-from policies.placement import NO_PERMIT
-from policies.request import Request
-from policies.rules import Rules
-from policies.scheduler import Scheduler
-from policies.waiting import Ticket
+from policies.api.request import Request
+from policies.builtin.admission import Concurrency
+from policies.scheduler.backend import Backend
+from policies.scheduler.lease import ENDINGS, Lease, Transition
+from policies.scheduler.placement import NO_PERMIT
+from policies.scheduler.queue import Ticket
+from policies.scheduler.rules import Rules
+from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.messages import Demand
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings

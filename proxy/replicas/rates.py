@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from policies.accounts import Account, Reservation
-from policies.base import Refusal
-from policies.request import Request
-from policies.scheduler import Scheduler
+from policies.api.policy import Refusal
+from policies.api.request import Request
+from policies.scheduler.accounts import Account, Reservation
+from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings
 

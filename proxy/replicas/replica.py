@@ -14,18 +14,18 @@ from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
 from backends.server import Server
-from policies.lease import Lease, Transition
 from policies.lru import Lru
-from policies.rules import Rules
-from policies.scheduler import Scheduler
+from policies.scheduler.lease import Lease, Transition
+from policies.scheduler.rules import Rules
+from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.connection import is_cancelled, new_clients
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Batch, Demand, Drain, Holds, Message, Owner, Signal, Start, Step
 from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
 from proxy.replicas.permits import Permits
-from proxy.replicas.picture import Picture
 from proxy.replicas.rates import Rates
 from proxy.replicas.settings import RedisSettings
+from proxy.replicas.snapshot import Snapshot
 
 log = logging.getLogger("tokenlane.redis")
 
@@ -72,7 +72,9 @@ class Replica:
         self._drains = Drains(set_draining)
         self._permits = Permits(self._name, settings, scheduler, self._is_due.set)
         self.rates = Rates(settings, scheduler, self._is_due.set)
-        self.picture = Picture(self._client, settings, scheduler.knowledge, self._drains, self._say)
+        self.snapshot = Snapshot(
+            self._client, settings, scheduler.knowledge, self._drains, self._say
+        )
         scheduler.on_hold = self._is_due.set
         scheduler.permits = self._permits.narrow
         scheduler.ledger = scheduler.ledger._replace(on_transition=self._on_transition)
@@ -89,11 +91,11 @@ class Replica:
 
     @property
     def num_commands(self) -> int:
-        return self._num_commands + self.picture.num_commands
+        return self._num_commands + self.snapshot.num_commands
 
     def configure(self, rules: Rules, servers: Iterable[Server]) -> None:
         by_name = {server.name: server for server in servers}
-        self._mirror.backends = self.picture.backends = by_name
+        self._mirror.backends = self.snapshot.backends = by_name
         self._permits.configure(rules, by_name.values())
         self._drains.configure(by_name)
         if self._mirror.has_found_missed_backend():
@@ -102,7 +104,7 @@ class Replica:
 
     def share_drain(self, server: Server) -> None:
         self._say(self._drains.order(server))
-        self.picture.is_wanted.set()
+        self.snapshot.is_wanted.set()
 
     def share_owner(self, owner: Owner) -> None:
         self._unsaved_owners.append(owner)
@@ -127,8 +129,8 @@ class Replica:
             await asyncio.wait([self._task], timeout=0.1)
         if self.state == "connected":
             with contextlib.suppress(*_LINK_ERRORS):
-                if self.picture.is_loaded and self._is_leader():
-                    await self.picture.save()
+                if self.snapshot.is_loaded and self._is_leader():
+                    await self.snapshot.save()
                 self._permits.give_up()
                 self._owes_heartbeat = True
                 await self._sync(Signal("goodbye"))
@@ -158,7 +160,7 @@ class Replica:
                     tasks.create_task(self._listen(channel))
                     tasks.create_task(self._talk())
                     tasks.create_task(self._beat())
-                    tasks.create_task(self.picture.keep(self._is_leader))
+                    tasks.create_task(self.snapshot.keep(self._is_leader))
             except Exception as error:
                 await self._fall_back(error)
             await asyncio.sleep(self.settings.heartbeat_s / 2)
@@ -299,14 +301,14 @@ class Replica:
                     self._owners.put(message.response_id, message)
                 case Drain():
                     self._drains.hear(message)
-                    self.picture.is_wanted.set()
+                    self.snapshot.is_wanted.set()
                 case Signal("ask_for_snapshot"):
                     self._owes_snapshot = True
                     self._is_due.set()
                 case Signal("ask_for_picture"):
-                    self.picture.is_wanted.set()
+                    self.snapshot.is_wanted.set()
                 case Signal("picture_saved"):
-                    self.picture.is_fresh.set()
+                    self.snapshot.is_fresh.set()
                 case Signal("goodbye"):
                     await self._forget(replica)
             if not turn % LEASES_PER_TURN:

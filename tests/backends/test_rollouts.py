@@ -69,7 +69,7 @@ def test_a_new_backend_gets_a_growing_share_of_a_burst(age_s, most):
     fleet.backends[2].is_up = False
     for _ in range(120):
         fleet.start()
-    fleet.backends[2].is_up, fleet.backends[2].ramp = True, (fleet.now, 30)
+    fleet.backends[2].is_up, fleet.backends[2].slow_start = True, (fleet.now, 30)
     fleet.advance(age_s)
     assert most - 5 <= Counter(fleet.start() for _ in range(60))["c"] <= most
 

@@ -28,7 +28,7 @@ async def proxy_for(lab, kv_events):
     [server] = proxy.service.fleet.monitors
     await eventually(lambda: server.report)
     if kv_events:
-        await eventually(lambda: server.exact.problem in (None, "partial", "no_events"))
+        await eventually(lambda: server.precise.fallback in (None, "partial", "no_events"))
     return proxy, collector, server.cards[0]["id"]
 
 
@@ -69,8 +69,8 @@ async def test_a_proxy_that_joins_after_the_log_has_moved_on_becomes_exact(lab):
     proxy, collector, _ = await proxy_for(lab, True)
     outcomes = await chats.run(proxy, collector, 80)
     assert not outcomes[0].is_exact, "buffer_steps is too large"
-    show("joined late", exact := [each for each in outcomes if each.is_exact])
-    assert len(exact) >= 40 and share_within(exact, BLOCK_TOKENS) >= 0.95
+    show("joined late", precise := [each for each in outcomes if each.is_exact])
+    assert len(precise) >= 40 and share_within(precise, BLOCK_TOKENS) >= 0.95
 
 
 async def test_every_form_of_prompt_is_tokenised_as_it_is_served(lab):

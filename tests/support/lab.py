@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.app import listen
-from proxy.service import Service
-from proxy.setup import Source
+from proxy.config.setup import Source
+from proxy.server.app import listen
+from proxy.server.service import Service
 from tests.support.collector import Collector
 from tests.support.scripted_server import ScriptedServer
 from tests.support.waiting import eventually

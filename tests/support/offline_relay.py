@@ -10,10 +10,10 @@ import httptools
 from aiohttp import HttpVersion11
 
 from backends.connection import Connection
-from proxy.client import Client
-from proxy.config import Timeouts
-from proxy.relay import Job, Relay
-from proxy.routes import Api, Route
+from proxy.config.schema import Timeouts
+from proxy.ingress.routes import Api, Route
+from proxy.relay.client import Client
+from proxy.relay.relay import Job, Relay
 from tracing.timeline import Timeline
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -71,8 +71,8 @@ def relay_reads(reads, api=Api.OPENAI, num_choices=1, hides_usage=False):
             now += 1
         connection.connection_lost(None)
         await running
-        return relay.problem
+        return relay.error
 
-    problem, parts = asyncio.run(run()), []
+    error, parts = asyncio.run(run()), []
     httptools.HttpResponseParser(SimpleNamespace(on_body=parts.append)).feed_data(to_client.written)
-    return SimpleNamespace(body=b"".join(parts), problem=problem, answer=timeline.answer)
+    return SimpleNamespace(body=b"".join(parts), error=error, answer=timeline.answer)

@@ -4,7 +4,7 @@ import json
 from itertools import count
 
 from backends.simulated.profile import Profile
-from proxy.setup import Source
+from proxy.config.setup import Source
 from tests.support.commands import run
 from tokenlane.lab.jobs import Job, Piece
 from tokenlane.lab.record_files import write_records

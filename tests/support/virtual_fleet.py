@@ -3,13 +3,13 @@
 import json
 from random import Random
 
-from policies.backend import Backend
-from policies.base import Refusal
-from policies.blocks import hash_blocks
-from policies.request import Prompt, Request
-from policies.scheduler import Scheduler
-from policies.waiting import Ticket
-from proxy.setup import Source
+from policies.api.policy import Refusal
+from policies.api.request import Prompt, Request
+from policies.kv_cache.prefix_hashes import hash_blocks
+from policies.scheduler.backend import Backend
+from policies.scheduler.queue import Ticket
+from policies.scheduler.scheduler import Scheduler
+from proxy.config.setup import Source
 from tests.support.wire import CHAT
 
 
@@ -29,7 +29,7 @@ def rules(**sections):
 
 class VirtualFleet:
     def __init__(self, num_backends=3, **sections):
-        self.now, self.alarm_at, self.decided = 0.0, None, []
+        self.now, self.timer_at, self.decided = 0.0, None, []
         self.backends = [Backend(chr(ord("a") + number)) for number in range(num_backends)]
         for backend in self.backends:
             backend.is_up = True
@@ -37,7 +37,7 @@ class VirtualFleet:
             rules(**sections),
             clock=lambda: self.now,
             rng=Random(0),
-            set_alarm=lambda when: setattr(self, "alarm_at", when),
+            set_timer=lambda when: setattr(self, "timer_at", when),
             on_policy_error=self._raise,
         )
         self.configure(**sections)
@@ -64,9 +64,9 @@ class VirtualFleet:
 
     def advance(self, seconds):
         until = self.now + seconds
-        while self.alarm_at is not None and self.alarm_at <= until:
-            self.now, self.alarm_at = max(self.now, self.alarm_at), None
-            self.scheduler.on_alarm()
+        while self.timer_at is not None and self.timer_at <= until:
+            self.now, self.timer_at = max(self.now, self.timer_at), None
+            self.scheduler.on_timer()
         self.now = until
 
     @staticmethod

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.config import Config
+from proxy.config.schema import Config
 from tests.support.collector import Collector
 from tests.support.commands import run
 from tests.support.lab import config_text

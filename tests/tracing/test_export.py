@@ -10,8 +10,8 @@ import grpc
 import pytest
 import trustme
 
-from proxy.config_reader import ConfigError
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
 from tests.support.collector import Collector, gaps_us
 from tests.support.scripted_server import silence, status, words
 from tests.support.waiting import eventually

@@ -16,9 +16,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Option
 
 from backends.address import Address
-from proxy.config_reader import ConfigError
-from proxy.serve import raise_open_file_limit
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
+from proxy.server.serve import raise_open_file_limit
 from tokenlane.commands import options
 from tokenlane.commands.output import check_html, show
 from tokenlane.commands.terminal import fail, reporting

@@ -12,7 +12,7 @@ from backends.engine.engine import EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
-from proxy.logs import start_logging
+from proxy.server.logs import start_logging
 from tokenlane.commands.options import positive, read_profile
 from tokenlane.commands.terminal import fail, reporting
 

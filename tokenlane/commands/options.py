@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from typer import Option
 
 from backends.simulated.profile import Profile
-from proxy.config_reader import ConfigError, convert, parse_yaml
-from proxy.setup import Source
+from proxy.config.reader import ConfigError, convert, parse_yaml
+from proxy.config.setup import Source
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS

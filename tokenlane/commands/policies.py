@@ -7,9 +7,9 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from policies.base import AdmissionPolicy, Policy
+from policies.api.policy import AdmissionPolicy, Policy
 from policies.builtin import BUILT_IN, DEFAULT_QUEUE, DEFAULT_ROUTING
-from proxy.plugins import ENTRY_POINT_GROUP, describe
+from proxy.config.plugins import ENTRY_POINT_GROUP, describe
 
 
 def policies() -> None:

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from proxy import serve as server
-from proxy.config_reader import ConfigError
-from proxy.logs import start_logging
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
+from proxy.server import serve as server
+from proxy.server.logs import start_logging
 from tokenlane.commands.terminal import reporting
 
 Backends = Annotated[

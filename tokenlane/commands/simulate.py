@@ -14,8 +14,8 @@ from rich.progress import track
 from typer import Option
 
 from backends.simulated.profile import Profile
-from proxy.config_reader import ConfigError
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
 from tokenlane.commands import options
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from proxy.config_reader import parse_yaml
-from proxy.setup import Setup, Source
+from proxy.config.reader import parse_yaml
+from proxy.config.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
 from tokenlane.lab.simulation import Fleet, Simulation

@@ -5,7 +5,7 @@ from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
-from proxy.routes import CHAT
+from proxy.ingress.routes import CHAT
 from tracing.timeline import Timeline
 
 # Each is one token in common vocabularies, and with its space one of the simulator's.

@@ -14,17 +14,17 @@ import msgspec
 from xxhash import xxh3_64
 
 from backends.address import Address
-from policies.classes import UNMATCHED, RequestClass
-from proxy import problems
-from proxy.observers import ChunkObserver
-from proxy.problems import Problem
-from proxy.routes import CHAT
-from proxy.sse import EventSplitter, event_data
-from proxy.usage import note_whole_reply
+from policies.api.classes import UNMATCHED, RequestClass
+from proxy.ingress.routes import CHAT
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from proxy.relay.observers import ChunkObserver
+from proxy.relay.sse import EventSplitter, event_data
+from proxy.relay.usage import note_whole_reply
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import SESSION_HEADER, Job, LabError
 from tracing.records import Record, record_of
-from tracing.timeline import Attempt, Leg, Timeline
+from tracing.timeline import Attempt, Timeline, UpstreamCall
 
 _MAX_ERROR_LENGTH = 300
 
@@ -141,7 +141,7 @@ class Load:
             headers[SESSION_HEADER] = f"{job.session}-{self._target.salt}"
         timeline = job.timeline(index, time.monotonic())
         timeline.model, timeline.max_tokens = self.run.model_card["id"], job.output_tokens
-        problem: Problem | None
+        problem: RequestError | None
         messages: list[bytes] = []
         try:
             url = self._target.address.root + CHAT.path
@@ -149,16 +149,16 @@ class Load:
                 self._note_head(timeline, reply)
                 problem = await self._read(timeline, reply, messages)
         except TimeoutError:
-            problem = problems.REPLY_TIMEOUT
+            problem = errors.REPLY_TIMEOUT
         except aiohttp.ClientError as error:
-            problem = problems.BROKEN if timeline.status else problems.UNREACHABLE
+            problem = errors.BROKEN if timeline.status else errors.UNREACHABLE
             self._note_error(str(error))
         timeline.ended_at = time.monotonic()
         if problem:
             timeline.outcome, timeline.error = problem.outcome, problem.code
             self._note_error(problem.message)
-        if leg := timeline.last_leg:
-            leg.ended_at, leg.error = timeline.ended_at, timeline.error
+        if call := timeline.last_call:
+            call.ended_at, call.error = timeline.ended_at, timeline.error
         self._judge(timeline, job)
         self.run.records[index] = record = record_of(timeline, self._started_at)
         record.answer_hash = None if problem else _answer_hash(messages)
@@ -172,18 +172,18 @@ class Load:
             attempt = Attempt(timeline.arrived_at, timeline.arrived_at + float(queue_ms) / 1000)
             timeline.attempts.append(attempt)
             if backend := headers.get("x-tokenlane-backend"):
-                attempt.legs.append(Leg(backend, "", 0, "", 0, attempt.decided_at))
+                attempt.calls.append(UpstreamCall(backend, "", 0, "", 0, attempt.decided_at))
 
     async def _read(
         self, timeline: Timeline, reply: aiohttp.ClientResponse, messages: list[bytes]
-    ) -> Problem | None:
+    ) -> RequestError | None:
         if not reply.ok:
             self._note_error(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
-            return problems.from_backend_status(reply.status)
+            return errors.from_backend_status(reply.status)
         if not timeline.streamed:
             messages.append(await reply.read())
             note_whole_reply(timeline.answer, messages[0])
-            return None if timeline.answer.finish_reasons else problems.BROKEN
+            return None if timeline.answer.finish_reasons else errors.BROKEN
         splitter, observer = EventSplitter(), ChunkObserver(timeline.answer, num_choices=1)
         async for data in reply.content.iter_any():
             now = time.monotonic()
@@ -191,8 +191,8 @@ class Load:
                 if observer.read(event, now):
                     messages.append(event_data(event) or b"")
         if observer.error_status:
-            return problems.from_backend_status(observer.error_status)
-        return None if observer.is_whole else problems.BROKEN
+            return errors.from_backend_status(observer.error_status)
+        return None if observer.is_whole else errors.BROKEN
 
     def _judge(self, timeline: Timeline, job: Job) -> None:
         """By the class that a proxy gave it if the config has that, and else by its lengths."""

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from backends.simulated.profile import Profile
 from backends.simulated.virtual_time import VirtualClock, VirtualServer
-from policies.backend import Backend, Role
-from policies.scheduler import Scheduler
-from proxy.plugins import describe
-from proxy.setup import Setup
+from policies.scheduler.backend import Backend, Role
+from policies.scheduler.scheduler import Scheduler
+from proxy.config.plugins import describe
+from proxy.config.setup import Setup
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.virtual_exchange import VirtualExchange, World
@@ -35,7 +35,7 @@ class Simulation:
             setup.rules,
             clock=lambda: self.clock.now,
             rng=Random(seed),
-            set_alarm=self._set_alarm,
+            set_timer=self._set_timer,
             on_policy_error=_stop_at_policy_error,
         )
         self.servers: dict[Backend, VirtualServer] = {}
@@ -56,7 +56,7 @@ class Simulation:
             self.clock, self.scheduler, self.servers, setup.tenants, fleet.tokens_per_event
         )
         self._scrape_interval_s = setup.config.health.metrics_interval_s
-        self._alarm_at: float | None = None
+        self._timer_at: float | None = None
         self._records: dict[int, Record] = {}
         self._followers: defaultdict[int | None, list[int]] = defaultdict(list)
 
@@ -107,12 +107,12 @@ class Simulation:
         if len(self._records) < len(self._jobs):
             self.clock.call_at(now + self._scrape_interval_s, self._scrape)
 
-    def _set_alarm(self, when: float) -> None:
+    def _set_timer(self, when: float) -> None:
         def ring() -> None:
-            if self._alarm_at == when:
-                self.scheduler.on_alarm()
+            if self._timer_at == when:
+                self.scheduler.on_timer()
 
-        self._alarm_at = when
+        self._timer_at = when
         self.clock.call_at(when, ring)
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from policies.costs.fit import Fit
+from policies.predict.fit import Fit
 from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.load import Load
 from tracing.records import Record

@@ -6,24 +6,24 @@ from typing import NamedTuple
 from backends.engine.sequence import Sequence
 from backends.simulated.tokenizer import ByteTokenizer
 from backends.simulated.virtual_time import VirtualClock, VirtualServer
-from policies.accounts import Reservation
-from policies.backend import Backend
-from policies.base import Refusal
-from policies.decode_lease import DecodeLease, SplitLeases
-from policies.request import Request, Tenant
-from policies.scheduler import Scheduler
-from policies.waiting import Ticket
-from proxy import problems
-from proxy.problems import Problem
-from proxy.prompt_key import read_prompt
-from proxy.routes import CHAT
-from proxy.tenants import Tenants
-from proxy.timelines import note_decision, start_leg, used_tokens
+from policies.api.policy import Refusal
+from policies.api.request import Request, Tenant
+from policies.scheduler.accounts import Reservation
+from policies.scheduler.backend import Backend
+from policies.scheduler.decode_lease import DecodeLease, SplitLeases
+from policies.scheduler.queue import Ticket
+from policies.scheduler.scheduler import Scheduler
+from proxy.ingress.prompt_key import read_prompt
+from proxy.ingress.routes import CHAT
+from proxy.ingress.tenants import Tenants
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from proxy.lifecycle.timelines import note_decision, start_call, used_tokens
 from tokenlane.lab.jobs import Job
 from tracing.records import Record, record_of
-from tracing.timeline import Answer, Attempt, Leg
+from tracing.timeline import Answer, Attempt, UpstreamCall
 
-_TOO_LONG = problems.bad_request("prompt_too_long", "The request does not fit the cache.")
+_TOO_LONG = errors.bad_request("prompt_too_long", "The request does not fit the cache.")
 
 
 class World(NamedTuple):
@@ -77,32 +77,32 @@ class VirtualExchange:
         timeline.prefix = job.prefix
         assert decision is not None
         if isinstance(decision, Refusal):
-            self._end(problems.from_refusal(decision))
+            self._end(errors.from_refusal(decision))
             return
         leases = list(decision) if isinstance(decision, SplitLeases) else [decision]
-        leg, self._lease = start_leg(leases[0], timeline, "", 0, now), leases[-1]
+        call, self._lease = start_call(leases[0], timeline, "", 0, now), leases[-1]
         servers = [self._world.servers[lease.backend] for lease in leases]
         if job.prompt_tokens + job.output_tokens > min(s.profile.max_model_len for s in servers):
             self._end(_TOO_LONG)
             for lease in leases:
                 self._clock.call_at(now, lease.fail)
         elif isinstance(decision, SplitLeases):
-            self._prefill(decision, leg)
+            self._prefill(decision, call)
         else:
             servers[0].submit(self._new_answer())
 
-    def _prefill(self, leases: SplitLeases, leg: Leg) -> None:
+    def _prefill(self, leases: SplitLeases, call: UpstreamCall) -> None:
         prefiller, decoder = (self._world.servers[lease.backend] for lease in leases)
 
         def hand_over() -> None:
             del prefilled.on_token  # the same kind of cycle
-            leg.ended_at = now = self._clock.now
-            engine_ms = _engine_ms(prefilled, leg, now)
-            leg.reply = Answer(cached_tokens=prefilled.num_cached, engine_ms=engine_ms)
+            call.ended_at = now = self._clock.now
+            engine_ms = _engine_ms(prefilled, call, now)
+            call.reply = Answer(cached_tokens=prefilled.num_cached, engine_ms=engine_ms)
             leases.prefill.mark_first_token({})
             leases.prefill.finish(None, None)
             leases.decode.hand_over()
-            start_leg(leases.decode, self._timeline, "", 0, now)
+            start_call(leases.decode, self._timeline, "", 0, now)
             decoder.take_over(self._new_answer(), prefiller, prefilled)
 
         prefilled = Sequence(ByteTokenizer().encode(self._job.text()), 1, keeps_blocks=True)
@@ -125,32 +125,32 @@ class VirtualExchange:
                 self._lease.mark_first_token(answer.token_times)
         if not is_last:
             return
-        sequence, leg = self._sequence, timeline.attempts[0].legs[-1]
+        sequence, call = self._sequence, timeline.attempts[0].calls[-1]
         del self._sequence
         sequence.on_room = None
         answer.output_tokens, answer.cached_tokens = self._num_tokens, sequence.num_cached
-        answer.engine_ms = _engine_ms(sequence, leg, self._clock.now)
+        answer.engine_ms = _engine_ms(sequence, call, self._clock.now)
         self._end(None)
         if isinstance(self._lease, DecodeLease) and timeline.handover:
             self._lease.note_engine_wait(timeline.handover.transfer_ms / 1000)
         self._lease.finish(answer.prompt_tokens, answer.output_tokens)
 
-    def _end(self, problem: Problem | None) -> None:
+    def _end(self, error: RequestError | None) -> None:
         timeline = self._timeline
-        timeline.ended_at, timeline.status = self._clock.now, problem.status if problem else 200
-        if problem:
-            timeline.outcome, timeline.error = problem.outcome, problem.code
-        if leg := timeline.last_leg:
-            leg.ended_at, leg.error = timeline.ended_at, timeline.error
+        timeline.ended_at, timeline.status = self._clock.now, error.status if error else 200
+        if error:
+            timeline.outcome, timeline.error = error.outcome, error.code
+        if call := timeline.last_call:
+            call.ended_at, call.error = timeline.ended_at, timeline.error
         if self._reservation:
             self._reservation.settle(used_tokens(timeline, self._request))
         self._on_end(record_of(timeline, 0.0))
 
 
-def _engine_ms(sequence: Sequence, leg: Leg, now: float) -> dict[str, float]:
+def _engine_ms(sequence: Sequence, call: UpstreamCall, now: float) -> dict[str, float]:
     assert sequence.started_at is not None and sequence.first_token_at is not None
     phases_s = {
-        "queue": sequence.started_at - leg.dispatched_at,
+        "queue": sequence.started_at - call.dispatched_at,
         "prefill": sequence.first_token_at - sequence.started_at,
         "decode": now - sequence.first_token_at,
     }

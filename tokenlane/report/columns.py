@@ -15,7 +15,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from policies.pools import DECODE_ROOM
+from policies.scheduler.pools import DECODE_ROOM
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.report.gaps import GapHistogram

@@ -2,8 +2,8 @@ import pytest
 
 from backends.discovery.settings import DnsSource, PodSource
 from backends.settings import BackendSettings
-from proxy.config_reader import ConfigError
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
 from tests.support.commands import run
 
 DNS = "discovery: {dns: [{url: 'http://engines.test:8000', %s}]}\n"

@@ -17,7 +17,7 @@ from backends.engine.blocks import BlockManager
 from backends.engine.model.loading import load_engine
 from backends.engine.scheduler import Scheduler
 from backends.engine.settings import EngineSettings
-from policies.backend import EngineReport
+from policies.scheduler.backend import EngineReport
 from tests.support.collector import Collector, attributes_of
 from tests.support.lab import Front
 from tests.support.models import real_tokenizer, save_tiny

@@ -9,7 +9,7 @@ import pytest
 from backends.kv_events import subscriber
 from backends.kv_events.sources import on_host, read_sources
 from backends.settings import KvEventSource
-from policies.exact_cache import ExactCache
+from policies.kv_cache.precise import PreciseCache
 from tests.backends.kv_events.test_reader import OTHER, PROMPT, asking
 from tests.support.kv_publisher import CLEARED, Publisher, removed, stored
 from tests.support.waiting import eventually
@@ -18,7 +18,7 @@ from tests.support.wire import fixture
 
 class Follower:
     def __init__(self, lab, source):
-        self.cache = ExactCache()
+        self.cache = PreciseCache()
         self.subscriber = subscriber.Subscriber("a", on_host(source, "127.0.0.1"), self.cache)
         self.blocks = self.subscriber.blocks
         self.cache.ranks, self.cache.max_blocks = [self.blocks], 10**6
@@ -32,16 +32,16 @@ class Follower:
     async def finds(self, tokens, cached_tokens, **options):
         await eventually(lambda: self.cached(tokens, **options) == cached_tokens)
 
-    async def has_problem(self, problem, detail=""):
+    async def has_problem(self, fallback, detail=""):
         await eventually(
-            lambda: self.cache.problem == problem and detail in (self.blocks.missing or "")
+            lambda: self.cache.fallback == fallback and detail in (self.blocks.missing or "")
         )
 
 
 async def follow(lab, publisher):
     follower = Follower(lab, KvEventSource(**publisher.source))
     await publisher.subscribed()
-    await eventually(lambda: not follower.blocks.link_problem)
+    await eventually(lambda: not follower.blocks.link_fallback)
     return follower
 
 
@@ -51,7 +51,7 @@ def captured(name):
 
 async def test_real_events_store_evict_and_clear(lab):
     follower = await follow(lab, publisher := await lab.start(Publisher()))
-    assert follower.cache.problem == "no_events"
+    assert follower.cache.fallback == "no_events"
     *batches, cleared = captured("kv_events_evictions.hex")
     for payload in batches[:4]:
         publisher.send(payload)
@@ -104,7 +104,7 @@ async def test_a_replay_that_never_answers_is_given_up(lab, monkeypatch):
     publisher = await lab.start(Publisher())
     publisher.lose(stored(PROMPT))
     publisher.dropped_in_replay = {0, 2**64 - 1}
-    assert (await follow(lab, publisher)).cache.problem == "partial"
+    assert (await follow(lab, publisher)).cache.fallback == "partial"
 
 
 async def test_a_lost_connection_keeps_the_picture_but_a_restart_does_not(lab):
@@ -179,7 +179,7 @@ async def test_sources_are_read_and_a_wildcard_is_the_backends_host():
 
 
 @pytest.mark.parametrize(
-    ("reply", "host", "problem"),
+    ("reply", "host", "fallback"),
     [
         (listing("tcp://127.0.0.2:1"), "127.0.0.1", "not on its host"),
         (listing("tcp://*:1", replay_endpoint="tcp://127.0.0.2:1"), "127.0.0.1", "not on its host"),
@@ -191,6 +191,6 @@ async def test_sources_are_read_and_a_wildcard_is_the_backends_host():
         (b"[]", "127.0.0.1", "Expected `object`"),
     ],
 )
-async def test_a_listing_is_refused_before_anything_is_connected(reply, host, problem):
-    with pytest.raises(ValueError, match=problem):
+async def test_a_listing_is_refused_before_anything_is_connected(reply, host, fallback):
+    with pytest.raises(ValueError, match=fallback):
         await read_sources(reply, host)

@@ -9,8 +9,8 @@ import pytest
 import trustme
 from aiohttp import web
 
-from proxy.config_reader import ConfigError
-from proxy.setup import Source
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import gated
 from tests.support.waiting import eventually
@@ -95,7 +95,7 @@ async def test_rubbish_in_redis_and_a_full_one_are_no_outage(lab, replicas):
         proxies = await replicas.start(2, [await lab.server(stores)])
         await client.config_set("maxmemory", 1)
         assert await client.publish("tokenlane:v1:default:replicas:0", "rubbish") == 2
-    await eventually(lambda: all(proxy.service.replica.picture.is_loaded for proxy in proxies))
+    await eventually(lambda: all(proxy.service.replica.snapshot.is_loaded for proxy in proxies))
     await proxies[0].ask({"model": "tiny", "input": "a"}, "/v1/responses")
     await eventually(lambda: proxies[1].service.find_owner("resp_1"))
     assert [await proxy.metric("redis_outages_total") for proxy in proxies] == [0, 0]

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from backends.simulated.profile import Profile
-from policies.costs.model import Work
+from policies.predict.cost_model import Work
 from tests.support.scripted_server import gated, silence
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
@@ -24,7 +24,7 @@ async def test_pending_prefills_and_running_answers_are_seen_by_all(lab, replica
     servers = await lab.servers(gated(gate), silence)
     one, other = await replicas.start(2, servers, routing={"policy": "least_requests"})
     answering = one.start(chat(text(4000, 1)))
-    await eventually(lambda: backends_of(other)[0].activity.answering)
+    await eventually(lambda: backends_of(other)[0].batch.decoding)
 
     prefilling = other.start(chat(text(8000, 2)))
     await eventually(lambda: backends_of(one)[1].pending_prefill_tokens > 1900)
@@ -57,7 +57,7 @@ async def cached_on(proxy, body):
 
 
 def cached_tokens(proxy):
-    return sum(backend.shadow.num_tokens for backend in backends_of(proxy))
+    return sum(backend.approximate.num_tokens for backend in backends_of(proxy))
 
 
 async def test_a_split_request_is_mirrored_on_both_of_its_backends(lab, replicas):
@@ -73,7 +73,7 @@ async def test_a_split_request_is_mirrored_on_both_of_its_backends(lab, replicas
     client, mirrored = one.start(chat(text(4000, 0))), backends_of(other)
     await eventually(lambda: mirrored[0].pending_prefill_tokens and mirrored[1].inbound.tokens)
     gate.set()
-    await eventually(lambda: mirrored[1].activity.answering and not mirrored[0].num_in_flight)
+    await eventually(lambda: mirrored[1].batch.decoding and not mirrored[0].num_in_flight)
     assert other.service.scheduler.knowledge.num_in_flight == 1
     client.cancel()
 
@@ -108,17 +108,17 @@ async def test_a_late_starter_picks_up_answers_caches_costs_and_drains(lab, repl
     servers = await lab.servers(None, None, gated(asyncio.Event()))
     sections = {"routing": PREFIX_LOAD, "admin": {"key": "k"}}
     [first] = await replicas.start(1, servers, **sections)
-    await eventually(lambda: first.service.replica.picture.is_loaded)
+    await eventually(lambda: first.service.replica.snapshot.is_loaded)
     homes = [(await first.ask(chat(text(8000, seed)))).backend for seed in range(2)]
     stream = first.start(chat(text(8000, 2)))
-    await eventually(lambda: backends_of(first)[2].activity.answering)
+    await eventually(lambda: backends_of(first)[2].batch.decoding)
     sums = teach_costs(first)
     await first.ask({}, "/admin/backends/c/drain", headers=ADMIN)
 
     [late] = await replicas.start(1, servers, **sections)
-    await eventually(lambda: late.service.replica.picture.is_loaded)
+    await eventually(lambda: late.service.replica.snapshot.is_loaded)
     third = backends_of(late)[2]
-    await eventually(lambda: third.activity.answering)
+    await eventually(lambda: third.batch.decoding)
     assert third.is_draining and not third.pending_prefill_tokens
     learnt = late.service.scheduler.knowledge.costs
     assert learnt.costs and learnt.fit.sums == sums
@@ -145,13 +145,13 @@ async def test_requests_on_a_backend_that_is_found_later_are_mirrored_then(lab, 
 async def test_the_only_replica_gets_its_picture_back_after_a_restart(lab, replicas):
     servers, quick = await lab.servers(None, None), {"timeout_s": 1, "lease_s": 3}
     [old] = await replicas.start(1, servers, quick, routing=PREFIX_LOAD)
-    await eventually(lambda: old.service.replica.picture.is_loaded)
+    await eventually(lambda: old.service.replica.snapshot.is_loaded)
     homes = [(await old.ask(chat(text(8000, seed)))).backend for seed in range(2)]
     await old.settled()
     await old.service.replica.close()
 
     [new] = await replicas.start(1, servers, quick, routing=PREFIX_LOAD)
-    await eventually(lambda: new.service.replica.picture.is_loaded)
+    await eventually(lambda: new.service.replica.snapshot.is_loaded)
     assert [(await new.ask(chat(text(8000, seed)))).backend for seed in (1, 0)] == homes[::-1]
 
 
@@ -202,6 +202,6 @@ async def test_fleets_are_kept_apart(lab, replicas, by):
     redis = {"namespace": "apart"} if by == "namespace" else {"url": f"{replicas.redis.url}/1"}
     [apart] = await replicas.start(1, servers, redis)
     stream = one.start()
-    await eventually(lambda: backends_of(other)[0].activity.answering)
+    await eventually(lambda: backends_of(other)[0].batch.decoding)
     assert (backends_of(apart)[0].num_in_flight, await apart.metric("replicas")) == (0, 1)
     stream.cancel()

@@ -1,0 +1,1 @@
+"""What a policy sees and returns. The `tokenlane` package exports all of it."""

@@ -1,0 +1,87 @@
+"""A request as policies see it: sizes and hashes, not its text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from policies.api.classes import DEFAULT_TPOT_MS, UNMATCHED, RequestClass, Targets
+from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
+from policies.kv_cache.token_blocks import Tokenized
+
+Stage = Literal["whole", "prefill", "decode"]
+
+
+class Prompt(Struct, frozen=True):
+    text_bytes: int = 0
+    """Text whose tokens have to be estimated."""
+    other_tokens: int = 0
+    """Token arrays, counted, and a flat allowance for each image or other attachment."""
+    key_bytes: int = 0
+    """Length of the byte string that `blocks` was hashed from."""
+    blocks: Sequence[int] = ()
+    system_hash: int = 0
+
+
+class Tenant(NamedTuple):
+    name: str | None = None
+    priority: int = 0
+    weight: float = 1.0
+
+
+NOBODY = Tenant()
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    route: str
+    arrived_at: float
+    prompt: Prompt
+    model: str | None = None
+    streamed: bool = False
+    max_tokens: int | None = None
+    """The cap on each choice; 0 on routes that generate nothing."""
+    num_choices: int = 1
+    headers: Mapping[str, str] = {}
+    tenant: Tenant = NOBODY
+    may_split: bool = False
+    """Whether its prefill and decode could run on different backends."""
+    tokenized: Tokenized | None = None
+    """Only where a backend has `kv_events`."""
+
+    # The scheduler fills these in before any policy sees the request.
+    prompt_tokens: int = 0
+    expected_output_tokens: int = 0
+    request_class: RequestClass = UNMATCHED
+    targets: Targets = Targets(None, None, None)
+    stage: Stage = "whole"
+    """A routing policy is asked once for each part of a split request."""
+
+    @property
+    def priority(self) -> int:
+        return self.request_class.priority + self.tenant.priority
+
+    @property
+    def expected_tokens(self) -> int:
+        return self.prompt_tokens + self.expected_output_tokens * self.num_choices
+
+    @property
+    def tpot_allowance_s(self) -> float | None:
+        """Its TPOT target, or what a target for the total leaves to each expected token."""
+        ttft_ms, tpot_ms, total_ms = self.targets
+        if total_ms:
+            share_ms = max(total_ms - (ttft_ms or 0), total_ms / 2) / (
+                self.expected_output_tokens or 1
+            )
+            tpot_ms = min(tpot_ms or share_ms, share_ms)
+        return tpot_ms and tpot_ms / 1000
+
+    @property
+    def tpot_budget_s(self) -> float:
+        """The same, or the default where it has no such target: the scale of its times."""
+        return self.tpot_allowance_s or DEFAULT_TPOT_MS / 1000
+
+    def tokens_in_blocks(self, num_blocks: int) -> int:
+        """Of the prompt's first blocks."""
+        return (
+            num_blocks and self.prompt_tokens * BLOCK_OFFSETS[num_blocks] // self.prompt.key_bytes
+        )

@@ -1,0 +1,1 @@
+"""The `slo` policies, which decide by what a request would cost in missed targets."""

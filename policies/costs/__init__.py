@@ -1,1 +1,0 @@
-"""What work costs on each backend, learnt from traffic, and what each is doing now."""

@@ -1,0 +1,1 @@
+"""What each backend has in its prefix cache: hashes, and the approximate and precise indexes."""

@@ -1,0 +1,294 @@
+"""What one backend is computing: the prompts in line, and the answers under way.
+
+What the proxy cannot see, such as the progress of a reply that is not streamed, it predicts.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from policies.api.request import Request
+from policies.predict.cost_model import CostModel, Costs, Estimate
+from policies.predict.in_flight import Forecast, InFlightRequest, Reading, attention_pairs
+from policies.predict.sampler import Sampler
+
+# A line of prompts that never empties is cut into samples of this many.
+_PREFILLS_PER_SAMPLE = 4
+# A first token this many times later than predicted is taken to be hidden, not still to come.
+_OVERDUE = 4
+_NUM_STREAMS = 4
+
+
+class BatchState:
+    def __init__(self, fleet: Estimate) -> None:
+        self.learn_afresh(fleet)
+        self.prefilling: deque[InFlightRequest] = deque()
+        self.decoding: dict[InFlightRequest, None] = {}
+        self.num_foreign = 0
+        """Requests of other clients, taken to be answers like ours."""
+        self.steps = 0.0
+        """A predicted count, by which unseen answers grow."""
+        self.tightest_tpot_s = math.inf
+        """No request there has a lower target."""
+
+        self._recent_streams: deque[Sequence[float]] = deque(maxlen=_NUM_STREAMS)
+        self._num_answers = 0
+        self._context_tokens = self._waiting_tokens = 0.0
+        self._at = self._answer_seconds = self._context_token_seconds = self._alive_at = 0.0
+        self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
+        self._stretch_start: Reading | None = None
+        self._last_report: tuple[Reading, int, int] | None = None
+
+    def learn_afresh(self, fleet: Estimate) -> None:
+        self.model = CostModel(fleet)
+        self.sampler = Sampler(self.model)
+
+    def forecast(
+        self, request: Request, cached_tokens: int, cache_tokens: int | None, now: float
+    ) -> Forecast | None:
+        """None until there is a cost model."""
+        self.advance(now)
+        if (costs := self.model.costs) is None:
+            return None
+        prompt_tokens, answer_tokens = request.prompt_tokens, request.expected_output_tokens
+        tokens = prompt_tokens - cached_tokens
+        prefill_s = tokens * costs.prefill_token_s
+        prefill_s += attention_pairs(tokens, prompt_tokens) * costs.attention_pair_s
+        prefill_steps = math.ceil(tokens / costs.step_budget)
+        step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
+        own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
+        own_s *= request.num_choices
+
+        wait_s = self._wait_s(now) if self.prefilling else 0.0
+        held_tokens = self._context_tokens + self._waiting_tokens
+        if cache_tokens and held_tokens and (excess := held_tokens + tokens - cache_tokens) > 0:
+            wait_s += min(1, excess / held_tokens) * answer_tokens * step_s
+        ttft_s = wait_s + costs.request_s + prefill_s + prefill_steps * step_s
+        return Forecast(
+            cached_tokens,
+            wait_s,
+            prefill_s,
+            prefill_steps,
+            ttft_s,
+            step_s + own_s,
+            own_s,
+            costs.step_s + own_s,
+            costs.prefill_token_s,
+        )
+
+    def step_s(self, costs: Costs, more_answers: int = 0, more_tokens: float = 0) -> float:
+        num_answers = self._num_answers + self.num_foreign + more_answers
+        context_tokens = self._context_tokens + more_tokens
+        return costs.step_s + num_answers * costs.answer_s + context_tokens * costs.context_token_s
+
+    def tokens_made(self, sequence: InFlightRequest) -> float:
+        if sequence.events:
+            return 1 + (len(sequence.events) - 1) * self.sampler.tokens_per_event
+        return 1 + self.steps - sequence.steps_before
+
+    def token_due_at(self, can_see_all: bool) -> float | None:
+        """When the longest-awaited token was predicted. None if none that would show is awaited."""
+        sequences = (*self.decoding, *self.prefilling)
+        shown = (s for s in sequences if can_see_all or (s.request.streamed and not s.is_remote))
+        return min((sequence.due_at for sequence in shown), default=None)
+
+    def some_streams(self) -> list[Sequence[float]]:
+        """The event times of its oldest streams and of those that ended last."""
+        running = [
+            sequence.events for sequence in islice(self.decoding, _NUM_STREAMS) if sequence.events
+        ]
+        return [*running, *self._recent_streams]
+
+    def advance(self, now: float) -> None:
+        while self.prefilling and self._is_past_prefill(first := self.prefilling[0], now):
+            moment = max(self._at, first.due_at)
+            self._run_until(moment)
+            self._start_answer(first, moment)
+        if self.prefilling or self.decoding:
+            self._run_until(now)
+        else:
+            self._at, self.tightest_tpot_s = now, math.inf
+            self.model.note_idle(now)
+
+    # What a lease tells.
+
+    def start(
+        self, request: Request, cached_tokens: int, ahead: Forecast | None, now: float
+    ) -> InFlightRequest:
+        self.advance(now)
+        reading = self._read()
+        if not self.prefilling:
+            self._end_stretch(reading)
+        starts_at = max(now, self.prefilling[-1].due_at) if self.prefilling else now
+        sequence = InFlightRequest(
+            request,
+            request.prompt_tokens - cached_tokens,
+            reading,
+            starts_at,
+            starts_at + (ahead.ttft_s - ahead.wait_s if ahead else 0),
+            ahead.prefill_steps if ahead else 1,
+            request.tpot_allowance_s,
+        )
+        self.prefilling.append(sequence)
+        self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
+        self._waiting_tokens += request.prompt_tokens
+        return sequence
+
+    def take_over(
+        self, request: Request, token_times: Mapping[int, Sequence[float]], now: float
+    ) -> InFlightRequest:
+        """An answer whose prompt another backend computed."""
+        self.advance(now)
+        self._alive_at = now
+        sequence = InFlightRequest(
+            request, 0, self._read(), now, now, 1, request.tpot_allowance_s, token_times
+        )
+        sequence.events = next(iter(token_times.values()), None)
+        self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
+        self._add_answer(sequence, now)
+        return sequence
+
+    def first_token(self, sequence: InFlightRequest, now: float) -> None:
+        self.advance(now)
+        self._alive_at = now
+        sequence.events = next(iter(sequence.token_times.values()), None)
+        if sequence.first_token_at is not None:
+            sequence.first_token_at = now
+            return
+        self._reschedule_after(sequence, now)
+        # Engines work in order, so those ahead are done too, though they have not shown it.
+        while sequence.first_token_at is None:
+            self._start_answer(self.prefilling[0], now)
+        start, reading = self._stretch_start, self._read()
+        if not self.prefilling or (
+            start and reading.prefills - start.prefills >= _PREFILLS_PER_SAMPLE
+        ):
+            # Word from another replica comes late, which would spoil a sample with no witness.
+            self._end_stretch(reading, ends_in_first_token=not sequence.is_remote)
+
+    def end(self, sequence: InFlightRequest, output_tokens: int | None, now: float) -> None:
+        """`output_tokens` is known if the request was served whole."""
+        self.advance(now)
+        request = sequence.request
+        if output_tokens is not None:
+            self._alive_at = now
+        if sequence.first_token_at is None:
+            self._reschedule_after(sequence, now, is_done=False)
+            self._start_answer(sequence, now)
+            self._stretch_start = None  # how much of its prompt was computed is unknown
+        elif sequence.events and not self.prefilling:
+            self._end_stretch(self._read())
+        if sequence.events:
+            self._recent_streams.append(sequence.events)
+            if output_tokens and output_tokens > request.num_choices:
+                num_events = sum(map(len, sequence.token_times.values()))
+                self.sampler.count_events(output_tokens, num_events)
+        elif output_tokens is not None and request.stage == "whole" and not sequence.is_remote:
+            self.sampler.whole_reply(
+                sequence, self._read(), max(1, output_tokens / request.num_choices)
+            )
+        del self.decoding[sequence]
+        self._num_answers -= request.num_choices
+        made = (self.steps - sequence.steps_before) * request.num_choices
+        self._context_tokens -= request.prompt_tokens + made
+        if not self.decoding:
+            self._context_tokens = 0.0  # rid of rounding
+
+    def take_report(self, num_running: int, output_tokens: int | None, now: float) -> None:
+        """With no stream to watch, the engine's token counter gives the pace of a steady batch."""
+        self.advance(now)
+        last, reading, self._last_report = self._last_report, self._read(), None
+        if output_tokens is None or self.prefilling or not self.decoding:
+            return
+        self._last_report = reading, num_running, output_tokens
+        if last and num_running and not any(sequence.events for sequence in self.decoding):
+            start, num_running_before, output_tokens_before = last
+            if start.prefills == reading.prefills and num_running_before == num_running:
+                steps = (output_tokens - output_tokens_before) / num_running
+                self.sampler.reported(start, reading, steps)
+
+    # Bookkeeping.
+
+    def _wait_s(self, now: float) -> float:
+        """A prefill that is overdue is expected to take half as long again."""
+        first_due_at = self.prefilling[0].due_at
+        rest_s = self.prefilling[-1].due_at - first_due_at
+        return rest_s + max(first_due_at - now, (now - first_due_at) / 2)
+
+    def _is_past_prefill(self, sequence: InFlightRequest, now: float) -> bool:
+        if now < sequence.due_at or not sequence.request.streamed:
+            return now >= sequence.due_at
+        allowed_s = max(
+            sequence.due_at - sequence.starts_at, (sequence.request.targets.ttft_ms or 0) / 1000
+        )
+        if now < sequence.due_at + _OVERDUE * allowed_s:
+            return False
+        # With no sign of life since, the backend may be hung, and its wait should go on growing.
+        latest = (other.events[-1] for other in self.decoding if other.events)
+        return max(self._alive_at, max(latest, default=0)) > sequence.due_at
+
+    def _reschedule_after(
+        self, sequence: InFlightRequest, now: float, is_done: bool = True
+    ) -> None:
+        """Moves the prefills behind this one by as much as it was early or late."""
+        if sequence is self.prefilling[-1]:
+            return
+        shift_s = (
+            now - sequence.due_at if is_done else max(now, sequence.starts_at) - sequence.due_at
+        )
+        if shift_s > 0 and (costs := self.model.costs):
+            # Its last step also worked on the next.
+            shift_s = max(0, shift_s - costs.step_budget * costs.prefill_token_s)
+        for later in list(self.prefilling)[self.prefilling.index(sequence) + 1 :]:
+            later.starts_at += shift_s
+            later.due_at += shift_s
+
+    def _start_answer(self, sequence: InFlightRequest, now: float) -> None:
+        self.prefilling.remove(sequence)
+        self._waiting_tokens -= sequence.request.prompt_tokens
+        self._prefills += 1
+        self._prefill_tokens += sequence.prefill_tokens
+        self._attention_pairs += sequence.attention_pairs
+        self._add_answer(sequence, now)
+
+    def _add_answer(self, sequence: InFlightRequest, now: float) -> None:
+        self.decoding[sequence] = None
+        sequence.first_token_at, sequence.steps_before = now, self.steps
+        self._context_tokens += sequence.request.prompt_tokens
+        self._num_answers += sequence.request.num_choices
+
+    def _run_until(self, now: float) -> None:
+        elapsed_s, self._at = now - self._at, now
+        self._answer_seconds += (self._num_answers + self.num_foreign) * elapsed_s
+        steps = 0.0
+        if costs := self.model.costs:
+            step_s = self.step_s(costs)
+            if self.prefilling:
+                first = self.prefilling[0]
+                step_s = max(step_s, (first.due_at - first.starts_at) / first.prefill_steps)
+            steps = elapsed_s / step_s if step_s else 0.0
+        added_tokens = steps * self._num_answers
+        self._context_token_seconds += (self._context_tokens + added_tokens / 2) * elapsed_s
+        self._context_tokens += added_tokens
+        self.steps += steps
+
+    def _read(self) -> Reading:
+        tokens, pairs = self._prefill_tokens, self._attention_pairs
+        if self.prefilling and (first := self.prefilling[0]).starts_at < self._at < first.due_at:
+            share = (self._at - first.starts_at) / (first.due_at - first.starts_at)
+            tokens += share * first.prefill_tokens
+            pairs += share * first.attention_pairs
+        return Reading(
+            self._at,
+            self._answer_seconds,
+            self._context_token_seconds,
+            self._prefills,
+            tokens,
+            pairs,
+        )
+
+    def _end_stretch(self, reading: Reading, ends_in_first_token: bool = False) -> None:
+        if self._stretch_start and self.decoding:
+            self.sampler.stretch(self._stretch_start, reading, self.decoding, ends_in_first_token)
+        self._stretch_start = reading

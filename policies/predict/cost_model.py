@@ -1,0 +1,105 @@
+"""The time that an engine takes, as a sum over the work it did."""
+
+from collections import deque
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+from policies.predict.fit import Fit, Sums
+
+
+class Work(NamedTuple):
+    requests: float = 0
+    steps: float = 0
+    answer_steps: float = 0
+    """Steps times the answers in each."""
+    context_steps: float = 0
+    """Steps times the tokens of context that their answers read."""
+    prefill_tokens: float = 0
+    attention_pairs: float = 0
+
+
+class Costs(NamedTuple):
+    """Seconds for one of each kind of `Work`, and the prefill tokens that fit in a step."""
+
+    request_s: float
+    step_s: float
+    answer_s: float
+    context_token_s: float
+    prefill_token_s: float
+    attention_pair_s: float
+    step_budget: float
+
+
+_DOUBTS = Work(0.1, 0.002, 0.05, 0.02, 0.002, 0.1)
+_MIN_SAMPLES = 8
+_USUAL_STEP_BUDGET = 8192
+# No engine is cheaper than this beside its step, and at zero neither cache nor load would count.
+_MIN_TOKEN_SHARE = 1 / 4000
+_MIN_ANSWER_SHARE = 1 / 1000
+_STALE_S = 30.0
+
+
+class Estimate:
+    """Costs, from the samples of one backend or of many."""
+
+    def __init__(self) -> None:
+        self.fit = Fit(_DOUBTS)
+        self.costs: Costs | None = None
+        self.lag_s: Callable[[float, float], float] = lambda start, end: 0.0
+        """How long the observer itself ran late between two moments."""
+        self._step_budgets: deque[float] = deque([_USUAL_STEP_BUDGET], maxlen=9)
+
+    def learn(self, work: Work, duration_s: float, step_budget: float | None) -> float:
+        error = self.fit.learn(work, duration_s)
+        if step_budget:
+            self._step_budgets.append(step_budget)
+        self._derive_costs()
+        return error
+
+    def restore(self, sums: Sums, step_budget: float) -> None:
+        self.fit.restore(sums)
+        self._step_budgets.extend([step_budget] * 3)
+        self._derive_costs()
+
+    def _derive_costs(self) -> None:
+        if self.fit.num_samples >= _MIN_SAMPLES:
+            request_s, step_s, answer_s, context_s, token_s, pair_s = self.fit.weights
+            fixed_s = step_s or answer_s or request_s
+            answer_s = max(answer_s, fixed_s * _MIN_ANSWER_SHARE, 1e-9)
+            token_s = max(token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12)
+            budget = median(self._step_budgets)
+            self.costs = Costs(request_s, step_s, answer_s, context_s, token_s, pair_s, budget)
+
+
+class CostModel:
+    """One backend's costs: the fleet's, unless its own samples predict it clearly better.
+
+    Like backends thus learn together, and no noise in a fit tips a choice between them.
+    """
+
+    def __init__(self, fleet: Estimate) -> None:
+        self.fleet = fleet
+        self.is_unlike_fleet = False
+        self._own = Estimate()
+        self._own_error = self._fleet_error = self._learnt_at = 0.0
+
+    @property
+    def costs(self) -> Costs | None:
+        return (self._own if self.is_unlike_fleet else self.fleet).costs
+
+    def learn(self, work: Work, duration_s: float, now: float, step_budget: float | None) -> None:
+        own_error = self._own.learn(work, duration_s, step_budget)
+        fleet_error = self.fleet.learn(work, duration_s, step_budget)
+        self._own_error += (min(own_error, 1) - self._own_error) / _MIN_SAMPLES
+        self._fleet_error += (min(fleet_error, 1) - self._fleet_error) / _MIN_SAMPLES
+        lead = self._fleet_error - 1.5 * self._own_error
+        self.is_unlike_fleet = bool(self._own.costs) and lead > (
+            0 if self.is_unlike_fleet else 0.05
+        )
+        self._learnt_at = now
+
+    def note_idle(self, now: float) -> None:
+        """One that is shunned as slow gives no samples, so it gets the benefit of the doubt."""
+        if now - self._learnt_at > _STALE_S:
+            self.is_unlike_fleet = False

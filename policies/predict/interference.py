@@ -1,0 +1,92 @@
+"""Prices a prefill in the answers that it would push past their TPOT target.
+
+An answer's debt is the time it has taken beyond its target so far. A prefill adds to the debt, and
+each later token pays some back, so an answer misses only if it ends before it has caught up. Old,
+fast answers have credit and cost nothing; young ones cost most; those already lost cost little.
+"""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import NamedTuple
+
+from policies.api.request import Request
+from policies.predict.batch_state import BatchState
+from policies.predict.in_flight import Forecast
+from policies.predict.length_distribution import MAX_TOKENS, LengthDistribution
+
+# Of the time that a token saves against its target, later prefills take the rest.
+_PAYBACK_SHARE = 0.6
+# It aims a little inside the target, because forecasts err.
+_AIM = 0.93
+PRIORITY_FACTOR = 4
+
+
+class Interference(NamedTuple):
+    """Expected misses. One of a higher priority counts four times, and one of a lower a quarter."""
+
+    total: float
+    to_set_targets: float
+    """Without the classes that have only the default targets."""
+
+
+def interference_of(
+    request: Request,
+    forecast: Forecast,
+    batch: BatchState,
+    length_distributions: Mapping[str, LengthDistribution],
+    now: float,
+) -> Interference:
+    steps, step_s = forecast.prefill_steps, forecast.step_s
+    starts_at, priority = now + forecast.wait_s, request.priority
+    duration_s = forecast.prefill_s + steps * step_s
+    total = to_set_targets = 0.0
+    if duration_s <= steps * batch.tightest_tpot_s:
+        return Interference(total, to_set_targets)
+    for sequence in chain(batch.decoding, batch.prefilling):
+        target_s, victim = sequence.tpot_target_s, sequence.request
+        if target_s is None or target_s <= step_s:
+            continue
+        if (stall_s := duration_s - steps * target_s) <= 0:
+            continue
+        if sequence.first_token_at is None:
+            made, began_at = 1.0, min(max(sequence.due_at, now), starts_at)
+        else:
+            made, began_at = batch.tokens_made(sequence), sequence.first_token_at
+        if not victim.streamed:  # only its total counts, so it keeps what it saved of its TTFT
+            began_at = victim.arrived_at + (victim.targets.ttft_ms or 0) / 1000
+        debt_s = starts_at - began_at - (made - 1) * target_s * _AIM
+        if debt_s + stall_s <= 0:
+            continue
+
+        payback_s = _PAYBACK_SHARE * (target_s - step_s)
+        first_missing = made + max(debt_s / payback_s, -steps * debt_s / stall_s, 1)
+        last_missing = made + steps + (debt_s + stall_s) / payback_s
+        cap = min(victim.max_tokens or MAX_TOKENS, MAX_TOKENS)
+        if first_missing > cap:
+            continue
+        at_least = length_distributions[victim.request_class.name].at_least
+        beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
+        chance = max(0.0, at_least[int(first_missing)] - beyond) / at_least[int(made)]
+        if (other := victim.priority) != priority:
+            chance *= PRIORITY_FACTOR if other > priority else 1 / PRIORITY_FACTOR
+        total += chance
+        if victim.request_class.has_targets:
+            to_set_targets += chance
+    return Interference(total, to_set_targets)
+
+
+def risk_of(
+    request: Request,
+    forecast: Forecast,
+    prefill_s: float,
+    length_distributions: Mapping[str, LengthDistribution],
+) -> float:
+    target_s = request.tpot_allowance_s
+    if target_s is None or target_s <= forecast.step_s:
+        return 0.0
+    last_missing = prefill_s / (_PAYBACK_SHARE * (target_s - forecast.step_s))
+    at_least = length_distributions[request.request_class.name].at_least
+    is_capped = last_missing >= min(request.max_tokens or MAX_TOKENS, MAX_TOKENS)
+    return (
+        max(0.0, at_least[2] - (0 if is_capped else at_least[int(last_missing) + 1])) / at_least[1]
+    )

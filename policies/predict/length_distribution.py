@@ -1,0 +1,31 @@
+"""The share of a class's answers that run past each length."""
+
+import math
+from itertools import accumulate
+
+MAX_TOKENS = 4096
+_RENEW_EVERY = 128
+_KEPT_AT_RENEWAL = 0.9
+# Worth this many answers, it keeps every length possible.
+_PRIOR_WEIGHT = 16
+_PRIOR_MEAN_TOKENS = 300
+_PRIOR = [_PRIOR_WEIGHT * math.exp(-n / _PRIOR_MEAN_TOKENS) for n in range(MAX_TOKENS + 1)]
+
+
+class LengthDistribution:
+    def __init__(self) -> None:
+        self.counts = [0.0] * (MAX_TOKENS + 1)
+        self._num_answers = 0
+        self.at_least = _PRIOR
+        """By length, a weight of the answers that reach it. Only ratios of these mean anything."""
+
+    def learn(self, output_tokens: int) -> None:
+        self.counts[min(output_tokens, MAX_TOKENS)] += 1
+        self._num_answers += 1
+        if self._num_answers % _RENEW_EVERY == 0:
+            self.renew()
+            self.counts = [count * _KEPT_AT_RENEWAL for count in self.counts]
+
+    def renew(self) -> None:
+        tails = reversed(list(accumulate(reversed(self.counts))))
+        self.at_least = [tail + prior for tail, prior in zip(tails, _PRIOR, strict=True)]

@@ -1,0 +1,52 @@
+"""Expects an answer to be as long as the recent answers to similar requests."""
+
+from collections.abc import Hashable
+from statistics import median_high
+
+from policies.api.request import Request
+from policies.lru import Lru
+
+_DEFAULT_TOKENS = 256
+_MIN_SAMPLES = 3
+_MAX_SAMPLES = 31
+
+
+class OutputLengths:
+    def __init__(self, max_groups: int = 20_000) -> None:
+        self._recent: Lru[Hashable, list[int]] = Lru(max_groups)
+
+    def expect(self, request: Request) -> int:
+        """Tokens in each choice."""
+        typical = self._typical(request)
+        return typical if request.max_tokens is None else min(typical, request.max_tokens)
+
+    def learn(self, request: Request, output_tokens: int) -> None:
+        # An answer that max_tokens cut short tells only that it would have been longer.
+        was_cut = request.max_tokens is not None and output_tokens >= request.max_tokens
+        if was_cut and output_tokens < self._typical(request):
+            return
+        for group in _groups(request):
+            lengths = self._recent.get(group) or []
+            lengths.append(output_tokens)
+            del lengths[:-_MAX_SAMPLES]
+            self._recent.put(group, lengths)
+
+    def _typical(self, request: Request) -> int:
+        for group in _groups(request, size_offsets=(0, -1, 1)):
+            lengths = self._recent.get(group)
+            if lengths and len(lengths) >= _MIN_SAMPLES:
+                return median_high(lengths)
+        return _DEFAULT_TOKENS
+
+
+def _groups(request: Request, size_offsets: tuple[int, ...] = (0,)) -> list[Hashable]:
+    """Narrowest first. Size tells apart the tasks that share a system prompt, or have none."""
+    model, route, prompt = request.model, request.route, request.prompt
+    size = (prompt.text_bytes // 4 + prompt.other_tokens).bit_length() // 2  # steps of 4 times
+    return [
+        *[(model, route, prompt.system_hash, size + offset) for offset in size_offsets],
+        (model, route, prompt.system_hash),
+        *[(model, route, None, size + offset) for offset in size_offsets],
+        (model, route),
+        (model,),
+    ]

@@ -1,0 +1,1 @@
+"""Matches waiting requests to backends: the queue, leases and the one matching pass."""

@@ -1,0 +1,40 @@
+"""Narrows the backends that can serve a request to those that should.
+
+Each step is only a preference, so none can leave a request with nowhere to go.
+"""
+
+from collections.abc import Sequence
+
+from policies.api.request import Request
+from policies.scheduler.backend import Backend
+
+
+def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequence[Backend]:
+    if len(backends) < 2:
+        return backends
+    backends = _roomy(backends, request)
+    backends = [backend for backend in backends if backend.ejected_until <= now] or backends
+    return _within_slow_start(backends, now)
+
+
+def _roomy(backends: Sequence[Backend], request: Request) -> Sequence[Backend]:
+    """Those whose context fits the estimate, or else the longest."""
+    model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
+    lengths = [backend.context_tokens.get(model, needed) for backend in backends]
+    if min(lengths) >= needed:
+        return backends
+    enough = min(needed, max(lengths))
+    return [each for each, length in zip(backends, lengths, strict=True) if length >= enough]
+
+
+def _within_slow_start(backends: Sequence[Backend], now: float) -> Sequence[Backend]:
+    """A cold backend looks idle, and would get a whole burst. It gets a growing share."""
+    settled = [backend.num_in_flight for backend in backends if backend.is_settled(now)]
+    if len(settled) in (0, len(backends)):
+        return backends
+    usual = sum(settled) / len(settled)
+    return [
+        each
+        for each in backends
+        if each.is_settled(now) or each.num_in_flight <= usual * each.slow_start_share(now)
+    ]

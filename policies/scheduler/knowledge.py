@@ -1,0 +1,65 @@
+"""What traffic has taught, beyond each backend's own state. It outlives any policy."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from policies.kv_cache.approximate import PrefixIndex
+from policies.predict.cost_model import Estimate
+from policies.predict.fit import Sums
+from policies.predict.length_distribution import LengthDistribution
+from policies.predict.long_prefills import LongPrefills
+from policies.predict.output_lengths import OutputLengths
+from policies.predict.prompt_lengths import PromptLengths
+from policies.predict.transfer import TransferCost
+from policies.scheduler.accounts import Accounts
+
+
+class Lessons(Struct):
+    """The part that is slow to learn, as plain values for another process."""
+
+    costs: tuple[Sums, float] | None
+    transfer: tuple[float, float]
+    prompt_samples: list[tuple[str | None, int, int]]
+    answer_lengths: dict[str, list[float]]
+
+
+@dataclass
+class Knowledge:
+    prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
+    prompt_lengths: PromptLengths = field(default_factory=PromptLengths)
+    output_lengths: OutputLengths = field(default_factory=OutputLengths)
+    costs: Estimate = field(default_factory=Estimate)
+    transfer_cost: TransferCost = field(default_factory=TransferCost)
+    length_distributions: defaultdict[str, LengthDistribution] = field(
+        default_factory=lambda: defaultdict(LengthDistribution)
+    )
+    long_prefills: LongPrefills = field(default_factory=LongPrefills)
+    accounts: Accounts = field(default_factory=Accounts)
+    num_in_flight: int = 0
+    in_flight_by_class: Counter[str] = field(default_factory=Counter)
+    remote_by_class: Counter[str] = field(default_factory=Counter)
+    """Of those, the requests of other replicas."""
+
+    def lessons(self) -> Lessons:
+        costs = self.costs.costs
+        return Lessons(
+            costs and (self.costs.fit.sums, costs.step_budget),
+            (self.transfer_cost.tokens, self.transfer_cost.seconds),
+            self.prompt_lengths.samples(),
+            {
+                name: length_distributions.counts
+                for name, length_distributions in self.length_distributions.items()
+            },
+        )
+
+    def take_lessons(self, lessons: Lessons, now: float) -> None:
+        if lessons.costs:
+            self.costs.restore(*lessons.costs)
+        self.transfer_cost.learn(*lessons.transfer, now)
+        for sample in lessons.prompt_samples:
+            self.prompt_lengths.learn(*sample)
+        for name, counts in lessons.answer_lengths.items():
+            self.length_distributions[name].counts = counts
+            self.length_distributions[name].renew()

@@ -1,0 +1,181 @@
+"""Decides whether a request's prefill and decode run apart, and which backends each may use."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from policies.api.policy import Context
+from policies.api.request import Request
+from policies.builtin.slo.pricing import Option, price
+from policies.scheduler.backend import Backend, BackendView
+
+Mode = Literal["auto", "always", "never"]
+
+DECODE_ROOM = "decode_room"
+"""What a request waits for when no decode backend could take it over."""
+
+_MAX_KV_USAGE = 0.95
+_MAX_ENGINE_WAITING = 4
+_LONG_PROMPT_TOKENS = 2048  # until there are costs to go by
+_TYPICAL_SPLIT_TOKENS = 16_384
+# vLLM keeps a prefill's blocks for 30 s.
+_MAX_LINK_BACKLOG_S = 10.0
+# In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
+_DELAY_PRICE = 0.002
+_NOTABLE = 0.03
+# While a decoder computes a prompt, new answers crowd onto the others.
+_CROWDING_PRICE = 0.05
+# Of an answer on a prefill backend, and more on one that split requests keep busy all the time.
+_LENDING_PRICE, _BUSY_LENDER_PRICE = 0.15, 2.0
+
+
+class Colocated(NamedTuple):
+    backends: Sequence[Backend]
+    reason: str = ""
+
+
+class Disaggregated(NamedTuple):
+    prefill: Request
+    prefillers: Sequence[Backend]
+    decode: Request
+    decoders: Sequence[Backend]
+    reason: str = "split"
+
+
+def plan(
+    request: Request, backends: Sequence[Backend], mode: Mode, context: Context
+) -> Colocated | Disaggregated | str:
+    """Or what it has to wait for."""
+    prefillers, decoders = _pools(backends, context.now)
+    if mode == "never" or not (prefillers and decoders):
+        return Colocated(backends if mode == "never" else decoders or backends)
+    roomy = [each for each in decoders if request.may_split and _has_room(each, request, context)]
+    if mode == "auto":
+        return _cheapest(request, prefillers, decoders, roomy, context)
+    if not request.may_split:
+        return Colocated(decoders)
+    return _disaggregated(request, prefillers, roomy, context) if roomy else DECODE_ROOM
+
+
+def _cheapest(
+    request: Request,
+    prefillers: list[Backend],
+    decoders: list[Backend],
+    roomy: list[Backend],
+    context: Context,
+) -> Colocated | Disaggregated:
+    link, everywhere = decoders[0].inbound.cost, [*decoders, *prefillers]
+    is_measuring = not link.is_fresh(context.now) and any(d.inbound.num_requests for d in decoders)
+    if (colocated := _best(request, decoders, context)) is None:
+        cached_tokens = max([each.cached_tokens(request) for each in decoders])
+        if request.prompt_tokens - cached_tokens <= _LONG_PROMPT_TOKENS:
+            return Colocated(decoders, "whole, as its prompt is short")
+        if roomy and not any(each.inbound.num_requests for each in decoders):
+            return _disaggregated(request, prefillers, roomy, context)._replace(
+                reason="split, to learn"
+            )
+        return Colocated(everywhere, "whole, as there is no cost model yet")
+    if _is_slower_than_prefill(decoders[0], context.now):
+        return Colocated(everywhere, "whole, as transfers are slower than prefill")
+
+    best: Colocated | Disaggregated = Colocated(decoders, "whole, as its prefill is short")
+    lowest = colocated.cost
+    if not roomy:
+        best = Colocated(decoders, "whole, as it cannot be handed over")
+    elif is_measuring:
+        best = Colocated(decoders, "whole, while another request measures the link")
+    elif colocated.option.forecast.prefill_s > request.tpot_budget_s:  # a shorter one harms nobody
+        disaggregated = _disaggregated(request, prefillers, roomy, context)
+        disaggregated_cost = _disaggregated_cost(disaggregated, context)
+        costs = f"(cost {colocated.cost:.3f} whole, {disaggregated_cost:.3f} split)"
+        best, lowest = Colocated(decoders, f"whole {costs}"), min(lowest, disaggregated_cost)
+        if disaggregated_cost + _NOTABLE < colocated.cost:
+            best = disaggregated._replace(reason=f"split {costs}")
+    if colocated.misses < _LENDING_PRICE:
+        return best
+    # Where splitting does not pay, the prefill pool would sit idle beside a decode pool in trouble.
+    split_share = sum([each.split_share.at(context.now) for each in prefillers]) / len(prefillers)
+    lent = _best(request, prefillers, context)
+    if lent and lent.cost + _LENDING_PRICE + _BUSY_LENDER_PRICE * split_share < lowest:
+        return Colocated(everywhere, "whole, with the prefill pool lent")
+    return best
+
+
+def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list[Backend]]:
+    """A backend that can do both takes the part for which there is no pool, or else decodes."""
+    roles = {backend.role for backend in backends}
+    prefill_role = "both" if "decode" in roles and "prefill" not in roles else "prefill"
+    prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
+    decoders = [b for b in backends if b.role != prefill_role]
+    return prefillers, decoders
+
+
+def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
+    costs = decoder.batch.model.costs
+    return costs is not None and decoder.inbound.cost.token_s(now) > (
+        costs.prefill_token_s + costs.attention_pair_s * _TYPICAL_SPLIT_TOKENS / 2
+    )
+
+
+def _has_room(backend: Backend, request: Request, context: Context) -> bool:
+    """An idle backend takes anything, or a prompt as large as the cache would wait for ever."""
+    if not backend.view.load:
+        return True
+    inbound, report = backend.inbound, backend.report
+    return (
+        (backend.view.kv_usage_with(request) or 0) <= _MAX_KV_USAGE
+        and (report is None or report.num_waiting <= _MAX_ENGINE_WAITING)
+        and inbound.tokens * inbound.cost.token_s(context.now) <= _MAX_LINK_BACKLOG_S
+    )
+
+
+def _disaggregated(
+    request: Request, prefillers: list[Backend], decoders: list[Backend], context: Context
+) -> Disaggregated:
+    """The prefill has what the hand-over leaves of the TTFT target."""
+    decode = replace(request, stage="decode")
+    forecasts = [each.view.forecast(decode, context.now) for each in decoders]
+    handover_ms = 1000 * min([each.ttft_s for each in forecasts if each], default=0)
+    targets = decode.targets
+    if targets.ttft_ms:
+        targets = targets._replace(ttft_ms=max(targets.ttft_ms - handover_ms, 1))
+    # Its reply comes with its only token, so it is watched as a stream would be.
+    prefill = replace(
+        decode, stage="prefill", streamed=True, max_tokens=1, expected_output_tokens=1
+    )
+    return Disaggregated(replace(prefill, targets=targets), prefillers, decode, decoders)
+
+
+class _Prospect(NamedTuple):
+    cost: float
+    misses: float
+    """The part of the cost that is missed targets, its own and others'."""
+    option: Option
+
+
+def _disaggregated_cost(disaggregated: Disaggregated, context: Context) -> float:
+    prefill = _best(disaggregated.prefill, disaggregated.prefillers, context)
+    decode = _best(disaggregated.decode, disaggregated.decoders, context)
+    return prefill.cost + decode.cost if prefill and decode else math.inf
+
+
+def _best(request: Request, backends: Sequence[Backend], context: Context) -> _Prospect | None:
+    views: list[BackendView] = [backend.view for backend in backends]
+    prospects = [_prospect(request, each, context) for each in price(request, views, context)]
+    return min(prospects, key=lambda each: each.cost, default=None)
+
+
+def _prospect(request: Request, option: Option, context: Context) -> _Prospect:
+    """Unlike a route's price, this weighs lateness too, since a transfer trades it for harm."""
+    backend, forecast, tpot_budget_s = option.backend, option.forecast, request.tpot_budget_s
+    misses = backend.interference(request, forecast, context.now).total
+    if request.stage != "decode" and (allowed_ms := request.targets.ttft_ms):
+        ttft_ms = (context.now - request.arrived_at + forecast.ttft_s) * 1000
+        misses += min(1, ttft_ms / allowed_ms) ** 4
+    if request.stage != "prefill" and forecast.idle_step_s < tpot_budget_s:
+        risk = min(1, forecast.step_s / tpot_budget_s) ** 4
+        misses += risk * (1 + _CROWDING_PRICE * forecast.prefill_s / tpot_budget_s)
+    delay_s = forecast.ttft_s + forecast.prefill_s * backend.load
+    return _Prospect(misses + _DELAY_PRICE * delay_s / tpot_budget_s, misses, option)

@@ -1,0 +1,1 @@
+"""What operators see and control: status, metrics, admin routes and the dashboard."""

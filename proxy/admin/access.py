@@ -1,0 +1,34 @@
+"""Who may look at the proxy's state, and who may change it."""
+
+import contextlib
+import hmac
+from base64 import b64decode
+
+from aiohttp import web
+
+from backends.address import is_loopback
+from proxy.config.schema import Config
+from proxy.lifecycle.errors import RequestError, bad_request
+
+_NO_KEY_SET = bad_request(
+    "admin_key_not_set", "This needs the admin key, and the config sets no admin.key.", 403
+)
+_WRONG_KEY = bad_request(
+    "admin_key_needed", "This needs the admin key: as a bearer token, or as the password.", 401
+)
+
+
+def refusal(request: web.Request, config: Config, bound_host: str) -> RequestError | None:
+    is_reading = request.method == "GET" or request.path == "/admin/explain"
+    # The Host header counts too, or a web page could read this by rebinding its name to loopback.
+    if is_reading and is_loopback(bound_host) and is_loopback(request.url.host or ""):
+        return None
+    if config.admin.key is None:
+        return _NO_KEY_SET
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    key = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+    # A browser sends a password by itself, also for another site's form, so it may only read.
+    if scheme.lower() == "basic" and is_reading:
+        with contextlib.suppress(ValueError):
+            key = b64decode(given).partition(b":")[2]
+    return None if hmac.compare_digest(key, config.admin.key.strip().encode()) else _WRONG_KEY

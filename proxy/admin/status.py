@@ -1,0 +1,100 @@
+"""The proxy's present state, as JSON for the dashboard and the admin routes."""
+
+from collections import Counter
+
+import msgspec
+from aiohttp import web
+
+from backends.kv_events.feed import Feed
+from backends.server import Server
+from proxy.server.service import Service
+
+Json = dict[str, object]
+
+
+def status_of(service: Service) -> Json:
+    scheduler, now = service.scheduler, service.clock()
+    waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
+    oldest = next(iter(scheduler.waiting), None)
+    in_flight, rules = scheduler.knowledge.in_flight_by_class, scheduler.rules
+    names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
+    return {
+        "ready": service.is_ready,
+        "saturated": service.recorder.loop_watch.is_saturated,
+        "backends": [
+            backend_status(server) | {"kv_events": _feed_status(service.fleet.feeds.get(server))}
+            for server in service.fleet.servers
+        ],
+        "queue": {
+            "waiting": len(scheduler.waiting),
+            "held": len(scheduler.waiting.held_until),
+            "longest_wait_ms": oldest and (now - oldest.queued_at) * 1000,
+        },
+        "classes": [
+            {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]}
+            | {"own_in_flight": in_flight[name] - scheduler.knowledge.remote_by_class[name]}
+            for name in names
+        ],
+        "policies": {
+            "admission": [each.name for each in rules.admission],
+            "queue": rules.queue.name,
+            "routing": rules.routing.name,
+        },
+        "discovery": [source._asdict() for source in service.discovery.status],
+        "redis": _redis_status(service),
+        "last_reload": service.last_reload and service.last_reload._asdict(),
+    }
+
+
+def backend_status(server: Server) -> Json:
+    report, costs = server.report, server.batch.model.costs
+    return {
+        "name": server.name,
+        "state": _state(server),
+        "role": server.role,
+        "models": server.models and sorted(server.models),
+        "in_flight": server.num_in_flight,
+        "own_in_flight": server.num_own,
+        "pending_prefill_tokens": server.pending_prefill_tokens,
+        "engine_waiting": report and report.num_waiting,
+        "kv_usage": report and report.kv_usage,
+        "kv_capacity_tokens": report and report.kv_capacity_tokens,
+        "shadow_tokens": server.approximate.num_tokens,
+        "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
+        "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
+    }
+
+
+def json_reply(content: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _redis_status(service: Service) -> Json | None:
+    if (replica := service.replica) is None:
+        return None
+    return {
+        "state": replica.state,
+        "error": replica.error,
+        "replicas": replica.num_replicas,
+        "fallback_share": replica.fallback_share,
+    }
+
+
+def _feed_status(feed: Feed | None) -> Json | None:
+    if feed is None:
+        return None
+    fallback, tokens = feed.fallback, feed.tokens
+    return {
+        "matching": "shadow" if fallback else "exact",
+        "reason": fallback,
+        "detail": fallback and feed.explain(fallback),
+        "tokens": sum(rank.num_blocks * rank.block_tokens for rank in feed.cache.ranks),
+        "dispatches": feed.cache.dispatches,
+        "mean_tokenize_ms": tokens.total_s / tokens.num_calls * 1000 if tokens.num_calls else None,
+    }
+
+
+def _state(server: Server) -> str:
+    if server.is_draining:
+        return "draining" if server.num_in_flight else "drained"
+    return "down" if not server.is_up else "ejected" if server.health.is_ejected else "up"

@@ -1,0 +1,1 @@
+"""The config file: its schema, reading and checking it, plugins and reload."""

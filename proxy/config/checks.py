@@ -1,0 +1,97 @@
+"""What can be wrong between the sections of a config, each of which is valid alone."""
+
+from collections import Counter
+
+from backends.address import is_loopback
+from policies.api.classes import UNMATCHED
+from policies.builtin.admission import Concurrency
+from policies.builtin.rate_limit import RateLimit
+from policies.scheduler.rules import Rules
+from proxy.config.reader import ConfigError, unknown
+from proxy.config.schema import Config
+from proxy.ingress.routes import RouteTable
+
+
+def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_workers: int) -> None:
+    _check_backends(config, host)
+    _check_redis(config, num_workers)
+    _check_classes(config, rules, routes)
+    _check_tenants(config, rules)
+
+
+def _check_backends(config: Config, host: str) -> None:
+    _check_unique("backends", "url", [backend.address.root for backend in config.backends])
+    _check_unique("backends", "name", [backend.display_name for backend in config.backends])
+    sources = config.discovery.sources
+    _check_unique("discovery", "name", [source.display_name for source in sources])
+    has_keys = any(backend.api_key for backend in (*config.backends, *sources))
+    is_open = not any(tenant.keys for tenant in config.tenants)
+    if has_keys and is_open and not config.allow_anonymous and not is_loopback(host):
+        raise ConfigError(
+            "allow_anonymous",
+            f"anyone who reaches {host} would use the backends' api_key; "
+            "set this to true if that is meant, or give the clients keys under `tenants`",
+        )
+
+
+def _check_redis(config: Config, num_workers: int) -> None:
+    if config.redis is None:
+        if num_workers > 1:
+            raise ConfigError("redis", "--workers needs it, as workers share their state there")
+        return
+    from proxy.replicas.connection import check_url  # redis-py takes a while to import
+
+    try:
+        check_url(config.redis)
+    except ValueError as error:
+        raise ConfigError("redis.url", str(error)) from None
+
+
+def _check_classes(config: Config, rules: Rules, routes: RouteTable) -> None:
+    names = [request_class.name for request_class in config.classes]
+    _check_unique("classes", "name", names)
+    for index, request_class in enumerate(config.classes):
+        for route in set(request_class.routes) - routes.paths:
+            raise unknown("route", route, routes.paths, f"classes[{index}].routes")
+        if not _may_have_backend(config, request_class.backend_labels):
+            raise ConfigError(f"classes[{index}].backend_labels", "no backend has these labels")
+    for index, named in enumerate(rules.admission):
+        if isinstance(named.policy, Concurrency):
+            for name in named.policy.per_class.keys() - {*names, UNMATCHED.name}:
+                raise unknown("class", name, names, f"admission[{index}].per_class")
+
+
+def _may_have_backend(config: Config, labels: dict[str, str]) -> bool:
+    """With none at all, they are still to come by a flag."""
+    fixed, pods = (*config.backends, *config.discovery.dns), config.discovery.kubernetes
+    return (
+        not (fixed or pods)
+        or any(labels.items() <= each.labels.items() for each in fixed)
+        or any(source.may_find(labels) for source in pods)
+    )
+
+
+def _check_tenants(config: Config, rules: Rules) -> None:
+    _check_unique("tenants", "name", names := [tenant.name for tenant in config.tenants])
+    keys = {config.admin.key.strip()} if config.admin.key else set()
+    for index, tenant in enumerate(config.tenants):
+        own = {key.strip() for key in tenant.keys}
+        if not (own or config.auth.trust_gateway):
+            raise ConfigError(f"tenants[{index}]", "needs `keys`, unless auth.trust_gateway is set")
+        if own & keys:
+            raise ConfigError(
+                f"tenants[{index}].keys", "one is also another tenant's, or the admin's"
+            )
+        keys |= own
+    limits = [each.policy for each in rules.admission if isinstance(each.policy, RateLimit)]
+    if len(limits) > 1:
+        raise ConfigError("admission", "rate_limit is given twice; put all rates in one")
+    if limits and not config.auth.trust_gateway:
+        for name in limits[0].per_tenant.keys() - names:
+            raise unknown("tenant", name, names or ["(none)"], "admission: rate_limit.per_tenant")
+
+
+def _check_unique(place: str, key: str, values: list[str]) -> None:
+    for value, times in Counter(values).items():
+        if times > 1:
+            raise ConfigError(place, f"the {key} {value} is given {times} times")

@@ -1,0 +1,119 @@
+"""Reads YAML into typed settings, with errors that name the place and never repeat a secret."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+T = TypeVar("T")
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_YAML_WORDS = {"`object`": "a mapping", "`array`": "a list", "`str`": "text", "`null`": "nothing"}
+
+
+class ConfigError(Exception):
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(f"{place}: {reason}" if place else reason)
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would let the later of two equal keys win in silence."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                line = f"line {key.start_mark.line + 1}"
+                raise ConfigError(line, f"the key `{name}` is given twice")
+            seen.add(name)
+        return node
+
+
+def parse_yaml(content: bytes) -> dict[str, Any]:
+    try:
+        tree = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(place, f"not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError("", f"not valid YAML: {str(error).splitlines()[0]}") from None
+    if tree is None:
+        raise ConfigError("", "the file is empty")
+    if not isinstance(tree, dict):
+        raise ConfigError("", "expected a mapping of sections, such as `backends:`")
+    try:
+        expanded: dict[str, Any] = _expand(tree, "")
+    except RecursionError:
+        raise ConfigError("", "an anchor refers to itself") from None
+    return expanded
+
+
+def _expand(value: Any, place: str) -> Any:
+    """Fills in ${VARIABLES} after parsing, so that their values need no quoting."""
+    if isinstance(value, dict):
+        return {str(key): _expand(item, _join(place, str(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, str):
+        try:
+            return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
+        except KeyError as error:
+            raise ConfigError(place, f"the variable {error.args[0]} is not set") from None
+    return value
+
+
+def convert(tree: object, kind: type[T], place: str = "") -> T:
+    tree = _checked(tree, inspect.type_info(kind), place)
+    try:
+        return msgspec.convert(tree, kind, strict=False)  # a variable's value is always text
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).partition(" - at `$")
+        for word, plain in _YAML_WORDS.items():
+            reason = reason.replace(word, plain)
+        reason = reason.replace("Object missing required field", "missing the key")
+        where = (place + path.removesuffix("`")).removeprefix(".")
+        raise ConfigError(where, reason[0].lower() + reason[1:]) from None
+
+
+def unknown(what: str, given: str, valid: Collection[str], place: str) -> ConfigError:
+    reason = f"unknown {what} `{given}`"
+    if nearest := difflib.get_close_matches(given.lower(), valid, n=1, cutoff=0.4):
+        return ConfigError(place, f"{reason}; did you mean `{nearest[0]}`?")
+    return ConfigError(place, f"{reason}; expected one of {', '.join(sorted(valid))}")
+
+
+def _checked(value: object, kind: inspect.Type, place: str) -> object:
+    """Says what msgspec would, but in a user's words, and takes a key with no value as left out."""
+    if isinstance(kind, inspect.UnionType):
+        return _checked(value, kind.types[0], place) if kind.includes_none else value
+    if isinstance(kind, inspect.Metadata):
+        pattern = getattr(kind.type, "pattern", None)
+        if pattern and isinstance(value, str) and not re.search(pattern, value):
+            wanted = (kind.extra_json_schema or {}).get("description", pattern)
+            raise ConfigError(place, f"expected {wanted}")
+        return _checked(value, kind.type, place)
+    if isinstance(kind, inspect.StructType) and isinstance(value, dict):
+        fields = {field.encode_name: field.type for field in kind.fields}
+        check_keys(value, fields, place)
+        return {
+            key: _checked(item, fields[key], _join(place, key))
+            for key, item in value.items()
+            if item is not None
+        }
+    if isinstance(kind, inspect.CollectionType) and isinstance(value, list):
+        return [_checked(item, kind.item_type, f"{place}[{i}]") for i, item in enumerate(value)]
+    return value
+
+
+def check_keys(given: Iterable[str], valid: Collection[str], place: str) -> None:
+    for key in given:
+        if key not in valid:
+            raise unknown("key", key, valid, place)
+
+
+def _join(place: str, key: str) -> str:
+    return f"{place}.{key}" if place else key

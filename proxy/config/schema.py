@@ -1,0 +1,122 @@
+"""The shape of the config file."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from backends.discovery.settings import DiscoverySettings
+from backends.settings import BackendSettings, HealthSettings
+from policies.api.classes import DEFAULT_CLASSES, RequestClass
+from policies.kv_cache.approximate import PrefixIndexSettings
+from policies.scheduler.pools import Mode
+from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
+from proxy.replicas.settings import RedisSettings
+from tracing.settings import RecordSettings, TracingSettings
+
+_ExtraRoute = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(GET|POST|PUT|DELETE) (/[A-Za-z0-9_][A-Za-z0-9_.:-]*)+\Z",
+        description="a method and a path, such as POST /v1/audio/transcriptions",
+    ),
+]
+_Key = Annotated[
+    str, Meta(pattern=r"\A\s*[!-~]+\s*\Z", description="a key of ASCII, without spaces")
+]
+_TraceUrl = Annotated[
+    str, Meta(pattern=r"\Ahttps?://.*\{trace_id\}", description="an http(s) URL with {trace_id}")
+]
+_Origin = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(\*|[a-z-]+://[\w.:\[\]-]+)\Z",
+        description="* or an origin with no path, such as https://app.example.com",
+    ),
+]
+
+
+class Listen(Settings, frozen=True):
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    tls_cert_file: str | None = None
+    tls_key_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("tls_key_file needs tls_cert_file")
+
+
+class Timeouts(Settings, frozen=True):
+    connect_s: PositiveFloat = 5.0
+    first_byte_s: PositiveFloat = 300.0
+    idle_s: PositiveFloat = 120.0
+    whole_reply_s: PositiveFloat = 3600.0
+    client_stall_s: PositiveFloat = 120.0
+    request_head_s: PositiveFloat = 30.0
+    request_body_s: PositiveFloat = 300.0
+    heartbeat_s: PositiveFloat | None = None
+    drain_delay_s: NonNegativeFloat = 0.0
+    drain_s: PositiveFloat = 600.0
+
+
+class Limits(Settings, frozen=True):
+    max_body_mb: PositiveFloat = 128.0
+    max_retries: Annotated[int, Meta(ge=0, le=2)] = 2
+    retry_share: Annotated[float, Meta(ge=0, le=2)] = 0.2
+    retry_burst: PositiveInt = 500
+    max_buffered_mb: PositiveFloat = 4096.0
+
+
+class TenantSettings(Settings, frozen=True):
+    name: Name
+    keys: tuple[_Key, ...] = ()
+    priority: int = 0
+    weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
+
+
+class Auth(Settings, frozen=True):
+    trust_gateway: bool = False
+    cache_salt_per_tenant: bool = False
+
+
+class LogSettings(Settings, frozen=True):
+    format: Literal["text", "json"] = "text"
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    requests: Literal["none", "failed", "all"] = "failed"
+
+
+class AdminSettings(Settings, frozen=True):
+    key: _Key | None = None
+    trace_url: _TraceUrl = "http://127.0.0.1:16686/trace/{trace_id}"
+
+
+class Disaggregation(Settings, frozen=True):
+    mode: Mode = "auto"
+    prefill_routing: dict[str, Any] | None = None
+    decode_routing: dict[str, Any] | None = None
+
+
+class Config(Settings, frozen=True):
+    listen: Listen = Listen()
+    backends: tuple[BackendSettings, ...] = ()
+    discovery: DiscoverySettings = DiscoverySettings()
+    classes: tuple[RequestClass, ...] = DEFAULT_CLASSES
+    # The keys of these three depend on the policy that each names.
+    admission: tuple[dict[str, Any], ...] = ()
+    queue: dict[str, Any] = {}
+    routing: dict[str, Any] = {}
+    disaggregation: Disaggregation = Disaggregation()
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
+    health: HealthSettings = HealthSettings()
+    prefix_index: PrefixIndexSettings = PrefixIndexSettings()
+    redis: RedisSettings | None = None
+    tracing: TracingSettings = TracingSettings()
+    records: RecordSettings = RecordSettings()
+    admin: AdminSettings = AdminSettings()
+    extra_routes: tuple[_ExtraRoute, ...] = ()
+    tenants: tuple[TenantSettings, ...] = ()
+    auth: Auth = Auth()
+    cors_origins: tuple[_Origin, ...] = ()
+    log: LogSettings = LogSettings()
+    allow_anonymous: bool = False

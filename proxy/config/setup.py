@@ -1,0 +1,204 @@
+"""Makes a checked, ready-to-apply set-up from a config file and the command line's flags."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from backends.discovery.settings import DiscoverySettings, PodSource
+from backends.settings import BackendSettings
+from policies.api.policy import AdmissionPolicy, QueuePolicy, RoutingPolicy
+from policies.api.request import Stage
+from policies.builtin import DEFAULT_QUEUE, DEFAULT_ROUTING
+from policies.scheduler.rules import QueueLimits, Rules
+from proxy.config.checks import check
+from proxy.config.plugins import PolicyLoader
+from proxy.config.reader import ConfigError, convert, parse_yaml
+from proxy.config.schema import Config, Listen
+from proxy.ingress.routes import RouteTable
+from proxy.ingress.tenants import Tenants
+from proxy.server.listener import tls_context
+from tracing.destination import Destination, find_destination
+from tracing.settings import RecordSettings
+
+_Backend = TypeVar("_Backend", bound=BackendSettings)
+
+
+class Setup(NamedTuple):
+    config: Config
+    rules: Rules
+    routes: RouteTable
+    tenants: Tenants
+    span_destination: Destination | None
+
+    @property
+    def summary(self) -> str:
+        rules, sources = self.rules, [each.display_name for each in self.config.discovery.sources]
+        discovered = f" and those of {', '.join(sources)}" if sources else ""
+        return (
+            f"backends: {len(self.config.backends)}{discovered}; "
+            f"classes: {', '.join(each.name for each in rules.classes) or 'none'}; "
+            f"admission: {', '.join(each.name for each in rules.admission) or 'open'}; "
+            f"queue: {rules.queue.name}; routing: {rules.routing.name}"
+        )
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For a record file's header. Policies' options are left out, as they may be secret."""
+        rules = self.rules
+        return {
+            "classes": msgspec.to_builtins(rules.classes),
+            "admission": [each.name for each in rules.admission],
+            "queue": rules.queue.name,
+            "routing": rules.routing.name,
+            "disaggregation": rules.split_mode,
+        }
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the settings come from. Flags win over the file."""
+
+    path: Path | None = None
+    backend_urls: tuple[str, ...] = ()
+    host: str | None = None
+    port: int | None = None
+    records: Path | None = None
+    log_format: Literal["text", "json"] | None = None
+    num_workers: int = 1
+    worker_number: int | None = None
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes() if self.path else b"{}"
+        except OSError as error:
+            raise ConfigError("", f"cannot be read: {error.strerror}") from None
+
+    def load(
+        self, content: bytes, *, needs_backends: bool = True, bound: Listen | None = None
+    ) -> Setup:
+        """`bound` is where a running proxy listens, whatever the file now says."""
+        tree, folder = parse_yaml(content), self.path.parent if self.path else Path()
+        if self.backend_urls:
+            tree["backends"] = [{"url": url} for url in self.backend_urls]
+        config = convert(tree, Config)
+        host, port = self.host or config.listen.host, config.listen.port
+        config = replace(
+            config,
+            listen=_with_tls(
+                replace(config.listen, host=host, port=port if self.port is None else self.port),
+                folder,
+            ),
+            log=replace(config.log, format=self.log_format or config.log.format),
+            backends=_with_ca_files(config.backends, "backends", folder),
+            discovery=_with_files(config.discovery, folder),
+            records=self._record_settings(config.records, folder),
+        )
+        if needs_backends and not (config.backends or config.discovery.sources):
+            raise ConfigError(
+                "backends", "there are none; list them here, set `discovery` or pass --backend URL"
+            )
+        try:
+            destination = find_destination(config.tracing)
+        except ValueError as error:
+            raise ConfigError("tracing", str(error)) from None
+        routes = RouteTable(config.extra_routes)
+        setup = Setup(
+            config,
+            _build_rules(config, folder),
+            routes,
+            Tenants(config.tenants, config.auth),
+            destination,
+        )
+        check(config, setup.rules, routes, (bound or config.listen).host, self.num_workers)
+        return setup
+
+    def _record_settings(self, settings: RecordSettings, folder: Path) -> RecordSettings:
+        if not (path := self.records or (settings.path and folder / settings.path)):
+            return settings
+        if not os.access(path.parent, os.W_OK) or (path.exists() and not path.is_file()):
+            raise ConfigError("records.path", f"{path} must be a file in a folder that is writable")
+        if self.worker_number is not None:
+            path = path.with_stem(f"{path.stem}.{self.worker_number}")
+        return replace(settings, path=str(path))
+
+
+def _with_tls(listen: Listen, folder: Path) -> Listen:
+    cert, key = (
+        name and str(folder / name) for name in (listen.tls_cert_file, listen.tls_key_file)
+    )
+    listen = replace(listen, tls_cert_file=cert, tls_key_file=key)
+    try:
+        tls_context(listen)
+    except OSError as error:
+        raise ConfigError(
+            "listen", f"the TLS certificate or key is unusable: {error.strerror}"
+        ) from None
+    return listen
+
+
+def _with_files(discovery: DiscoverySettings, folder: Path) -> DiscoverySettings:
+    pods = _with_ca_files(discovery.kubernetes, "discovery.kubernetes", folder)
+    return DiscoverySettings(
+        _with_ca_files(discovery.dns, "discovery.dns", folder),
+        tuple(_with_kubeconfig(*pair, folder) for pair in enumerate(pods)),
+    )
+
+
+def _with_kubeconfig(index: int, source: PodSource, folder: Path) -> PodSource:
+    if source.kubeconfig is None:
+        return source
+    path = folder / source.kubeconfig
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        raise ConfigError(f"discovery.kubernetes[{index}].kubeconfig", f"{path} cannot be read")
+    return replace(source, kubeconfig=str(path))
+
+
+def _with_ca_files(
+    backends: tuple[_Backend, ...], place: str, folder: Path
+) -> tuple[_Backend, ...]:
+    return tuple(_with_ca_file(each, f"{place}[{i}]", folder) for i, each in enumerate(backends))
+
+
+def _with_ca_file(backend: _Backend, place: str, folder: Path) -> _Backend:
+    if backend.ca_file is None:
+        return backend
+    path = folder / backend.ca_file
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise ConfigError(f"{place}.ca_file", f"{path}: {error.strerror}") from None
+    return replace(backend, ca_file=str(path))
+
+
+def _build_rules(config: Config, folder: Path) -> Rules:
+    loader = PolicyLoader(folder)
+    limit_keys = QueueLimits.__struct_fields__
+    limits = {key: value for key, value in config.queue.items() if key in limit_keys}
+    pools: dict[Stage, dict[str, Any] | None] = {
+        "prefill": config.disaggregation.prefill_routing,
+        "decode": config.disaggregation.decode_routing,
+    }
+    return Rules(
+        classes=config.classes,
+        admission=[
+            loader.build(AdmissionPolicy, section, f"admission[{index}]")
+            for index, section in enumerate(config.admission)
+        ],
+        queue=loader.build(QueuePolicy, config.queue, "queue", DEFAULT_QUEUE, limit_keys),
+        routing=loader.build(RoutingPolicy, config.routing, "routing", DEFAULT_ROUTING),
+        split_mode=config.disaggregation.mode,
+        pool_routing={
+            stage: loader.build(
+                RoutingPolicy, section, f"disaggregation.{stage}_routing", DEFAULT_ROUTING
+            )
+            for stage, section in pools.items()
+            if section is not None
+        },
+        limits=convert(limits, QueueLimits, "queue"),
+        prefix_index=config.prefix_index,
+    )

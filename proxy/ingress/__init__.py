@@ -1,0 +1,1 @@
+"""Takes a request in: authentication, and reading and inspecting its body."""

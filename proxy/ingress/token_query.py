@@ -1,0 +1,69 @@
+"""What must be asked of `/tokenize` to get the very tokens that a request will be served with."""
+
+from array import array
+from typing import Any, NamedTuple
+
+import msgspec
+
+from policies.api.request import Prompt
+from policies.kv_cache.token_blocks import mark_of
+from proxy.ingress.routes import CHAT, Route
+
+# About a million tokens. The question is a second copy of the prompt, and is held in memory.
+_MAX_KEY_BYTES = 4 * 2**20
+_TEXT_FIELDS = ("model", "add_special_tokens")
+_CHAT_FIELDS = (
+    *_TEXT_FIELDS,
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+)
+# These change the prompt in ways that /tokenize does not follow.
+_UNSUPPORTED_FIELDS = ("truncate_prompt_tokens", "prompt_embeds")
+
+
+class TokenQuery(NamedTuple):
+    mark: bytes
+    """Of the first block, which carries the cache salt."""
+    question: bytes = b""
+    ids: bytes = b""
+    """Packed, if the prompt was a token array, which needs no question."""
+
+
+def token_query(route: Route, body: dict[str, Any], prompt: Prompt) -> TokenQuery | None:
+    """None if the request's tokens cannot be known."""
+    salt, text = body.get("cache_salt") or None, body.get("prompt")
+    if not 0 < prompt.key_bytes <= _MAX_KEY_BYTES or not isinstance(salt, str | None):
+        return None
+    if any(body.get(name) is not None for name in _UNSUPPORTED_FIELDS):
+        return None
+    if isinstance(text, list) and len(text) == 1 and isinstance(text[0], str | list):
+        text = text[0]
+    try:
+        mark = mark_of([salt] if salt else [])
+        if route.operation == "text_completion" and isinstance(text, list):
+            return TokenQuery(mark, ids=array("I", text).tobytes()) if text else None
+        if route.operation == "text_completion" and isinstance(text, str):
+            question = _given(body, _TEXT_FIELDS) | {"prompt": text}
+        elif route == CHAT and not prompt.other_tokens:  # attachments would be fetched twice
+            question = _given(body, _CHAT_FIELDS) | _template_options(body)
+        else:
+            return None
+        return TokenQuery(mark, msgspec.json.encode(question))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+
+
+def _given(body: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: body[name] for name in names if body.get(name) is not None}
+
+
+def _template_options(body: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's chat route passes two more fields to the template than its /tokenize does."""
+    options = {**(body.get("chat_template_kwargs") or {})}
+    options |= _given(body, ("documents", "reasoning_effort"))
+    if (effort := body.get("reasoning_effort")) is not None:
+        options.setdefault("enable_thinking", effort != "none")
+    return {"chat_template_kwargs": options} if options else {}

@@ -1,0 +1,1 @@
+"""Calls a backend, and carries its reply to the client while observing the stream."""

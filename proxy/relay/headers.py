@@ -1,0 +1,100 @@
+"""Which headers cross the proxy, in each direction. The rest describe one hop only."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from aiohttp import web
+
+from backends.server import Server
+from policies.scheduler.accounts import Account
+from tracing.timeline import Timeline
+
+_ONE_HOP = frozenset(
+    {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization"}
+    | {b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+    | {b"content-length", b"x-request-id"}
+)
+# aiohttp has decoded the body by now, and a compressed reply could not be observed.
+_NOT_FORWARDED = _ONE_HOP | {b"host", b"expect", b"content-encoding", b"accept-encoding"}
+_NOT_FORWARDED |= {b"traceparent"}
+_NOT_FORWARDED_WITH_KEY = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
+# A tenant's key is for the proxy alone, and so is the setting of priorities.
+_NOT_FORWARDED_OF_TENANT = _NOT_FORWARDED_WITH_KEY | {b"x-vllm-priority"}
+# Engines allow every origin by default.
+_NOT_RETURNED = _ONE_HOP | {b"access-control-allow-origin", b"access-control-allow-credentials"}
+_NOT_RETURNED |= {b"access-control-expose-headers"}
+
+
+def request_head(
+    request: web.BaseRequest,
+    server: Server,
+    body_bytes: int,
+    own: Mapping[str, str],
+    has_tenants: bool,
+) -> bytes:
+    address, query = server.address, request.rel_url.raw_query_string
+    target = f"{address.prefix}{request.path}?{query}" if query else address.prefix + request.path
+    start = (
+        f"{request.method} {target} HTTP/1.1\r\nhost: {address.authority}\r\n"
+        f"content-length: {body_bytes}\r\naccept-encoding: identity\r\n"
+    )
+    dropped = _NOT_FORWARDED_WITH_KEY if server.auth_headers else _NOT_FORWARDED
+    dropped = _NOT_FORWARDED_OF_TENANT if has_tenants else dropped
+    return b"%b%b%b\r\n" % (
+        start.encode(errors="surrogateescape"),
+        _passed_on(request.raw_headers, dropped),
+        _lines({**own, **server.auth_headers}),
+    )
+
+
+def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str, str]) -> bytes:
+    return _passed_on(from_backend, _NOT_RETURNED.union(map(str.encode, own))) + _lines(own)
+
+
+def own_reply_headers(timeline: Timeline, trace_id: int, more: Mapping[str, str]) -> dict[str, str]:
+    headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": f"{trace_id:032x}"}
+    headers |= more
+    if timeline.class_name:
+        headers["x-tokenlane-class"] = timeline.class_name
+    if timeline.queue_ms is not None:
+        headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"
+    if call := timeline.last_call:
+        headers["x-tokenlane-backend"] = call.backend
+    if call := timeline.prefill_call:
+        headers["x-tokenlane-prefill-backend"] = call.backend
+    return headers
+
+
+def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:
+    origin = request.headers.get("origin") if origins else None
+    if not origin or not (origin in origins or "*" in origins):
+        return {}
+    allowed = origin if origin in origins else "*"
+    return {
+        "access-control-allow-origin": allowed,
+        "access-control-expose-headers": "*",
+        "vary": "origin",
+    }
+
+
+def rate_limit_headers(account: Account) -> dict[str, str]:
+    headers = {}
+    for what, allowance in ("requests", account.requests), ("tokens", account.tokens):
+        if limit := allowance.per_minute:
+            used = max(0.0, allowance.used)
+            headers[f"x-ratelimit-limit-{what}"] = str(limit)
+            headers[f"x-ratelimit-remaining-{what}"] = str(max(0, int(limit - used)))
+            headers[f"x-ratelimit-reset-{what}"] = f"{used * 60 / limit:.3f}s"
+    return headers
+
+
+def _passed_on(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:
+    lines = [
+        b"%b: %b\r\n" % (name, value)
+        for name, value in headers
+        if (key := name.lower()) not in dropped and not key.startswith(b"x-tokenlane-")
+    ]
+    return b"".join(lines)
+
+
+def _lines(headers: Mapping[str, str]) -> bytes:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()

@@ -1,0 +1,224 @@
+"""Carries one backend's reply to the client, and says how it ended.
+
+Nothing goes out before the first token, so until then another backend can still take over.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+from backends.connection import Connection, Headers
+from proxy.config.schema import Timeouts
+from proxy.ingress.routes import Route
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from proxy.relay.client import Client
+from proxy.relay.headers import reply_headers
+from proxy.relay.observers import OBSERVERS, Observer
+from proxy.relay.sse import EventSplitter
+from proxy.relay.token_shortcut import TokenShortcut
+from proxy.relay.usage import note_whole_reply
+from proxy.relay.usage_hider import UsageHider
+from tracing.timeline import Timeline
+
+_MAX_HELD_BYTES = 4 << 20
+
+
+class Job(NamedTuple):
+    """What a relay needs to know of its request."""
+
+    route: Route
+    timeline: Timeline
+    timeouts: Timeouts
+    own_headers: dict[str, str]
+    hides_usage: bool
+    on_first_token: Callable[[], None]
+    will_retry: Callable[[RequestError], bool]
+
+
+class Relay:
+    def __init__(
+        self, job: Job, connection: Connection, client: Client, clock: Callable[[], float]
+    ) -> None:
+        self._job = job
+        self._connection = connection
+        self._client = client
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._wake = asyncio.Event()
+        self._splitter = EventSplitter()
+        self._observer: Observer | None = None
+        self._hider = UsageHider() if job.hides_usage else None
+        self._held = bytearray()
+        self._started_at = self._resumed_at = clock()
+        self._awaits_first_token = True
+        self._is_paused = self._is_done = False
+        self.error: RequestError | None = None
+
+    async def run(self, head: bytes, body: bytes) -> None:
+        """Leaves the verdict in `error`, also when cancelled by the client's leaving."""
+        self._connection.send(head, body, self)
+        self._watch_time()
+        try:
+            while True:
+                await self._wake.wait()
+                if self._is_done:
+                    return
+                self._wake.clear()
+                await self._wait_for_client()
+        finally:
+            self._timer.cancel()
+            self._break_off(errors.CLIENT_LEFT)
+
+    @property
+    def can_add_event(self) -> bool:
+        return self._observer is not None and not self._splitter.is_mid_event
+
+    # Called by the connection.
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status, self._headers = status, headers
+        self.error = errors.from_backend_status(status)
+        if self.error and self._job.will_retry(self.error):
+            self._stop(self.error)
+            return
+        fields = dict(headers)
+        content_type = fields.get(b"content-type", b"").lower()
+        is_plain = fields.get(b"content-encoding", b"identity") == b"identity"
+        route, timeline = self._job.route, self._job.timeline
+        self._length = int(fields[b"content-length"]) if b"content-length" in fields else None
+        self._is_json = b"json" in content_type and b"ndjson" not in content_type
+        if status == 200 and route.generates and is_plain and b"event-stream" in content_type:
+            self._observer = OBSERVERS[route.api](timeline.answer, timeline.num_choices)
+            self._length = None
+        elif self._client.status:  # a heartbeat has promised a stream
+            self._stop(self.error or errors.BROKEN)
+
+    def on_body(self, data: bytes, now: float) -> None:
+        observer, token = self._observer, None
+        if observer:
+            events = self._splitter.feed(data)
+            for event in events:
+                token = event if observer.read(event, now) else None
+            data = b"".join(self._hider.filter(events) if self._hider else events)
+        if self._awaits_first_token:
+            self._on_early_body(data)
+        elif self._client.write(data):
+            self._pause()
+        if token and data.endswith(token) and not self._splitter.tail:
+            self._offer_shortcut(token)
+
+    def on_end(self) -> None:
+        observer, last = self._observer, b""
+        if observer:
+            if last := self._splitter.tail:
+                observer.read(last, self._clock())
+            if not observer.is_whole and not observer.error_status:
+                self._stop(errors.BROKEN)
+                return
+            last = self._hider.flush() + last if self._hider else last
+        elif not self._client.has_begun:
+            self._length = len(self._held)
+            if self._job.route.operation and not self.error:
+                note_whole_reply(self._job.timeline.answer, bytes(self._held))
+        self._finish(last)
+
+    def on_broken(self) -> None:
+        self._break_off(errors.STALE_SOCKET if self._connection.was_stale else errors.BROKEN)
+
+    def _on_early_body(self, data: bytes) -> None:
+        observer = self._observer
+        if observer is None:
+            # JSON is of no use in part, and whole it can be retried and its usage read.
+            has_token, may_hold = not (self._is_json or self.error), self._is_json
+        else:
+            has_token = bool(observer.answer.token_times)
+            error = self._stream_error()
+            if error and not has_token and self._job.will_retry(error):
+                self._stop(error)
+                return
+            # A comment is the backend keeping the line alive, which holding it would undo.
+            may_hold = not (observer.has_begun or observer.has_comment or error)
+        if not self._client.has_begun and may_hold and len(self._held) < _MAX_HELD_BYTES:
+            self._held += data
+            return
+        if self._send(data):
+            self._pause()
+        if has_token:
+            self._awaits_first_token = False
+            # Once the rest of this read has gone out, since it can start a scheduling pass.
+            self._loop.call_soon(self._job.on_first_token)
+
+    def _send(self, data: bytes) -> bool:
+        if not self._client.has_begun:
+            headers = reply_headers(self._headers, self._job.own_headers)
+            self._client.start(self._status, headers, self._length, bytes(self._held) + data)
+            self._held.clear()
+            data = b""
+        return self._client.write(data)
+
+    def _stream_error(self) -> RequestError | None:
+        status = self._observer and self._observer.error_status
+        return errors.from_backend_status(status) if status else None
+
+    def _offer_shortcut(self, token: bytes) -> None:
+        transport, choices = self._client.chunked_transport, self._job.timeline.answer.token_times
+        if transport and len(choices) == 1 and not self._is_done:
+            [times] = choices.values()
+            self._connection.shortcut = TokenShortcut.like(token, times, transport)
+
+    # Back-pressure and time limits.
+
+    def _pause(self) -> None:
+        self._is_paused = True
+        self._connection.pause()
+        self._wake.set()
+
+    async def _wait_for_client(self) -> None:
+        paused_at = self._clock()
+        try:
+            if not await self._client.catch_up(self._job.timeouts.client_stall_s):
+                self._stop(errors.CLIENT_STALLED)
+        finally:
+            self._resumed_at, self._is_paused = self._clock(), False
+            self._job.timeline.client_waits.append((paused_at, self._resumed_at))
+        self._connection.resume()
+
+    def _watch_time(self) -> None:
+        """One timer that looks at the clock when it fires, since resetting it per token costs."""
+        timeouts, now = self._job.timeouts, self._clock()
+        has_begun = self._observer.has_begun if self._observer else self._client.has_begun
+        if not self._job.timeline.streamed:
+            due_at, error = self._started_at + timeouts.whole_reply_s, errors.REPLY_TIMEOUT
+        elif has_begun:
+            active_at = now if self._is_paused else max(self._connection.read_at, self._resumed_at)
+            due_at, error = active_at + timeouts.idle_s, errors.IDLE_TIMEOUT
+        else:
+            due_at, error = self._started_at + timeouts.first_byte_s, errors.FIRST_BYTE_TIMEOUT
+        self._timer = self._loop.call_later(min(due_at - now, timeouts.idle_s), self._watch_time)
+        if now >= due_at:
+            self._timer.cancel()
+            self._break_off(error)
+
+    # Endings.
+
+    def _finish(self, last: bytes) -> None:
+        self.error = self.error or self._stream_error()
+        self._send(last)
+        self._client.end()
+        self._is_done = True
+        self._wake.set()
+
+    def _break_off(self, error: RequestError) -> None:
+        """After the closing event the answer is whole, whoever hangs up first; SDKs do."""
+        if self._observer and self._observer.has_ended and not self._is_done:
+            self._connection.close()
+            self._finish(self._hider.flush() if self._hider else b"")
+        else:
+            self._stop(self._stream_error() or error)
+
+    def _stop(self, error: RequestError) -> None:
+        if not self._is_done:
+            self._connection.close()
+            self.error, self._is_done = error, True
+            self._wake.set()

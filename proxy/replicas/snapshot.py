@@ -1,0 +1,123 @@
+"""Keeps the shadow caches, the learnt costs and the drain marks in Redis, for a late starter."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import msgspec
+from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
+
+from policies.scheduler.backend import Backend
+from policies.scheduler.knowledge import Knowledge, Lessons
+from proxy.replicas.connection import is_cancelled
+from proxy.replicas.drains import Drains
+from proxy.replicas.messages import Drain, Signal
+from proxy.replicas.settings import RedisSettings
+from proxy.waits import wait_at_most
+
+log = logging.getLogger("tokenlane.redis")
+
+T = TypeVar("T")
+
+_SAVE_INTERVAL_S = 30.0
+_WAIT_FOR_FRESH_S = 1.0
+_TTL_S = 24 * 3600
+# A backend that is discovered later than this is a new one, whatever its name.
+_LOADING_WINDOW_S = 30.0
+
+
+class _Fleet(msgspec.Struct):
+    lessons: Lessons
+    drains: list[Drain]
+
+
+class Snapshot:
+    def __init__(
+        self,
+        client: Redis,
+        settings: RedisSettings,
+        knowledge: Knowledge,
+        drains: Drains,
+        say: Callable[[Signal], None],
+    ) -> None:
+        self.backends: Mapping[str, Backend] = {}
+        self.is_loaded = False
+        self.num_commands = 0
+        self.is_wanted = asyncio.Event()
+        self.is_fresh = asyncio.Event()
+        self._client = client
+        self._settings = settings
+        self._knowledge = knowledge
+        self._drains = drains
+        self._say = say
+        self._loads_until = 0.0
+        self._loaded: set[Backend] = set()
+        self._saved: dict[Backend, object] = {}
+
+    async def keep(self, is_leader: Callable[[], bool]) -> None:
+        """For as long as a connection lasts. All replicas see the same, so only one saves it."""
+        self._saved.clear()  # Redis may have come back empty
+        if not self.is_loaded:
+            self._say(Signal("ask_for_picture"))
+            await wait_at_most(self.is_fresh, _WAIT_FOR_FRESH_S)
+            await self._load_fleet()
+            self._loads_until = time.monotonic() + _LOADING_WINDOW_S
+        saved_at = 0.0
+        while not is_cancelled():
+            if time.monotonic() < self._loads_until:
+                await self._load_caches()
+            self.is_loaded, was_wanted = True, self.is_wanted.is_set()
+            self.is_wanted.clear()
+            if is_leader() and (was_wanted or time.monotonic() - saved_at > _SAVE_INTERVAL_S):
+                try:
+                    await self.save()
+                except OutOfMemoryError:
+                    log.warning("Redis is full, so a replica that starts now gets an old picture")
+                saved_at = time.monotonic()
+                self._say(Signal("picture_saved"))
+            await wait_at_most(self.is_wanted, self._settings.heartbeat_s)
+
+    async def save(self) -> None:
+        await self._set(_Fleet(self._knowledge.lessons(), self._drains.marks()), "fleet")
+        saved, self._saved = self._saved, {}
+        for name, backend in list(self.backends.items()):
+            approximate = backend.approximate
+            if backend not in self._loaded and time.monotonic() < self._loads_until:
+                continue
+            state = approximate.newest, len(approximate), time.monotonic() // (_TTL_S / 2)
+            if saved.get(backend) != state:
+                blocks = (
+                    list(approximate.tokens_by_block),
+                    list(approximate.tokens_by_block.values()),
+                )
+                await self._set(blocks, "shadow", name)
+            self._saved[backend] = state
+
+    async def _load_fleet(self) -> None:
+        if fleet := await self._get(_Fleet, "fleet"):
+            self._knowledge.take_lessons(fleet.lessons, time.monotonic())
+            for drain in fleet.drains:
+                self._drains.hear(drain)
+
+    async def _load_caches(self) -> None:
+        for name, backend in list(self.backends.items()):
+            if backend not in self._loaded:
+                if stored := await self._get(tuple[list[int], list[int]], "shadow", name):
+                    self._knowledge.prefix_index.restore(backend.approximate, *stored)
+                self._loaded.add(backend)
+
+    async def _get(self, kind: type[T], *key: str) -> T | None:
+        self.num_commands += 1
+        stored = await self._client.get(self._settings.key(*key))
+        try:
+            return msgspec.msgpack.decode(stored, type=kind) if isinstance(stored, bytes) else None
+        except msgspec.DecodeError as error:
+            log.warning("%s is unreadable, and is ignored: %s", self._settings.key(*key), error)
+            return None
+
+    async def _set(self, value: object, *key: str) -> None:
+        self.num_commands += 1
+        await self._client.set(self._settings.key(*key), msgspec.msgpack.encode(value), ex=_TTL_S)

@@ -1,0 +1,1 @@
+"""The serving process: its listener, its workers, start-up and shutdown."""

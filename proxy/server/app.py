@@ -1,0 +1,140 @@
+"""The HTTP surface: the proxy's own routes, and the door to the backends'."""
+
+import asyncio
+import socket
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.exposition import generate_latest
+
+from proxy.admin import access
+from proxy.admin.control import Admin
+from proxy.admin.dashboard.routes import Dashboard
+from proxy.admin.gauges import ServiceCollector
+from proxy.admin.status import json_reply
+from proxy.ingress.routes import Api, api_of
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from proxy.relay.client import Client
+from proxy.relay.headers import cors_headers
+from proxy.server.exchange import Exchange
+from proxy.server.listener import Listener, open_listener
+from proxy.server.service import Service
+from proxy.server.workers.merging import as_families, merged_metrics
+from proxy.server.workers.siblings import Worker
+
+_MAX_EXPLAINED_BYTES = 4 << 20
+
+
+class Handlers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = CollectorRegistry()
+        self._registry.register(ServiceCollector(service))
+        ProcessCollector(registry=self._registry)
+
+    async def health(self, request: web.Request) -> web.Response:
+        return web.json_response({"status": "alive"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        if self._service.is_ready:
+            return web.json_response({"status": "ready"})
+        status = "draining" if self._service.is_draining else "no backend is up"
+        return web.json_response({"status": status}, status=503)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        # The figures are read at one moment, but printing those of a large fleet takes a while.
+        metrics = list(self._registry.collect())
+        if worker := self._service.worker:
+            families = await worker.ask_others("GET", "/metrics")
+            families[worker.number] = await asyncio.to_thread(as_families, metrics)
+            metrics = await asyncio.to_thread(merged_metrics, families)
+        page = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
+        return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def own_metrics(self, request: web.Request) -> web.Response:
+        return json_reply(await asyncio.to_thread(as_families, list(self._registry.collect())))
+
+    async def models(self, request: web.Request) -> web.Response:
+        service = self._service
+        cors = cors_headers(request, service.config.cors_origins)
+        if isinstance(error := service.tenants.identify(request.headers), RequestError):
+            return errors.error_response(error, Api.OPENAI, cors)
+        names = () if service.config.tenants else ("authorization", "x-api-key")
+        credentials = {name: request.headers[name] for name in names if name in request.headers}
+        cards = await service.fleet.model_cards(credentials)
+        if (wanted := request.match_info.get("model")) is None:
+            return web.json_response({"object": "list", "data": cards}, headers=cors)
+        for card in cards:
+            if card["id"] == wanted:
+                return web.json_response(card, headers=cors)
+        return errors.error_response(errors.model_not_found(wanted), Api.OPENAI, cors)
+
+    async def relay(self, request: web.Request) -> web.StreamResponse:
+        route = self._service.routes.find(request.method, request.path)
+        if route is None:
+            return self._off_route(request)
+        if request.transport is None:
+            raise asyncio.CancelledError
+        client = Client(request, request.transport)
+        return await Exchange(self._service, request, client, route).run()
+
+    def _off_route(self, request: web.Request) -> web.Response:
+        cors = cors_headers(request, self._service.config.cors_origins)
+        if cors and request.method == "OPTIONS" and not request.path.startswith(("/admin", "/ui")):
+            asked = request.headers.get("access-control-request-headers", "")
+            cors |= {"access-control-allow-headers": asked, "access-control-max-age": "600"}
+            return web.Response(status=204, headers=cors | {"access-control-allow-methods": "*"})
+        message = (
+            f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
+            "start with /v1, and more can be listed under extra_routes in its config."
+        )
+        error = errors.UNKNOWN_ROUTE.saying(message)
+        return errors.error_response(error, api_of(request.path), cors)
+
+
+class _Snapshot:
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def _for_admins(service: Service, handler: Any) -> Handler:
+    async def guarded(request: web.Request) -> web.StreamResponse:
+        if error := access.refusal(request, service.config, service.bound.host):
+            challenge = {"www-authenticate": 'Basic realm="Tokenlane admin key"'}
+            return errors.error_response(error, Api.OPENAI, challenge)
+        response: web.StreamResponse = await handler(request)
+        return response
+
+    return guarded
+
+
+async def listen_to_siblings(service: Service, worker: Worker) -> web.AppRunner:
+    """The same pages and orders, for this worker alone."""
+    app = web.Application()
+    app.router.add_get("/metrics", Handlers(service).own_metrics)
+    app.add_routes([*Dashboard(service, None).routes(), *Admin(service, None).routes()])
+    await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
+    await web.UnixSite(runner, worker.socket_of(worker.number)).start()
+    return runner
+
+
+async def listen(service: Service, bound: socket.socket | None = None) -> Listener:
+    handlers, app = Handlers(service), web.Application(client_max_size=_MAX_EXPLAINED_BYTES)
+    app.router.add_get("/health", handlers.health)
+    app.router.add_get("/ready", handlers.ready)
+    app.router.add_get("/metrics", handlers.metrics)
+    app.router.add_get("/v1/models", handlers.models)
+    app.router.add_get("/v1/models/{model:.+}", handlers.models)
+    dashboard, admin = Dashboard(service, service.worker), Admin(service, service.worker)
+    for route in (*dashboard.routes(), *admin.routes()):
+        app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
+    app.router.add_route("*", "/{path:.*}", handlers.relay)
+    return await open_listener(
+        app, service.bound, lambda: service.config.timeouts.request_head_s, bound
+    )

@@ -1,0 +1,105 @@
+"""Starts the workers, passes signals on to them, and replaces one that dies."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from proxy.config.schema import Listen
+from proxy.server.listener import BACKLOG
+from proxy.server.workers.siblings import Worker
+
+log = logging.getLogger("tokenlane")
+
+_POLL_S = 0.1
+# One that dies at once will most likely do so again.
+_MIN_LIFE_S = 1.0
+_MAX_FAILED_STARTS = 5
+
+RunWorker = Callable[[Worker, socket.socket], None]
+
+
+def open_sockets(listen: Listen, count: int) -> list[socket.socket]:
+    """One each, so that the kernel deals evenly. Connections to a dead worker wait in its own."""
+    family, *_, address = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0]
+    # Alone first, or the port could silently be shared with another proxy's workers.
+    with socket.create_server(address, family=family) as alone:
+        address = alone.getsockname()
+    return [
+        socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=True)
+        for _ in range(count)
+    ]
+
+
+class Supervisor:
+    def __init__(self, run_worker: RunWorker, sockets: list[socket.socket]) -> None:
+        self._run_worker = run_worker
+        self._sockets = sockets
+        self._processes: dict[Worker, tuple[BaseProcess, float]] = {}
+        self._is_stopping = False
+        self._failed_starts: dict[Worker, int] = {}
+
+    async def run(self, config: bytes) -> bool:
+        """Returns when all have drained: False if that is because one cannot start."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self._pass_on, signal.SIGHUP)
+        loop.add_signal_handler(signal.SIGTERM, self._stop)
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        with tempfile.TemporaryDirectory(prefix="tokenlane-") as folder:
+            count, secret = len(self._sockets), secrets.randbits(64)
+            workers = [Worker(number, count, Path(folder), secret) for number in range(count)]
+            workers[0].keep_config(config)
+            for worker in workers:
+                self._start(worker)
+            while self._processes:
+                await asyncio.sleep(_POLL_S)
+                self._replace_the_dead()
+        return max(self._failed_starts.values(), default=0) < _MAX_FAILED_STARTS
+
+    def _start(self, worker: Worker) -> None:
+        worker.socket_of(worker.number).unlink(missing_ok=True)
+        arguments = worker, self._sockets[worker.number]
+        process = multiprocessing.get_context("spawn").Process(
+            target=self._run_worker, args=arguments
+        )
+        process.start()
+        self._processes[worker] = process, time.monotonic()
+        log.info("worker %d is process %s", worker.number, process.pid)
+
+    def _replace_the_dead(self) -> None:
+        for worker, (process, started_at) in list(self._processes.items()):
+            if process.is_alive():
+                continue
+            if self._is_stopping:
+                del self._processes[worker]
+                self._sockets[worker.number].close()
+            elif time.monotonic() - started_at > _MIN_LIFE_S:
+                log.error("worker %d ended with status %s", worker.number, process.exitcode)
+                had_started = worker.socket_of(worker.number).exists()
+                failed = 0 if had_started else self._failed_starts.get(worker, 0) + 1
+                self._failed_starts[worker] = failed
+                if failed < _MAX_FAILED_STARTS:
+                    self._start(worker)
+                else:  # its share of the connections would hang for ever
+                    self._stop()
+
+    def _stop(self) -> None:
+        self._pass_on(signal.SIGINT if self._is_stopping else signal.SIGTERM)
+        self._is_stopping = True
+
+    def _pass_on(self, number: signal.Signals) -> None:
+        for worker, (process, _) in self._processes.items():
+            # A worker that is still starting would die of SIGHUP, and reads the file anyway.
+            is_listening = worker.socket_of(worker.number).exists()
+            if process.pid and process.is_alive() and (is_listening or number != signal.SIGHUP):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
