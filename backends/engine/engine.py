@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from backends.engine.scheduler import Chunk, Scheduler
-from backends.engine.sequence import Sequence
+from backends.engine.sequence import Sampling, Sequence
+from backends.engine.speculation import add_drafts
 from backends.engine.transfer import KvStore
 
 
@@ -37,8 +38,12 @@ class Engine:
     max_model_len: int
     tokenizer: Tokenizer
     scheduler: Scheduler
-    run_step: Callable[[list[Chunk]], Awaitable[list[int]]]
+    run_step: Callable[[list[Chunk]], Awaitable[list[list[int]]]]
+    """Gives the new tokens of each chunk that yields any. That is one token, unless guesses were
+    accepted or a grammar was not ready."""
     store: KvStore
+    default_sampling: Sampling = Sampling(temperature=1.0)
+    speculative_tokens: int = 0
     _has_work: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     def submit(self, sequence: Sequence) -> None:
@@ -60,7 +65,30 @@ class Engine:
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
-            while chunks := self.scheduler.plan_step(time.monotonic()):
-                tokens = await self.run_step(chunks)
-                self.scheduler.end_step(chunks, tokens, time.monotonic())
+            while await self.step():
+                pass
             self._has_work.clear()
+
+    async def step(self) -> bool:
+        """Returns False if there was nothing to run."""
+        scheduler = self.scheduler
+        if not (chunks := scheduler.plan_step(time.monotonic())):
+            return False
+        if limit := self.speculative_tokens:
+            chunks = add_drafts(chunks, scheduler.blocks, limit, scheduler.token_budget)
+        outputs = await self.run_step(chunks)
+        now, yielding = time.monotonic(), (chunk for chunk in chunks if chunk.yields_token)
+        for chunk, tokens in zip(yielding, outputs, strict=True):
+            self._deliver(chunk, tokens, now)
+        return True
+
+    def _deliver(self, chunk: Chunk, tokens: list[int], now: float) -> None:
+        sequence = chunk.sequence
+        if not tokens and not sequence.finish_reason:
+            sequence.num_computed -= 1  # so the next step computes its logits again
+        for number, token in enumerate(tokens):
+            if sequence.finish_reason:
+                break
+            if number:  # the token before was a right guess, which this step has cached
+                self.scheduler.blocks.advance(sequence, 1)
+            self.scheduler.end_step([chunk], [token], now)

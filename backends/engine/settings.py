@@ -6,7 +6,7 @@ from typing import Literal
 from backends.address import Address
 
 Device = Literal["auto", "cpu", "cuda"]
-Dtype = Literal["auto", "float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,10 @@ class EngineSettings:
     max_model_len: int | None = None
     token_budget: int | None = None
     max_running: int = 256
-    block_tokens: int = 16
+    block_tokens: int | None = None
     cache_mb: float | None = None
     gpu_memory_share: float = 0.85
+    speculative_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class _SimulatedEngine(Engine):
 def simulated_engine(profile: Profile, model_name: str) -> Engine:
     scheduler, ends_at, is_busy = profile.new_scheduler(), 0.0, False
 
-    async def run_step(chunks: list[Chunk]) -> list[int]:
+    async def run_step(chunks: list[Chunk]) -> list[list[int]]:
         nonlocal ends_at, is_busy
         # A step follows on from the last one's end, so that late wake-ups do not add up.
         now = time.monotonic()
@@ -55,7 +55,7 @@ def simulated_engine(profile: Profile, model_name: str) -> Engine:
         await asyncio.sleep(ends_at - now)
         sequences = [chunk.sequence for chunk in chunks if chunk.yields_token]
         is_busy = any(each.num_output_tokens + 1 < each.max_tokens for each in scheduler.running)
-        return [END if each.num_output_tokens >= _ANSWER_TOKENS else WORD for each in sequences]
+        return [[END if each.num_output_tokens >= _ANSWER_TOKENS else WORD] for each in sequences]
 
     link = _Link(profile, model_name)
     engine = _SimulatedEngine(

@@ -29,7 +29,7 @@ def engine(
         str | None, Option(help="The model's name for clients.", show_default="MODEL")
     ] = None,
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
-    dtype: Annotated[Dtype, Option(help="auto is bfloat16 on a GPU, else float32.")] = "auto",
+    dtype: Annotated[Dtype, Option(help="auto is float32 on a CPU, else 16 bits.")] = "auto",
     threads: Annotated[int | None, Option(min=1, help="CPU threads.", show_default="all")] = None,
     max_model_len: Annotated[
         int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
@@ -41,14 +41,18 @@ def engine(
         int, Option(min=1, help="Answers in one step.")
     ] = EngineSettings.max_running,
     block_tokens: Annotated[
-        int, Option(min=1, help="Tokens in a block of the KV cache.")
-    ] = EngineSettings.block_tokens,
+        int | None,
+        Option(min=1, help="Tokens in a block of the KV cache.", show_default="16; 256 on a GPU"),
+    ] = None,
     cache_mb: Annotated[
         int | None, Option(min=1, help="Size of the KV cache.", show_default="1024 on a CPU")
     ] = None,
     gpu_memory_share: Annotated[
         float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
     ] = EngineSettings.gpu_memory_share,
+    speculative_tokens: Annotated[
+        int, Option(min=0, max=16, help="Most tokens to guess in a step, by prompt lookup.")
+    ] = 0,
     kv_events: Annotated[
         bool, Option("--kv-events", help="Publish the prefix cache's changes, as vLLM does.")
     ] = False,
@@ -82,16 +86,14 @@ def engine(
         peers = tuple(Address.parse(url) for url in kv_peer or ())
     kv = KvSettings(kv_events, kv_events_port, kv_replay_port, peers, kv_lease_s)
     if simulate:
-        sizes = max_running, block_tokens, gpu_memory_share
-        usual = (
-            EngineSettings.max_running,
-            EngineSettings.block_tokens,
-            EngineSettings.gpu_memory_share,
-        )
+        sizes = max_running, block_tokens or 16, gpu_memory_share
+        usual = EngineSettings.max_running, 16, EngineSettings.gpu_memory_share
         if token_budget or cache_mb or max_model_len or sizes != usual:
             fail("a simulated server takes its sizes from --profile")
         if threads or device != "auto" or dtype != "auto":
             fail("a simulated server runs no model, so it takes no --device, --dtype or --threads")
+        if speculative_tokens:
+            fail("a simulated server runs no model, so it takes no --speculative-tokens")
         timing = read_profile(profile) if profile else Profile()
         simulated = simulated_engine(timing, served_name or model or "simulated")
         with reporting(EngineError):
@@ -114,6 +116,7 @@ def engine(
         block_tokens=block_tokens,
         cache_mb=cache_mb,
         gpu_memory_share=gpu_memory_share,
+        speculative_tokens=speculative_tokens,
     )
     with reporting(EngineError, model):
         server.serve(load_engine(settings), host, port, kv)

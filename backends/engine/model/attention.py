@@ -1,28 +1,99 @@
-"""Attention over a paged KV cache, in the form that transformers' attention interface calls.
+"""Attention over the paged KV cache. One object serves all the layers of one step.
 
-A step's tokens lie end to end in one row, so every matrix product serves prefills and decodes
-together. Only attention tells the sequences apart.
+The cache is [layer, block, token in block, head, feature], with the key heads before the value
+heads.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from backends.engine.scheduler import Chunk
 
-# Bounds the copy of the cache that one call attends to.
-_MAX_GROUP_TOKENS = 1 << 17
+FLASH_BLOCK_TOKENS = 256
+"""FlashAttention 2, which torch bundles, reads only blocks whose size is a multiple of this."""
+
+# Bounds the copy of the cache that one call attends to. A CPU's copy should stay in its caches.
+MAX_GROUP_TOKENS = {"cpu": 1024, "cuda": 1 << 17}
+# A prompt attends a tile at a time. That bounds its mask, and skips most of what the mask hides.
+_TILE_TOKENS = 256
+
+
+class Attention(ABC):
+    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
+        self._cache = cache
+        self._block_tokens = size = cache.shape[2]
+        self._num_kv_heads = cache.shape[3] // 2
+        self._by_slot = cache.flatten(1, 2)
+        self._slots = self._indices(
+            [
+                chunk.blocks[at // size] * size + at % size
+                for chunk in chunks
+                for at in range(chunk.start, chunk.end)
+            ]
+        )
+
+    def store(self, layer: int, key_and_value: Tensor) -> None:
+        self._by_slot[layer].index_copy_(0, self._slots, key_and_value)
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        """Takes [token, head, feature] and gives [token, head and feature]."""
+
+    def _block_table(self, chunks: list[Chunk]) -> Tensor:
+        """The blocks that each chunk sees, padded with block 0."""
+        rows = [chunk.blocks[: (chunk.end - 1) // self._block_tokens + 1] for chunk in chunks]
+        num_blocks = max(map(len, rows))
+        padded = [row + [0] * (num_blocks - len(row)) for row in rows]
+        return torch.tensor(padded, device=self._cache.device)
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._cache.device)
+
+
+class FlashAttention(Attention):
+    """Reads the cache in place, in one call for the whole step. It needs a recent GPU."""
+
+    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
+        super().__init__(chunks, cache)
+        query_tokens = [len(chunk.tokens) for chunk in chunks]
+        context_tokens = [chunk.end for chunk in chunks]
+        self._lengths = (
+            self._indices([0, *accumulate(query_tokens)]).int(),
+            self._indices([0, *accumulate(context_tokens)]).int(),
+            max(query_tokens),
+            max(context_tokens),
+        )
+        self._context_tokens = self._indices(context_tokens).int()
+        self._table = self._block_table(chunks).int()
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn  # slow to import, and unused on a CPU
+
+        keys, values = self._cache[layer].chunk(2, 2)
+        attended = varlen_attn(
+            query.contiguous(),
+            keys,
+            values,
+            *self._lengths,
+            window_size=(-1, 0),  # causal, with a chunk's last token at the end of its context
+            enable_gqa=True,
+            seqused_k=self._context_tokens,
+            block_table=self._table,
+        )
+        assert isinstance(attended, Tensor)
+        return attended.flatten(1)
 
 
 class _Prefill(NamedTuple):
-    rows: slice
+    first_row: int
+    chunk: Chunk
     blocks: Tensor
-    context_tokens: int
 
 
 class _Decodes(NamedTuple):
@@ -33,93 +104,102 @@ class _Decodes(NamedTuple):
     mask: Tensor
 
 
-class PagedStep:
-    """Where one step's tokens go in the cache, and what each may see. All layers share it."""
+class GatheringAttention(Attention):
+    """Copies each sequence's blocks together and attends to the copy. It runs on any device.
+
+    The query heads that share a key head pose as its tokens, so that it is read only once.
+    """
 
     def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        """`cache` is [layer, key or value, head, block, token in block, feature]."""
-        self._cache = cache
-        self._block_tokens = size = cache.shape[4]
-        self._slots = self._indices(
-            [
-                c.blocks[at // size] * size + at % size
-                for c in chunks
-                for at in range(c.start, c.end)
-            ]
-        )
-        placed = list(zip(accumulate([len(c.tokens) for c in chunks]), chunks, strict=True))
+        super().__init__(chunks, cache)
+        first_rows = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+        placed = list(zip(first_rows, chunks, strict=False))
         self._prefills = [
-            _Prefill(slice(end - len(c.tokens), end), self._indices(self._seen_blocks(c)), c.end)
-            for end, c in placed
-            if len(c.tokens) > 1
+            _Prefill(row, chunk, self._block_table([chunk])[0])
+            for row, chunk in placed
+            if len(chunk.tokens) > 1
         ]
-        singles = [(end - 1, chunk) for end, chunk in placed if len(chunk.tokens) == 1]
-        self._decodes = [self._pad(group) for group in _alike_in_length(singles)]
+        singles = [(row, chunk) for row, chunk in placed if len(chunk.tokens) == 1]
+        groups = _alike_in_length(singles, MAX_GROUP_TOKENS[cache.device.type])
+        self._decodes = [self._pad(group) for group in groups]
+        self._causal_mask: Tensor | None = None
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Takes [1, head, token, feature] and gives [token, head, feature]."""
+    def attend(self, layer: int, query: Tensor) -> Tensor:
         cache = self._cache[layer]
-        cache.flatten(2, 3).index_copy_(2, self._slots, torch.cat((key, value)))
-        by_token = query[0].transpose(0, 1)
-        output = query.new_empty(by_token.shape)
-        for rows, blocks, context_tokens in self._prefills:
-            keys, values = _gather(cache, blocks)[:, None, :, :context_tokens]
-            mask = causal_lower_right(rows.stop - rows.start, context_tokens)
-            output[rows] = scaled_dot_product_attention(
-                query[:, :, rows], keys, values, mask, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
-        _, num_kv_heads, _, _, width = cache.shape
-        for decodes in self._decodes:
-            count = decodes.mask.shape[0]
-            padded = _gather(cache, decodes.blocks).view(2, num_kv_heads, count, -1, width)
-            keys, values = padded.transpose(1, 2)
-            # The heads that share a key head pose as its tokens, so that it is read only once.
-            queries = by_token.index_select(0, decodes.rows).view(count, num_kv_heads, -1, width)
-            seen = scaled_dot_product_attention(queries, keys, values, decodes.mask, scale=scale)
-            output.index_copy_(0, decodes.rows, seen.reshape(count, -1, width))
-        return output
+        query = torch.unflatten(query, 1, (self._num_kv_heads, -1))
+        if not self._prefills and len(self._decodes) == 1:  # the usual step, with rows in order
+            return self._decode(cache, query, self._decodes[0]).flatten(1)
+        output = query.new_empty(query.shape)
+        for prefill in self._prefills:
+            self._prefill(cache, query, prefill, output)
+        for group in self._decodes:
+            attended = self._decode(cache, query.index_select(0, group.rows), group)
+            output.index_copy_(0, group.rows, attended)
+        return output.flatten(1)
+
+    def _decode(self, cache: Tensor, query: Tensor, group: _Decodes) -> Tensor:
+        keys, values = _gather(cache, group.blocks, query.shape[0])
+        return scaled_dot_product_attention(query, keys, values, group.mask)
+
+    def _prefill(self, cache: Tensor, query: Tensor, prefill: _Prefill, output: Tensor) -> None:
+        first_row, chunk, blocks = prefill
+        keys, values = (each.contiguous() for each in _gather(cache, blocks, 1))
+        _, num_kv_heads, num_sharing, width = query.shape
+        for offset in range(0, len(chunk.tokens), _TILE_TOKENS):
+            num_tokens = min(_TILE_TOKENS, len(chunk.tokens) - offset)
+            rows = slice(first_row + offset, first_row + offset + num_tokens)
+            end = chunk.start + offset + num_tokens
+            tile = query[rows].transpose(0, 1).reshape(1, num_kv_heads, -1, width)
+            mask = self._mask(num_tokens, num_sharing, end)
+            attended = scaled_dot_product_attention(
+                tile, keys[:, :, :end], values[:, :, :end], mask
+            )
+            output[rows] = attended[0].view(-1, num_tokens, num_sharing, width).transpose(0, 1)
+
+    def _mask(self, num_tokens: int, num_sharing: int, context_tokens: int) -> Tensor:
+        """Every tile's mask is the lower right corner of the largest."""
+        if self._causal_mask is None:
+            height = min(_TILE_TOKENS, max(len(each.chunk.tokens) for each in self._prefills))
+            width = max(each.chunk.end for each in self._prefills)
+            mask = self._cache.new_full((height, width), -torch.inf).triu_(width - height + 1)
+            self._causal_mask = mask.repeat_interleave(num_sharing, 0)
+        corner = self._causal_mask[-num_tokens * num_sharing :, -context_tokens:]
+        return corner if corner.is_cpu else corner.clone()  # a GPU's kernel needs it aligned
 
     def _pad(self, group: list[tuple[int, Chunk]]) -> _Decodes:
-        tables = [self._seen_blocks(chunk) for _, chunk in group]
-        num_blocks = max(map(len, tables))
-        padded = [block for table in tables for block in table + [0] * (num_blocks - len(table))]
-        positions = torch.arange(num_blocks * self._block_tokens, device=self._cache.device)
-        is_hidden = positions >= self._indices([chunk.end for _, chunk in group])[:, None]
+        rows, chunks = zip(*sorted(group, key=lambda single: single[0]), strict=True)
+        table = self._block_table(list(chunks))
+        positions = torch.arange(table.shape[1] * self._block_tokens, device=table.device)
+        is_hidden = positions >= self._indices([chunk.end for chunk in chunks])[:, None]
         mask = self._cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
-        rows = self._indices([row for row, _ in group])
-        return _Decodes(rows, self._indices(padded), mask[:, None, None])
-
-    def _seen_blocks(self, chunk: Chunk) -> list[int]:
-        return chunk.blocks[: (chunk.end - 1) // self._block_tokens + 1]
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._cache.device)
+        return _Decodes(self._indices(list(rows)), table.flatten(), mask[:, None, None])
 
 
-def paged_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    scaling: float,
-    paged_step: PagedStep,
-    **_: object,
-) -> tuple[Tensor, None]:
-    return paged_step.attend(module.layer_idx, query, key, value, scaling), None
+def supports_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and dtype != torch.float32
+        and head_width in range(8, 257, 8)
+    )
 
 
-def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
-    return cache.index_select(2, blocks).flatten(2, 3)
+def _gather(cache: Tensor, blocks: Tensor, num_sequences: int) -> tuple[Tensor, ...]:
+    """The keys and the values, each as [sequence, head, token, feature]."""
+    _, _, num_heads, width = cache.shape
+    copy = cache.index_select(0, blocks).view(num_sequences, -1, num_heads, width)
+    return copy.transpose(1, 2).chunk(2, 1)
 
 
-def _alike_in_length(singles: list[tuple[int, Chunk]]) -> Iterator[list[tuple[int, Chunk]]]:
+def _alike_in_length(
+    singles: list[tuple[int, Chunk]], max_tokens: int
+) -> Iterator[list[tuple[int, Chunk]]]:
     """Groups in which padding at most doubles a context."""
     group: list[tuple[int, Chunk]] = []
     for single in sorted(singles, key=lambda single: -single[1].end):
         longest = group[0][1].end if group else 0
-        if 2 * single[1].end < longest or (len(group) + 1) * longest > _MAX_GROUP_TOKENS:
+        if 2 * single[1].end < longest or (len(group) + 1) * longest > max_tokens:
             yield group
             group = []
         group.append(single)

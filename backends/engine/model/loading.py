@@ -6,16 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import Engine, EngineError
-from backends.engine.model.attention import paged_attention
-from backends.engine.model.layers import speed_up
+from backends.engine.model.attention import (
+    FLASH_BLOCK_TOKENS,
+    FlashAttention,
+    GatheringAttention,
+    supports_flash,
+)
 from backends.engine.model.runner import Runner
 from backends.engine.model.store import TensorStore, model_digest
 from backends.engine.model.tokenizer import ModelTokenizer
+from backends.engine.model.transformer import Transformer
 from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sampling
 from backends.engine.settings import EngineSettings
 
 log = logging.getLogger("tokenlane.engine")
@@ -23,49 +29,75 @@ log = logging.getLogger("tokenlane.engine")
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _CPU_CACHE_MB = 1024
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 4096}
-
-AttentionInterface.register("tokenlane", paged_attention)
+_BLOCK_TOKENS = 16
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def load_engine(settings: EngineSettings) -> Engine:
     device = _pick_device(settings)
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
     try:
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         max_model_len = _check_servable(config, settings.max_model_len)
         tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
         model = _load_model(settings, device)
-        digest = model_digest(model)  # before `speed_up` packs the weights away
-        speed_up(model.to(device).requires_grad_(False))
+        digest = model_digest(model)  # before `Transformer` takes the weights
+        transformer = Transformer(model.to(device).requires_grad_(False))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
 
     token_budget = settings.token_budget or _TOKEN_BUDGETS[device]
-    runner = Runner(model, settings.block_tokens)
-    if device == "cuda":  # what the largest step needs is then no longer counted as free
-        runner.rehearse(token_budget, settings.max_running)
+    runner, block_tokens = _new_runner(transformer, settings.block_tokens)
+    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
+    try:
+        # On a GPU, what the largest step needs is then no longer counted as free.
+        num_rows = min(token_budget, settings.max_running * (1 + settings.speculative_tokens))
+        sizes = (token_budget, num_rows, max_model_len) if device == "cuda" else (2, 1, 2)
+        thread.submit(runner.rehearse, *sizes).result()
+    except torch.OutOfMemoryError:
+        raise EngineError(
+            "its largest step does not fit in memory; "
+            "lower --token-budget, --max-running or --max-model-len"
+        ) from None
     num_blocks = int(_cache_bytes(settings, device) // runner.block_bytes)
-    cache_tokens = num_blocks * settings.block_tokens
+    cache_tokens = num_blocks * block_tokens
     if cache_tokens < (settings.max_model_len or 1):
         raise EngineError(
             f"a KV cache of {cache_tokens} tokens cannot hold one request; "
             "raise --cache-mb or lower --max-model-len"
         )
     runner.allocate(num_blocks)
-    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
-    thread.submit(runner.rehearse, num_tokens=2, num_answers=1).result()
     log.info("running on %s in %s, with a cache of %d tokens", device, model.dtype, cache_tokens)
     return Engine(
         model_name=settings.served_name or settings.model,
         max_model_len=min(max_model_len, cache_tokens),
         tokenizer=ModelTokenizer(tokenizer, model),
         scheduler=Scheduler(
-            BlockManager(num_blocks, settings.block_tokens), token_budget, settings.max_running
+            BlockManager(num_blocks, block_tokens), token_budget, settings.max_running
         ),
         run_step=lambda chunks: asyncio.wrap_future(thread.submit(runner.run, chunks)),
         store=TensorStore(runner.cache, digest, thread),
+        default_sampling=_default_sampling(model),
+        speculative_tokens=settings.speculative_tokens,
     )
+
+
+def _new_runner(model: Transformer, block_tokens: int | None) -> tuple[Runner, int]:
+    """Also gives the size of its blocks."""
+    has_flash = supports_flash(model.embedding.device, model.embedding.dtype, model.head_width)
+    block_tokens = block_tokens or (FLASH_BLOCK_TOKENS if has_flash else _BLOCK_TOKENS)
+    if has_flash and block_tokens % FLASH_BLOCK_TOKENS == 0:
+        return Runner(model, block_tokens, FlashAttention), block_tokens
+    return Runner(model, block_tokens, GatheringAttention), block_tokens
+
+
+def _default_sampling(model: Any) -> Sampling:
+    """What the model's generation_config.json sets, over OpenAI's defaults."""
+    given = model.generation_config.to_diff_dict()
+    chosen = {name: given[name] for name in _SAMPLING_DEFAULTS if given.get(name) is not None}
+    return Sampling(temperature=1.0)._replace(**chosen)
 
 
 def _pick_device(settings: EngineSettings) -> str:
@@ -99,17 +131,21 @@ def _check_servable(config: Any, max_model_len: int | None) -> int:
 
 
 def _load_model(settings: EngineSettings, device: str) -> Any:
-    by_device = "bfloat16" if device == "cuda" else "float32"
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         settings.model,
-        dtype=by_device if settings.dtype == "auto" else settings.dtype,
-        attn_implementation="tokenlane",
+        dtype=_best_dtype(device) if settings.dtype == "auto" else settings.dtype,
         output_loading_info=True,
     )
     model, found = loaded
     if missing := found["missing_keys"]:  # transformers would fill them with noise
         raise EngineError(f"its checkpoint lacks {len(missing)} weights, such as {min(missing)}")
     return model
+
+
+def _best_dtype(device: str) -> str:
+    if device == "cpu":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
 def _cache_bytes(settings: EngineSettings, device: str) -> float:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Raise it when the order of a token's cached values changes.
+_LAYOUT = 2
 _SAMPLES_PER_WEIGHT = 4096
 _NOT_OF_THE_MODEL = {"_name_or_path", "transformers_version", "dtype"}
 
@@ -17,12 +19,15 @@ class TensorStore:
     """Moves single tokens, since the rest of a block may hold another request's values."""
 
     def __init__(self, cache: Tensor, model_digest: str, step_thread: Executor) -> None:
-        """`cache` is [layer, key or value, head, block, token in block, feature]."""
-        self._by_slot = cache.flatten(3, 4)
-        self._block_tokens = cache.shape[4]
+        """`cache` is [layer, block, token in block, head, feature]."""
+        self._by_slot = cache.flatten(1, 2)
+        self._block_tokens = cache.shape[2]
         self._step_thread = step_thread
-        self.format = f"model {model_digest} in {cache.dtype}, blocks of {self._block_tokens}"
-        self.bytes_per_token = self._by_slot[:, :, :, 0].nbytes
+        self.format = (
+            f"layout {_LAYOUT} of model {model_digest} in {cache.dtype}, "
+            f"blocks of {self._block_tokens}"
+        )
+        self.bytes_per_token = self._by_slot[:, 0].nbytes
 
     async def read(self, blocks: list[int], positions: range) -> bytes:
         # Not on the step thread, where it would wait for the next prompt's prefill. On a GPU,
@@ -34,13 +39,13 @@ class TensorStore:
         await asyncio.wrap_future(self._step_thread.submit(self._write, blocks, positions, data))
 
     def _read(self, blocks: list[int], positions: range) -> bytes:
-        return _as_bytes(self._by_slot.index_select(3, self._slots(blocks, positions)))
+        return _as_bytes(self._by_slot.index_select(1, self._slots(blocks, positions)))
 
     def _write(self, blocks: list[int], positions: range, data: bytes) -> None:
         cache = self._by_slot
         values = torch.frombuffer(bytearray(data), dtype=cache.dtype).to(cache.device)
-        shape = (*cache.shape[:3], len(positions), cache.shape[4])
-        cache.index_copy_(3, self._slots(blocks, positions), values.view(shape))
+        shape = (cache.shape[0], len(positions), *cache.shape[2:])
+        cache.index_copy_(1, self._slots(blocks, positions), values.view(shape))
 
     def _slots(self, blocks: list[int], positions: range) -> Tensor:
         size = self._block_tokens

@@ -1,5 +1,6 @@
 """The engine's greedy tokens against transformers' own `generate`."""
 
+import dataclasses
 from array import array
 from collections import Counter
 from random import Random
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import EngineError
-from backends.engine.model.layers import HalfStoredLinear
+from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
 from backends.engine.model.sampling import sample
 from backends.engine.scheduler import Scheduler
@@ -75,12 +76,11 @@ def fresh(num_blocks=100, token_budget=256):
 async def generate(engine, scheduler, prompts):
     """Each joins one step after the last, so prefills share steps with decodes."""
     sequences = [Sequence(array("I", prompt), NUM_TOKENS) for prompt in prompts]
-    arriving = list(sequences)
+    arriving, engine = list(sequences), dataclasses.replace(engine, scheduler=scheduler)
     while not all(sequence.finish_reason for sequence in sequences):
         if arriving:
             scheduler.add(arriving.pop(0))
-        chunks = scheduler.plan_step(0.0)
-        scheduler.end_step(chunks, await engine.run_step(chunks), 0.0)
+        await engine.step()
     return [sequence.tokens.tolist() for sequence in sequences]
 
 
@@ -154,8 +154,8 @@ def test_a_folder_without_a_whole_model_is_refused(tmp_path):
 
 
 def test_weights_that_need_32_bits_keep_them():
-    assert not HalfStoredLinear.can_hold(torch.tensor([[1.0, 0.1]]))
-    assert not HalfStoredLinear.can_hold(torch.tensor([[2.0**17]]))
+    assert not fits_float16(torch.tensor([[1.0, 0.1]]))
+    assert not fits_float16(torch.tensor([[2.0**17]]))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_weights_that_need_32_bits_keep_them():
     ],
 )
 def test_tokens_are_drawn_in_the_right_shares(sampling, shares):
-    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(2000, -1)
-    counts = Counter(sample(logits, [Sequence(array("I"), 1, sampling, Random(0))] * 2000))
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(2000, 1)
+    counts = Counter(sample(logits, [Sequence(array("I"), 1, sampling, Random(0))] * 2000, {}))
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(shares, abs=0.03)
     assert {token for token in range(4) if shares[token]} == set(counts)

@@ -74,7 +74,7 @@ def make_it_say(engine, tokens):
 
     async def run_step(chunks):
         await asyncio.sleep(0)
-        return [next(upcoming, 2) for chunk in chunks if chunk.yields_token]
+        return [[next(upcoming, 2)] for chunk in chunks if chunk.yields_token]
 
     engine.run_step = run_step
 
