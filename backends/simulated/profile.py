@@ -16,6 +16,7 @@ _Cost = Annotated[float, Meta(ge=0)]
 class Profile(Settings, frozen=True):
     """The defaults model Llama-3.1-8B in bfloat16 on one H100."""
 
+    request_ms: _Cost = 0.0
     step_ms: PositiveFloat = 6.0
     prefill_token_us: _Cost = 19.0
     attention_pair_ns: _Cost = 0.8
@@ -38,6 +39,15 @@ class Profile(Settings, frozen=True):
     def max_model_len(self) -> int:
         return self.cache_tokens // self.block_tokens * self.block_tokens
 
+    @property
+    def summary(self) -> str:
+        tier = f" and {self.offload_tokens:,} in CPU memory" if self.offload_tokens else ""
+        return (
+            f"{self.decode_s(1, 0) * 1e3:.3g} ms a step for one answer,"
+            f" {self.prefill_token_us:.3g} µs a prompt token, {self.max_running} slots,"
+            f" {self.cache_tokens:,} tokens of cache{tier}"
+        )
+
     def new_scheduler(self) -> Scheduler:
         size, totals = self.block_tokens, Totals()
         blocks = (
@@ -49,11 +59,12 @@ class Profile(Settings, frozen=True):
         scheduler.totals = totals
         return scheduler
 
-    def reload_s(self, blocks: BlockManager, sequence: Sequence) -> float:
-        """How long a new sequence waits for the part of its prompt that is in the CPU tier."""
-        if sequence.on_room or not isinstance(blocks, TieredBlocks):
-            return 0.0
-        return blocks.tokens_to_reload(sequence) * self.reload_token_us / 1e6
+    def intake_s(self, blocks: BlockManager, sequence: Sequence) -> float:
+        """How long a new sequence takes to reach the queue, with any reload from the CPU tier."""
+        num_tokens = 0
+        if isinstance(blocks, TieredBlocks) and not sequence.on_room:
+            num_tokens = blocks.tokens_to_reload(sequence)
+        return self.request_ms / 1e3 + num_tokens * self.reload_token_us / 1e6
 
     def transfer_s(self, num_tokens: int) -> float:
         """To pull that many tokens' blocks from another server, with the link to itself."""

@@ -35,11 +35,11 @@ class _SimulatedEngine(Engine):
 
     def submit(self, sequence: Sequence) -> None:
         def enqueue() -> None:
-            if sequence.finish_reason is None:  # its client may have left during the reload
+            if sequence.finish_reason is None:  # its client may have left meanwhile
                 Engine.submit(self, sequence)
 
-        if reload_s := self.profile.reload_s(self.scheduler.blocks, sequence):
-            asyncio.get_running_loop().call_later(reload_s, enqueue)
+        if intake_s := self.profile.intake_s(self.scheduler.blocks, sequence):
+            asyncio.get_running_loop().call_later(intake_s, enqueue)
         else:
             enqueue()
 

@@ -46,8 +46,8 @@ class VirtualServer:
             self.scheduler.add(sequence)
             self._wake()
 
-        if reload_s := self.profile.reload_s(self.scheduler.blocks, sequence):
-            self._clock.call_at(self._clock.now + reload_s, enqueue)
+        if intake_s := self.profile.intake_s(self.scheduler.blocks, sequence):
+            self._clock.call_at(self._clock.now + intake_s, enqueue)
         else:
             enqueue()
 

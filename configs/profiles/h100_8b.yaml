@@ -2,6 +2,8 @@
 #   tokenlane simulate --profile configs/profiles/h100_8b.yaml
 #   tokenlane engine --simulate --profile configs/profiles/h100_8b.yaml
 
+request_ms: 0             # before a request reaches the queue, while steps go on
+
 # A step takes the sum of these.
 step_ms: 6
 prefill_token_us: 19      # for each prompt token that it computes

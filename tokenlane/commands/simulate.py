@@ -1,5 +1,6 @@
 """`simulate`."""
 
+import json
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from rich.progress import track
 from typer import Option
 
 from backends.simulated.profile import Profile
-from proxy.config.reader import ConfigError
+from proxy.config.reader import ConfigError, parse_yaml
 from proxy.config.setup import Source
 from tokenlane.commands import options
 from tokenlane.commands.terminal import fail, reporting
@@ -22,16 +23,20 @@ from tokenlane.lab.crowd import Users
 from tokenlane.lab.experiment import Experiment, Finding
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import check_writable
+from tokenlane.lab.recorded_fleet import DEFAULT_HARDWARE
+from tokenlane.lab.replay import Replay
 from tokenlane.lab.search import MAX_BACKENDS, MAX_USERS
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.simulation import Fleet
+from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.tables import plain_console, print_runs
 from tokenlane.lab.workload import Workload
 
 T = TypeVar("T")
 
 _DEFAULT_BACKENDS = 4
-_FIRST_USERS_EACH = 8
+_FIRST_USERS = 32
+_MAX_KINDS_SHOWN = 4
 
 
 def simulate(
@@ -49,7 +54,7 @@ def simulate(
     unstreamed: options.Unstreamed = 0.0,
     seed: options.Seed = 0,
     backends: Annotated[
-        int | None, Option(min=1, help="Servers.", show_default="the config's backends, or 4")
+        int | None, Option(min=1, help="Servers.", show_default="the config's, the records', or 4")
     ] = None,
     profiles: Annotated[
         list[Path] | None,
@@ -91,30 +96,19 @@ def simulate(
     if user_counts and find_rate:
         fail("users set their own pace; use --find-users in place of --find-rate")
     with reporting(ConfigError, config), reporting(LabError):
-        source = Source(config)
-        setup = source.load(content := source.read(), needs_backends=False)
-        fleet = Fleet(
-            backends or len(setup.config.backends) or _DEFAULT_BACKENDS,
-            [options.read_profile(path) for path in profiles or ()] or [Profile()],
-            tokens_per_event,
-        )
-        count = (
-            user_counts[0]
-            if user_counts
-            else _FIRST_USERS_EACH * fleet.num_backends
-            if find_users
-            else 0
-        )
+        count = user_counts[0] if user_counts else _FIRST_USERS if find_users else 0
         name = workload or (BUILT_IN_SESSIONS if count else "mix")
         work = options.with_users(
             Workload(name, requests, rate, scale, unstreamed, seed),
             Users(count, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
         )
-        base = Experiment(source, content, work, fleet)
+        replay = None if name in (*SYNTHETIC, BUILT_IN_SESSIONS) else Replay.find(name)
+        base = _base_experiment(work, replay, config, profiles or [], backends, tokens_per_event)
+        fleet = base.fleet
         experiments = {name: base.with_policy(name) for name in policies or ()}
         for experiment in experiments.values():
             experiment.load()
-        experiments = experiments or {setup.rules.routing.name: base}
+        experiments = experiments or {base.load().rules.routing.name: base}
         if prefill_backends and find_backends:
             raise LabError("--find-backends would change the pools that --prefill-backends sets")
         if prefill_backends:
@@ -147,9 +141,49 @@ def simulate(
         else:
             paths = _record_paths(out, list(experiments))
             runs = _each({n: partial(e.run, paths.get(n)) for n, e in experiments.items()})
+            if replay and not work.users:
+                runs = {"recorded": replay.summary(requests), **runs}
             print_runs(f"{what} {at_rate} {on_fleet}", runs, "policy")
             for path in paths.values():
                 plain_console().print(f"Records are in {path}", soft_wrap=True)
+        _print_assumptions(base, replay if config is None else None)
+
+
+def _base_experiment(
+    work: Workload,
+    replay: Replay | None,
+    config: Path | None,
+    profile_paths: list[Path],
+    num_backends: int | None,
+    tokens_per_event: int,
+) -> Experiment:
+    """Flags win over the config, and the config over the records."""
+    source = Source(config)
+    content = source.read()
+    profiles, hardware = [Profile()], f"the default profile, {DEFAULT_HARDWARE}, not measured"
+    if replay:
+        tree = parse_yaml(content) if config else dict(replay.config.tree)
+        tree["backends"] = tree.get("backends") or replay.fleet.config_section
+        content = json.dumps(tree, default=str).encode()
+        profiles, hardware = replay.fleet.profiles or profiles, replay.fleet.origin
+    if profile_paths:
+        profiles = [options.read_profile(path) for path in profile_paths]
+        hardware = ", ".join(map(str, profile_paths))
+    num_named = len(source.load(content, needs_backends=False).config.backends)
+    fleet = Fleet(num_backends or num_named or _DEFAULT_BACKENDS, profiles, tokens_per_event)
+    return Experiment(source, content, work, fleet, hardware)
+
+
+def _print_assumptions(base: Experiment, config_from: Replay | None) -> None:
+    lines = [f"Hardware: {base.hardware}."]
+    kinds = list(dict.fromkeys(each.summary for each in base.fleet.profiles))
+    lines += [f"  {kind}" for kind in kinds[:_MAX_KINDS_SHOWN]]
+    lines += [f"  and {len(kinds) - _MAX_KINDS_SHOWN} more"] * (len(kinds) > _MAX_KINDS_SHOWN)
+    if config_from:
+        left_out = ", ".join(config_from.config.left_out)
+        without = f", without {left_out}, for which you need --config" if left_out else ""
+        lines.append(f"Classes and policies: those of the records{without}.")
+    plain_console().print("\n".join(lines), soft_wrap=True)
 
 
 def _with_pools(

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.config.reader import parse_yaml
+from proxy.config.recorded import without_secrets
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
@@ -30,6 +31,8 @@ class Experiment(NamedTuple):
     config: bytes
     workload: Workload
     fleet: Fleet
+    hardware: str = ""
+    """Where the fleet's profiles came from."""
 
     def with_policy(self, name: str) -> "Experiment":
         """The config's options stay if it names that policy itself."""
@@ -66,6 +69,12 @@ class Experiment(NamedTuple):
             summary = RunSummary.of(jobs, records)
         if out:
             described = msgspec.to_builtins(self.fleet._asdict()) | setup.described
+            described |= {
+                "hardware": self.hardware,
+                "labels": [backend.labels for backend in simulation.servers],
+                "roles": [backend.role for backend in simulation.servers],
+                "config": without_secrets(msgspec.to_builtins(setup.config)),
+            }
             header = new_header("simulate", self.workload.described, described)
             write_records(out, header, records)
         return summary

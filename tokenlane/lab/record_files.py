@@ -1,5 +1,6 @@
 """Writes a run's records, and reads them back."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def write_records(path: Path, header: Header, records: Iterable[Record]) -> None
 
 def is_header(line: str) -> bool:
     return f'"{FORMAT}"' in line
+
+
+def holds_records(path: Path) -> bool:
+    try:
+        return path.is_file() and is_header(next(read_lines(path))[1])
+    except LabError as error:
+        raise LabError(f"{path}: {error}") from None
 
 
 class RecordReader:
@@ -94,34 +102,51 @@ def _header_in(line: str, number: int) -> Header | None:
         return None
 
 
-def replay_jobs(path: Path) -> list[Job]:
-    """Requests that got no answer keep their place, with an answer of the median length."""
+def replay_jobs(path: Path, is_closed_loop: bool = True) -> list[Job]:
+    records = [record for record in RecordReader([path]) if isinstance(record, Record)]
+    try:
+        return jobs_of(records, is_closed_loop)
+    except LabError as error:
+        raise LabError(f"{path}: {error}") from None
+
+
+def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]:
+    """One for each request that had a prompt and generates, in the order of arrival.
+
+    Requests that got no answer keep their place, with an answer of the median length. In a closed
+    loop, a turn that came after the one before it in its session waits for that one again.
+    """
+    records = [record for record in records if record.generates and record.prompt_tokens]
+    if not (lengths := sorted(record.output_tokens for record in records if record.output_tokens)):
+        raise LabError("it holds no answered requests")
     sizes: dict[int, int] = {}
+    prompts = [_pieces_of(record, number, sizes) for number, record in enumerate(records)]
+    first_s, usual = min(record.arrived_s for record in records), lengths[len(lengths) // 2]
     jobs: list[Job] = []
-    for record in RecordReader([path]):
-        assert isinstance(record, Record)
-        if not record.generates or not (left := record.prompt_tokens):
-            continue
-        pieces = []
-        for digest, tokens in zip(record.prefix_hashes, record.prefix_tokens, strict=False):
-            # A shared piece must be as long in every prompt, though its tokens were estimated.
-            if size := min(left, sizes.setdefault(digest, tokens)):
-                pieces.append(Piece(digest, size))
-                left -= size
-        pieces += [Piece.unique(len(jobs), left)] * bool(left)
-        jobs.append(
-            Job(
-                record.arrived_s,
-                tuple(pieces),
-                record.output_tokens or 0,
-                record.streamed,
-                tenant=record.tenant or "",
-            )
+    last_turns: dict[str, tuple[int, float]] = {}
+    for record, pieces in sorted(zip(records, prompts, strict=True), key=lambda p: p[0].arrived_s):
+        job = Job(
+            record.arrived_s - first_s,
+            pieces,
+            record.output_tokens or usual,
+            record.streamed,
+            tenant=record.tenant or "",
+            session=record.session or "",
         )
-    if not (lengths := sorted(job.output_tokens for job in jobs if job.output_tokens)):
-        raise LabError(f"{path}: it holds no answered requests")
-    first_s, usual = min(job.at_s for job in jobs), lengths[len(lengths) // 2]
-    return [
-        job._replace(at_s=job.at_s - first_s, output_tokens=job.output_tokens or usual)
-        for job in sorted(jobs, key=lambda job: job.at_s)
-    ]
+        if is_closed_loop and record.session:
+            leader, ended_s = last_turns.get(record.session, (None, math.inf))
+            if ended_s <= record.arrived_s:
+                job = job._replace(at_s=record.arrived_s - ended_s, follows=leader)
+            last_turns[record.session] = len(jobs), record.arrived_s + record.ended_ms / 1000
+        jobs.append(job)
+    return jobs
+
+
+def _pieces_of(record: Record, number: int, sizes: dict[int, int]) -> tuple[Piece, ...]:
+    """A shared piece must be as long in every prompt, though its tokens were estimated."""
+    pieces, left = [], record.prompt_tokens or 0
+    for digest, tokens in zip(record.prefix_hashes, record.prefix_tokens, strict=False):
+        if size := min(left, sizes.setdefault(digest, tokens)):
+            pieces.append(Piece(digest, size))
+            left -= size
+    return (*pieces, Piece.unique(number, left)) if left else tuple(pieces)

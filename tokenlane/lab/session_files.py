@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from tokenlane.lab.jobs import LabError
-from tokenlane.lab.record_files import RecordReader, is_header
+from tokenlane.lab.record_files import RecordReader, holds_records
 from tokenlane.lab.sessions import Session, SessionSet, Turn
 from tokenlane.lab.text_files import read_lines
 from tracing.records import Record
@@ -50,7 +50,7 @@ def holds_sessions(first_line: str) -> bool:
 
 def read_sessions(path: Path) -> SessionSet:
     """Of one file, or of the JSON files in a folder."""
-    if not path.is_dir() and is_header(_first_line(path)):
+    if holds_records(path):
         found = _recorded_sessions(path)
     else:
         paths = sorted(path.glob("*.[jJ][sS][oO][nN]*")) if path.is_dir() else [path]
@@ -58,13 +58,6 @@ def read_sessions(path: Path) -> SessionSet:
     if not found.sessions:
         raise LabError(f"{path}: it holds no sessions")
     return found
-
-
-def _first_line(path: Path) -> str:
-    try:
-        return next(read_lines(path))[1]
-    except LabError as error:
-        raise LabError(f"{path}: {error}") from None
 
 
 def _read_file(path: Path) -> list[Session]:
@@ -146,8 +139,8 @@ def _recorded_sessions(path: Path) -> SessionSet:
     prefixes, shared_tokens = _Prefixes(), []
     for number, record in enumerate(records):
         depth, holder = prefixes.add(number, record.prefix_hashes)
-        key: object = number
-        if holder is not None and _continues(record, records[holder], depth):
+        key: object = record.session or number
+        if not record.session and holder is not None and _continues(record, records[holder], depth):
             key = keys[holder]
         if key not in groups:
             shared_tokens.append(sum(record.prefix_tokens[:depth]))

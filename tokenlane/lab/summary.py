@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenlane.lab.crowd import Crowd, Delivery
 from tokenlane.lab.jobs import Job
-from tracing.records import Record
+from tracing.records import Brief
 from tracing.timeline import Outcome
 
 ALL = "all classes"
@@ -35,8 +35,8 @@ def percentile(values: Iterable[float | None], rank: float) -> float | None:
     return ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)] if ordered else None
 
 
-def summarise(records: Sequence[Record]) -> Summary:
-    def token_share(part: Iterable[int | None], among: Iterable[Record]) -> float | None:
+def summarise(records: Sequence[Brief]) -> Summary:
+    def token_share(part: Iterable[int | None], among: Iterable[Brief]) -> float | None:
         whole = sum(record.prompt_tokens or 0 for record in among)
         return 100 * sum(tokens or 0 for tokens in part) / whole if whole else None
 
@@ -54,7 +54,7 @@ def summarise(records: Sequence[Record]) -> Summary:
     )
 
 
-def by_class(records: Sequence[Record]) -> dict[str, list[Record]]:
+def by_class(records: Sequence[Brief]) -> dict[str, list[Brief]]:
     """All of them first, and then each class if there are several."""
     classes = defaultdict(list)
     for record in records:
@@ -72,7 +72,7 @@ class RunSummary(NamedTuple):
         return self.classes[ALL].good_pct
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], records: Sequence[Record]) -> "RunSummary":
+    def of(cls, jobs: Sequence[Job], records: Sequence[Brief]) -> "RunSummary":
         opened_s: dict[int, float] = {}
         durations_s: dict[float, float] = {}
         for index, (job, record) in enumerate(zip(jobs, records, strict=False)):

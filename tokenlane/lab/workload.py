@@ -9,7 +9,7 @@ from msgspec import Struct, to_builtins
 
 from tokenlane.lab.crowd import Crowd, Users
 from tokenlane.lab.jobs import Job, LabError, Piece
-from tokenlane.lab.record_files import is_header, replay_jobs
+from tokenlane.lab.record_files import holds_records, replay_jobs
 from tokenlane.lab.session_files import holds_sessions, read_sessions
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS, SessionSet, built_in_sessions
 from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
@@ -47,15 +47,20 @@ class Workload(Struct, frozen=True):
             size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.rate or _SYNTHETIC_RATE
             jobs = synthetic_jobs(self.source, size, rate, Random(self.seed))
         else:
-            jobs = self._paced(_trace(self.source, self.seed)[: self.num_requests])
+            jobs = self._paced(self._trace(is_closed_loop=self.rate is None))
         rng = Random(self.seed)
         return [self._varied(job, rng) for job in jobs]
 
     def mean_rate(self) -> float:
         if self.rate or self.source in SYNTHETIC:
             return self.rate or _SYNTHETIC_RATE
-        jobs = self.jobs()
+        jobs = self._trace(is_closed_loop=False)
         return len(jobs) / (jobs[-1].at_s or 1)
+
+    def _trace(self, is_closed_loop: bool) -> list[Job]:
+        if holds_records(Path(self.source)):
+            return _replay(self.source, is_closed_loop)[: self.num_requests]
+        return _trace(self.source, self.seed)[: self.num_requests]
 
     def _paced(self, jobs: list[Job]) -> list[Job]:
         if self.rate is None:
@@ -83,13 +88,16 @@ def _trace(source: str, seed: int) -> list[Job]:
     if not Path(source).exists():
         raise LabError(f"{source} is neither a file nor one of {', '.join(SYNTHETIC)}")
     try:
-        if not is_header(first_line := next(read_lines(Path(source)))[1]):
-            if holds_sessions(first_line):
-                raise LabError(needs_users)
-            return read_trace(Path(source), Random(seed))
+        if holds_sessions(next(read_lines(Path(source)))[1]):
+            raise LabError(needs_users)
+        return read_trace(Path(source), Random(seed))
     except LabError as error:
         raise LabError(f"{source}: {error}") from None
-    return replay_jobs(Path(source))
+
+
+@lru_cache(maxsize=2)
+def _replay(source: str, is_closed_loop: bool) -> list[Job]:
+    return replay_jobs(Path(source), is_closed_loop)
 
 
 @lru_cache(maxsize=1)

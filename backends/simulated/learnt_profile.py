@@ -1,0 +1,33 @@
+"""What the proxy has learnt of a backend, in the keys of a simulated server's profile."""
+
+from policies.predict.cost_model import Costs
+from policies.scheduler.backend import Backend
+from tracing.records import BackendRecord
+
+
+def cost_keys(costs: Costs) -> dict[str, float]:
+    scaled = {
+        "request_ms": costs.request_s * 1e3,
+        # A profile's step must take some time, and a fit may put it all on the answers.
+        "step_ms": max(costs.step_s * 1e3, 1e-3),
+        "prefill_token_us": costs.prefill_token_s * 1e6,
+        "attention_pair_ns": costs.attention_pair_s * 1e9,
+        "answer_us": costs.answer_s * 1e6,
+        "context_token_ns": costs.context_token_s * 1e9,
+    }
+    return {key: float(f"{value:.4g}") for key, value in scaled.items()}
+
+
+def learnt_profile(backend: Backend) -> dict[str, float]:
+    """Only the keys that are known, so it is empty for a new backend with no metrics."""
+    profile: dict[str, float] = {}
+    if costs := backend.batch.model.costs:
+        profile = cost_keys(costs) | {"token_budget": max(1, round(costs.step_budget))}
+    if backend.report and backend.report.kv_capacity_tokens:
+        profile["cache_tokens"] = backend.report.kv_capacity_tokens
+    return profile
+
+
+def backend_record(backend: Backend) -> BackendRecord:
+    labels, models = dict(backend.labels), sorted(backend.models or ())
+    return BackendRecord(backend.name, backend.role, labels, models, learnt_profile(backend))

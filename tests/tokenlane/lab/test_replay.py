@@ -1,0 +1,117 @@
+"""Records, replayed on the fleet and the config that served them."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from backends.simulated.learnt_profile import backend_record
+from backends.simulated.profile import Profile
+from proxy.config.recorded import recorded_config, without_secrets
+from proxy.config.setup import Source
+from tests.support.commands import run
+from tests.support.simulations import job, saved, simulation
+from tokenlane.lab.record_files import jobs_of, write_records
+from tokenlane.lab.recorded_fleet import recorded_fleet
+from tokenlane.lab.summary import summarise
+from tokenlane.lab.workload import Workload
+from tracing.fleet_snapshots import FleetSnapshots
+from tracing.records import BackendRecord, new_header
+
+ROOT = Path(__file__).parents[3]
+SLOW = Profile(step_ms=15, prefill_token_us=70, answer_us=200, cache_tokens=150_000)
+
+
+def title(output):
+    return " ".join(output.partition("policy")[0].split())
+
+
+def rows_of(output):
+    return [row.split() for row in re.findall(r"all classes +(.*)", output)]
+
+
+def test_a_simulation_names_its_hardware_and_its_records_replay_on_it(tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "{classes: [{name: a, ttft_ms: 900}], admission: [{policy: concurrency, limit: 5}],"
+        " routing: {policy: round_robin}, tenants: [{name: t, keys: [secret]}]}"
+    )
+    profile, out = ROOT / "configs/profiles/half_speed.yaml", tmp_path / "run.jsonl"
+    flags = ("--workload=documents", "--requests=40", "--backends=3", "--config", config)
+    assert "Hardware: the default profile, an H100" in run("simulate", *flags).output
+    first = run("simulate", *flags, "--profile", profile, "--records", out).output
+    assert f"Hardware: {profile}" in first and "secret" not in out.read_text()
+
+    again = run("simulate", "--workload", out).output
+    assert "on 3 servers" in title(again) and "round_robin" in again and "12 ms a step" in again
+    recorded, replayed = rows_of(again)
+    assert [recorded] == rows_of(first) and replayed[:4] == recorded[:4]
+    assert "on 5 servers" in title(run("simulate", "--workload", out, "--backends=5").output)
+
+
+def test_the_records_of_the_first_release_replay_on_a_guess():
+    path = ROOT / "tests/fixtures/records_v1.jsonl"
+    fleet = recorded_fleet([path])
+    assert fleet.is_guess and {each.role for each in fleet.backends} == {"prefill", "decode"}
+    output = run("simulate", "--workload", path).output
+    assert (
+        "Hardware: a guess" in output and "on 2 servers" in title(output) and "recorded" in output
+    )
+
+
+def test_what_the_scheduler_learnt_gives_the_same_figures_again(tmp_path):
+    live = simulation(2, [SLOW])
+    records = live.run(Workload("mix", 150, rate=1.5, scale=0.5).jobs())
+    records[-1].fleet = [backend_record(backend) for backend in live.servers]
+    fleet = recorded_fleet([saved(tmp_path, records)])
+    assert not fleet.is_guess and fleet.profiles[0].cache_tokens == SLOW.max_model_len
+    was = summarise(records)
+    now = summarise(simulation(2, fleet.profiles).run(jobs_of(records)))
+    assert now.ttft_p50_ms == pytest.approx(was.ttft_p50_ms, rel=0.15)
+    assert now.tpot_p50_ms == pytest.approx(was.tpot_p50_ms, rel=0.15)
+
+
+def test_the_fleet_is_the_one_that_served_most_with_its_mean_costs(tmp_path):
+    records = simulation(1).run([job(n, 100, 2) for n in range(10)])
+    for index, names, step_ms in [(1, "ab", 10), (7, "ab", 20), (9, "c", 90)]:
+        profile = {"step_ms": step_ms, "cache_tokens": 1000 * index, "from_the_future": 1}
+        records[index].fleet = [BackendRecord(name, profile=profile) for name in names]
+    fleet = recorded_fleet([saved(tmp_path, records)])
+    assert [each.name for each in fleet.backends] == ["a", "b"]
+    assert (fleet.profiles[0].step_ms, fleet.profiles[0].cache_tokens) == (17.5, 7000)
+    assert fleet.backends[0].known == {"step_ms", "cache_tokens"}
+
+
+def test_snapshots_thin_out_to_two_a_minute():
+    snapshots = FleetSnapshots(lambda: [BackendRecord("a")])
+    taken = [n for n in range(1, 100_001) if snapshots.for_next_record(now=n / 100)]
+    assert taken[:4] == [1, 2, 3, 4] and sum(n > 40_000 for n in taken) == 20
+
+
+def test_a_turn_waits_again_for_the_one_before_it():
+    records = simulation(1).run([job(0, 100, 100), job(0.1, 100, 100), job(5, 100, 100)])
+    records = [replace(record, session="s") for record in records]
+    assert [each.follows for each in jobs_of(records)] == [None, None, 1]
+    assert jobs_of(records)[2].at_s == pytest.approx(4.9 - records[1].ended_ms / 1000)
+    assert [each.at_s for each in jobs_of(records, is_closed_loop=False)] == [0, 0.1, 5]
+
+
+def test_a_plugin_is_recorded_without_options_and_never_run_from_records(tmp_path):
+    (plugin := tmp_path / "p.py").write_text("raise SystemExit")
+    config = {"routing": {"policy": f"{plugin}:P", "token": "secret"}, "admin": {"key": "secret"}}
+    assert "secret" not in json.dumps(without_secrets(config))
+    records = simulation(1).run([job(0, 100, 2)])
+    write_records(out := tmp_path / "r.jsonl", new_header("serve", {}, {"config": config}), records)
+    result = run("simulate", "--workload", out)
+    assert result.exit_code == 0 and f"without {plugin}:P" in result.output
+
+
+def test_a_recorded_config_schedules_as_the_config_did():
+    source = Source(ROOT / "configs/tokenlane.yaml")
+    setup = source.load(source.read())
+    tree, left_out = recorded_config({"config": without_secrets(msgspec.to_builtins(setup.config))})
+    again = Source().load(json.dumps(tree).encode(), needs_backends=False).rules
+    assert not left_out and again.classes == setup.rules.classes
+    assert (again.admission, again.limits) == (setup.rules.admission, setup.rules.limits)

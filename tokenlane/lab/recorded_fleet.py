@@ -1,0 +1,164 @@
+"""The fleet that served a run, as far as its records tell."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
+from pathlib import Path
+from statistics import fmean, median_low
+from typing import Any, NamedTuple
+
+import msgspec
+
+from backends.simulated.profile import Profile
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.record_files import RecordReader
+from tracing.records import BackendRecord, Brief, Header
+
+DEFAULT_HARDWARE = "an H100 with an 8B model"
+
+_MIN_BLOCK_TOKENS = 16
+# Finer blocks than this would only slow the simulation down.
+_BLOCKS_PER_PROMPT = 64
+
+
+class RecordedBackend(NamedTuple):
+    name: str
+    role: str
+    labels: dict[str, str]
+    models: list[str]
+    profile: Profile
+    known: frozenset[str]
+    """The profile's keys that were learnt. The others have their defaults."""
+
+
+class RecordedFleet(NamedTuple):
+    backends: list[RecordedBackend]
+    """Empty if the records name none, as those of `bench` on a bare server do."""
+    was_simulated: bool = False
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [each.profile for each in self.backends]
+
+    @property
+    def is_guess(self) -> bool:
+        return not self.backends or not all("step_ms" in each.known for each in self.backends)
+
+    @property
+    def origin(self) -> str:
+        if self.is_guess:
+            return (
+                f"a guess, {DEFAULT_HARDWARE}, as the records hold no learnt profile;"
+                " `tokenlane calibrate` measures one for --profile"
+            )
+        if self.was_simulated:
+            return "the profiles of the simulation that wrote the records"
+        caveats = {
+            "cache_tokens": "the size of the cache is a guess",
+            "max_running": "no limit on running requests was seen",
+        }
+        unknown = [
+            caveat
+            for key, caveat in caveats.items()
+            if not all(key in each.known for each in self.backends)
+        ]
+        return "; ".join(
+            ["the profiles that the proxy learnt while it served the records", *unknown]
+        )
+
+    @property
+    def config_section(self) -> list[dict[str, Any]]:
+        """A config's `backends`. A simulation takes their roles and labels, and reaches no URL."""
+        return [
+            {"url": f"http://backend-{number}", "role": each.role, "labels": each.labels}
+            for number, each in enumerate(self.backends)
+        ]
+
+
+def recorded_fleet(paths: Sequence[Path]) -> RecordedFleet:
+    reader = RecordReader(paths)
+    reader.is_brief = True
+    return fleet_of(reader.headers, reader)
+
+
+def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFleet:
+    """If backends came and went, it is the set that served the most requests."""
+    snapshots: list[tuple[int, list[BackendRecord]]] = []
+    roles: dict[str, str] = {}
+    prompts_tokens, cached_tokens, num_since = [], set(), 0
+    for record in records:
+        num_since += 1
+        if record.fleet:
+            snapshots.append((num_since, record.fleet))
+            num_since = 0
+        prompts_tokens.append(record.prompt_tokens or 0)
+        cached_tokens.add(record.cached_tokens or 0)
+        for leg in (leg for attempt in record.attempts for leg in attempt.legs):
+            if roles.setdefault(leg.backend, "both") == "both" and leg.stage != "whole":
+                roles[leg.backend] = leg.stage
+    if headers and "profiles" in (setup := headers[-1].setup):
+        return RecordedFleet(_simulated_backends(setup, roles), was_simulated=True)
+    if not snapshots:
+        named = [BackendRecord(name, role) for name, role in sorted(roles.items())]
+        return RecordedFleet([_backend(each, {}) for each in named])
+    block_tokens = _block_tokens(cached_tokens, median_low(prompts_tokens))
+    return RecordedFleet(
+        [_backend(each, {"block_tokens": block_tokens}) for each in _usual_backends(snapshots)]
+    )
+
+
+def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[RecordedBackend]:
+    names = [f"backend-{number}" for number in range(setup.get("num_backends", 1))]
+    roles = roles | dict(zip(names, setup.get("roles", ()), strict=False))
+    dealt = zip(names, cycle(setup["profiles"]), cycle(setup.get("labels") or [{}]))
+    return [
+        _backend(BackendRecord(name, roles.get(name, "both"), labels, [], profile), {})
+        for name, profile, labels in dealt
+    ]
+
+
+def _usual_backends(snapshots: list[tuple[int, list[BackendRecord]]]) -> list[BackendRecord]:
+    """Each snapshot counts for the requests since the one before."""
+    num_served: Counter[tuple[str, ...]] = Counter()
+    latest: dict[str, BackendRecord] = {}
+    history: dict[str, list[tuple[int, dict[str, float]]]] = {}
+    for weight, backends in snapshots:
+        num_served[tuple(each.name for each in backends)] += weight
+        for each in backends:
+            latest[each.name] = each
+            history.setdefault(each.name, []).append((weight, each.profile))
+    [(names, _)] = num_served.most_common(1)
+    return [
+        msgspec.structs.replace(latest[name], profile=_mean_profile(history[name]))
+        for name in names
+    ]
+
+
+def _mean_profile(history: list[tuple[int, dict[str, float]]]) -> dict[str, float]:
+    """A step's time is linear in the costs, so their means give its mean. Sizes are the latest."""
+    profile = {key: value for _, each in history for key, value in each.items()}
+    for key in profile:
+        if key.endswith(("_ms", "_us", "_ns")):
+            weights, values = zip(*((w, p[key]) for w, p in history if key in p), strict=True)
+            profile[key] = fmean(values, weights)
+    return profile
+
+
+def _block_tokens(cached_tokens: set[int], usual_prompt_tokens: int) -> int:
+    """Engines match whole blocks, so the counts of cached tokens give a block's size away."""
+    seen = math.gcd(*cached_tokens) if len(cached_tokens) > 3 else 0
+    coarse = min(usual_prompt_tokens // _BLOCKS_PER_PROMPT, Profile().block_tokens)
+    return max(seen, coarse, _MIN_BLOCK_TOKENS)
+
+
+def _backend(recorded: BackendRecord, inferred: Mapping[str, float]) -> RecordedBackend:
+    """Keys from a later release are passed over."""
+    known = {k: v for k, v in recorded.profile.items() if k in Profile.__struct_fields__}
+    try:
+        profile = msgspec.convert({**inferred, **known}, Profile, strict=False)
+    except msgspec.ValidationError as error:
+        raise LabError(f"the recorded profile of {recorded.name} is unusable: {error}") from None
+    return RecordedBackend(
+        recorded.name, recorded.role, recorded.labels, recorded.models, profile, frozenset(known)
+    )

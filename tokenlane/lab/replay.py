@@ -1,0 +1,37 @@
+"""A recorded run, from which a simulation takes the set-up that its flags leave open."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.config.recorded import RecordedConfig, recorded_config
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.record_files import RecordReader, holds_records
+from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
+from tokenlane.lab.summary import RunSummary
+from tracing.records import Brief
+
+
+class Replay(NamedTuple):
+    fleet: RecordedFleet
+    config: RecordedConfig
+    records: list[Brief]
+    """Those that are replayed, in the order of arrival."""
+
+    @classmethod
+    def find(cls, source: str) -> "Replay | None":
+        """None unless the workload is a file of records."""
+        if not holds_records(Path(source)):
+            return None
+        reader = RecordReader([Path(source)])
+        reader.is_brief = True
+        records = list(reader)
+        try:
+            config = recorded_config(reader.headers[-1].setup if reader.headers else {})
+            fleet = fleet_of(reader.headers, records)
+        except (TypeError, AttributeError) as error:
+            raise LabError(f"{source}: its header's `setup` is damaged: {error}") from None
+        replayed = [record for record in records if record.generates and record.prompt_tokens]
+        return cls(fleet, config, sorted(replayed, key=lambda record: record.arrived_s))
+
+    def summary(self, num_requests: int | None) -> RunSummary:
+        return RunSummary.of((), self.records[:num_requests])
