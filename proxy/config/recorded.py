@@ -10,7 +10,7 @@ Tree = dict[str, Any]
 
 # These have no place for a secret, apart from tenants' keys and plugins' options.
 _SECTIONS = (
-    *("classes", "admission", "queue", "routing", "disaggregation", "limits", "health"),
+    *("admission", "queue", "routing", "disaggregation", "limits", "health"),
     *("prefix_index", "sessions", "models", "tenants"),
 )
 
@@ -22,9 +22,10 @@ class RecordedConfig(NamedTuple):
 
 
 def without_secrets(config: Tree) -> Tree:
-    """A plugin keeps only its name."""
+    """A plugin keeps only its name. The classes are left out, since the header has them too."""
     tree = _change_plugins(config, lambda name: {"policy": name})
     tree["tenants"] = [dict(each, keys=[]) for each in tree.get("tenants", ())]
+    tree["health"] = {k: v for k, v in tree.get("health", {}).items() if k == "metrics_interval_s"}
     return tree
 
 
@@ -39,9 +40,9 @@ def recorded_config(setup: Tree) -> RecordedConfig:
     if (config := setup.get("config")) is None:  # its policies are named, without their options
         left_out += setup.get("admission", ())
         config = {key: {"policy": setup[key]} for key in ("queue", "routing") if key in setup}
-        config |= {"classes": setup["classes"]} if "classes" in setup else {}
         config["disaggregation"] = {"mode": setup.get("disaggregation", "auto")}
     tree = _change_plugins(config, leave_out)
+    tree |= {"classes": setup["classes"]} if "classes" in setup else {}
     return RecordedConfig(tree | {"auth": {"trust_gateway": True}}, left_out)
 
 

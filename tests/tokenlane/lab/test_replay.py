@@ -111,7 +111,8 @@ def test_a_plugin_is_recorded_without_options_and_never_run_from_records(tmp_pat
 def test_a_recorded_config_schedules_as_the_config_did():
     source = Source(ROOT / "configs/tokenlane.yaml")
     setup = source.load(source.read())
-    tree, left_out = recorded_config({"config": without_secrets(msgspec.to_builtins(setup.config))})
+    config = without_secrets(msgspec.to_builtins(setup.config))
+    tree, left_out = recorded_config(setup.described | {"config": config})
     again = Source().load(json.dumps(tree).encode(), needs_backends=False).rules
     assert not left_out and again.classes == setup.rules.classes
     assert (again.admission, again.limits) == (setup.rules.admission, setup.rules.limits)
