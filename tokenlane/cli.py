@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from tokenlane.commands import bench, engine, policies, proxy, report, simulate
+from tokenlane.commands import bench, calibrate, engine, policies, proxy, report, simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     *(proxy.serve, proxy.check, policies.policies, engine.engine, engine.demo),
-    *(bench.bench, simulate.simulate, report.report, report.compare),
+    *(bench.bench, calibrate.calibrate, simulate.simulate, report.report, report.compare),
 ):
     app.command()(command)
 

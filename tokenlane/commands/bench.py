@@ -54,9 +54,9 @@ def bench(
         int | None,
         Option(help="Runs with one salt send the same text.", show_default="new, for a cold cache"),
     ] = None,
-    model: Annotated[str | None, Option(show_default="the first that it lists")] = None,
-    api_key: Annotated[str | None, Option(envvar="TOKENLANE_API_KEY")] = None,
-    ignore_eos: Annotated[bool, Option(help="Makes answers as long as the workload says.")] = True,
+    model: options.Model = None,
+    api_key: options.ApiKey = None,
+    ignore_eos: options.IgnoreEos = True,
     timeout_s: Annotated[float, Option(callback=options.positive, help="For one request.")] = 600,
     out: options.Records = None,
     sweep: Annotated[

@@ -59,6 +59,9 @@ Seed = Annotated[int, Option(help="For all that is random in the workload.")]
 Records = Annotated[
     Path | None, Option("--records", metavar="FILE", help="Write one record for each request.")
 ]
+Model = Annotated[str | None, Option(show_default="the first that it lists")]
+ApiKey = Annotated[str | None, Option(envvar="TOKENLANE_API_KEY")]
+IgnoreEos = Annotated[bool, Option(help="Makes answers as long as was asked.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Duration = Annotated[float, session_option("How long the users play.", callback=positive)]

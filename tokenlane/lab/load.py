@@ -13,8 +13,10 @@ import aiohttp
 import msgspec
 from xxhash import xxh3_64
 
+from backends.adapters import read_metrics
 from backends.address import Address
 from policies.api.classes import UNMATCHED, RequestClass
+from policies.scheduler.backend import EngineReport
 from proxy.ingress.routes import CHAT
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
@@ -110,6 +112,14 @@ class Load:
     async def _sleep_until(self, due_at: float) -> None:
         await asyncio.sleep(due_at - time.monotonic())
         self.run.max_late_s = max(self.run.max_late_s, time.monotonic() - due_at)
+
+    async def read_report(self) -> EngineReport | None:
+        """The server's own figures, if it has metrics of a known kind."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._session.get(self._target.address.root + "/metrics") as reply:
+                if found := read_metrics(await reply.text()):
+                    return found[1]
+        return None
 
     async def _find_model(self) -> dict[str, Any]:
         wanted, url = self._target.model, self._target.address.root + "/v1/models"

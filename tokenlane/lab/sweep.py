@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from itertools import count
 from statistics import median
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from policies.predict.fit import Fit
-from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.load import Load
+from tokenlane.lab.probe import Probe, SteadyBatch
 from tracing.records import Record
 
 Dimension = Literal["prompt", "output", "concurrency"]
@@ -23,6 +21,7 @@ _VALUES: dict[Dimension, tuple[int, ...]] = {
 _MATCHED_PROMPT_TOKENS, _MATCHED_OUTPUT_TOKENS = 1024, 64
 _BACKGROUND_OUTPUT_TOKENS = 1024
 _REPEATS = 3
+_MAX_DOUBT = 0.2
 
 
 class Point(Struct):
@@ -71,21 +70,20 @@ class Sweep(NamedTuple):
 class Sweeper:
     def __init__(self, sweep: Sweep, load: Load, on_point: Callable[[], None]) -> None:
         self._sweep = sweep
-        self._load = load
+        self._probe = Probe(load)
         self._on_point = on_point
-        self._numbers = count()
         self._prompt_tokens = max(1, round(_MATCHED_PROMPT_TOKENS * sweep.scale))
         self._output_tokens = max(8, round(_MATCHED_OUTPUT_TOKENS * sweep.scale))
         self._background_tokens = max(32, round(_BACKGROUND_OUTPUT_TOKENS * sweep.scale))
-        self._steps = Fit(doubts=(1e-4, 1e-3, 1e-3))
+        self._steps: list[tuple[tuple[float, ...], float]] = []
 
     async def run(self) -> SweepResult:
-        await self._ask(self._prompt_tokens, 2)  # an engine's first request is slow
+        await self._probe.batch(1, self._prompt_tokens, 2)  # an engine's first request is slow
         points = []
         for load in self._sweep.loads:
             background = [asyncio.create_task(self._keep_busy(n, load)) for n in range(load)]
             try:
-                await self._ask(1, self._output_tokens)  # by its end, they are under way
+                await self._probe.batch(1, 1, self._output_tokens)  # by its end, they are under way
                 for value in self._sweep.values:
                     points.append(await self._measure(value, load))
                     self._on_point()
@@ -100,14 +98,16 @@ class Sweeper:
         prompt_tokens, output_tokens, width = (sizes | {self._sweep.dimension: value}).values()
         records: list[Record] = []
         for _ in range(_REPEATS):
-            asking = [self._ask(prompt_tokens, output_tokens) for _ in range(width)]
-            records += await asyncio.gather(*asking)
+            records += await self._probe.batch(width, prompt_tokens, output_tokens)
             if gaps_us := [gap for record in records[-width:] for gap in record.gaps_us]:
                 tokens = sum((record.output_tokens or 1) - 1 for record in records[-width:])
-                context = width * (prompt_tokens + output_tokens / 2)
+                # The median passes over the steps in which the other answers' prompts ran.
+                step_s = max(1, median(gaps_us)) / 1e6 * len(gaps_us) / max(tokens, len(gaps_us))
+                steady = SteadyBatch.among(records[-width:])
+                size = steady.size if steady and steady.num_left_waiting else width
+                context = size * (prompt_tokens + output_tokens / 2)
                 context += load * (self._prompt_tokens + self._background_tokens / 2)
-                step_ms = max(1, median(gaps_us)) / 1000 * len(gaps_us) / max(tokens, len(gaps_us))
-                self._steps.learn((1, width + load, context), step_ms)
+                self._steps.append(((1, size + load, context), step_s))
         tpots_ms = [record.tpot_ms for record in records if record.tpot_ms is not None]
         return Point(
             value,
@@ -119,22 +119,21 @@ class Sweeper:
 
     async def _keep_busy(self, number: int, load: int) -> None:
         """The first answers differ in length, so that they do not all start again at once."""
-        await self._ask(self._prompt_tokens, self._background_tokens * (load + number) // load // 2)
+        await self._probe.batch(
+            1, self._prompt_tokens, self._background_tokens * (load + number) // load // 2
+        )
         while True:
-            await self._ask(self._prompt_tokens, self._background_tokens)
-
-    async def _ask(self, prompt_tokens: int, output_tokens: int) -> Record:
-        number = next(self._numbers)
-        job = Job(0, (Piece.unique(number, prompt_tokens),), output_tokens)
-        if (record := await self._load.ask(number, job)).error:
-            size = f"{prompt_tokens} + {output_tokens} tokens"
-            raise LabError(f"a request of {size} failed: {self._load.run.first_error}")
-        return record
+            await self._probe.batch(1, self._prompt_tokens, self._background_tokens)
 
     def _decode_bound(self) -> DecodeBound | None:
-        if not self._steps.num_samples or not (self._sweep.load or len(self._sweep.values) > 1):
+        """None unless the batch varied enough to tell its cost from that of a step."""
+        from tokenlane.lab.fitting import CostFit, Sample  # numpy is slow to import
+
+        if not self._steps:
             return None
-        step_ms, answer_ms, context_token_ms = self._steps.weights
-        answer_ms += context_token_ms * self._prompt_tokens
-        crossover = step_ms / answer_ms if answer_ms else None
-        return DecodeBound(step_ms, answer_ms, self._prompt_tokens, crossover)
+        fit = CostFit([Sample(*step) for step in self._steps])
+        no_answer, one_more = (1, 0, 0), (0, 1, self._prompt_tokens)
+        if max(fit.doubt(no_answer), fit.doubt(one_more)) > _MAX_DOUBT:
+            return None
+        step_ms, answer_ms = 1000 * fit.predict_s(no_answer), 1000 * fit.predict_s(one_more)
+        return DecodeBound(step_ms, answer_ms, self._prompt_tokens, step_ms / answer_ms)

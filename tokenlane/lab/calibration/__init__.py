@@ -1,0 +1,1 @@
+"""Measures a server from outside, and makes the profile that simulates it."""

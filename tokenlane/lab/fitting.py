@@ -1,0 +1,76 @@
+"""Fits costs to timed points, and says how far the points support them."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+# However well the points agree, a timing is not trusted to be better than this.
+_LEAST_NOISE = 0.005
+_RIDGE = 1e-12
+
+
+class Sample(NamedTuple):
+    work: tuple[float, ...]
+    """How much there was of each kind that has a cost."""
+    duration_s: float
+    known_s: float = 0.0
+    """The part of the duration that is already explained."""
+
+
+class CostFit:
+    """Least squares on the relative error, with no cost below zero."""
+
+    def __init__(self, samples: Sequence[Sample], kinds: Sequence[int] | None = None) -> None:
+        """It fits the costs of `kinds`, which are places in `work`, and leaves the others at 0."""
+        self.samples = samples
+        self.kinds = list(range(len(samples[0].work)) if kinds is None else kinds)
+        self._work = np.array([np.divide(each.work, each.duration_s) for each in samples])
+        self._shares = np.array([1 - each.known_s / each.duration_s for each in samples])
+        self._units = np.linalg.norm(self._work, axis=0).clip(min=1e-300)
+        sizes = range(len(self.kinds) + 1)
+        fits = [self._solve(list(some)) for n in sizes for some in combinations(self.kinds, n)]
+        self.costs = min((each for each in fits if min(each) >= 0), key=self._squared_error)
+
+    def predict_s(self, work: Sequence[float]) -> float:
+        return float(np.dot(self.costs, work))
+
+    def doubt(self, work: Sequence[float]) -> float:
+        """The standard error of `predict_s`, as a share of it.
+
+        It is huge for a kind of work that never varied apart from the others.
+        """
+        num_spare = len(self.samples) - len(self.kinds)
+        if num_spare < 1 or not (predicted_s := self.predict_s(work)):
+            return math.inf
+        noise = max(_LEAST_NOISE, math.sqrt(self._squared_error(self.costs) / num_spare))
+        seen, asked = (self._work / self._units)[:, self.kinds], (work / self._units)[self.kinds]
+        gram = seen.T @ seen + _RIDGE * np.eye(len(self.kinds))
+        return noise * math.sqrt(asked @ np.linalg.solve(gram, asked)) / predicted_s
+
+    def without_doubtful(self, optional: Sequence[int], max_doubt: float) -> "CostFit":
+        """Fitted again without those of the `optional` costs that the points do not support."""
+        ones = np.eye(len(self.costs)).tolist()
+        doubts = [(self.doubt(ones[kind]), kind) for kind in optional if kind in self.kinds]
+        if not doubts or max(doubts)[0] <= max_doubt:
+            return self
+        kinds = [kind for kind in self.kinds if kind != max(doubts)[1]]
+        return CostFit(self.samples, kinds).without_doubtful(optional, max_doubt)
+
+    def held_out_errors(self) -> list[float]:
+        """Each point's relative error in a fit to all the others."""
+        errors = []
+        for index, held in enumerate(self.samples if len(self.samples) > 1 else ()):
+            rest = CostFit([*self.samples[:index], *self.samples[index + 1 :]], self.kinds)
+            errors.append(abs((held.known_s + rest.predict_s(held.work)) / held.duration_s - 1))
+        return errors
+
+    def _solve(self, kinds: list[int]) -> list[float]:
+        costs = np.zeros(len(self._units))
+        costs[kinds] = np.linalg.lstsq((self._work / self._units)[:, kinds], self._shares, None)[0]
+        return [float(cost) for cost in costs / self._units]
+
+    def _squared_error(self, costs: list[float]) -> float:
+        return float(np.sum((self._work @ costs - self._shares) ** 2))
