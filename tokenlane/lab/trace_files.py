@@ -1,9 +1,8 @@
 """Reads public request traces: Mooncake's JSON Lines and Azure's CSV."""
 
-import csv
 import json
+import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
 from random import Random
@@ -13,9 +12,11 @@ import msgspec
 from msgspec import Meta
 
 from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.spreadsheets import moments_s, plain_name, read_columns, without_separators
 from tokenlane.lab.text_files import read_lines
 
 _MOONCAKE_BLOCK_TOKENS = 512
+_AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
 _Tokens = Annotated[int, Meta(ge=0, le=10_000_000)]
 _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
@@ -30,7 +31,7 @@ class _Row(NamedTuple):
 
 def read_trace(path: Path, rng: Random) -> list[Job]:
     lines = list(read_lines(path))
-    is_json = lines[0][1].lstrip().startswith(("{", "["))
+    is_json = re.match(r"\s*(\{|\[\s*(\{|$))", lines[0][1])
     rows = sorted(_mooncake_rows(lines) if is_json else _azure_rows(lines))
     if not rows:
         raise LabError("it holds no requests")
@@ -65,55 +66,30 @@ def _mooncake_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
 
 
 def _azure_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
-    (header_number, header), *body = lines
-    delimiter = max(",;\t", key=header.count)
-
-    def cells(line: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-
-    names = cells(header)
-    for name in ("TIMESTAMP", "ContextTokens", "GeneratedTokens"):
-        if [_plain(given) for given in names].count(_plain(name)) != 1:
-            wanted = f"a CSV header that names the column {name} once"
-            raise LabError(f"line {header_number} is neither a JSON object nor {wanted}")
-    for number, line in body:
-        if not any(values := cells(line)):
-            continue
-        if any(values[len(names) :]):
-            raise LabError(f"line {number} has more values than there are columns")
-        row = _Fields(number, dict(zip(names, values, strict=False)))
-        yield _Row(
-            row.moment("TIMESTAMP"),
-            row.get("ContextTokens", _Tokens, "a number of tokens"),
-            row.get("GeneratedTokens", _Tokens, "a number of tokens"),
-        )
+    times, *counts = read_columns(lines, _AZURE_COLUMNS)
+    time_name, *count_names = _AZURE_COLUMNS
+    prompts, outputs = (
+        [
+            _Fields(number, {name: cell}).get(name, _Tokens, "a number of tokens")
+            for number, cell in without_separators(column, name)
+        ]
+        for name, column in zip(count_names, counts, strict=True)
+    )
+    return map(_Row, moments_s(times, time_name), prompts, outputs)
 
 
 class _Fields:
     def __init__(self, line_number: int, fields: dict[str, object]) -> None:
         self._place = f"line {line_number}"
-        self._fields = {_plain(name): value for name, value in fields.items()}
+        self._fields = {plain_name(name): value for name, value in fields.items()}
 
     def get(self, name: str, kind: Any, wanted: str, default: object = msgspec.UNSET) -> Any:
-        if (value := self._fields.get(_plain(name), default)) is msgspec.UNSET:
+        if (value := self._fields.get(plain_name(name), default)) is msgspec.UNSET:
             raise LabError(f"{self._place} has no {name}")
         try:
             return msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError:
             raise LabError(f"{self._place}: {name} must be {wanted}, not {value!r:.60}") from None
-
-    def moment(self, name: str) -> float:
-        text = self.get(name, str, "a time")
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            wanted = "a time such as 2023-11-16 18:15:46.680"
-            raise LabError(f"{self._place}: {name} must be {wanted}, not {text!r:.60}") from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _pieces(row: _Row, number: int) -> tuple[Piece, ...]:

@@ -81,6 +81,28 @@ def test_a_trace_as_people_save_it_gives_the_same_jobs(tmp_path, clean, as_saved
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("TIMESTAMP,", "sep=,\nTIMESTAMP,"),
+        ("TIMESTAMP,", "[Draft] Requests; by TIMESTAMP,,\n,,\nTIMESTAMP,"),
+        *[("2023-11-16", day) for day in ("2023/11/16", "16 Nov 2023", "16-Nov-23", "16.11.2023")],
+        ("2023-11-16 18", "11/16/2023 6"),
+        *[("1396", count) for count in ('"1,396"', "1.396", "1\xa0396", "1'396", "1396.00")],
+        ("2000", "2.000"),
+    ],
+)
+def test_a_trace_that_went_through_a_spreadsheet_gives_the_same_jobs(tmp_path, old, new):
+    clean = AZURE.replace("396", "1396").replace("879", "2000")
+    assert jobs_of(tmp_path, clean.replace(old, new)) == jobs_of(tmp_path, clean)
+
+
+def test_a_twelve_hour_clock_is_read_across_midnight_and_noon(tmp_path):
+    times = ["Nov 16 2023 11:59:59 PM", "Nov 17 2023 12:00:01.5 AM", "Nov 17 2023 12:00 PM"]
+    content = "\n".join([AZURE.splitlines()[0], *(f"{each},1,1" for each in times)])
+    assert [job.at_s for job in jobs_of(tmp_path, content)] == [0, 2.5, 43_201]
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "it is empty"),
@@ -90,6 +112,8 @@ def test_a_trace_as_people_save_it_gives_the_same_jobs(tmp_path, clean, as_saved
         (AZURE.replace("396", "many"), "line 3: ContextTokens must be a number of tokens, not 'ma"),
         (AZURE.replace("396", "1,396"), "line 3 has more values"),
         (AZURE.replace("2023-11-16", "11/12/2023"), "line 2: TIMESTAMP must be a time such as"),
+        (AZURE.replace("2023-11-16 18:", ""), "line 2: TIMESTAMP must be a time such as"),
+        (AZURE.replace("\n", ".000\n").replace("s.000", "s"), "line 2: .* decimals or thousands"),
         (MOONCAKE[:-10], "line 3 is not one JSON object"),
         (MOONCAKE.replace("700", "-7"), "line 2: input_length must be a number of tokens"),
         (MOONCAKE.replace("output_length", "out"), "line 1 has no output_length"),

@@ -1,0 +1,115 @@
+"""Reads the columns of a CSV file, also as a spreadsheet saves them."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+
+from tokenlane.lab.jobs import LabError
+
+Lines = Sequence[tuple[int, str]]
+Column = list[tuple[int, str]]
+"""Cells, with the numbers of their lines."""
+
+_MAX_TITLE_LINES = 30
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
+_THREE_DECIMALS = re.compile(r"\d+[.,]000")
+_MOMENT = re.compile(r"(.+?)[T,\s]+(\d{1,2})(:\d\d\S*?)\s*([AP]M)?", re.IGNORECASE)
+_DATE_FORMATS = (
+    *("%Y %m %d", "%d %m %Y", "%m %d %Y"),
+    *("%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%d %b %y"),
+)
+_A_TIME = "a time such as 2023-11-16 18:15:46.680"
+
+
+def plain_name(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def read_columns(lines: Lines, wanted: Sequence[str]) -> list[Column]:
+    """The header is the first line that names most of them; titles and `sep=` may precede it."""
+
+    def num_named(place: int) -> int:
+        return len(set(map(plain_name, wanted)) & set(_header(lines[place][1])[1]))
+
+    place = max(range(min(len(lines), _MAX_TITLE_LINES)), key=num_named)
+    header_number, header = lines[place]
+    delimiter, names = _header(header)
+    for name in wanted:
+        if names.count(plain_name(name)) != 1:
+            kind = f"a CSV header that names the column {name} once"
+            raise LabError(f"line {header_number} is neither a JSON object nor {kind}")
+    rows = []
+    for number, line in lines[place + 1 :]:
+        if any((cells := _cells(line, delimiter))[len(names) :]):
+            raise LabError(f"line {number} has more values than there are columns")
+        if any(cells):
+            rows.append((number, cells + [""] * len(names)))
+    places = [names.index(plain_name(name)) for name in wanted]
+    return [[(number, cells[at]) for number, cells in rows] for at in places]
+
+
+def without_separators(column: Column, name: str) -> Column:
+    """Of whole numbers, in which a mark before three digits can only set thousands apart."""
+    if column and all(_THREE_DECIMALS.fullmatch(cell) for _, cell in column):
+        number, cell = column[0]
+        raise LabError(
+            f"line {number}: {name} is {cell!r}, which may have decimals or thousands;"
+            " save that column with neither"
+        )
+    return [
+        (number, re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell)
+        for number, cell in column
+    ]
+
+
+def moments_s(column: Column, name: str) -> list[float]:
+    """Seconds since 1970. One way of writing dates must fit all, and no other."""
+    readings: dict[str, list[float]] = {each: [] for each in _DATE_FORMATS}
+    for number, cell in column:
+        found = {each: _moment_s(cell, each) for each in readings}
+        readings = {each: readings[each] for each in found if found[each] is not None}
+        if not readings:
+            raise LabError(f"line {number}: {name} must be {_A_TIME}, not {cell!r:.60}")
+        for each, moments in readings.items():
+            moments.append(found[each] or 0.0)
+    first, *others = readings.values()
+    if any(other != first for other in others):
+        number, cell = column[0]
+        raise LabError(
+            f"line {number}: {name} must be {_A_TIME}, not {cell!r:.60},"
+            " in which either number may be the day"
+        )
+    return first
+
+
+def _moment_s(cell: str, date_format: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        if match := _MOMENT.fullmatch(cell.replace(" +", "+").removesuffix(" UTC")):
+            day, hour, rest, half = match.groups()
+            clock = time.fromisoformat(f"{int(hour) % 12 if half else int(hour):02}{rest}")
+            moment = datetime.combine(_date(day, date_format), clock)
+            moment += timedelta(hours=12 if half and half.upper() == "PM" else 0)
+        else:
+            moment = datetime.fromisoformat(cell)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
+@lru_cache(maxsize=64)
+def _date(text: str, date_format: str) -> date:
+    return datetime.strptime(" ".join(re.findall(r"\w+", text)), date_format).date()
+
+
+def _header(line: str) -> tuple[str, list[str]]:
+    delimiter = max(",;\t|", key=line.count)
+    return delimiter, [plain_name(cell) for cell in _cells(line, delimiter)]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
+    except csv.Error as error:
+        raise LabError(f"it is not CSV: {error}") from None
