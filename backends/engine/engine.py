@@ -3,12 +3,14 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from backends.engine.chat.conversation import Conversation
+from backends.engine.chat.formats import ChatFormat
 from backends.engine.scheduler import Chunk, Scheduler
-from backends.engine.sequence import Sampling, Sequence
+from backends.engine.sequence import Grammar, Sampling, Sequence
 from backends.engine.speculation import add_drafts
 from backends.engine.transfer import KvStore
 
@@ -20,16 +22,20 @@ class EngineError(Exception):
 class Tokenizer(Protocol):
     vocab_size: int
     end_tokens: frozenset[int]
+    chat_format: ChatFormat
 
-    def encode(self, text: str) -> "array[int]": ...
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]": ...
 
-    def encode_chat(
-        self, messages: list[dict[str, str]], template_options: Mapping[str, object]
-    ) -> "array[int]":
+    def render_chat(self, conversation: Conversation) -> str:
         """Raises ValueError if the model's template refuses the messages."""
 
     def decoder(self, prompt: "array[int]") -> Callable[[int], str]:
         """Turns each next token into the whole characters that it completes."""
+
+    def token_bytes(self, token: int) -> bytes: ...
+
+    def compile_grammar(self, lark: str) -> Callable[[], Grammar]:
+        """Gives a function that starts an answer in it. Raises ValueError if it is unusable."""
 
 
 @dataclass

@@ -5,7 +5,7 @@ import time
 
 from backends.engine.engine import Engine
 from backends.engine.scheduler import Chunk
-from backends.engine.sequence import Sequence
+from backends.engine.sequence import Sequence, TokenLogprobs
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import END, WORD, ByteTokenizer
 
@@ -44,6 +44,15 @@ class _SimulatedEngine(Engine):
             enqueue()
 
 
+def _next_token(sequence: Sequence) -> int:
+    is_over = sequence.num_output_tokens >= max(_ANSWER_TOKENS, sequence.sampling.min_tokens)
+    token = END if is_over else WORD
+    if sequence.logprobs is not None:
+        top = [(token, 0.0)][: sequence.sampling.top_logprobs]
+        sequence.logprobs.append(TokenLogprobs(0.0, top))
+    return token
+
+
 def simulated_engine(profile: Profile, model_name: str) -> Engine:
     scheduler, ends_at, is_busy = profile.new_scheduler(), 0.0, False
 
@@ -55,7 +64,7 @@ def simulated_engine(profile: Profile, model_name: str) -> Engine:
         await asyncio.sleep(ends_at - now)
         sequences = [chunk.sequence for chunk in chunks if chunk.yields_token]
         is_busy = any(each.num_output_tokens + 1 < each.max_tokens for each in scheduler.running)
-        return [[END if each.num_output_tokens >= _ANSWER_TOKENS else WORD] for each in sequences]
+        return [[_next_token(each)] for each in sequences]
 
     link = _Link(profile, model_name)
     engine = _SimulatedEngine(

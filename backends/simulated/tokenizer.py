@@ -1,7 +1,11 @@
 """Four bytes are one token, so equal text gives equal tokens at no cost."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+
+from backends.engine.chat.conversation import Conversation
+from backends.engine.chat.formats import ChatFormat
+from backends.engine.sequence import Grammar
 
 BYTES_PER_TOKEN = 4
 WORD, END = 0, 1
@@ -10,15 +14,20 @@ WORD, END = 0, 1
 class ByteTokenizer:
     vocab_size = 2**32
     end_tokens = frozenset({END})
+    chat_format = ChatFormat()
 
-    def encode(self, text: str) -> "array[int]":
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
         data = text.encode()
         return array("I", data + b" " * (-len(data) % BYTES_PER_TOKEN))
 
-    def encode_chat(
-        self, messages: list[dict[str, str]], template_options: Mapping[str, object]
-    ) -> "array[int]":
-        return self.encode("".join(message["content"] for message in messages))
+    def render_chat(self, conversation: Conversation) -> str:
+        return "".join(message["content"] for message in conversation.messages)
 
     def decoder(self, prompt: "array[int]") -> Callable[[int], str]:
         return lambda token: " tok"
+
+    def token_bytes(self, token: int) -> bytes:
+        return b"" if token == END else b" tok"
+
+    def compile_grammar(self, lark: str) -> Callable[[], Grammar]:
+        raise ValueError("a simulated server has no model to constrain")

@@ -52,7 +52,8 @@ async def _ask(
             event = json.loads(line[len("data: ") :]) if line.startswith(b"data: {") else {}
             usage = event.get("usage") or usage
             transfer_ms = event.get("metrics", {}).get("kv_transfer_time_ms", transfer_ms)
-            if text := "".join(choice["delta"]["content"] for choice in event.get("choices", ())):
+            deltas = [choice["delta"] for choice in event.get("choices", ())]
+            if text := "".join(each["content"] or each.get("reasoning", "") for each in deltas):
                 answer += text
                 moments.append(time.monotonic())
     if usage is None:

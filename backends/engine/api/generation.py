@@ -1,57 +1,43 @@
-"""One request's sequences, read back as text."""
+"""The sequences of one request, from their start to their last token."""
 
 import asyncio
-from array import array
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from functools import partial
 from random import Random
-from typing import NamedTuple
 
-from backends.engine.api.requests import GenerateRequest
-from backends.engine.api.stop_strings import StopStrings
+from backends.engine.api.choice import Choice, Piece
+from backends.engine.api.preparation import Prepared
 from backends.engine.engine import Engine
-from backends.engine.sequence import FinishReason, Sequence
-
-
-class Piece(NamedTuple):
-    """What one token adds to a choice."""
-
-    choice: int
-    text: str
-    finish_reason: FinishReason | None
-
-
-@dataclass
-class _Choice:
-    sequence: Sequence
-    decode: Callable[[int], str]
-    stops: StopStrings
-    num_tokens: int = 0
-    finish_reason: FinishReason | None = None
+from backends.engine.sequence import Sequence
 
 
 class Generation:
-    def __init__(
-        self, engine: Engine, request: GenerateRequest, prompts: "list[array[int]]", now: float
-    ) -> None:
+    def __init__(self, engine: Engine, prepared: Prepared, now: float) -> None:
+        request, sampling, prompts, new_grammar, new_parser = prepared
+        self.request = request
         self.arrived_at = now
         self._engine = engine
         self._tokens: asyncio.Queue[tuple[int, int]] = asyncio.Queue()
-        self.choices: list[_Choice] = []
+        tokenizer = engine.tokenizer
+        eos_tokens = () if request.ignore_eos else tokenizer.end_tokens
+        self.choices: list[Choice] = []
         for prompt in prompts:
             for number in range(request.n):
+                index, parser = len(self.choices), new_parser() if new_parser else None
                 sequence = Sequence(
                     prompt[:],
                     request.answer_limit(len(prompt), engine.max_model_len),
-                    request.sampling,
+                    sampling,
                     Random(None if request.seed is None else f"{request.seed} {number}"),
-                    frozenset() if request.ignore_eos else engine.tokenizer.end_tokens,
+                    frozenset([*eos_tokens, *request.stop_token_ids]),
                     request.cache_salt,
-                    on_token=partial(self._on_token, len(self.choices)),
+                    on_token=partial(self._on_token, index),
+                    grammar=new_grammar() if new_grammar else None,
+                    logprobs=[] if request.wants_logprobs else None,
                 )
-                decode = engine.tokenizer.decoder(prompt)
-                self.choices.append(_Choice(sequence, decode, StopStrings(request.stop_strings)))
+                self.choices.append(
+                    Choice(index, sequence, tokenizer, request.stop_strings, parser)
+                )
         # A prompt counts once, however many choices share it.
         self._first_of_each_prompt = [choice.sequence for choice in self.choices[:: request.n]]
         self.first = self.choices[0].sequence
@@ -70,14 +56,17 @@ class Generation:
             self._engine.abort(choice.sequence)
 
     async def pieces(self) -> AsyncIterator[Piece]:
+        """A choice's `finish_reason` is set when its last piece is given."""
         num_open = len(self.choices)
         while num_open:
             index, token = await self._tokens.get()
             choice = self.choices[index]
-            if choice.finish_reason is None:  # the engine may have run on past a stop string
-                text = self._read(choice, token)
-                num_open -= choice.finish_reason is not None
-                yield Piece(index, text, choice.finish_reason)
+            if not choice.finish_reason:  # the engine may have run on past a stop string
+                piece = choice.read(token)
+                if choice.finish_reason:
+                    num_open -= 1
+                    self._engine.abort(choice.sequence)
+                yield piece
 
     @property
     def prompt_tokens(self) -> int:
@@ -92,6 +81,10 @@ class Generation:
     @property
     def output_tokens(self) -> int:
         return sum(choice.num_tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.num_reasoning_tokens for choice in self.choices)
 
     @property
     def phases(self) -> dict[str, tuple[float, float]]:
@@ -111,15 +104,3 @@ class Generation:
 
     def _on_token(self, index: int, token: int) -> None:
         self._tokens.put_nowait((index, token))
-
-    def _read(self, choice: _Choice, token: int) -> str:
-        sequence = choice.sequence
-        choice.num_tokens += 1
-        text = "" if token in sequence.end_tokens else choice.stops.release(choice.decode(token))
-        if choice.stops.is_reached:
-            choice.finish_reason = "stop"
-            self._engine.abort(sequence)
-        elif sequence.finish_reason and choice.num_tokens == sequence.num_output_tokens:
-            choice.finish_reason = sequence.finish_reason
-            text += choice.stops.held
-        return text

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from backends.engine.api.requests import RequestError
+from backends.engine.api.fields import RequestError
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
 from backends.engine.transfer import prompt_digest

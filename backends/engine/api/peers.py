@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from backends.address import Address
+from backends.engine.api.fields import RequestError, convert
 from backends.engine.api.leases import FORMAT_HEADER, PROMPT_HEADER, ROUTE
-from backends.engine.api.requests import RequestError, convert
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
 from backends.engine.transfer import prompt_digest

@@ -1,87 +1,75 @@
-"""Spells a generation as OpenAI's chat and completions APIs do."""
+"""What the replies of all the APIs have in common."""
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from importlib.metadata import version
+from http import HTTPStatus
 
 import msgspec
 
+from backends.engine.api.fields import Json, RequestError
 from backends.engine.api.generation import Generation
-from backends.engine.api.requests import StreamOptions
-
-Json = dict[str, object]
-
-_FINGERPRINT = f"tokenlane-{version('tokenlane')}"
-
-# vLLM's names for the engine's own times, and one for the transfer, which it does not report.
-_PHASE_FIELDS = {
-    "queue": "queue_time_ms",
-    "kv_transfer": "kv_transfer_time_ms",
-    "prefill": "time_to_first_token_ms",
-    "decode": "generation_time_ms",
-}
+from backends.engine.engine import Engine
+from backends.engine.sequence import TokenLogprobs
 
 
-class Reply:
-    def __init__(self, generation: Generation, model: str, is_chat: bool) -> None:
+class Reply(ABC):
+    """One API: how its requests become the engine's, and how it writes a generation."""
+
+    def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
+        """`fields` are those that the client sent."""
+        self._tokenizer = engine.tokenizer
+        self._model = engine.model_name
         self._generation = generation
-        self._is_chat = is_chat
-        self._head: Json = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion.chunk" if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._request = generation.request
+        self._fields = fields
+        self._id = uuid.uuid4().hex
+        self._created = int(time.time())
 
-    async def whole(self) -> Json:
-        generation = self._generation
-        texts = [""] * len(generation.choices)
-        async for piece in generation.pieces():
-            texts[piece.choice] += piece.text
-        choices = [
-            _choice(index, self._whole_content(texts[index]), choice.finish_reason)
-            for index, choice in enumerate(generation.choices)
-        ]
-        kind = {"object": "chat.completion"} if self._is_chat else {}
-        return self._head | kind | {"choices": choices} | self._totals()
+    @staticmethod
+    @abstractmethod
+    def translate(fields: Json) -> Json:
+        """The fields of the `GenerateRequest` that asks for the same."""
 
-    async def events(self, options: StreamOptions) -> AsyncIterator[bytes]:
-        begun: set[int] = set()
-        has_running_usage = options.include_usage and options.continuous_usage_stats
-        async for index, text, finish_reason in self._generation.pieces():
-            if self._is_chat and index not in begun:
-                begun.add(index)
-                yield self._event([_choice(index, {"delta": {"role": "assistant", "content": ""}})])
-            if text or finish_reason:
-                content: Json = {"delta": {"content": text}} if self._is_chat else {"text": text}
-                more = {"usage": self._usage()} if has_running_usage else {}
-                yield self._event([_choice(index, content, finish_reason)], **more)
-        if options.include_usage:
-            yield self._event([], **self._totals())
-        yield b"data: [DONE]\n\n"
+    @abstractmethod
+    async def whole(self) -> Json: ...
 
-    def _whole_content(self, text: str) -> Json:
-        message = {"role": "assistant", "content": text}
-        return {"message": message} if self._is_chat else {"text": text}
+    @abstractmethod
+    def events(self) -> AsyncIterator[bytes]: ...
 
-    def _event(self, choices: list[Json], **more: object) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(self._head | {"choices": choices} | more)
+    @staticmethod
+    def error(error: RequestError) -> Json:
+        kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        fields = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
+        return {"error": fields}
 
-    def _totals(self) -> Json:
-        phases = self._generation.phases.items()
-        times = {_PHASE_FIELDS[name]: (end - start) * 1000 for name, (start, end) in phases}
-        return {"usage": self._usage(), "metrics": times, "system_fingerprint": _FINGERPRINT}
+    @abstractmethod
+    def error_event(self, error: RequestError) -> bytes:
+        """The end of a stream that has failed."""
 
-    def _usage(self) -> Json:
-        generation = self._generation
-        return {
-            "prompt_tokens": generation.prompt_tokens,
-            "completion_tokens": generation.output_tokens,
-            "total_tokens": generation.prompt_tokens + generation.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-        }
+    def _logprobs_entry(self, token: int, logprobs: TokenLogprobs) -> Json:
+        top = [self._scored(*each) for each in logprobs.top]
+        return self._scored(token, logprobs.chosen) | {"top_logprobs": top}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = self._tokenizer.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
 
-def _choice(index: int, content: Json, finish_reason: str | None = None) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+def required(fields: Json, name: str) -> Json:
+    if name not in fields:
+        raise RequestError(name, f"`{name}` is required.")
+    return fields
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def data_event(fields: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(fields)
+
+
+def named_event(name: str, **fields: object) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), data_event({"type": name, **fields}))

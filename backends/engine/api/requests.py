@@ -1,49 +1,42 @@
-"""Reads a request's body, and refuses what the engine could not honour."""
+"""The engine's one kind of request, which has the fields of OpenAI's chat and completions APIs.
 
-from array import array
-from typing import Annotated, Any, TypeVar
+What the engine could not honour is refused, and never ignored.
+"""
+
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from backends.engine.engine import Engine
-from backends.engine.sequence import Sampling
+from backends.engine.api.fields import Json, RequestError, convert, unsupported, without_nulls
+from backends.engine.chat.conversation import Conversation
+from backends.engine.chat.grammar import Schema
+from backends.engine.sequence import MAX_TOP_LOGPROBS, Sampling
 
-_MAX_CHOICES = 128
+MAX_CHOICES = 128
 _DEFAULT_COMPLETION_TOKENS = 16
 
 # Parameters that are not supported, with the values at which they ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "add_generation_prompt": (True,),
+    "background": (False,),
     "best_of": (1,),
     "echo": (False,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "min_p": (0,),
     "modalities": (["text"],),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
+    "truncation": ("disabled",),
 }
 _WITHOUT_EFFECT = frozenset(
-    {"metadata", "parallel_tool_calls", "priority", "prompt_cache_key", "request_id"}
-    | {"safety_identifier", "service_tier", "store", "user"}
+    {"metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options"}
+    | {"prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "store", "user"}
 )
 
 _Positive = Annotated[int, Meta(ge=1)]
+_Token = Annotated[int, Meta(ge=0)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_NumTop = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
-
-
-class RequestError(Exception):
-    def __init__(self, param: str | None, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.param, self.status = param, status
+ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -56,95 +49,224 @@ class _TransferSteps(Struct, frozen=True):
     do_remote_prefill: bool | None = None
 
 
-class _Part(Struct):
+class Part(Struct):
     type: str
     text: str = ""
 
 
+def text_of(content: str | list[Part] | None, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text"):
+            raise unsupported(param, part.type, "text")
+    return "\n".join(part.text for part in content)
+
+
+class _CalledFunction(Struct):
+    name: str
+    arguments: str | Json = ""
+
+
+class _ToolCall(Struct):
+    function: _CalledFunction
+    id: str = ""
+
+    def for_template(self) -> Json:
+        name, arguments = self.function.name, self.function.arguments or {}
+        if isinstance(arguments, str):
+            try:
+                arguments = msgspec.json.decode(arguments, type=Json)
+            except (ValueError, RecursionError) as error:
+                message = f"The arguments of a call of `{name}` are not a JSON object: {error}."
+                raise RequestError("messages", message) from None
+        function = {"name": name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
 class _Message(Struct):
     role: str
-    content: str | list[_Part] | None = None
-    tool_calls: list[object] | None = None
+    content: str | list[Part] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        parts = self.content if isinstance(self.content, list) else []
-        unsupported = {part.type for part in parts} - {"text"}
-        for kind in unsupported | ({"tool_calls"} if self.tool_calls else set()):
-            raise RequestError("messages", f"`messages` holds `{kind}`; only text is supported.")
-        text = self.content if isinstance(self.content, str) else "\n".join(p.text for p in parts)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    def for_template(self) -> Json:
+        fields = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text_of(self.content, "messages"),
+            "reasoning_content": self.reasoning or self.reasoning_content,
+            "tool_calls": [call.for_template() for call in self.tool_calls or ()] or None,
+            "tool_call_id": self.tool_call_id,
+        }
+        return without_nulls(fields)
+
+
+class _Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def for_template(self) -> Json:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": without_nulls(fields)}
+
+    @property
+    def schema(self) -> Schema:
+        """A function takes no argument that it does not list, unless its schema says otherwise."""
+        given = self.parameters or {"properties": {}}
+        closed = {"additionalProperties": False} if "properties" in given else {}
+        return Schema(closed | given | {"type": "object"}, is_strict=bool(self.strict))
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class _JsonSchema(Struct):
+    schema: Json
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("it needs `json_schema`")
 
 
 class TokenizeRequest(Struct, kw_only=True):
     model: str | None = None
     prompt: str | list[Any] | None = None
     messages: list[_Message] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[_Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
 
-    def tokenize(self, engine: Engine) -> "list[array[int]]":
-        """One array for each prompt."""
+    def __post_init__(self) -> None:
         if self.messages is not None and self.prompt is not None:
             raise RequestError("prompt", "Send `prompt` or `messages`, not both.")
-        if self.messages is None:
-            is_batch = isinstance(self.prompt, list) and self.prompt
-            prompts = self.prompt if is_batch and type(is_batch[0]) is not int else [self.prompt]
-            return [_tokens_of(prompt, engine) for prompt in prompts or ()]
-        if not self.messages:
+        if self.messages == []:
             raise RequestError("messages", "`messages` is empty.")
-        messages = [message.for_template() for message in self.messages]
-        try:
-            tokens = engine.tokenizer.encode_chat(messages, self.chat_template_kwargs)
-        except ValueError as error:
-            raise RequestError("messages", f"`messages` cannot be used: {error}.") from None
-        if not tokens:
-            raise RequestError("messages", "`messages` makes an empty prompt.")
-        return [tokens]
+        if self.tools and self.prompt is not None:
+            raise RequestError("tools", "`tools` needs `messages`, not `prompt`.")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` needs `add_generation_prompt: false`."
+            raise RequestError("continue_final_message", message)
+        if self.must_call and not self.callable_tools:
+            raise RequestError("tool_choice", "`tool_choice` asks for a tool that `tools` lacks.")
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable_tools(self) -> dict[str, Schema]:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, _Tool):
+            functions = [each for each in functions if each.name == self.tool_choice.function.name]
+        return {function.name: function.schema for function in functions}
+
+    def conversation(self) -> Conversation:
+        effort, tools = self.reasoning_effort, [] if self.tool_choice == "none" else self.tools
+        return Conversation(
+            [message.for_template() for message in self.messages or ()],
+            [tool.function.for_template() for tool in tools],
+            self.add_generation_prompt,
+            self.continue_final_message,
+            ({"enable_thinking": effort != "none"} if effort else {}) | self.chat_template_kwargs,
+        )
 
 
 class GenerateRequest(TokenizeRequest, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Meta(ge=1, le=_MAX_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[
+        dict[str, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)
+    ] = {}
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
+    stop_token_ids: Annotated[list[_Token], Meta(max_length=1024)] = []
     ignore_eos: bool = False
+    logprobs: bool | _NumTop = False
+    top_logprobs: _NumTop = 0
+    return_token_ids: bool = False
+    response_format: _ResponseFormat | None = None
+    parallel_tool_calls: bool = True
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-    min_tokens: Annotated[int, Meta(ge=0)] = 0
     kv_transfer_params: _TransferSteps = _TransferSteps()
 
     def __post_init__(self) -> None:
-        # A prefill's one token is thrown away, so it may as well be the end of the answer.
-        if self.min_tokens > (1 if self.is_prefill_only else 0):
-            raise RequestError("min_tokens", "`min_tokens` is not supported by this engine.")
+        super().__post_init__()
         is_one_token = (self.max_completion_tokens or self.max_tokens) == 1 and not self.stream
         if self.is_prefill_only and (self.kv_transfer_params.do_remote_prefill or not is_one_token):
             needs = "`max_tokens: 1`, no `stream` and no `do_remote_prefill`"
             raise RequestError("kv_transfer_params", f"`do_remote_decode` needs {needs}.")
+        if self.top_logprobs and not self.wants_logprobs:
+            raise RequestError("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+        for name in ("continue_final_message", "ignore_eos") if self.is_constrained else ():
+            if getattr(self, name):
+                others = "`response_format` or a forced tool call"
+                raise RequestError(name, f"`{name}` cannot be combined with {others}.")
 
     @property
     def is_prefill_only(self) -> bool:
         return bool(self.kv_transfer_params.do_remote_decode)
 
     @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_p, max(0, self.top_k))
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not False  # whereas 0 asks for those of the chosen tokens
+
+    @property
+    def allows_parallel_calls(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, _Tool)
+
+    @property
+    def text_schema(self) -> Schema | None:
+        match self.response_format:
+            case _ResponseFormat("json_object"):
+                return Schema({"type": "object"})
+            case _ResponseFormat("json_schema", _JsonSchema(schema)):
+                return Schema(schema)
+        return None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.must_call or self.text_schema is not None
 
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def tokenize(self, engine: Engine) -> "list[array[int]]":
-        prompts = super().tokenize(engine)
-        if len(prompts) * self.n > _MAX_CHOICES:
-            raise RequestError("n", f"The prompts times `n` are over {_MAX_CHOICES} choices.")
-        if len(prompts) > 1 and (self.is_prefill_only or self.kv_transfer_params.do_remote_prefill):
-            raise RequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
-        return prompts
+    def sampling(self, defaults: Sampling, vocab_size: int) -> Sampling:
+        for name in ("logit_bias", "stop_token_ids"):
+            tokens = map(str, getattr(self, name))
+            if not all(t.isdecimal() and len(t) < 12 and int(t) < vocab_size for t in tokens):
+                raise RequestError(name, f"`{name}` must hold token ids below {vocab_size}.")
+        given = without_nulls({name: getattr(self, name) for name in Sampling._fields})
+        given["logit_bias"] = tuple((int(token), bias) for token, bias in self.logit_bias.items())
+        given["top_k"] = max(0, given.get("top_k", defaults.top_k))
+        if not isinstance(self.logprobs, bool):
+            given["top_logprobs"] = self.logprobs
+        return defaults._replace(**given)
 
     def answer_limit(self, prompt_tokens: int, max_model_len: int) -> int:
         room = max_model_len - prompt_tokens
@@ -156,34 +278,16 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         if asked and asked > room:
             param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
             raise RequestError(param, f"{sizes}, so `{param}` can be at most {room}.")
-        return asked or (room if self.messages else min(room, _DEFAULT_COMPLETION_TOKENS))
+        limit = asked or (room if self.messages else min(room, _DEFAULT_COMPLETION_TOKENS))
+        if self.min_tokens > limit:
+            raise RequestError("min_tokens", f"`min_tokens` is over the answer's limit of {limit}.")
+        return limit
 
 
 R = TypeVar("R", bound=TokenizeRequest)
-S = TypeVar("S", bound=Struct)
 
 
-def read_fields(body: bytes) -> dict[str, Any]:
-    """Those that ask for something."""
-    try:
-        given = msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise RequestError(None, f"The body is not a JSON object: {error}.") from None
-    fields = {name: value for name, value in given.items() if value is not None}
-    if fields.get("logprobs") is False:  # whereas 0 asks for those of the chosen tokens
-        del fields["logprobs"]
-    return fields
-
-
-def convert(fields: dict[str, Any], kind: type[S]) -> S:
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).removesuffix("`").partition(" - at `$.")
-        raise RequestError(place, f"`{place}` is invalid: {problem}.") from None
-
-
-def parse(fields: dict[str, Any], kind: type[R], model_name: str) -> R:
+def parse(fields: Json, kind: type[R], model_name: str) -> R:
     for name in sorted(fields.keys() - set(kind.__struct_fields__) - _WITHOUT_EFFECT):
         if fields[name] not in _NEUTRAL_VALUES.get(name, ()):
             raise RequestError(name, f"`{name}` is not supported by this engine.")
@@ -192,18 +296,3 @@ def parse(fields: dict[str, Any], kind: type[R], model_name: str) -> R:
         message = f"The model `{request.model}` is not served here; `{model_name}` is."
         raise RequestError("model", message, status=404)
     return request
-
-
-def _tokens_of(prompt: object, engine: Engine) -> "array[int]":
-    vocab_size = engine.tokenizer.vocab_size
-    if isinstance(prompt, str) and prompt:
-        tokens = engine.tokenizer.encode(prompt)
-    elif not prompt:
-        tokens = array("I")
-    elif isinstance(prompt, list) and all(type(t) is int and 0 <= t < vocab_size for t in prompt):
-        tokens = array("I", prompt)
-    else:
-        raise RequestError("prompt", f"`prompt` must be text, or token ids below {vocab_size}.")
-    if not tokens:
-        raise RequestError("prompt", "`prompt` is empty.")
-    return tokens

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import time
+from array import array
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
@@ -13,11 +14,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from backends.engine.api.answering import CHAT, Answering
+from backends.engine.api.answering import APIS, Answering
+from backends.engine.api.fields import RequestError, read_fields
 from backends.engine.api.kv_events import Publisher
 from backends.engine.api.leases import ROUTE, Leases
+from backends.engine.api.messages import MessagesReply
 from backends.engine.api.peers import Peers
-from backends.engine.api.requests import RequestError, TokenizeRequest, parse, read_fields
+from backends.engine.api.preparation import tokenize
+from backends.engine.api.replies import Reply
+from backends.engine.api.requests import GenerateRequest, TokenizeRequest, parse
 from backends.engine.api.telemetry import Telemetry
 from backends.engine.engine import Engine, EngineError
 from backends.engine.settings import KvSettings
@@ -25,6 +30,8 @@ from backends.engine.settings import KvSettings
 log = logging.getLogger("tokenlane.engine")
 
 _MAX_BODY_BYTES = 32 << 20
+# The routes that only count may go past the context, as far as this or twice its length.
+_MAX_COUNTED_TOKENS = 1 << 17
 _NO_SHARING = KvSettings()
 
 
@@ -39,11 +46,21 @@ class _Handlers:
 
     async def tokenize(self, http: web.Request) -> web.Response:
         request = parse(read_fields(await http.read()), TokenizeRequest, self._engine.model_name)
-        tokens, *others = await asyncio.to_thread(request.tokenize, self._engine)
-        if others:
-            raise RequestError("prompt", "`prompt` must be one prompt here.")
+        tokens = await self._tokens_of(request)
         limit = {"max_model_len": self._engine.max_model_len}
         return web.json_response({"count": len(tokens), **limit, "tokens": tokens.tolist()})
+
+    async def count_tokens(self, http: web.Request) -> web.Response:
+        fields = MessagesReply.translate(read_fields(await http.read()))
+        tokens = await self._tokens_of(parse(fields, GenerateRequest, self._engine.model_name))
+        return web.json_response({"input_tokens": len(tokens)})
+
+    async def _tokens_of(self, request: TokenizeRequest) -> "array[int]":
+        limit = max(_MAX_COUNTED_TOKENS, 2 * self._engine.max_model_len)
+        prompts = await asyncio.to_thread(tokenize, request, self._engine.tokenizer, limit)
+        if len(prompts.tokens) > 1:
+            raise RequestError("prompt", "`prompt` must be one prompt here.")
+        return prompts.tokens[0]
 
     async def models(self, http: web.Request) -> web.Response:
         card = {
@@ -74,14 +91,14 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except RequestError as error:
-        status, param, message = error.status, error.param, str(error)
+        refusal = error
     except web.HTTPClientError as error:
-        status, param, message = error.status, None, f"{request.path}: {error.text}"
-        if status == HTTPStatus.NOT_FOUND:
-            message = f"This engine serves {CHAT} and /v1/completions, but not {request.path}."
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    fields = {"message": message, "type": kind, "param": param, "code": status}
-    return web.json_response({"error": fields}, status=status)
+        message = f"{request.path}: {error.text}"
+        if error.status == HTTPStatus.NOT_FOUND:
+            message = f"This engine serves {', '.join(APIS)}, but not {request.path}."
+        refusal = RequestError(None, message, error.status)
+    api = MessagesReply if request.path.startswith("/v1/messages") else Reply
+    return web.json_response(api.error(refusal), status=refusal.status)
 
 
 @contextlib.asynccontextmanager
@@ -95,8 +112,9 @@ async def listening(
     events = Publisher(engine.scheduler.blocks) if kv.events else None
     handlers = _Handlers(engine, telemetry, events)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
-    app.router.add_post(CHAT, answering.generate)
-    app.router.add_post("/v1/completions", answering.generate)
+    for path in APIS:
+        app.router.add_post(path, answering.generate)
+    app.router.add_post("/v1/messages/count_tokens", handlers.count_tokens)
     app.router.add_get(ROUTE, leases.read)
     app.router.add_delete(ROUTE, leases.release)
     app.router.add_post("/tokenize", handlers.tokenize)

@@ -148,7 +148,7 @@ def test_stop_strings_cut_alike_however_the_text_arrives(pieces, strings):
     def cut(pieces):
         stops, sent = StopStrings(strings), ""
         for piece in pieces:
-            sent += "" if stops.is_reached else stops.release(piece)
+            sent += "" if stops.reached else stops.release(piece)
         return sent + stops.held
 
     text = "".join(pieces)
@@ -166,7 +166,7 @@ def test_stop_strings_cut_alike_however_the_text_arrives(pieces, strings):
         (COMPLETIONS, {"prompt": [1, 99999]}, "token ids below 49152"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "token ids below 49152"),
         (COMPLETIONS, {"messages": MESSAGES}, "`prompt` is required"),
-        (COMPLETIONS, {"prompt": "a", "logprobs": 0}, "`logprobs` is not supported"),
+        (COMPLETIONS, {"prompt": "a", "echo": True}, "`echo` is not supported"),
         (COMPLETIONS, b"{", "not a JSON object"),
         (CHAT, {"messages": []}, "`messages` is empty"),
         (CHAT, {"messages": [{"content": "a"}]}, "`role`"),
@@ -174,8 +174,8 @@ def test_stop_strings_cut_alike_however_the_text_arrives(pieces, strings):
         (CHAT, {"messages": MESSAGES, "temperature": -1}, "`temperature` is invalid"),
         (CHAT, {"messages": MESSAGES, "max_tokens": "many"}, "`max_tokens` is invalid"),
         (CHAT, {"messages": MESSAGES, "stop": [""]}, "`stop[0]` is invalid"),
-        (CHAT, {"messages": MESSAGES, "presence_penalty": 1}, "`presence_penalty` is not supp"),
-        (CHAT, {"messages": MESSAGES, "tools": [{}], "stream": True}, "`tools` is not supported"),
+        (CHAT, {"messages": MESSAGES, "presence_penalty": 3}, "`presence_penalty` is invalid"),
+        (CHAT, {"messages": MESSAGES, "tools": [{}], "stream": True}, "`tools[0]` is invalid"),
         (CHAT, {"messages": MESSAGES, "chat_template_kwargs": {"chat_template": ""}}, "may not"),
     ],
 )

@@ -224,7 +224,7 @@ OFFER = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 0
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"min_tokens": 1}, "`min_tokens` is not supported"),
+        ({"min_tokens": 9}, "`min_tokens` is over"),
         (PREFILL_STEP | {"stream": True}, "needs `max_tokens: 1`, no `stream`"),
         (PREFILL_STEP | {"max_completion_tokens": 2}, "needs `max_tokens: 1`"),
         (PREFILL_STEP | {"prompt": ["a", "b"]}, "to be one prompt"),
