@@ -50,6 +50,8 @@ class Engine:
     store: KvStore
     default_sampling: Sampling = Sampling(temperature=1.0)
     speculative_tokens: int = 0
+    offload_bytes: int = 0
+    """The size of a second cache tier in host memory, which only a simulated engine has."""
     _has_work: asyncio.Event = field(default_factory=asyncio.Event, init=False)
 
     def submit(self, sequence: Sequence) -> None:

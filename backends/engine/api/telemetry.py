@@ -93,10 +93,20 @@ class Telemetry:
                 yield family
         yield self._prompt_tokens_by_source()
         yield self._leased_blocks()
-        labels = ["block_size", "num_gpu_blocks", "enable_prefix_caching"]
-        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache", labels=labels)
-        info.add_metric([str(blocks.block_tokens), str(blocks.num_blocks), "True"], 1)
-        yield info
+        yield self._cache_config()
+
+    def _cache_config(self) -> Metric:
+        blocks = self._engine.scheduler.blocks
+        config = {
+            "block_size": str(blocks.block_tokens),
+            "num_gpu_blocks": str(blocks.num_blocks),
+            "enable_prefix_caching": "True",
+        }
+        if offload_bytes := self._engine.offload_bytes:
+            config["kv_offloading_size"] = f"{offload_bytes / 2**30:.6g}"
+        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache", labels=list(config))
+        info.add_metric(list(config.values()), 1)
+        return info
 
     def _prompt_tokens_by_source(self) -> Metric:
         totals, labels = self._engine.scheduler.totals, ["model_name", "source"]
