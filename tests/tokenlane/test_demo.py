@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import re
 import signal
@@ -6,12 +7,16 @@ import sys
 from itertools import pairwise
 from operator import itemgetter
 
+import anthropic
+import openai
+import pydantic
 import pytest
 from rich.console import Console
 
 from tests.backends.engine.serving import serve, simulated, splitting_proxy
-from tests.support.models import save_tiny
+from tests.support.models import save_tinier
 from tests.support.waiting import program
+from tokenlane.commands.engine import DEMO_MODEL
 from tokenlane.demo.chats import show_chats
 
 
@@ -31,7 +36,39 @@ async def assert_nothing_is_left(demo):
         os.killpg(demo.pid, signal.SIGKILL)
 
 
-async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
+class Place(pydantic.BaseModel):
+    city: str
+
+
+async def assert_serves_the_sdks(url):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    chat = {"model": DEMO_MODEL, "temperature": 0, "max_tokens": 40}
+    async with openai.AsyncOpenAI(base_url=url + "/v1", api_key="x") as sdk:
+        parsed = await sdk.chat.completions.parse(messages=question, response_format=Place, **chat)
+        assert "Paris" in parsed.choices[0].message.parsed.city
+
+        tools = [openai.pydantic_function_tool(Place, name="look_up")]
+        choice = {"type": "function", "function": {"name": "look_up"}}
+        create = sdk.chat.completions.create
+        [said] = (await create(messages=question, tools=tools, tool_choice=choice, **chat)).choices
+        [call] = said.message.tool_calls
+        assert json.loads(call.function.arguments).keys() == {"city"}
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Paris"}
+        history = [*question, said.message, result]
+        [said] = (await create(messages=history, tools=tools, **chat | {"max_tokens": 8})).choices
+        assert said.message.content
+
+        async with sdk.responses.stream(model=DEMO_MODEL, input=question, temperature=0) as stream:
+            assert "Paris" in (await stream.get_final_response()).output_text
+    greedy = {"model": DEMO_MODEL, "max_tokens": 12, "extra_body": {"temperature": 0}}
+    async with (
+        anthropic.AsyncAnthropic(base_url=url, api_key="x") as sdk,
+        sdk.messages.stream(messages=question, **greedy) as stream,
+    ):
+        assert "Paris" in await stream.get_final_text()
+
+
+async def test_the_demo_chats_serves_its_curl_line_and_the_sdks_and_ends_on_ctrl_c():
     program("curl")
     demo = await start_demo("--port=0")
     try:
@@ -48,6 +85,7 @@ async def test_the_demo_chats_serves_its_curl_line_and_ends_on_ctrl_c():
             line = re.search("curl .*", shown)[0]
             curl = await asyncio.create_subprocess_shell(line, stdout=asyncio.subprocess.PIPE)
             assert b'"role":"assistant"' in (await curl.communicate())[0]
+            await assert_serves_the_sdks(re.search(r"Serving at (\S+)/v1", shown)[1])
     finally:
         os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
     await assert_nothing_is_left(demo)
@@ -64,7 +102,7 @@ async def test_a_split_turn_shows_both_engines_and_the_transfer(lab):
 
 
 async def test_an_engine_that_cannot_start_ends_the_demo_with_its_reason(tmp_path):
-    demo = await start_demo("--model", save_tiny(tmp_path, "mistral", sliding_window=64))
+    demo = await start_demo("--model", save_tinier(tmp_path, "mistral", sliding_window=64))
     output, _ = await demo.communicate()
     assert demo.returncode == 1 and b"engine-0 has stopped" in output
     assert b"sliding window of 64" in output

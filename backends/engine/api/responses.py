@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import count
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from backends.engine.api.content_blocks import Block, BlocksReply, Event
 from backends.engine.api.fields import (
@@ -66,7 +67,7 @@ class _Request(Struct):
 
     input: str | list[_Item]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
     text: _Text = _Text()

@@ -17,6 +17,8 @@ _BANNED = -1e9
 
 def sample(logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> list[int]:
     """`masks` has a grammar's bit for each token, by row. Log-probabilities go to the sequences."""
+    if logits.dtype == torch.float16:  # an overflow must spoil one answer, not end the engine
+        logits = logits.nan_to_num()
     logits = logits.float()
     reporting = [row for row, each in enumerate(sequences) if each.logprobs is not None]
     logprobs = logits[reporting].log_softmax(1) if reporting else None  # before any adjustment

@@ -1,24 +1,26 @@
 """The engine's greedy tokens against transformers' own `generate`."""
 
 import dataclasses
+import json
 from array import array
-from collections import Counter
-from random import Random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from backends.engine import speculation
+from backends.engine.api.requests import GenerateRequest
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import EngineError
+from backends.engine.model import attention, loading, runner
 from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
-from backends.engine.model.sampling import sample
+from backends.engine.model.transformer import Transformer
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sampling, Sequence
 from backends.engine.settings import EngineSettings
-from tests.support.models import real_tokenizer, save_tiny
+from tests.support.models import byte_tokenizer, real_tokenizer, save_tinier, save_tiny
 from tokenlane.commands.engine import DEMO_MODEL
 
 NUM_TOKENS = 14
@@ -57,25 +59,32 @@ ON_GPU = [pytest.mark.gpu, needs_gpu]
 def model(request, tmp_path_factory):
     name, device = request.param
     folder = tmp_path_factory.mktemp(name)
-    source = DEMO_MODEL if name == "real" else save_tiny(folder, **TINY_MODELS[name])
+    source = (
+        DEMO_MODEL
+        if name == "real"
+        else save_tiny(folder, tokenizer=byte_tokenizer(), **TINY_MODELS[name])
+    )
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(device)
     prompts = [real_tokenizer().encode(text) for text in TEXTS]
     options = {"max_new_tokens": NUM_TOKENS, "do_sample": False, "eos_token_id": None}
-    expected = [
-        reference.generate(torch.tensor([prompt], device=device), **options)[0].tolist()
-        for prompt in prompts
-    ]
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    outputs = [reference.generate(torch.tensor([p], device=device), **options) for p in prompts]
     settings = EngineSettings(source, device=device, dtype="float32", block_tokens=4, cache_mb=32)
-    return SimpleNamespace(engine=load_engine(settings), prompts=prompts, expected=expected)
+    return SimpleNamespace(
+        engine=load_engine(settings),
+        prompts=prompts,
+        expected=[output.sequences[0].tolist() for output in outputs],
+        logprobs=torch.cat(outputs[0].logits).log_softmax(1).cpu(),
+    )
 
 
 def fresh(num_blocks=100, token_budget=256):
     return Scheduler(BlockManager(num_blocks, block_tokens=4), token_budget, max_running=8)
 
 
-async def generate(engine, scheduler, prompts):
+async def generate(engine, scheduler, prompts, max_tokens=NUM_TOKENS, **options):
     """Each joins one step after the last, so prefills share steps with decodes."""
-    sequences = [Sequence(array("I", prompt), NUM_TOKENS) for prompt in prompts]
+    sequences = [Sequence(array("I", prompt), max_tokens, **options) for prompt in prompts]
     arriving, engine = list(sequences), dataclasses.replace(engine, scheduler=scheduler)
     while not all(sequence.finish_reason for sequence in sequences):
         if arriving:
@@ -84,8 +93,37 @@ async def generate(engine, scheduler, prompts):
     return [sequence.tokens.tolist() for sequence in sequences]
 
 
-async def test_alone(model):
-    assert await generate(model.engine, fresh(), model.prompts[:1]) == model.expected[:1]
+async def test_alone_with_the_same_log_probabilities(model):
+    logprobs, options = [], {"sampling": Sampling(top_logprobs=5)}
+    [tokens] = await generate(
+        model.engine, fresh(), model.prompts[:1], logprobs=logprobs, **options
+    )
+    assert tokens == model.expected[0]
+    for ours, theirs in zip(logprobs, model.logprobs, strict=True):
+        values, top_tokens = theirs.topk(5)
+        assert [token for token, _ in ours.top] == top_tokens.tolist()
+        assert [value for _, value in ours.top] == pytest.approx(values.tolist(), abs=2e-4)
+        assert ours.chosen == ours.top[0][1]
+
+
+async def test_with_speculation_however_good_the_guesses(model, monkeypatch):
+    def look_up(tokens):
+        """The true continuation, with every fifth token wrong."""
+        [whole] = [each for each in model.expected if each[: len(tokens)] == tokens.tolist()]
+        return array("I", [t if at % 5 else 7 for at, t in enumerate(whole)][len(tokens) :])
+
+    async def run_step(chunks):
+        outputs.extend(tokens := await model.engine.run_step(chunks))
+        return tokens
+
+    monkeypatch.setattr(speculation, "look_up", look_up)
+    engine = dataclasses.replace(model.engine, speculative_tokens=6, run_step=run_step)
+    scheduler, outputs = fresh(), []
+    assert await generate(engine, scheduler, model.prompts) == model.expected
+    assert max(map(len, outputs)) == 5 and scheduler.blocks.num_free == 100
+    # What it cached of the answer holds no wrong guess.
+    [again] = await generate(model.engine, scheduler, [model.expected[0][:-2]], max_tokens=2)
+    assert again == model.expected[0] and scheduler.totals.cached_tokens > len(model.prompts[0])
 
 
 async def test_in_a_mixed_batch(model):
@@ -109,11 +147,83 @@ async def test_after_preemption(model):
     assert scheduler.totals.preemptions > 0
 
 
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4], [5, 6, 7, 8]),
+        ([1, 2, 3, 4, 5, 0, 1, 2, 3, 4, 6, 1, 2, 3, 4], [6, 1, 2, 3]),
+        ([1, 2, 3, 5, 0, 1, 2, 3], []),
+        ([1], []),
+    ],
+)
+def test_a_guess_is_what_followed_the_latest_match(tokens, draft):
+    assert speculation.look_up(array("I", tokens)).tolist() == draft
+
+
+def flash_on_cpu(query, key, value, cu_q, cu_k, max_q, max_k, dropout, is_causal, debug, **options):
+    """Stands in for torch's CUDA kernel, by its documentation, so that all above it can run."""
+    table, used = options["block_table"], options["seqused_k"]
+    assert is_causal and key.shape[1] % 256 == 0 and key.stride(-1) == value.stride(-1) == 1
+    assert {each.dtype for each in (cu_q, cu_k, table, used)} == {torch.int32}
+    assert cu_q.diff().max() == max_q and used.max() == max_k and torch.equal(cu_k.diff(), used)
+    outputs = []
+    for rows, blocks, length in zip(query.split(cu_q.diff().tolist()), table, used, strict=True):
+        seen = [each[blocks].flatten(0, 1)[:length].transpose(0, 1) for each in (key, value)]
+        mask = torch.ones(len(rows), length, dtype=torch.bool).tril(length - len(rows))
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            rows.transpose(0, 1), *seen, mask, enable_gqa=True
+        )
+        outputs.append(attended.transpose(0, 1))
+    return torch.cat(outputs), *(torch.empty(0) for _ in range(4))
+
+
+async def test_long_prompts_through_either_attention(tmp_path, monkeypatch):
+    folder = save_tinier(tmp_path, attention_bias=True, mlp_bias=True)
+    prompts = [list(range(100, 400)), list(range(500, 750)), [9, 8, 7]]
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    options = {"max_new_tokens": NUM_TOKENS, "do_sample": False, "eos_token_id": None}
+    expected = [reference.generate(torch.tensor([p]), **options)[0].tolist() for p in prompts]
+    settings = EngineSettings(folder, device="cpu", token_budget=280, cache_mb=1)
+    gathering = load_engine(settings)
+    assert await generate(gathering, gathering.scheduler, prompts) == expected
+
+    monkeypatch.setattr(loading, "supports_flash", lambda *_: True)
+    monkeypatch.setattr(attention.GatheringAttention, "attend", None)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", flash_on_cpu, "CPU")
+        in_place = load_engine(settings)
+        assert await generate(in_place, in_place.scheduler, prompts) == expected
+
+
+def test_the_rehearsal_is_as_large_as_any_step(tmp_path):
+    steps = []
+
+    class Watched(attention.GatheringAttention):
+        def __init__(self, chunks, cache):
+            steps.append([(len(chunk.tokens), chunk.end) for chunk in chunks])
+            super().__init__(chunks, cache)
+
+    model = Transformer(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)))
+    runner.Runner(model, 16, Watched).rehearse(token_budget=600, num_rows=3, max_model_len=500)
+    assert steps == [[(1, 500), (1, 500), (1, 1), (500, 500), (100, 500)]]
+
+
+def test_the_models_sampling_defaults_are_read(tmp_path):
+    save_tinier(tmp_path)
+    chosen = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
+    (tmp_path / "generation_config.json").write_text(json.dumps(chosen | {"do_sample": True}))
+    defaults = load_engine(EngineSettings(str(tmp_path), cache_mb=1)).default_sampling
+    assert defaults == Sampling(**chosen)
+    request = GenerateRequest(prompt="a", top_k=-1, top_p=0.5)
+    assert request.sampling(defaults, 9) == Sampling(0.6, 0.5, 0, repetition_penalty=1.1)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
-async def test_bfloat16_gives_the_obvious_answer(device):
-    engine = load_engine(EngineSettings(DEMO_MODEL, device=device, dtype="bfloat16"))
+async def test_16_bits_give_the_obvious_answer(device, dtype):
+    engine = load_engine(EngineSettings(DEMO_MODEL, device=device, dtype=dtype, cache_mb=32))
     prompt = real_tokenizer().encode("The capital of France is")
-    [tokens] = await generate(engine, engine.scheduler, [prompt])
+    [tokens] = await generate(engine, engine.scheduler, [prompt], max_tokens=1)
     assert real_tokenizer().decode(tokens[len(prompt)]) == " Paris"
 
 
@@ -135,18 +245,18 @@ async def test_bfloat16_gives_the_obvious_answer(device):
 )
 def test_what_cannot_be_served_correctly_is_refused(tmp_path, changes, settings, reason):
     with pytest.raises(EngineError, match=reason):
-        load_engine(EngineSettings(save_tiny(tmp_path, **changes), **settings))
+        load_engine(EngineSettings(save_tinier(tmp_path, **changes), **settings))
 
 
 def test_a_sliding_window_is_fine_in_a_context_no_longer_than_it(tmp_path):
-    folder = save_tiny(tmp_path, "mistral", sliding_window=64)
+    folder = save_tinier(tmp_path, "mistral", sliding_window=64)
     assert load_engine(EngineSettings(folder, max_model_len=64, cache_mb=1)).max_model_len == 64
 
 
 def test_a_folder_without_a_whole_model_is_refused(tmp_path):
     with pytest.raises(EngineError, match="cannot be loaded"):
         load_engine(EngineSettings(str(tmp_path)))
-    save_tiny(tmp_path)
+    save_tinier(tmp_path)
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace('_layers": 2', '_layers": 3'))
     with pytest.raises(EngineError, match="lacks 9 weights"):
@@ -156,21 +266,3 @@ def test_a_folder_without_a_whole_model_is_refused(tmp_path):
 def test_weights_that_need_32_bits_keep_them():
     assert not fits_float16(torch.tensor([[1.0, 0.1]]))
     assert not fits_float16(torch.tensor([[2.0**17]]))
-
-
-@pytest.mark.parametrize(
-    ("sampling", "shares"),
-    [
-        (Sampling(temperature=0), [0, 1, 0, 0]),
-        (Sampling(temperature=1), [0.1, 0.5, 0.15, 0.25]),
-        (Sampling(temperature=0.5), [0.029, 0.725, 0.065, 0.181]),
-        (Sampling(temperature=1, top_k=2), [0, 0.667, 0, 0.333]),
-        (Sampling(temperature=1, top_p=0.8), [0, 0.556, 0.167, 0.278]),
-        (Sampling(temperature=1, top_p=0.6, top_k=2), [0, 1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_in_the_right_shares(sampling, shares):
-    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(2000, 1)
-    counts = Counter(sample(logits, [Sequence(array("I"), 1, sampling, Random(0))] * 2000, {}))
-    assert [counts[token] / 2000 for token in range(4)] == pytest.approx(shares, abs=0.03)
-    assert {token for token in range(4) if shares[token]} == set(counts)

@@ -14,13 +14,11 @@ from backends.adapters import read_metrics
 from backends.engine.api.server import listening
 from backends.engine.api.stop_strings import StopStrings
 from backends.engine.blocks import BlockManager
-from backends.engine.model.loading import load_engine
 from backends.engine.scheduler import Scheduler
-from backends.engine.settings import EngineSettings
 from policies.scheduler.backend import EngineReport
 from tests.support.collector import Collector, attributes_of
 from tests.support.lab import Front
-from tests.support.models import real_tokenizer, save_tiny
+from tests.support.models import real_tokenizer, scripted
 from tests.support.waiting import eventually
 from tests.support.wire import CHAT
 
@@ -28,19 +26,13 @@ COMPLETIONS = "/v1/completions"
 MESSAGES = [{"role": "user", "content": "Tell me about the sea, and take your time over it."}]
 
 
-@pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
-    folder = save_tiny(tmp_path_factory.mktemp("tiny"))
-    return load_engine(EngineSettings(folder, served_name="tiny", device="cpu", cache_mb=1))
-
-
 @pytest.fixture
-async def served(loaded, monkeypatch):
+async def served(tiny_engine, monkeypatch):
     collector = Collector()
     await collector.start()
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
-    engine = dataclasses.replace(loaded, scheduler=Scheduler(BlockManager(64, 16), 64, 16))
+    engine = dataclasses.replace(tiny_engine, scheduler=Scheduler(BlockManager(64, 16), 64, 16))
     started, stop = asyncio.Future(), asyncio.Event()
 
     async def serve():
@@ -67,16 +59,6 @@ async def chat(served, **options):
 async def complete(served, prompt, **options):
     options = {"max_tokens": 12, "temperature": 0} | options
     return await served.sdk.completions.create(model="tiny", prompt=prompt, **options)
-
-
-def make_it_say(engine, tokens):
-    upcoming = iter(tokens)
-
-    async def run_step(chunks):
-        await asyncio.sleep(0)
-        return [[next(upcoming, 2)] for chunk in chunks if chunk.yields_token]
-
-    engine.run_step = run_step
 
 
 async def test_a_stream_says_what_a_whole_reply_does(served):
@@ -121,7 +103,7 @@ async def test_a_character_is_never_split(served):
     text = "海の色 🌊🐙 é"
     tokens = real_tokenizer().encode(text)
     assert any("\ufffd" in real_tokenizer().decode(token) for token in tokens)
-    make_it_say(served.engine, tokens)
+    scripted(served.engine, text)
     chunks = [chunk async for chunk in await chat(served, stream=True, max_tokens=50)]
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
 
@@ -137,7 +119,7 @@ async def test_a_character_is_never_split(served):
     ],
 )
 async def test_an_answer_ends_where_it_should(served, options, text, reason, num_tokens):
-    make_it_say(served.engine, real_tokenizer().encode("one two three<|im_end|> four five"))
+    scripted(served.engine, "one two three<|im_end|> four five")
     reply = await complete(served, "Count: ", **options)
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (text, reason)
     assert reply.usage.completion_tokens == num_tokens

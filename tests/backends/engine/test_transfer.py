@@ -21,7 +21,7 @@ from tests.backends.engine.serving import (
     serve,
     simulated,
 )
-from tests.support.models import save_tiny
+from tests.support.models import save_tinier
 from tests.support.waiting import eventually
 from tests.support.wire import CHAT
 
@@ -39,7 +39,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch find
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """Gives an engine with an empty cache. Each role and set of options is loaded once."""
-    folder = save_tiny(tmp_path_factory.mktemp("tiny"))
+    folder = save_tinier(tmp_path_factory.mktemp("tiny"))
     settings = EngineSettings(folder, "tiny", "cpu", "float32", block_tokens=4, cache_mb=1)
     load = cache(lambda role, settings: load_engine(settings))
 
@@ -119,7 +119,7 @@ async def test_a_chat_with_several_choices_reports_its_transfer(lab):
 
 async def test_blocks_of_another_model_are_refused(lab, tiny, tmp_path):
     prefiller = await serve(lab, tiny("prefill"))
-    other_weights = save_tiny(tmp_path, dtype=torch.float16)
+    other_weights = save_tinier(tmp_path, dtype=torch.float16)
     for change in {"dtype": "bfloat16"}, {"block_tokens": 8}, {"model": other_weights}:
         decoder = await serve(lab, tiny("decode", **change), prefiller)
         await assert_fails(decoder, await prefilled(prefiller), "float32, blocks of 4, and this")
