@@ -20,6 +20,7 @@ class Profile(Settings, frozen=True):
     step_ms: PositiveFloat = 6.0
     prefill_token_us: _Cost = 19.0
     attention_pair_ns: _Cost = 0.8
+    batch_ms: _Cost = 0.0
     answer_us: _Cost = 6.0
     context_token_ns: _Cost = 44.0
     cache_tokens: PositiveInt = 467_280
@@ -72,7 +73,7 @@ class Profile(Settings, frozen=True):
 
     def decode_s(self, num_answers: int, context_tokens: int) -> float:
         """A step with no prefill in it."""
-        answers_s = num_answers * self.answer_us / 1e6
+        answers_s = num_answers * self.answer_us / 1e6 + (num_answers > 1) * self.batch_ms / 1e3
         return self.step_ms / 1e3 + answers_s + context_tokens * self.context_token_ns / 1e9
 
     def step_s(self, chunks: list[Chunk]) -> float:

@@ -23,6 +23,7 @@ CPU = Profile(
     step_ms=45,
     prefill_token_us=3000,
     attention_pair_ns=600,
+    batch_ms=20,
     answer_us=6000,
     context_token_ns=4000,
     token_budget=200,

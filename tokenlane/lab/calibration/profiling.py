@@ -38,7 +38,9 @@ class Calibration(NamedTuple):
     @property
     def accuracy(self) -> list[str]:
         """What was covered, and how well each point is predicted by a fit to the others."""
-        _, batch, context = map(max, zip(*(each.work for each in self.decode.samples), strict=True))
+        _, _, batch, context = map(
+            max, zip(*(each.work for each in self.decode.samples), strict=True)
+        )
         longest = max(each.work[1] for each in self.prefill.samples)
         fits = {
             f"Decode steps, up to {batch:g} answers with {context:,.0f} tokens in all": self.decode,
@@ -67,13 +69,14 @@ def calibration_of(found: Measurements) -> Calibration:
     for _ in range(2):  # the budget sets a prompt's steps, and their costs give the budget
         budget = _token_budget(found, decode, prefill)
         prefill = _fit_prefill(found, decode, budget.value)
-    step_s, answer_s, context_token_s = decode.costs
+    step_s, batch_s, answer_s, context_token_s = decode.costs
     request_s, token_s, pair_s = prefill.costs
     costs = {
         "request_ms": request_s * 1e3,
         "step_ms": max(step_s * 1e3, 1e-3),
         "prefill_token_us": token_s * 1e6,
         "attention_pair_ns": pair_s * 1e9,
+        "batch_ms": batch_s * 1e3,
         "answer_us": answer_s * 1e6,
         "context_token_ns": context_token_s * 1e9,
     }
@@ -88,7 +91,7 @@ def calibration_of(found: Measurements) -> Calibration:
 def _fit_decode(found: Measurements) -> CostFit:
     samples = [
         Sample(
-            (1, size, fmean(each.context_tokens for each in batches)),
+            (1, size > 1, size, fmean(each.context_tokens for each in batches)),
             median(each.step_s for each in batches),
         )
         for (size, _), batches in found.batches.items()
@@ -98,7 +101,7 @@ def _fit_decode(found: Measurements) -> CostFit:
             "too few answers could be timed; the server must stream them token by token and honour"
             " ignore_eos, and a slow one needs a larger --budget-s"
         )
-    return CostFit(samples).without_doubtful((1, 2), _MAX_DOUBT)
+    return CostFit(samples).without_doubtful((1, 2, 3), _MAX_DOUBT)
 
 
 def _fit_prefill(found: Measurements, decode: CostFit, token_budget: float) -> CostFit:
@@ -126,17 +129,17 @@ def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Fin
 
 def _chunk_tokens(interruption: Interruption, decode: CostFit, prefill: CostFit) -> float:
     """From the number of slow steps, and the share of the prompt's time that the last one took."""
-    num_tokens, step_s = interruption.prompt_tokens, decode.predict_s((1, 1, 0))
+
+    def cost_s(size: float) -> float:
+        return prefill.predict_s((0, size, size**2 / 2))
+
+    num_tokens, step_s = interruption.prompt_tokens, decode.predict_s((1, 0, 1, 0))
     extras_s = [gap_s - step_s for gap_s in interruption.gaps_s]
-    slow_s = max(extras_s, default=0) if len(extras_s) < 20 else median(extras_s)
-    while extras_s and extras_s[0] < slow_s / 8:  # steps from before the prompt reached the engine
+    slow_s = cost_s(num_tokens / max(1, len(extras_s))) / 2
+    while extras_s and extras_s[0] < slow_s:  # steps from before the prompt reached the engine
         del extras_s[0]
     if (num_full := len(extras_s) - 1) < 1 or sum(extras_s) <= 0:
         return math.inf
-
-    def cost_s(size: int) -> float:
-        return prefill.predict_s((0, size, size**2 / 2))
-
     full_s = cost_s(num_tokens) * (1 - extras_s[-1] / sum(extras_s))
     in_full_steps = bisect_left(range(num_tokens), full_s, key=cost_s)
     return 1 + max(in_full_steps / num_full, num_tokens / (num_full + 1))  # 1 is the answer's
