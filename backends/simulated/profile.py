@@ -1,5 +1,6 @@
 """How long a simulated server's step takes."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta
@@ -16,11 +17,9 @@ _Cost = Annotated[float, Meta(ge=0)]
 class Profile(Settings, frozen=True):
     """The defaults model Llama-3.1-8B in bfloat16 on one H100."""
 
-    request_ms: _Cost = 0.0
     step_ms: PositiveFloat = 6.0
     prefill_token_us: _Cost = 19.0
     attention_pair_ns: _Cost = 0.8
-    batch_ms: _Cost = 0.0
     answer_us: _Cost = 6.0
     context_token_ns: _Cost = 44.0
     cache_tokens: PositiveInt = 467_280
@@ -31,6 +30,8 @@ class Profile(Settings, frozen=True):
     link_gb_per_s: PositiveFloat = 25.0
     offload_tokens: Annotated[int, Meta(ge=0)] = 0
     reload_token_us: _Cost = 5.0
+    request_ms: _Cost = 0.0
+    batch_ms: _Cost = 0.0
 
     def __post_init__(self) -> None:
         if self.cache_tokens < 2 * self.block_tokens:
@@ -75,6 +76,12 @@ class Profile(Settings, frozen=True):
         """A step with no prefill in it."""
         answers_s = num_answers * self.answer_us / 1e6 + (num_answers > 1) * self.batch_ms / 1e3
         return self.step_ms / 1e3 + answers_s + context_tokens * self.context_token_ns / 1e9
+
+    def prefill_s(self, start: int, end: int) -> float:
+        """The steps that compute those positions of a prompt, with nothing else to do."""
+        size = end - start
+        token_ns = self.prefill_token_us * 1e3 + self.attention_pair_ns * (start + size / 2)
+        return math.ceil(size / self.token_budget) * self.step_ms / 1e3 + size * token_ns / 1e9
 
     def step_s(self, chunks: list[Chunk]) -> float:
         num_answers = context_tokens = 0
