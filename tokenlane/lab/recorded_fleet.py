@@ -13,10 +13,12 @@ import msgspec
 from backends.simulated.profile import Profile
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
+from tokenlane.lab.request_time import Served, request_ms
 from tracing.records import BackendRecord, Brief, Header
 
 DEFAULT_HARDWARE = "an H100 with an 8B model"
 
+_MAX_SERVED_KEPT = 2000
 _MIN_BLOCK_TOKENS = 16
 # Finer blocks than this would only slow the simulation down.
 _BLOCKS_PER_PROMPT = 64
@@ -86,6 +88,7 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
     """If backends came and went, it is the set that served the most requests."""
     snapshots: list[tuple[int, list[BackendRecord]]] = []
     roles: dict[str, str] = {}
+    served: dict[str, list[Served]] = {}
     prompts_tokens, cached_tokens, num_since = [], set(), 0
     for record in records:
         num_since += 1
@@ -97,15 +100,18 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
         for leg in (leg for attempt in record.attempts for leg in attempt.legs):
             if roles.setdefault(leg.backend, "both") == "both" and leg.stage != "whole":
                 roles[leg.backend] = leg.stage
+            if len(some := served.setdefault(leg.backend, [])) < _MAX_SERVED_KEPT:
+                some.append(Served.of(record, leg))
     if headers and "profiles" in (setup := headers[-1].setup):
         return RecordedFleet(_simulated_backends(setup, roles), was_simulated=True)
     if not snapshots:
         named = [BackendRecord(name, role) for name, role in sorted(roles.items())]
         return RecordedFleet([_backend(each, {}) for each in named])
     block_tokens = _block_tokens(cached_tokens, median_low(prompts_tokens))
-    return RecordedFleet(
-        [_backend(each, {"block_tokens": block_tokens}) for each in _usual_backends(snapshots)]
-    )
+    backends = [
+        _backend(each, {"block_tokens": block_tokens}) for each in _usual_backends(snapshots)
+    ]
+    return RecordedFleet([_with_request_time(each, served.get(each.name, [])) for each in backends])
 
 
 def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[RecordedBackend]:
@@ -143,6 +149,12 @@ def _mean_profile(history: list[tuple[int, dict[str, float]]]) -> dict[str, floa
             weights, values = zip(*((w, p[key]) for w, p in history if key in p), strict=True)
             profile[key] = fmean(values, weights)
     return profile
+
+
+def _with_request_time(backend: RecordedBackend, served: list[Served]) -> RecordedBackend:
+    if "step_ms" not in backend.known or (found_ms := request_ms(backend.profile, served)) is None:
+        return backend
+    return backend._replace(profile=msgspec.structs.replace(backend.profile, request_ms=found_ms))
 
 
 def _block_tokens(cached_tokens: set[int], usual_prompt_tokens: int) -> int:

@@ -74,11 +74,6 @@ async def calibrated(probe, cache_tokens=None, **bounds):
     return calibration_of(await measurer.run())
 
 
-def prefill_step_s(profile, num_tokens):
-    pairs_s = num_tokens**2 / 2 * profile.attention_pair_ns / 1e9
-    return profile.step_ms / 1e3 + num_tokens * profile.prefill_token_us / 1e6 + pairs_s
-
-
 @pytest.mark.parametrize(
     "true",
     [
@@ -95,7 +90,7 @@ async def test_a_profile_is_recovered_within_the_time_allowed(true):
     assert found.decode_s(batch, batch * 700) == pytest.approx(
         true.decode_s(batch, batch * 700), 0.05
     )
-    assert prefill_step_s(found, 200) == pytest.approx(prefill_step_s(true, 200), rel=0.1)
+    assert found.prefill_s(0, 150) == pytest.approx(true.prefill_s(0, 150), rel=0.1)
     assert (found.max_running, found.block_tokens) == (true.max_running, true.block_tokens)
     if true.max_running > 1:
         assert found.token_budget == pytest.approx(true.token_budget, rel=0.1)

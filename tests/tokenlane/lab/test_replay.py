@@ -22,7 +22,7 @@ from tracing.fleet_snapshots import FleetSnapshots
 from tracing.records import BackendRecord, new_header
 
 ROOT = Path(__file__).parents[3]
-SLOW = Profile(step_ms=15, prefill_token_us=70, answer_us=200, cache_tokens=150_000)
+SLOW = Profile(request_ms=20, step_ms=15, prefill_token_us=70, answer_us=200, cache_tokens=150_000)
 
 
 def title(output):
@@ -67,6 +67,7 @@ def test_what_the_scheduler_learnt_gives_the_same_figures_again(tmp_path):
     records[-1].fleet = [backend_record(backend) for backend in live.servers]
     fleet = recorded_fleet([saved(tmp_path, records)])
     assert not fleet.is_guess and fleet.profiles[0].cache_tokens == SLOW.max_model_len
+    assert fleet.profiles[0].request_ms == pytest.approx(20, rel=0.25)
     was = summarise(records)
     now = summarise(simulation(2, fleet.profiles).run(jobs_of(records)))
     assert now.ttft_p50_ms == pytest.approx(was.ttft_p50_ms, rel=0.15)
