@@ -10,7 +10,7 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from policies.scheduler.backend import EngineReport
+from policies.api import EngineReport
 
 _Series = defaultdict[str, list[Sample]]
 

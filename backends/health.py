@@ -1,26 +1,24 @@
-"""Two separate verdicts on a backend: up or down by probes, and ejected by real traffic.
+"""Whether a backend is in service: up by its probes, not ejected by traffic, and not draining.
 
 A frozen engine can pass its probes, so a probe never ends an ejection; only time does.
 """
 
 import logging
-from collections.abc import Callable
 
 from backends.settings import HealthSettings
 from policies.scheduler.backend import Backend
+from policies.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tokenlane.backends")
 
 
 class Health:
-    def __init__(
-        self, backend: Backend, clock: Callable[[], float], on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
         self.settings = HealthSettings()
         self._backend = backend
-        self._clock = clock
-        self._on_change = on_change
-        self._is_judged = self.has_been_up = False
+        self._scheduler = scheduler
+        self._clock = scheduler.clock
+        self._is_judged = self._has_been_up = False
         self._num_passes = self._num_misses = self._num_faults = 0
         self._last_eject_s = 0.0
 
@@ -53,7 +51,7 @@ class Health:
             self._num_faults, self._last_eject_s = 0, 0.0
 
     def request_faulted(self, why: str) -> None:
-        """The streak survives an ejection, so one more fault after it ejects for twice as long."""
+        """Counts a fault. The first one after an ejection ejects it again, for twice as long."""
         if self.is_ejected:
             return
         self._num_faults += 1
@@ -66,7 +64,7 @@ class Health:
         self._backend.ejected_until = self._clock() + eject_s
         self.begin_slow_start()
         log.warning("%s is ejected for %g s %s", self._backend.name, eject_s, why)
-        self._on_change()
+        self._scheduler.run_pass()
 
     def begin_slow_start(self) -> None:
         self._backend.slow_start = (
@@ -74,7 +72,27 @@ class Health:
             self.settings.ramp_s,
         )
 
+    def set_draining(self, is_draining: bool) -> None:
+        backend = self._backend
+        if backend.is_draining == is_draining:
+            return
+        backend.is_draining = is_draining
+        if is_draining:
+            log.info("%s is draining its %d requests", backend.name, backend.num_in_flight)
+            self._scheduler.note_loss()
+        else:
+            log.info("%s is no longer draining", backend.name)
+            self.begin_slow_start()
+        self._scheduler.run_pass()
+
     def _set_up(self, is_up: bool) -> None:
-        self.has_been_up |= is_up
-        self._is_judged, self._backend.is_up = True, is_up
-        self._on_change()
+        backend, scheduler = self._backend, self._scheduler
+        self._has_been_up |= is_up
+        self._is_judged, backend.is_up = True, is_up
+        if not is_up:  # it will most likely come back restarted, with an empty cache
+            scheduler.note_restart(backend)
+            backend.take_report(None, self._clock())
+            backend.batch.learn_afresh(scheduler.knowledge.costs)
+            if self._has_been_up:
+                scheduler.note_loss()
+        scheduler.run_pass()

@@ -6,7 +6,7 @@ These calls use a client of their own, so they never wait behind streams.
 import asyncio
 import logging
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import aiohttp
 import msgspec
@@ -14,6 +14,7 @@ from yarl import URL
 
 from backends.adapters import Tokenizer, read_metrics
 from backends.server import ModelCard, Server
+from policies.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tokenlane.backends")
 
@@ -33,18 +34,12 @@ class _Tokens(msgspec.Struct):
 
 class Monitor:
     def __init__(
-        self,
-        server: Server,
-        session: aiohttp.ClientSession,
-        clock: Callable[[], float],
-        on_news: Callable[[], None],
-        on_restart: Callable[[Server], None],
+        self, server: Server, session: aiohttp.ClientSession, scheduler: Scheduler
     ) -> None:
         self._server = server
         self._session = session
-        self._clock = clock
-        self._on_news = on_news
-        self._on_restart = on_restart
+        self._scheduler = scheduler
+        self._clock = scheduler.clock
         self._tokenizer = Tokenizer()
         self._models_read_at = self._metrics_due_at = self._counted_at = 0.0
         self._output_tokens = 0
@@ -83,16 +78,19 @@ class Monitor:
             return
         self._log_change("models", f"serves {', '.join(str(card['id']) for card in cards)}")
         server.take_cards(cards)
-        self._on_news()
+        self._scheduler.run_pass()
 
-    async def count_tokens(self, model: str | None, text: str) -> int | None:
+    async def learn_prompt_length(self, model: str | None, text: bytes) -> None:
+        """Has the backend count the text's tokens, and teaches the estimate of prompt lengths."""
         path, text_field = self._tokenizer
+        question = {"model": model, text_field: text.decode(errors="ignore")}
         try:
-            status, body = await self.call(path, json={"model": model, text_field: text})
+            status, body = await self.call(path, json=question)
             reply = msgspec.json.decode(body, type=_Tokens) if status == 200 else _Tokens()
         except (*_CALL_ERRORS, ValueError):
-            return None
-        return reply.count or len(reply.tokens) or None
+            return
+        num_tokens = reply.count or len(reply.tokens)
+        self._scheduler.knowledge.prompt_lengths.learn(model, len(text), num_tokens)
 
     async def _watch_health(self) -> None:
         server = self._server
@@ -102,7 +100,7 @@ class Monitor:
             server.pool.close_idle()
             interval_s = server.health.settings.probe_interval_s
             await asyncio.sleep(
-                interval_s if server.is_up else min(interval_s, _DOWN_PROBE_INTERVAL_S)
+                interval_s if server.backend.is_up else min(interval_s, _DOWN_PROBE_INTERVAL_S)
             )
 
     def _eject_if_frozen(self) -> None:
@@ -110,11 +108,11 @@ class Monitor:
         server, limit_s = self._server, self._server.health.settings.frozen_after_s
         since, has_counter = (
             self._clock() - limit_s,
-            bool(server.report and server.report.output_tokens),
+            bool(server.backend.report and server.backend.report.output_tokens),
         )
-        if not server.is_up or server.health.is_ejected or self._counted_at > since:
+        if not server.backend.is_up or server.health.is_ejected or self._counted_at > since:
             return
-        due_at = server.batch.token_due_at(can_see_all=has_counter)
+        due_at = server.backend.batch.token_due_at(can_see_all=has_counter)
         if due_at is not None and due_at < since and not server.pool.has_read_since(since):
             server.health.eject(f"as it has requests, but has made no token for {limit_s:g} s")
 
@@ -132,9 +130,9 @@ class Monitor:
             server.health.probe_failed(f"/health gave HTTP {status}")
             return
         models_due_at = self._models_read_at + server.health.settings.models_interval_s
-        if not server.is_up or server.cards is None or started_at >= models_due_at:
+        if not server.backend.is_up or server.cards is None or started_at >= models_due_at:
             await self.refresh_models()
-        if not server.is_up:
+        if not server.backend.is_up:
             self._metrics_due_at = 0.0
         server.health.probe_passed()
 
@@ -145,9 +143,9 @@ class Monitor:
             await asyncio.sleep(
                 server.health.settings.metrics_interval_s * random.uniform(0.7, 1.3)
             )
-            if server.is_up and self._clock() >= self._metrics_due_at:
+            if server.backend.is_up and self._clock() >= self._metrics_due_at:
                 await self._scrape()
-                self._on_news()
+                self._scheduler.run_pass()
 
     async def _scrape(self) -> None:
         server, found, reason = self._server, None, "no metrics of a known kind"
@@ -161,17 +159,17 @@ class Monitor:
             reason = f"/metrics failed: {describe(error)}"
         if found is None:
             self._log_change("load", f"is routed on the proxy's own counts ({reason})")
-            server.take_report(None, self._clock())
+            server.backend.take_report(None, self._clock())
             return
         adapter, report = found
         self._log_change("load", f"reports its load as {adapter.name}")
         self._tokenizer = adapter.tokenizer
         if (output_tokens := report.output_tokens or 0) != self._output_tokens:
-            if output_tokens < self._output_tokens and server.approximate:
+            if output_tokens < self._output_tokens and server.backend.approximate:
                 log.info("%s has restarted, so its cache is taken to be empty", server.name)
-                self._on_restart(server)
+                self._scheduler.note_restart(server.backend)
             self._output_tokens, self._counted_at = output_tokens, self._clock()
-        server.take_report(report, self._clock())
+        server.backend.take_report(report, self._clock())
 
     async def call(
         self,

@@ -1,34 +1,34 @@
-"""A backend as the proxy reaches it: what the scheduler knows, plus the means to talk to it."""
+"""A backend as the proxy reaches it: its address, its connections and its health."""
 
 import ssl
-from collections.abc import Callable
 from functools import cache
 
 from backends.health import Health
 from backends.pool import Pool
 from backends.settings import ANY_MODEL, BackendSettings, HealthSettings
 from policies.scheduler.backend import Backend
+from policies.scheduler.scheduler import Scheduler
 
 ModelCard = dict[str, object]
 
 
-class Server(Backend):
-    def __init__(
-        self,
-        settings: BackendSettings,
-        clock: Callable[[], float],
-        on_health_change: Callable[["Server"], None],
-    ) -> None:
-        super().__init__(settings.display_name)
+class Server:
+    def __init__(self, settings: BackendSettings, scheduler: Scheduler) -> None:
+        self.backend = Backend(settings.display_name)
+        """What the scheduler knows about it."""
         self.address = settings.address
-        self.pool = Pool(self.address, None, clock)
-        self.health = Health(self, clock, lambda: on_health_change(self))
+        self.pool = Pool(self.address, None, scheduler.clock)
+        self.health = Health(self.backend, scheduler)
         self.cards: list[ModelCard] | None = None
         """Its own /v1/models, or None while that has not been readable."""
 
+    @property
+    def name(self) -> str:
+        return self.backend.name
+
     def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
-        self.name = settings.display_name
-        self.labels, self.role = settings.labels, settings.role
+        self.backend.name = settings.display_name
+        self.backend.labels, self.backend.role = settings.labels, settings.role
         self.kv_events = settings.kv_events
         self.health.settings = health
         self._configured_models = settings.models
@@ -41,14 +41,16 @@ class Server(Backend):
     def take_cards(self, cards: list[ModelCard] | None) -> None:
         self.cards = cards
         lengths = {str(card["id"]): card.get("max_model_len") for card in cards or ()}
-        self.context_tokens = {
+        self.backend.context_tokens = {
             name: size for name, size in lengths.items() if isinstance(size, int)
         }
         if self._configured_models:
             takes_any = ANY_MODEL in self._configured_models
-            self.models = None if takes_any else frozenset(self._configured_models)
+            self.backend.models = None if takes_any else frozenset(self._configured_models)
         else:
-            self.models = None if cards is None else frozenset(str(card["id"]) for card in cards)
+            self.backend.models = (
+                None if cards is None else frozenset(str(card["id"]) for card in cards)
+            )
 
 
 def _tls_context(ca_file: str | None) -> ssl.SSLContext:

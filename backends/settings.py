@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from backends.address import Address
-from policies.scheduler.backend import Role
+from policies.api.backend import Role
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 
 ANY_MODEL = "*"

@@ -24,7 +24,7 @@ def time_calls(
     untimed = getattr(scheduler, method)
 
     def timed(*arguments: object) -> object:
-        is_busy = scheduler.knowledge.num_in_flight >= min_running
+        is_busy = scheduler.in_flight.total >= min_running
         is_counted = is_busy and len(scheduler.waiting) >= min_waiting
         started_at = time.perf_counter()
         result = untimed(*arguments)

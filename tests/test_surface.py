@@ -14,13 +14,13 @@ from aiohttp import web
 
 import tokenlane
 from backends.simulated.profile import Profile
-from policies.api.policy import Refusal
+from policies.api import Refusal
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
-from proxy.admin.gauges import ServiceCollector
+from proxy.admin.gauges import StateCollector
+from proxy.config.reload import Reload
 from proxy.config.schema import Config
 from proxy.lifecycle import errors
-from proxy.server.service import Reload
 from tests.support.collector import attributes_of
 from tests.support.commands import run
 from tests.support.lab import config_text
@@ -28,6 +28,7 @@ from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import gated, status
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat, fixture, sse
+from tokenlane import testing
 from tokenlane.cli import app
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.report.findings import Findings
@@ -80,7 +81,7 @@ def test_config_keys_and_policies():
 def test_the_plugin_api():
     """Members are promised one by one, so a new one need not be pinned."""
     found = [f"export {name}" for name in tokenlane.__all__]
-    manual = (PINNED.parents[2] / "docs/policies.md").read_text()
+    manual = (PINNED.parents[2] / "docs/plugins.md").read_text()
     for line in PINNED.read_text().splitlines():
         if promised := re.fullmatch(r"export (\w+)\.(\w+)(\(.*\))?", line):
             kind, name, call = promised.groups()
@@ -89,7 +90,7 @@ def test_the_plugin_api():
             assert not call or f"({', '.join(arguments)})" == call
             assert re.search(rf"\b{name}\b", manual), line
             found.append(line)
-    assert_pinned(["export"], found)
+    assert_pinned(["export"], found + [f"export testing {name}" for name in testing.__all__])
 
 
 def test_the_record_format():
@@ -211,15 +212,15 @@ async def test_routes_headers_metrics_and_spans(lab):
         *map(proxy.ask, [chat(), chat(user="fails"), chat(stream=False)])
     )
     await eventually(lambda: len(collector.traces) == 3)
-    proxy.service.policy_errors["any"] += 1
+    proxy.service.state.policy_errors["any"] += 1
 
     headers = {name.lower() for reply in replies for name in reply.headers}
     found = {f"header {name}" for name in headers if name.startswith("x-")}
-    found |= {f"route {method} {path}" for method, path in proxy.service.routes}
+    found |= {f"route {method} {path}" for method, path in proxy.service.setup.routes}
     for route in proxy.app.router.routes():
         if route.method not in ("HEAD", "*") and not route.resource.canonical.startswith("/ui/"):
             found.add(f"route {route.method} {route.resource.canonical}")
-    for family in ServiceCollector(proxy.service).collect():
+    for family in StateCollector(proxy.service.state).collect():
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}
         found.add(f"metric {family.name} {family.type}")
         if family.name != "tokenlane_ttft_error_seconds":  # empty until there is a cost model

@@ -1,35 +1,12 @@
-"""Tokenlane's public API: all that a policy plugin needs.
+"""Tokenlane's public API: all that a policy plugin needs, and the built-in policies.
 
-Of these types' members, only those that docs/policies.md lists are kept from release to release.
+Of these types' members, only those that docs/plugins.md lists are kept from release to release.
 """
 
-from policies.api.classes import RequestClass, Targets
-from policies.api.policy import (
-    AdmissionPolicy,
-    Choice,
-    Context,
-    Hold,
-    QueuePolicy,
-    Refusal,
-    RoutingPolicy,
-)
-from policies.api.request import Request, Tenant
-from policies.predict.in_flight import Forecast
-from policies.scheduler.backend import BackendView, EngineReport
+from policies import api, builtin
+from policies.api import *  # noqa: F403
+from policies.builtin import *  # noqa: F403
 
-__all__ = [
-    "AdmissionPolicy",
-    "BackendView",
-    "Choice",
-    "Context",
-    "EngineReport",
-    "Forecast",
-    "Hold",
-    "QueuePolicy",
-    "Refusal",
-    "Request",
-    "RequestClass",
-    "RoutingPolicy",
-    "Targets",
-    "Tenant",
-]
+__all__: list[str] = []
+__all__ += api.__all__
+__all__ += builtin.__all__

@@ -80,11 +80,19 @@ class RequestMetrics:
     """Every label comes from the config, so no client can add a series."""
 
     def __init__(self) -> None:
-        self._requests = _Counter("tokenlane_requests", "Requests ended", "route", "outcome")
-        self._good = _Counter("tokenlane_good_requests", "Served whole and within target", "route")
-        self._retries = _Counter("tokenlane_retries", "Attempts given up for another", "error")
-        self._prompt = _Counter("tokenlane_prompt_tokens", "From usage, or else estimated")
-        self._output = _Counter("tokenlane_output_tokens", "From usage, or else events counted")
+        self._requests = _Counter(
+            "tokenlane_requests", "Requests that have ended", "route", "outcome"
+        )
+        self._good = _Counter(
+            "tokenlane_good_requests", "Requests served whole and within their targets", "route"
+        )
+        self._retries = _Counter("tokenlane_retries", "Failed attempts that were retried", "error")
+        self._prompt = _Counter(
+            "tokenlane_prompt_tokens", "Prompt tokens, from usage or else estimated"
+        )
+        self._output = _Counter(
+            "tokenlane_output_tokens", "Output tokens, from usage or else from counting events"
+        )
         self._predicted = _Counter(
             "tokenlane_predicted_cached_tokens",
             "Prompt tokens that the prefix index took as cached",
@@ -92,31 +100,49 @@ class RequestMetrics:
         self._cached = _Counter(
             "tokenlane_cached_tokens", "Prompt tokens that usage gave as cached"
         )
-        self._client_wait = _Counter("tokenlane_client_wait_seconds", "Spent on slow readers")
-        self._queue = _Histogram("tokenlane_queue_seconds", "Arrival to dispatch", WAIT_BOUNDS_S)
-        self._ttft = _Histogram("tokenlane_ttft_seconds", "Arrival to first token", WAIT_BOUNDS_S)
-        self._tpot = _Histogram("tokenlane_tpot_seconds", "Mean time per token", _TPOT_BOUNDS_S)
-        self._gaps = _Histogram("tokenlane_gap_seconds", "Between output events", _TPOT_BOUNDS_S)
+        self._client_wait = _Counter(
+            "tokenlane_client_wait_seconds", "Time spent waiting for clients that read slowly"
+        )
+        self._queue = _Histogram(
+            "tokenlane_queue_seconds", "Time from arrival to dispatch", WAIT_BOUNDS_S
+        )
+        self._ttft = _Histogram(
+            "tokenlane_ttft_seconds", "Time from arrival to the first token", WAIT_BOUNDS_S
+        )
+        self._tpot = _Histogram(
+            "tokenlane_tpot_seconds", "Mean time per output token of a request", _TPOT_BOUNDS_S
+        )
+        self._gaps = _Histogram(
+            "tokenlane_gap_seconds", "Time between two output events", _TPOT_BOUNDS_S
+        )
         self._ttft_error = _Histogram(
-            "tokenlane_ttft_error_seconds", "Between predicted and observed TTFT", WAIT_BOUNDS_S
+            "tokenlane_ttft_error_seconds",
+            "Difference between predicted and observed TTFT",
+            WAIT_BOUNDS_S,
         )
         self._last_token = _Histogram(
-            "tokenlane_last_token_seconds", "Arrival to last token", WAIT_BOUNDS_S
+            "tokenlane_last_token_seconds", "Time from arrival to the last token", WAIT_BOUNDS_S
         )
         self._split_prefill = _Histogram(
-            "tokenlane_split_prefill_seconds", "On the prefill backend", WAIT_BOUNDS_S
+            "tokenlane_split_prefill_seconds",
+            "Time that a disaggregated request spent on its prefill backend",
+            WAIT_BOUNDS_S,
         )
         self._transfer = _Histogram(
-            "tokenlane_transfer_seconds", "Of a split request's KV blocks", WAIT_BOUNDS_S
+            "tokenlane_transfer_seconds",
+            "Time to transfer a disaggregated request's KV blocks",
+            WAIT_BOUNDS_S,
         )
         self._decode_admission = _Histogram(
-            "tokenlane_decode_admission_seconds", "Transfer to first token", WAIT_BOUNDS_S
+            "tokenlane_decode_admission_seconds",
+            "Time from the end of a transfer to the first token",
+            WAIT_BOUNDS_S,
         )
         self._families = list(vars(self).values())
         self._used_at: dict[str, float] = {}
 
     def keep_only(self, backends: Collection[str], now: float) -> None:
-        """Or backends that come and go, as pods do, would add series without end."""
+        """Drops the series of backends that are long gone, or pods would add them without end."""
         unused = (name for name, at in self._used_at.items() if now - at > _KEPT_AFTER_REMOVAL_S)
         if gone := set(unused).difference(backends):
             for family in self._families:

@@ -5,13 +5,15 @@ import logging
 import queue
 import threading
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from tracing.records import Header, record_of
+from tracing.fleet_snapshots import FleetSnapshots
+from tracing.records import BackendRecord, Header, record_of
 from tracing.settings import RecordSettings
 from tracing.timeline import Timeline
 
@@ -29,6 +31,7 @@ class RecordLog:
         started_at: float,
         counts: Counter[str],
         secret: int,
+        take_fleet: Callable[[], list[BackendRecord]],
     ) -> None:
         """`counts` says what became of each: written, failed, or dropped at a full queue.
 
@@ -42,7 +45,10 @@ class RecordLog:
         self._started_at = started_at
         self._counts = counts
         self._secret = secret
-        self._queue: queue.SimpleQueue[Timeline | None] = queue.SimpleQueue()
+        self._snapshots = FleetSnapshots(take_fleet)
+        self._queue: queue.SimpleQueue[tuple[Timeline, list[BackendRecord]] | None] = (
+            queue.SimpleQueue()
+        )
         self._file: BinaryIO | None = None
         self._is_failing = False
         self._thread = threading.Thread(target=self._run, name="records", daemon=True)
@@ -50,7 +56,7 @@ class RecordLog:
 
     def put(self, timeline: Timeline) -> None:
         if self._queue.qsize() < _MAX_QUEUED:
-            self._queue.put(timeline)
+            self._queue.put((timeline, self._snapshots.for_next_record(timeline.ended_at)))
         else:
             self._counts["dropped"] += 1
 
@@ -60,8 +66,10 @@ class RecordLog:
         self._thread.join(_CLOSE_WAIT_S)
 
     def _run(self) -> None:
-        while timeline := self._queue.get():
+        while queued := self._queue.get():
+            timeline, fleet = queued
             record = record_of(timeline, self._started_at)
+            record.fleet = fleet
             record.prefix_hashes = [
                 xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16
                 for each in record.prefix_hashes

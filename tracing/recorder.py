@@ -6,13 +6,22 @@ runs on warm processor caches.
 
 import asyncio
 import logging
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from msgspec.structs import replace
+
+from tracing.destination import Destination
 from tracing.loop_watch import LoopWatch
 from tracing.metrics import RequestMetrics
 from tracing.otlp import Trace
 from tracing.recent import Recent
 from tracing.record_log import RecordLog
+from tracing.records import BackendRecord, new_header
+from tracing.settings import RecordSettings, TracingSettings
+from tracing.tasks import Background
 from tracing.timeline import Timeline
 from tracing.tracer import Tracer
 
@@ -25,8 +34,14 @@ _MAX_EVENTS = 8000
 
 
 class Recorder:
-    def __init__(self, tracer: Tracer, clock: Callable[[], float]) -> None:
-        self.tracer = tracer
+    def __init__(
+        self, settings: TracingSettings, destination: Destination | None, clock: Callable[[], float]
+    ) -> None:
+        self.trace_counts: Counter[str] = Counter(exported=0, failed=0, dropped=0)
+        self.record_counts: Counter[str] = Counter(written=0, failed=0, dropped=0)
+        self.tracer = Tracer(settings, destination, self.trace_counts)
+        self._clock = clock
+        self._closing = Background()
         self.metrics = RequestMetrics()
         self.recent = Recent()
         self.record_log: RecordLog | None = None
@@ -34,6 +49,32 @@ class Recorder:
         self._ended: list[tuple[Trace, Timeline]] = []
         self._num_events = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    def configure_tracing(self, settings: TracingSettings, destination: Destination | None) -> None:
+        if settings != self.tracer.settings:
+            self._closing.start(self.tracer.close())
+            self.tracer = Tracer(settings, destination, self.trace_counts)
+
+    def configure_records(
+        self,
+        settings: RecordSettings,
+        setup: dict[str, Any],
+        secret: int,
+        take_fleet: Callable[[], list[BackendRecord]],
+    ) -> None:
+        """`setup` goes into the header, and `secret` is mixed into the hashes of prompts."""
+        old_log = self.record_log
+        if old_log and old_log.settings.path == settings.path:
+            old_log.settings, old_log.header = settings, replace(old_log.header, setup=setup)
+            return
+        if old_log:
+            self._closing.start(asyncio.to_thread(old_log.close))
+        self.record_log = None
+        if settings.path:
+            header = new_header("serve", {}, setup, time.time())
+            self.record_log = RecordLog(
+                settings, header, self._clock(), self.record_counts, secret, take_fleet
+            )
 
     def begin(self, headers: Mapping[str, str]) -> Trace:
         self.loop_watch.enter()
@@ -69,4 +110,4 @@ class Recorder:
         self.flush()
         if self.record_log:
             await asyncio.to_thread(self.record_log.close)
-        await self.tracer.close()
+        await asyncio.gather(self.tracer.close(), self._closing.finish())

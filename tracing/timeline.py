@@ -4,6 +4,7 @@ Times are seconds on one monotonic clock. A figure that is undefined is None, ne
 Those of the answer are cached, so read them only after the end.
 """
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -58,13 +59,13 @@ class Answer:
 
     @property
     def num_tokens(self) -> int | None:
-        """From the backend's usage if it gave one, since an event can hold several tokens."""
+        """The output tokens: from usage if there is any, since an event can hold several."""
         return (self.num_events or None) if self.output_tokens is None else self.output_tokens
 
 
 @dataclass(slots=True)
 class UpstreamCall:
-    """A request's stay on one backend."""
+    """One call to one backend on behalf of a request."""
 
     backend: str
     host: str
@@ -76,13 +77,13 @@ class UpstreamCall:
     error: str | None = None
     predicted_ttft_ms: float | None = None
     stage: str = "whole"
-    """Or `prefill` or `decode`, for the two legs of a split request."""
+    """Or `prefill` or `decode`, for the two calls of a disaggregated request."""
     reply: Answer | None = None
-    """Of a prefill leg, which the client never sees."""
+    """The reply to a prefill call, which the client never sees."""
 
 
 class Handover(NamedTuple):
-    """From the end of a split request's prefill to its first token."""
+    """The time from the end of a disaggregated request's prefill to its first token."""
 
     transfer_ms: float
     admission_ms: float | None
@@ -91,10 +92,10 @@ class Handover(NamedTuple):
 
 @dataclass(slots=True)
 class Attempt:
-    """One wait in the queue, and the legs that followed it."""
+    """One wait in the queue, and the upstream calls that followed it."""
 
     queued_at: float
-    decided_at: float = 0.0
+    decided_at: float = math.inf
     held_by: str | None = None
     hold_reason: str | None = None
     calls: list[UpstreamCall] = field(default_factory=list)
@@ -144,18 +145,18 @@ class Timeline:
 
     @property
     def last_call(self) -> UpstreamCall | None:
-        """The leg that gave the answer, or None if the request ended in the queue."""
+        """The call that gave the answer, or None if the request ended in the queue."""
         return self.attempts[-1].calls[-1] if self.attempts and self.attempts[-1].calls else None
 
     @property
     def prefill_call(self) -> UpstreamCall | None:
-        """If the last attempt was split."""
+        """The prefill call of the last attempt, if that was disaggregated."""
         calls = self.attempts[-1].calls if self.attempts else ()
         return calls[0] if calls and calls[0].stage == "prefill" else None
 
     @property
     def cached_tokens(self) -> int | None:
-        """Of a split request, by the backend that computed its prompt."""
+        """The cached tokens that usage gave, on the backend that computed the prompt."""
         call = self.prefill_call
         return ((call and call.reply) or self.answer).cached_tokens
 
@@ -184,8 +185,11 @@ class Timeline:
 
     @property
     def queue_ms(self) -> float | None:
-        waits = [(attempt.queued_at, attempt.decided_at) for attempt in self.attempts]
-        return total_ms(waits) if waits else None
+        return self.queue_ms_at(math.inf) if self.attempts else None
+
+    def queue_ms_at(self, now: float) -> float:
+        """The time in the queue so far, with a wait that is still going on."""
+        return total_ms([(each.queued_at, min(each.decided_at, now)) for each in self.attempts])
 
     @cached_property
     def ttft_ms(self) -> float | None:
@@ -218,7 +222,7 @@ class Timeline:
 
     @cached_property
     def is_good(self) -> bool:
-        """Served whole and within its targets."""
+        """Whether it was served whole and within its targets."""
         if self.outcome is not Outcome.OK:
             return False
         if self.streamed:

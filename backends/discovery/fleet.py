@@ -28,7 +28,11 @@ class ChangingFleet(Fleet):
         now, gone = self._clock(), [server for server in before if server not in self.monitors]
         self._missed_until = {
             **{model: until for model, until in self._missed_until.items() if until > now},
-            **{model: now + _MISSED_FOR_S for server in gone for model in server.models or ()},
+            **{
+                model: now + _MISSED_FOR_S
+                for server in gone
+                for model in server.backend.models or ()
+            },
         }
         self._check_certificates_by_name()
 

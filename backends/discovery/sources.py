@@ -13,7 +13,7 @@ from backends.discovery.dns import follow_name
 from backends.discovery.findings import Findings, Host
 from backends.discovery.settings import DiscoverySettings, DnsQuery, DnsSource, PodQuery, PodSource
 from backends.settings import BackendSettings
-from policies.scheduler.backend import Role
+from policies.api.backend import Role
 
 log = logging.getLogger("tokenlane.discovery")
 

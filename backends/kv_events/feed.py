@@ -1,4 +1,4 @@
-"""One backend's exact cache knowledge, for as long as its `kv_events` key stays as it is."""
+"""One backend's precise index, for as long as its `kv_events` key stays as it is."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ class Feed:
     def __init__(self, server: Server, monitor: Monitor, clock: Callable[[], float]) -> None:
         self.server = server
         self.settings = server.kv_events
-        self.cache = server.precise = PreciseCache()
+        self.cache = server.backend.precise = PreciseCache()
         self.tokens = TokenSource(monitor, clock)
         self._monitor = monitor
         self._clock = clock
@@ -51,7 +51,7 @@ class Feed:
             self._tasks.append(asyncio.create_task(self._watch_sources()))
 
     def stop(self) -> list[asyncio.Task[None]]:
-        self.server.precise = None
+        self.server.backend.precise = None
         self.tokens.stop()
         for task in (tasks := [*self._tasks, *self._subscribers.values()]):
             task.cancel()
@@ -114,9 +114,12 @@ class Feed:
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
             self.cache.review(
-                self._clock(), server.report.kv_capacity_tokens if server.report else None
+                self._clock(),
+                server.backend.report.kv_capacity_tokens if server.backend.report else None,
             )
             if (fallback := self.cache.fallback) not in (logged, Fallback.CATCHING_UP):
                 logged = fallback
-                basis = f"its shadow cache ({self.explain(fallback)})" if fallback else "KV events"
+                basis = (
+                    f"the approximate index ({self.explain(fallback)})" if fallback else "KV events"
+                )
                 log.info("%s is matched by %s", server.name, basis)

@@ -70,7 +70,7 @@ class Reader:
         blocks, size, parent = self._blocks, event.block_size, event.parent_block_hash
         adapter = event.lora_name or (f"#{event.lora_id}" if event.lora_id else None)
         if adapter:
-            self._cache.adapters.put(adapter, True)
+            self._cache.adapters[adapter] = True
         # An engine that had a prompt's first block would not compute it again, so a known run
         # from the start is a report of reuse (`kv_cache_report_mode`) and not a second copy.
         are_new = parent is not None

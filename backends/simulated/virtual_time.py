@@ -9,7 +9,7 @@ from backends.engine.scheduler import Chunk
 from backends.engine.sequence import Sequence
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import WORD
-from policies.scheduler.backend import EngineReport
+from policies.api import EngineReport
 
 
 class VirtualClock:
@@ -25,6 +25,12 @@ class VirtualClock:
         while self._events:
             self.now, _, action = heapq.heappop(self._events)
             action()
+
+    def run_until(self, moment: float) -> None:
+        while self._events and self._events[0][0] <= moment:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+        self.now = moment
 
 
 class VirtualServer:

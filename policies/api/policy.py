@@ -1,17 +1,21 @@
-"""The three kinds of policy. A policy's fields are its options, and it decides in one method."""
+"""The four kinds of policy. A policy's fields are its options, and it decides in one method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from random import Random
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from policies.api.backend import BackendView
+from policies.api.classes import RequestClass
+from policies.api.decisions import Choice, Hold, Pending, Refusal
+from policies.api.rates import RateLimiter
 from policies.api.request import Request
-from policies.scheduler.backend import BackendView
 
 
 class Context(Struct, frozen=True):
-    """The moment at which a policy is asked."""
+    """The state of the scheduler at the moment when a policy is asked."""
 
     now: float
     """Seconds on a monotonic clock, as is a request's `arrived_at`."""
@@ -19,41 +23,70 @@ class Context(Struct, frozen=True):
     num_in_flight: int
     in_flight_by_class: Mapping[str, int]
     held: Sequence[Request]
-    """The others that are on hold."""
+    """The other requests that are on hold."""
     held_prefill_s: Mapping[BackendView, float]
-    """Their prefill time, by the backend that each is waiting for."""
+    """The prefill time of held requests, by the backend that each is waiting for."""
     long_prefill_share: float
-    """Of the backends' recent time, how much went on prefills that endanger answers."""
+    """The share of the backends' recent time that went on prefills long enough to interfere."""
+    rate_limiter: RateLimiter
 
 
-class Choice(NamedTuple):
-    backend: BackendView
-    reason: str = ""
+class Result(Struct, frozen=True, kw_only=True):
+    """How a request ended. A figure that is unknown or undefined is None."""
+
+    outcome: str
+    """`ok`, or the kind of failure, as in the metrics."""
+    error: str | None
+    backend: str | None
+    is_good: bool
+    used_tokens: int
+    """The prompt and output tokens to charge for. They are estimated where usage is missing."""
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+    queue_ms: float | None
+    ttft_ms: float | None
+    tpot_ms: float | None
+    total_ms: float
 
 
-class Refusal(Struct, frozen=True):
-    code: str
-    message: str
-    status: int = 429
-    retry_after_s: float | None = 1.0
-
-    def __post_init__(self) -> None:
-        if not (400 <= self.status < 500 or self.status == 503):
-            raise ValueError("a refusal's status must be 4xx or 503")
+class State(dict[Any, Any]):
+    """The dict that a policy hands to its successor at a reload."""
 
 
-class Hold(NamedTuple):
-    """Asks to be asked again later, while the requests behind this one go ahead."""
-
-    for_s: float
-    reason: str
-    otherwise: Choice | Refusal
-    """What happens at once if the queue's limits leave no room to hold it."""
-
-
-# dict=True lets a policy keep state of its own, set up in __post_init__.
+# dict=True lets a policy set attributes of its own in __post_init__.
 class Policy(Struct, forbid_unknown_fields=True, dict=True):
-    pass
+    """What all kinds of policy can do beside their one decision. All of it is optional."""
+
+    body_fields: ClassVar[tuple[str, ...]] = ()
+    """The top-level keys of the body that it wants to find in `request.fields`."""
+
+    @cached_property
+    def state(self) -> State:
+        """A dict whose items survive a reload."""
+        return State()
+
+    def on_arrival(self, request: Request, context: Context) -> Refusal | Pending | None:
+        """Called once the request has its class. After a `Pending` resolves, it is called again."""
+        return None
+
+    def on_dispatch(self, request: Request, backend: BackendView, context: Context) -> None:
+        """Called for each backend that is reserved for the request, so again for a retry."""
+
+    def on_finish(self, request: Request, result: Result, context: Context) -> None:
+        """Called once for every request that was classified, however it ended."""
+
+
+class Classifier(Policy):
+    def classify(
+        self,
+        request: Request,
+        classes: Mapping[str, RequestClass],
+        backends: Sequence[BackendView],
+        context: Context,
+    ) -> RequestClass | None:
+        """One of the config's `classes`, or None for the class `other`."""
+        raise NotImplementedError
 
 
 class AdmissionPolicy(Policy):
@@ -61,6 +94,13 @@ class AdmissionPolicy(Policy):
         self, request: Request, backends: Sequence[BackendView], context: Context
     ) -> Sequence[BackendView] | Refusal | Hold:
         """The backends that may take the request now. With none, it waits."""
+        return backends
+
+    def flow_key(self, request: Request) -> Hashable:
+        """Groups the requests that wait together: when one has to, so do those behind it.
+
+        None stands for all requests. A policy that does not define this is asked about each.
+        """
         raise NotImplementedError
 
 
@@ -70,8 +110,12 @@ class QueuePolicy(Policy):
         raise NotImplementedError
 
     def turn(self, request: Request, service: float) -> tuple[float, ...]:
-        """Orders tenants ahead of `rank`, anew each time. `service` is their tokens over weight."""
+        """Orders flows, ahead of `rank`. `service` is the flow's tokens so far over its weight."""
         return ()
+
+    def flow_key(self, request: Request) -> Hashable:
+        """Divides a tenant's requests into flows, each with a `service` of its own."""
+        return None
 
 
 class RoutingPolicy(Policy):

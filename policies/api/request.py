@@ -1,7 +1,7 @@
 """A request as policies see it: sizes and hashes, not its text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -13,6 +13,8 @@ Stage = Literal["whole", "prefill", "decode"]
 
 
 class Prompt(Struct, frozen=True):
+    """The sizes and hashes of a prompt."""
+
     text_bytes: int = 0
     """Text whose tokens have to be estimated."""
     other_tokens: int = 0
@@ -33,6 +35,8 @@ NOBODY = Tenant()
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    id: str = ""
+    """Its `x-request-id`. A client may choose that, so it need not be unique."""
     route: str
     arrived_at: float
     prompt: Prompt
@@ -42,19 +46,27 @@ class Request(Struct, frozen=True, kw_only=True):
     """The cap on each choice; 0 on routes that generate nothing."""
     num_choices: int = 1
     headers: Mapping[str, str] = {}
+    fields: Mapping[str, Any] = {}
+    """The values of those `body_fields` that policies ask for and the body has."""
     tenant: Tenant = NOBODY
+    notes: dict[str, Any] = {}
+    """Where a policy keeps what it knows of this request, from one call to the next."""
+    reply_headers: dict[str, str] = {}
+    """Headers that `on_arrival` adds to the reply."""
     may_split: bool = False
     """Whether its prefill and decode could run on different backends."""
     tokenized: Tokenized | None = None
-    """Only where a backend has `kv_events`."""
+    """Its token ids, which are fetched only if a backend has `kv_events`."""
 
     # The scheduler fills these in before any policy sees the request.
     prompt_tokens: int = 0
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
     targets: Targets = Targets(None, None, None)
+    flow: int = 0
+    """A hash of the queue policy's flow key."""
     stage: Stage = "whole"
-    """A routing policy is asked once for each part of a split request."""
+    """A routing policy is asked once for each stage of a disaggregated request."""
 
     @property
     def priority(self) -> int:
@@ -77,11 +89,11 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def tpot_budget_s(self) -> float:
-        """The same, or the default where it has no such target: the scale of its times."""
+        """The time that each token may take: its allowance, or else the default TPOT target."""
         return self.tpot_allowance_s or DEFAULT_TPOT_MS / 1000
 
     def tokens_in_blocks(self, num_blocks: int) -> int:
-        """Of the prompt's first blocks."""
+        """The number of tokens in the prompt's first blocks."""
         return (
             num_blocks and self.prompt_tokens * BLOCK_OFFSETS[num_blocks] // self.prompt.key_bytes
         )

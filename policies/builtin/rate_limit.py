@@ -1,23 +1,24 @@
-"""The admission policy that limits each tenant's rate."""
+"""The `rate_limit` admission policy."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
 from msgspec.structs import replace
 
-from policies.api.policy import AdmissionPolicy, Context, Refusal
-from policies.api.request import Request
-from policies.scheduler.accounts import Account, Reservation
-from policies.scheduler.backend import BackendView
-from policies.settings import PositiveInt, Settings
+from policies.api import (
+    AdmissionPolicy,
+    Context,
+    Pending,
+    Rates,
+    Refusal,
+    Request,
+    Reservation,
+    Result,
+)
+from policies.settings import PositiveInt
 
 _RATE_LIMITED = Refusal("rate_limited", "This tenant is over its rate limit.")
-
-
-class Rates(Settings, frozen=True):
-    requests_per_minute: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = None
+_NOTE = "rate_limit"
 
 
 class RateLimit(AdmissionPolicy):
@@ -31,26 +32,27 @@ class RateLimit(AdmissionPolicy):
         if not (self.requests_per_minute or self.tokens_per_minute or self.per_tenant):
             raise ValueError("set requests_per_minute, tokens_per_minute or per_tenant")
 
-    def reserve(
-        self, request: Request, account: Account, share: float, now: float
-    ) -> Reservation | Refusal:
-        """On arrival, so that requests sent together cannot all pass the same check."""
-        own = self.per_tenant.get(request.tenant.name or "", Rates())
-        account.requests.refill(own.requests_per_minute or self.requests_per_minute, now)
-        account.tokens.refill(own.tokens_per_minute or self.tokens_per_minute, now)
-        requests, tokens = 1 / share, request.expected_tokens / share
-        waits_s = {
-            "requests": account.requests.wait_s(requests),
-            "tokens": account.tokens.wait_s(tokens),
-        }
-        if wait_s := waits_s[what := max(waits_s, key=waits_s.__getitem__)]:
-            message = f"This tenant is over its limit of {what} a minute."
-            return replace(_RATE_LIMITED, message=message, retry_after_s=wait_s)
-        account.requests.used += requests
-        account.tokens.used += tokens
-        return Reservation(account, request.expected_tokens, share)
+    def on_arrival(self, request: Request, context: Context) -> Refusal | Pending | None:
+        """Reserves on arrival, so that requests sent together cannot all pass the same check."""
+        reservation: Reservation | None = request.notes.get(_NOTE)
+        if reservation is None or not reservation.is_granted:
+            name = request.tenant.name or ""
+            reservation = request.notes[_NOTE] = context.rate_limiter.reserve(
+                name, self._rates_of(name), request.expected_tokens, context.now
+            )
+        request.reply_headers.update(reservation.headers)
+        if reservation.wait_s:
+            message = f"This tenant is over its limit of {reservation.lacks} a minute."
+            return replace(_RATE_LIMITED, message=message, retry_after_s=reservation.wait_s)
+        return reservation.pending
 
-    def admit(
-        self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Sequence[BackendView]:
-        return backends
+    def on_finish(self, request: Request, result: Result, context: Context) -> None:
+        if reservation := request.notes.get(_NOTE):
+            context.rate_limiter.settle(reservation, result.used_tokens)
+
+    def _rates_of(self, tenant_name: str) -> Rates:
+        own = self.per_tenant.get(tenant_name, Rates())
+        return Rates(
+            own.requests_per_minute or self.requests_per_minute,
+            own.tokens_per_minute or self.tokens_per_minute,
+        )

@@ -1,4 +1,4 @@
-"""What each backend probably has in its prefix cache, judged from what was sent to it."""
+"""The approximate index: what each backend has cached, judged from what was sent to it."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 
 from policies.api.request import Prompt, Request
-from policies.kv_cache.prefix_hashes import BLOCK_BYTES
+from policies.kv_cache.prefix_hashes import BLOCK_BYTES, BLOCK_OFFSETS
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
 # An OrderedDict entry with its key and value, when the table is at its emptiest.
@@ -50,6 +50,12 @@ class ApproximateCache:
         # Engines always compute the last token.
         return min(request.tokens_in_blocks(num_blocks), request.prompt_tokens - 1)
 
+    def has_more_cached(self, request: Request, num_tokens: int) -> bool:
+        prompt = request.prompt
+        key_bytes = (num_tokens + 1) * prompt.key_bytes / request.prompt_tokens
+        index = bisect_left(BLOCK_OFFSETS, key_bytes) - 1
+        return 0 <= index < len(prompt.blocks) and prompt.blocks[index] in self.tokens_by_block
+
     def evict_down_to(self, capacity_tokens: int) -> None:
         num_tokens, pop = self.num_tokens, self.tokens_by_block.popitem
         while num_tokens > capacity_tokens:
@@ -61,7 +67,7 @@ class ApproximateCache:
 
 
 class PrefixIndex:
-    """Writes to every shadow cache, so that one memory cap holds over them all."""
+    """Writes to every approximate cache, so that one memory cap holds over them all."""
 
     def __init__(self) -> None:
         self._settings = PrefixIndexSettings()
@@ -105,7 +111,7 @@ class PrefixIndex:
     def restore(
         self, cache: ApproximateCache, blocks: Sequence[int], tokens: Sequence[int]
     ) -> None:
-        """Takes another process's picture, oldest first, as older than all that is there."""
+        """Takes another process's snapshot, oldest first, as older than all that is there."""
         held = cache.tokens_by_block
         if cache not in self._caches:
             return

@@ -1,4 +1,4 @@
-"""What a backend has cached by its own account, and whether that account can be trusted now."""
+"""The precise index: what a backend's KV events say it has cached, and whether to trust them."""
 
 import math
 from bisect import bisect_left
@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from policies.api.request import Request
 from policies.kv_cache.announced_blocks import AnnouncedBlocks
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.token_blocks import TOKEN_BYTES, Fallback, Tokenized
-from policies.lru import Lru
 
 EXACT = "exact"
 
@@ -36,7 +37,7 @@ class PreciseCache:
         """One for each data-parallel engine."""
         self.max_blocks = 0
         self.default_cache_tokens = 0
-        self.adapters: Lru[str, bool] = Lru(max_entries=1024)
+        self.adapters: LRUCache[str, bool] = LRUCache(1024)
         """The LoRA names that events have shown."""
         self.dispatches: Counter[str] = Counter({EXACT: 0})
         self.last_token_fallback: Fallback | None = None
@@ -63,7 +64,7 @@ class PreciseCache:
         return max([rank.block_tokens for rank in self.ranks], default=0)
 
     def cached_tokens(self, request: Request) -> int | None:
-        """None if it cannot tell. The server picks the rank, so this is the mean over them."""
+        """The cached tokens, or None if unknown. With several ranks, it is their mean."""
         if (tokenized := request.tokenized) is None or self.fallback:
             return None
         if (blocks := tokenized.blocks_by_size.get(size := self.block_tokens)) is None:
@@ -86,7 +87,7 @@ class PreciseCache:
         elif (depth := max([rank.depth(blocks) for rank in self.ranks], default=0)) < len(blocks):
             self._expected[tokenized] = _Expected(blocks, blocks[depth], self._num_batches)
         self.dispatches[fallback or EXACT] += 1
-        basis = f"shadow cache ({fallback})" if fallback else "exact cache"
+        basis = f"approximate index ({fallback})" if fallback else "precise index"
         return f"{basis}, {tokenized.took_s * 1000:.1f} ms to tokenise"
 
     def note_computed(self, request: Request, now: float) -> None:

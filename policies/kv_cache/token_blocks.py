@@ -11,7 +11,7 @@ TOKEN_BYTES = 4
 
 
 class Fallback(StrEnum):
-    """Why a backend with KV events is judged by its shadow cache."""
+    """Why a backend with KV events is judged by the approximate index."""
 
     NO_SOURCE = auto()
     DISCONNECTED = auto()

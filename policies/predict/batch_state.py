@@ -1,16 +1,17 @@
-"""What one backend is computing: the prompts in line, and the answers under way.
+"""What one backend is computing: the requests in prefill, and those in decode.
 
 What the proxy cannot see, such as the progress of a reply that is not streamed, it predicts.
 """
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 
+from policies.api.backend import Forecast
 from policies.api.request import Request
 from policies.predict.cost_model import CostModel, Costs, Estimate
-from policies.predict.in_flight import Forecast, InFlightRequest, Reading, attention_pairs
+from policies.predict.in_flight import InFlightRequest, Reading, attention_pairs
 from policies.predict.sampler import Sampler
 
 # A line of prompts that never empties is cut into samples of this many.
@@ -18,6 +19,8 @@ _PREFILLS_PER_SAMPLE = 4
 # A first token this many times later than predicted is taken to be hidden, not still to come.
 _OVERDUE = 4
 _NUM_STREAMS = 4
+# Until there is a cost model, a prefill whose end cannot be seen is taken to run at this speed.
+_NOMINAL_TOKEN_S = 50e-6
 
 
 class BatchState:
@@ -26,14 +29,16 @@ class BatchState:
         self.prefilling: deque[InFlightRequest] = deque()
         self.decoding: dict[InFlightRequest, None] = {}
         self.num_foreign = 0
-        """Requests of other clients, taken to be answers like ours."""
+        """The requests of other clients, which are taken to be in decode."""
+        self.prefill_tokens = 0
+        """The uncached prompt tokens of the requests in prefill."""
         self.steps = 0.0
-        """A predicted count, by which unseen answers grow."""
+        """The predicted number of steps so far, from which unseen output is counted."""
         self.tightest_tpot_s = math.inf
         """No request there has a lower target."""
 
         self._recent_streams: deque[Sequence[float]] = deque(maxlen=_NUM_STREAMS)
-        self._num_answers = 0
+        self._num_decoding = 0
         self._context_tokens = self._waiting_tokens = 0.0
         self._at = self._answer_seconds = self._context_token_seconds = self._alive_at = 0.0
         self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
@@ -44,10 +49,14 @@ class BatchState:
         self.model = CostModel(fleet)
         self.sampler = Sampler(self.model)
 
+    @property
+    def sequences(self) -> Iterator[InFlightRequest]:
+        return chain(self.decoding, self.prefilling)
+
     def forecast(
         self, request: Request, cached_tokens: int, cache_tokens: int | None, now: float
     ) -> Forecast | None:
-        """None until there is a cost model."""
+        """How the request would fare here, or None until there is a cost model."""
         self.advance(now)
         if (costs := self.model.costs) is None:
             return None
@@ -55,7 +64,7 @@ class BatchState:
         tokens = prompt_tokens - cached_tokens
         prefill_s = tokens * costs.prefill_token_s
         prefill_s += attention_pairs(tokens, prompt_tokens) * costs.attention_pair_s
-        prefill_steps = math.ceil(tokens / costs.step_budget)
+        prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
         step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
         own_s *= request.num_choices
@@ -77,10 +86,10 @@ class BatchState:
             costs.prefill_token_s,
         )
 
-    def step_s(self, costs: Costs, more_answers: int = 0, more_tokens: float = 0) -> float:
-        num_answers = self._num_answers + self.num_foreign + more_answers
+    def step_s(self, costs: Costs, more_decoding: int = 0, more_tokens: float = 0) -> float:
+        num_decoding = self._num_decoding + self.num_foreign + more_decoding
         context_tokens = self._context_tokens + more_tokens
-        return costs.step_s + num_answers * costs.answer_s + context_tokens * costs.context_token_s
+        return costs.step_s + num_decoding * costs.answer_s + context_tokens * costs.context_token_s
 
     def tokens_made(self, sequence: InFlightRequest) -> float:
         if sequence.events:
@@ -89,8 +98,9 @@ class BatchState:
 
     def token_due_at(self, can_see_all: bool) -> float | None:
         """When the longest-awaited token was predicted. None if none that would show is awaited."""
-        sequences = (*self.decoding, *self.prefilling)
-        shown = (s for s in sequences if can_see_all or (s.request.streamed and not s.is_remote))
+        shown = (
+            s for s in self.sequences if can_see_all or (s.request.streamed and not s.is_remote)
+        )
         return min((sequence.due_at for sequence in shown), default=None)
 
     def some_streams(self) -> list[Sequence[float]]:
@@ -104,14 +114,14 @@ class BatchState:
         while self.prefilling and self._is_past_prefill(first := self.prefilling[0], now):
             moment = max(self._at, first.due_at)
             self._run_until(moment)
-            self._start_answer(first, moment)
+            self._start_decode(first, moment)
         if self.prefilling or self.decoding:
             self._run_until(now)
         else:
             self._at, self.tightest_tpot_s = now, math.inf
             self.model.note_idle(now)
 
-    # What a lease tells.
+    # The transitions of a lease.
 
     def start(
         self, request: Request, cached_tokens: int, ahead: Forecast | None, now: float
@@ -121,24 +131,27 @@ class BatchState:
         if not self.prefilling:
             self._end_stretch(reading)
         starts_at = max(now, self.prefilling[-1].due_at) if self.prefilling else now
+        tokens = request.prompt_tokens - cached_tokens
+        unseen_s = 0 if request.streamed else tokens * _NOMINAL_TOKEN_S
         sequence = InFlightRequest(
             request,
-            request.prompt_tokens - cached_tokens,
+            tokens,
             reading,
             starts_at,
-            starts_at + (ahead.ttft_s - ahead.wait_s if ahead else 0),
+            starts_at + (ahead.ttft_s - ahead.wait_s if ahead else unseen_s),
             ahead.prefill_steps if ahead else 1,
             request.tpot_allowance_s,
         )
         self.prefilling.append(sequence)
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
         self._waiting_tokens += request.prompt_tokens
+        self.prefill_tokens += tokens
         return sequence
 
     def take_over(
         self, request: Request, token_times: Mapping[int, Sequence[float]], now: float
     ) -> InFlightRequest:
-        """An answer whose prompt another backend computed."""
+        """Adds a request whose prompt another backend computed."""
         self.advance(now)
         self._alive_at = now
         sequence = InFlightRequest(
@@ -146,7 +159,7 @@ class BatchState:
         )
         sequence.events = next(iter(token_times.values()), None)
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
-        self._add_answer(sequence, now)
+        self._add_to_batch(sequence, now)
         return sequence
 
     def first_token(self, sequence: InFlightRequest, now: float) -> None:
@@ -159,7 +172,7 @@ class BatchState:
         self._reschedule_after(sequence, now)
         # Engines work in order, so those ahead are done too, though they have not shown it.
         while sequence.first_token_at is None:
-            self._start_answer(self.prefilling[0], now)
+            self._start_decode(self.prefilling[0], now)
         start, reading = self._stretch_start, self._read()
         if not self.prefilling or (
             start and reading.prefills - start.prefills >= _PREFILLS_PER_SAMPLE
@@ -168,14 +181,14 @@ class BatchState:
             self._end_stretch(reading, ends_in_first_token=not sequence.is_remote)
 
     def end(self, sequence: InFlightRequest, output_tokens: int | None, now: float) -> None:
-        """`output_tokens` is known if the request was served whole."""
+        """Removes a request. `output_tokens` is known if it was served whole."""
         self.advance(now)
         request = sequence.request
         if output_tokens is not None:
             self._alive_at = now
         if sequence.first_token_at is None:
             self._reschedule_after(sequence, now, is_done=False)
-            self._start_answer(sequence, now)
+            self._start_decode(sequence, now)
             self._stretch_start = None  # how much of its prompt was computed is unknown
         elif sequence.events and not self.prefilling:
             self._end_stretch(self._read())
@@ -189,14 +202,14 @@ class BatchState:
                 sequence, self._read(), max(1, output_tokens / request.num_choices)
             )
         del self.decoding[sequence]
-        self._num_answers -= request.num_choices
+        self._num_decoding -= request.num_choices
         made = (self.steps - sequence.steps_before) * request.num_choices
         self._context_tokens -= request.prompt_tokens + made
         if not self.decoding:
             self._context_tokens = 0.0  # rid of rounding
 
     def take_report(self, num_running: int, output_tokens: int | None, now: float) -> None:
-        """With no stream to watch, the engine's token counter gives the pace of a steady batch."""
+        """Learns a steady batch's step time from the token counter, if no stream shows it."""
         self.advance(now)
         last, reading, self._last_report = self._last_report, self._read(), None
         if output_tokens is None or self.prefilling or not self.decoding:
@@ -211,7 +224,7 @@ class BatchState:
     # Bookkeeping.
 
     def _wait_s(self, now: float) -> float:
-        """A prefill that is overdue is expected to take half as long again."""
+        """The time until all prefills are done. An overdue one gets half as long again."""
         first_due_at = self.prefilling[0].due_at
         rest_s = self.prefilling[-1].due_at - first_due_at
         return rest_s + max(first_due_at - now, (now - first_due_at) / 2)
@@ -244,23 +257,24 @@ class BatchState:
             later.starts_at += shift_s
             later.due_at += shift_s
 
-    def _start_answer(self, sequence: InFlightRequest, now: float) -> None:
+    def _start_decode(self, sequence: InFlightRequest, now: float) -> None:
         self.prefilling.remove(sequence)
         self._waiting_tokens -= sequence.request.prompt_tokens
+        self.prefill_tokens -= sequence.prefill_tokens
         self._prefills += 1
         self._prefill_tokens += sequence.prefill_tokens
         self._attention_pairs += sequence.attention_pairs
-        self._add_answer(sequence, now)
+        self._add_to_batch(sequence, now)
 
-    def _add_answer(self, sequence: InFlightRequest, now: float) -> None:
+    def _add_to_batch(self, sequence: InFlightRequest, now: float) -> None:
         self.decoding[sequence] = None
         sequence.first_token_at, sequence.steps_before = now, self.steps
         self._context_tokens += sequence.request.prompt_tokens
-        self._num_answers += sequence.request.num_choices
+        self._num_decoding += sequence.request.num_choices
 
     def _run_until(self, now: float) -> None:
         elapsed_s, self._at = now - self._at, now
-        self._answer_seconds += (self._num_answers + self.num_foreign) * elapsed_s
+        self._answer_seconds += (self._num_decoding + self.num_foreign) * elapsed_s
         steps = 0.0
         if costs := self.model.costs:
             step_s = self.step_s(costs)
@@ -268,7 +282,7 @@ class BatchState:
                 first = self.prefilling[0]
                 step_s = max(step_s, (first.due_at - first.starts_at) / first.prefill_steps)
             steps = elapsed_s / step_s if step_s else 0.0
-        added_tokens = steps * self._num_answers
+        added_tokens = steps * self._num_decoding
         self._context_token_seconds += (self._context_tokens + added_tokens / 2) * elapsed_s
         self._context_tokens += added_tokens
         self.steps += steps

@@ -48,6 +48,8 @@ class Estimate:
         self.costs: Costs | None = None
         self.lag_s: Callable[[float, float], float] = lambda start, end: 0.0
         """How long the observer itself ran late between two moments."""
+        self.on_error: Callable[[Exception], None] = lambda error: None
+        """Told when a sample could not be learnt."""
         self._step_budgets: deque[float] = deque([_USUAL_STEP_BUDGET], maxlen=9)
 
     def learn(self, work: Work, duration_s: float, step_budget: float | None) -> float:
@@ -100,6 +102,6 @@ class CostModel:
         self._learnt_at = now
 
     def note_idle(self, now: float) -> None:
-        """One that is shunned as slow gives no samples, so it gets the benefit of the doubt."""
+        """Takes a long-idle backend to be typical again, as a shunned one gives no samples."""
         if now - self._learnt_at > _STALE_S:
             self.is_unlike_fleet = False

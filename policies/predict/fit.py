@@ -42,7 +42,8 @@ class Fit:
 
     def learn(self, features: Sequence[float], value: float) -> float:
         """Returns how far off the prediction was, as the size of the log ratio."""
-        predicted = sum(map(mul, self.weights, features)) or value
+        # Rounding can leave a feature, and so a prediction, just below zero.
+        predicted = max(0.0, sum(map(mul, self.weights, features))) or value
         error = math.log(value / predicted)
         importance, level = 1 / value**2, 1.0
         is_settled = self.num_samples >= _SETTLED_SAMPLES
@@ -68,12 +69,14 @@ class Fit:
         """Drops the feature that comes out most negative, until none does."""
         gram = self._gram
         used = [index for index, row in enumerate(gram) if row[index] > 1e-100]
-        while True:
+        found: dict[int, float] = {}
+        while used:
             found = dict(zip(used, self._solve_for(used), strict=True))
             worst = min(used, key=lambda index: found[index] * math.sqrt(gram[index][index]))
             if found[worst] >= 0:
                 break
             used.remove(worst)
+            found = {}
         self.weights = [found.get(index, 0.0) for index in range(len(gram))]
 
     def _solve_for(self, used: list[int]) -> list[float]:

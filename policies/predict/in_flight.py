@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from policies.api.request import Request
 
 
@@ -20,30 +18,10 @@ class Reading(NamedTuple):
     attention_pairs: float
 
 
-class Forecast(Struct, frozen=True, gc=False):
-    """How a request would fare on a backend if it were sent now."""
-
-    cached_tokens: int
-    wait_s: float
-    """For the prefills ahead of it, and for room in the cache."""
-    prefill_s: float
-    """What its prompt adds to the steps that compute it."""
-    prefill_steps: int
-    ttft_s: float
-    """From now."""
-    step_s: float
-    """A decode step, with this answer in the batch."""
-    own_step_s: float
-    """This answer's share of that."""
-    idle_step_s: float
-    prefill_token_s: float
-    """For comparing the speeds of unlike backends."""
-    transfer_s: float = 0.0
-    """For the decode of a split request, to pull its blocks. `ttft_s` includes it."""
-
-
 @dataclass(slots=True, eq=False)
 class InFlightRequest:
+    """A request that a backend is computing, first in prefill and then in decode."""
+
     request: Request
     prefill_tokens: int
     at_dispatch: Reading
@@ -54,11 +32,11 @@ class InFlightRequest:
     tpot_target_s: float | None
 
     token_times: Mapping[int, Sequence[float]] = field(default_factory=dict)
-    """The relay's own record of each choice's events, so following a stream costs nothing."""
+    """The times of each choice's events. The relay appends to them, so they cost nothing here."""
     events: Sequence[float] | None = None
-    """The first choice's, once it has one."""
+    """The times of the first choice's events, once it has one."""
     first_token_at: float | None = None
-    """As seen, or else as predicted."""
+    """When the first token was seen, or else when it was predicted."""
     steps_before: float = 0.0
     is_remote: bool = False
     """Another replica relays it, so its tokens never show here."""

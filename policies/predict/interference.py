@@ -1,32 +1,22 @@
-"""Prices a prefill in the answers that it would push past their TPOT target.
+"""Predicts how many running requests a prefill would push past their TPOT target.
 
-An answer's debt is the time it has taken beyond its target so far. A prefill adds to the debt, and
-each later token pays some back, so an answer misses only if it ends before it has caught up. Old,
-fast answers have credit and cost nothing; young ones cost most; those already lost cost little.
+A request's debt is the time that it has taken beyond its target so far. A prefill adds to the debt
+and each later token pays some back, so a request misses only if it ends before it has caught up.
+Old, fast requests have credit and cost nothing, and young ones cost most.
 """
 
 from collections.abc import Mapping
-from itertools import chain
-from typing import NamedTuple
 
+from policies.api.backend import Forecast, Interference
 from policies.api.request import Request
 from policies.predict.batch_state import BatchState
-from policies.predict.in_flight import Forecast
 from policies.predict.length_distribution import MAX_TOKENS, LengthDistribution
 
 # Of the time that a token saves against its target, later prefills take the rest.
 _PAYBACK_SHARE = 0.6
 # It aims a little inside the target, because forecasts err.
 _AIM = 0.93
-PRIORITY_FACTOR = 4
-
-
-class Interference(NamedTuple):
-    """Expected misses. One of a higher priority counts four times, and one of a lower a quarter."""
-
-    total: float
-    to_set_targets: float
-    """Without the classes that have only the default targets."""
+_PRIORITY_FACTOR = 4
 
 
 def interference_of(
@@ -42,7 +32,7 @@ def interference_of(
     total = to_set_targets = 0.0
     if duration_s <= steps * batch.tightest_tpot_s:
         return Interference(total, to_set_targets)
-    for sequence in chain(batch.decoding, batch.prefilling):
+    for sequence in batch.sequences:
         target_s, victim = sequence.tpot_target_s, sequence.request
         if target_s is None or target_s <= step_s:
             continue
@@ -68,7 +58,7 @@ def interference_of(
         beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
         chance = max(0.0, at_least[int(first_missing)] - beyond) / at_least[int(made)]
         if (other := victim.priority) != priority:
-            chance *= PRIORITY_FACTOR if other > priority else 1 / PRIORITY_FACTOR
+            chance *= _PRIORITY_FACTOR if other > priority else 1 / _PRIORITY_FACTOR
         total += chance
         if victim.request_class.has_targets:
             to_set_targets += chance

@@ -1,4 +1,4 @@
-"""The share of a class's answers that run past each length."""
+"""The output-length distribution of one class, as the share of answers that reach each length."""
 
 import math
 from itertools import accumulate

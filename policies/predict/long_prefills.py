@@ -1,4 +1,4 @@
-"""How much of the recent traffic is prefills long enough to endanger running answers."""
+"""How much of the recent traffic is prefills long enough to interfere with running requests."""
 
 from policies.predict.busy_share import BusyShare
 

@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from statistics import median_high
 
+from cachetools import LRUCache
+
 from policies.api.request import Request
-from policies.lru import Lru
 
 _DEFAULT_TOKENS = 256
 _MIN_SAMPLES = 3
@@ -13,10 +14,10 @@ _MAX_SAMPLES = 31
 
 class OutputLengths:
     def __init__(self, max_groups: int = 20_000) -> None:
-        self._recent: Lru[Hashable, list[int]] = Lru(max_groups)
+        self._recent: LRUCache[Hashable, list[int]] = LRUCache(max_groups)
 
     def expect(self, request: Request) -> int:
-        """Tokens in each choice."""
+        """The number of tokens expected in each choice."""
         typical = self._typical(request)
         return typical if request.max_tokens is None else min(typical, request.max_tokens)
 
@@ -29,7 +30,7 @@ class OutputLengths:
             lengths = self._recent.get(group) or []
             lengths.append(output_tokens)
             del lengths[:-_MAX_SAMPLES]
-            self._recent.put(group, lengths)
+            self._recent[group] = lengths
 
     def _typical(self, request: Request) -> int:
         for group in _groups(request, size_offsets=(0, -1, 1)):
@@ -40,7 +41,7 @@ class OutputLengths:
 
 
 def _groups(request: Request, size_offsets: tuple[int, ...] = (0,)) -> list[Hashable]:
-    """Narrowest first. Size tells apart the tasks that share a system prompt, or have none."""
+    """The groups of similar requests, narrowest first. Size tells tasks of one prompt apart."""
     model, route, prompt = request.model, request.route, request.prompt
     size = (prompt.text_bytes // 4 + prompt.other_tokens).bit_length() // 2  # steps of 4 times
     return [

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from policies.api.request import Prompt
-from policies.lru import Lru
 
 _DEFAULT_TOKENS_PER_BYTE = 0.25
 # In anything shorter, the chat template's own tokens swamp the ratio.
@@ -24,7 +25,7 @@ class _Ratio:
 
 class PromptLengths:
     def __init__(self) -> None:
-        self._ratios: Lru[str | None, _Ratio] = Lru(max_entries=4096)
+        self._ratios: LRUCache[str | None, _Ratio] = LRUCache(4096)
 
     def estimate(self, model: str | None, prompt: Prompt) -> int:
         ratio = self._ratios.get(model)
@@ -41,8 +42,8 @@ class PromptLengths:
             ratio.text_bytes = ratio.text_bytes * _DECAY + text_bytes
 
     def samples(self) -> list[tuple[str | None, int, int]]:
-        """For each model, one that would teach the same ratio."""
-        ratios = self._ratios.items()
+        """One sample for each model, which would teach another process the same ratio."""
+        ratios = list(self._ratios.items())
         return [(model, round(each.text_bytes), round(each.tokens)) for model, each in ratios]
 
     def claim_sample(self, model: str | None, text_bytes: int, now: float) -> bool:
@@ -57,6 +58,4 @@ class PromptLengths:
         return True
 
     def _ratio(self, model: str | None) -> _Ratio:
-        ratio = self._ratios.get(model) or _Ratio()
-        self._ratios.put(model, ratio)
-        return ratio
+        return self._ratios.setdefault(model, _Ratio())

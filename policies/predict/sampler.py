@@ -55,7 +55,7 @@ class Sampler:
             self._learn(kind, work, end.at - start.at, end.at)
 
     def whole_reply(self, sequence: InFlightRequest, end: Reading, num_tokens: float) -> None:
-        """For a reply that was not streamed: its usage tells the steps that it sat through."""
+        """Samples a reply that was not streamed, whose usage tells how many steps it took."""
         if self._is_due("whole", end.at):
             work = _work(
                 sequence.at_dispatch, end, 1, num_tokens + self._full_steps(sequence.prefill_tokens)
@@ -63,7 +63,7 @@ class Sampler:
             self._learn("whole", work, end.at - sequence.at_dispatch.at, end.at)
 
     def reported(self, start: Reading, end: Reading, steps: float) -> None:
-        """For a stretch whose steps were counted from the engine's metrics."""
+        """Samples a stretch whose steps were counted from the engine's metrics."""
         if steps >= _MIN_EVENTS and self._is_due("decode", end.at):
             self._learn("decode", _work(start, end, 0, steps), end.at - start.at, end.at)
 
@@ -74,17 +74,22 @@ class Sampler:
     def _learn(
         self, kind: str, work: Work, duration_s: float, now: float, step_budget: float | None = None
     ) -> None:
-        if self._model.fleet.lag_s(now - duration_s, now) < _MAX_LAG_SHARE * duration_s:
-            self._sampled_at[kind] = now
+        fleet = self._model.fleet
+        if duration_s <= 0 or fleet.lag_s(now - duration_s, now) >= _MAX_LAG_SHARE * duration_s:
+            return
+        self._sampled_at[kind] = now
+        try:
             self._model.learn(work, duration_s, now, step_budget)
+        except Exception as error:  # the batch state is in mid-update, and must finish it
+            fleet.on_error(error)
 
     def _full_steps(self, prefill_tokens: float) -> float:
         costs = self._model.costs
         return prefill_tokens // costs.step_budget if costs else 0
 
     def _step_budget(self, work: Work, events: Sequence[float]) -> float | None:
-        """From the number of steps that a long prefill slowed."""
-        if (costs := self._model.costs) is None:
+        """The engine's token budget, judged from the number of steps that a long prefill slowed."""
+        if (costs := self._model.costs) is None or not work.steps:
             return None
         busy_s = work.answer_steps * costs.answer_s + work.context_steps * costs.context_token_s
         step_s = costs.step_s + busy_s / work.steps

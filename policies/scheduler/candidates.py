@@ -18,7 +18,7 @@ def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequ
 
 
 def _roomy(backends: Sequence[Backend], request: Request) -> Sequence[Backend]:
-    """Those whose context fits the estimate, or else the longest."""
+    """The backends whose context fits the estimate, or else those with the longest."""
     model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
     lengths = [backend.context_tokens.get(model, needed) for backend in backends]
     if min(lengths) >= needed:
@@ -28,7 +28,7 @@ def _roomy(backends: Sequence[Backend], request: Request) -> Sequence[Backend]:
 
 
 def _within_slow_start(backends: Sequence[Backend], now: float) -> Sequence[Backend]:
-    """A cold backend looks idle, and would get a whole burst. It gets a growing share."""
+    """Gives a new backend a growing share. It looks idle, so it would get a whole burst."""
     settled = [backend.num_in_flight for backend in backends if backend.is_settled(now)]
     if len(settled) in (0, len(backends)):
         return backends

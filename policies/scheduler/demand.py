@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from policies.scheduler.backend import Backend, Role
+from policies.api.backend import Role
+from policies.scheduler.backend import Backend
 
 # Bursts and uneven placement take the rest.
 _TARGET_UTILISATION = 0.75
@@ -18,7 +19,7 @@ def backends_needed(backends: Iterable[Backend], now: float) -> dict[Role, float
 
 
 def _utilisation(backend: Backend, now: float) -> float:
-    """1 where its cache is full, or where prefill and batch bring its answers to their target."""
+    """How much of it is in use: 1 if its cache is full or its steps reach the TPOT target."""
     batch, report = backend.batch, backend.report
     kv_usage = (report and report.kv_usage) or 0.0
     if (costs := batch.model.costs) is None:

@@ -1,6 +1,6 @@
 """What traffic has taught, beyond each backend's own state. It outlives any policy."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -13,11 +13,10 @@ from policies.predict.long_prefills import LongPrefills
 from policies.predict.output_lengths import OutputLengths
 from policies.predict.prompt_lengths import PromptLengths
 from policies.predict.transfer import TransferCost
-from policies.scheduler.accounts import Accounts
 
 
 class Lessons(Struct):
-    """The part that is slow to learn, as plain values for another process."""
+    """The part of the knowledge that is slow to learn, as plain values for another process."""
 
     costs: tuple[Sums, float] | None
     transfer: tuple[float, float]
@@ -36,11 +35,6 @@ class Knowledge:
         default_factory=lambda: defaultdict(LengthDistribution)
     )
     long_prefills: LongPrefills = field(default_factory=LongPrefills)
-    accounts: Accounts = field(default_factory=Accounts)
-    num_in_flight: int = 0
-    in_flight_by_class: Counter[str] = field(default_factory=Counter)
-    remote_by_class: Counter[str] = field(default_factory=Counter)
-    """Of those, the requests of other replicas."""
 
     def lessons(self) -> Lessons:
         costs = self.costs.costs

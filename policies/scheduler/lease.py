@@ -1,166 +1,188 @@
-"""A lease owns every counter of one request on one backend, from choice to last byte."""
+"""A lease counts one request on one backend, from the choice to the last byte."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from policies.api.backend import Forecast
 from policies.api.request import Request
 from policies.predict.in_flight import InFlightRequest
 from policies.scheduler.backend import Backend
-from policies.scheduler.knowledge import Knowledge
 
-Transition = Literal["start", "hand_over", "first_token", "finish", "fail", "release"]
-ENDINGS: tuple[Transition, ...] = ("finish", "fail", "release")
+Ending = Literal["finish", "fail", "release"]
 TokenTimes = Mapping[int, Sequence[float]]
 
 
-class Ledger(NamedTuple):
-    """Where leases keep their counts, and whom they tell."""
+class Usage(NamedTuple):
+    """What a backend said about a request that it served whole."""
 
-    knowledge: Knowledge
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    transfer_s: float | None = None
+
+
+@dataclass(slots=True)
+class InFlight:
+    """The requests in flight over all backends. A disaggregated request counts once."""
+
+    total: int = 0
+    by_class: Counter[str] = field(default_factory=Counter)
+    remote_by_class: Counter[str] = field(default_factory=Counter)
+    """Those of `by_class` that are other replicas'."""
+
+
+class LeaseObserver:
+    """Is told of each transition of every lease, after the counters have changed."""
+
+    def on_start(self, lease: "Lease", now: float) -> None:
+        """The backend has been chosen."""
+
+    def on_hand_over(self, lease: "Lease", now: float) -> None:
+        """A decode backend is being asked to pull the KV blocks of a finished prefill."""
+
+    def on_arrival(self, lease: "Lease", now: float) -> None:
+        """The backend has the prompt: at the start, or for a decode after the transfer."""
+
+    def on_first_token(self, lease: "Lease", now: float) -> None:
+        """The first token has been seen."""
+
+    def on_end(self, lease: "Lease", now: float) -> None:
+        """The lease has been given back. `lease.ending` says how."""
+
+
+class Ledger(NamedTuple):
+    """The scheduler state and callbacks that all leases share."""
+
+    in_flight: InFlight
     clock: Callable[[], float]
+    observers: Sequence[LeaseObserver]
+    on_error: Callable[[Exception], None]
     on_change: Callable[[], None]
-    on_transition: Callable[["Lease", Transition], None] | None = None
     is_remote: bool = False
-    """Its leases mirror those of another replica."""
+    """Whether its leases mirror those of other replicas."""
 
 
 class Lease:
-    """Of a whole request, or of the prefill of a split one."""
+    """One request's claim on one backend. A disaggregated request has one for each stage."""
 
-    def __init__(self, request: Request, backend: Backend, reason: str, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        request: Request,
+        backend: Backend,
+        reason: str,
+        forecast: Forecast | None,
+        ledger: Ledger,
+    ) -> None:
         self.request = request
         self.backend = backend
         self.reason = reason
-        self.forecast = forecast = backend.view.forecast(request, now := ledger.clock())
+        self.forecast = forecast
+        self.is_remote = ledger.is_remote
         self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
-        self.prompt_tokens: int | None = None
-        self.output_tokens: int | None = None
-        """Both as the backend counted them, if it served the request whole."""
+        """How much of the prompt was predicted to be cached."""
+        self.uncached_tokens = request.prompt_tokens - self.cached_tokens
+        self.handed_over_at: float | None = None
+        self.has_arrived = False
+        self.token_times: TokenTimes | None = None
+        """Set at the first token. The relay goes on appending to it."""
+        self.ending: Ending | None = None
+        self.usage = Usage()
+        self.sequence: InFlightRequest | None = None
+        """Its entry in the backend's batch state, which an observer makes."""
         self._ledger = ledger
-        self._uncached_tokens = request.prompt_tokens - self.cached_tokens
-        self._sequence: InFlightRequest | None = None
         self._num_reports: int | None = None
-        self._is_prefilling = self._is_released = False
 
         self._count(1)
         backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
-        if request.stage != "prefill":
-            ledger.knowledge.accounts.charge(request)
-        self._begin(now)
-        self._tell("start")
+        self._tell("on_start")
+        if request.stage != "decode":
+            self._arrive()
 
     @property
-    def is_answering(self) -> bool:
-        return self._sequence is not None and self._sequence.first_token_at is not None
+    def is_decoding(self) -> bool:
+        """Whether its prefill is done, as seen or else as predicted."""
+        return self.sequence is not None and self.sequence.first_token_at is not None
+
+    def hand_over(self) -> None:
+        """Marks the moment when a decode backend is asked to pull the blocks."""
+        if self.ending or self.has_arrived or self.handed_over_at is not None:
+            return
+        self.handed_over_at = self._ledger.clock()
+        self._tell("on_hand_over")
+        if not self.request.streamed:  # the end of its transfer will not show
+            self._arrive()
 
     def mark_first_token(self, token_times: TokenTimes) -> None:
-        """`token_times` goes on growing as the answer streams."""
-        if self._is_prefilling and self._sequence:
-            self._sequence.token_times = token_times
-            self.backend.batch.first_token(self._sequence, now := self._ledger.clock())
-            if precise := self.backend.precise:
-                precise.note_computed(self.request, now)
-            self._end_prefill()
-            self._tell("first_token")
-            self._ledger.on_change()
-
-    def finish(self, prompt_tokens: int | None, output_tokens: int | None) -> None:
-        """Releases a request that was served whole, and learns from the counts that are known."""
-        if self._is_released:
+        if self.ending or self.token_times is not None:
             return
-        request, knowledge = self.request, self._ledger.knowledge
-        if request.stage != "prefill":
-            self.prompt_tokens, self.output_tokens = prompt_tokens, output_tokens
-            self._learn_lengths(prompt_tokens, output_tokens)
-        # An engine holds a request's blocks while it runs, so they start to age only now.
-        knowledge.prefix_index.store(self.backend.approximate, request, self.output_tokens or 0)
-        if precise := self.backend.precise:
-            precise.note_computed(request, self._ledger.clock())
-        self._close("finish")
+        self.token_times = token_times
+        if not self.has_arrived:
+            self._arrive()
+        self._tell("on_first_token")
+        self._ledger.on_change()
+
+    def finish(self, usage: Usage = Usage()) -> None:  # noqa: B008
+        """Ends the lease of a request that was served whole."""
+        self._end("finish", usage)
 
     def fail(self) -> None:
-        """Releases a request that the backend refused or broke off."""
-        if self._is_prefilling:
-            knowledge = self._ledger.knowledge
-            knowledge.prefix_index.retract(
-                self.backend.approximate, self.request, self._cached_blocks
-            )
-            if self.request.stage != "prefill":
-                knowledge.accounts.correct(self.request, 0)
-        self._close("fail")
+        """Ends the lease of a request that the backend refused or broke off."""
+        self._end("fail", self.usage)
 
     def release(self) -> None:
-        """Gives every counter back. Only the first ending counts."""
-        self._close("release")
+        """Ends the lease for any other reason. Only the first ending counts."""
+        self._end("release", self.usage)
 
-    def _begin(self, now: float) -> None:
-        request, backend, forecast = self.request, self.backend, self.forecast
-        self._cached_blocks = backend.approximate.cached_blocks(request)
-        self._sequence = backend.batch.start(request, self.cached_tokens, forecast, now)
-        self._is_prefilling = True
-        backend.pending_prefill_tokens += self._uncached_tokens
-        if forecast:
-            backend.prefill_share.add(forecast.prefill_s, now)
-            if request.stage == "prefill":
-                backend.split_share.add(forecast.prefill_s, now)
-            else:
-                self._ledger.knowledge.long_prefills.note(
-                    forecast.prefill_s, request.tpot_budget_s, now
-                )
-        # At once, so that a burst with one prefix follows its first request.
-        self._place_prompt()
+    def _arrive(self) -> None:
+        self._count_inbound(-1)
+        self.has_arrived, self._num_reports = True, self.backend.num_reports
+        self.backend.unreported_tokens += self.uncached_tokens
+        self._tell("on_arrival")
 
-    def _place_prompt(self) -> None:
-        backend = self.backend
-        if self._sequence:
-            self._sequence.is_remote = self._ledger.is_remote
-        backend.unreported_tokens += self._uncached_tokens
-        self._num_reports = backend.num_reports
-        self._ledger.knowledge.prefix_index.store(backend.approximate, self.request)
-        if backend.precise and not self._ledger.is_remote:
-            self.reason += f"; {backend.precise.expect(self.request)}"
-
-    def _learn_lengths(self, prompt_tokens: int | None, output_tokens: int | None) -> None:
-        request, knowledge = self.request, self._ledger.knowledge
-        if prompt_tokens and request.prompt.key_bytes and not request.prompt.other_tokens:
-            knowledge.prompt_lengths.learn(request.model, request.prompt.text_bytes, prompt_tokens)
-        if output_tokens:
-            knowledge.output_lengths.learn(request, each := output_tokens // request.num_choices)
-            knowledge.length_distributions[request.request_class.name].learn(each)
-        used_tokens = (prompt_tokens or request.prompt_tokens) + (output_tokens or 0)
-        knowledge.accounts.correct(request, used_tokens)
-
-    def _close(self, how: Transition) -> None:
-        if self._is_released:
+    def _end(self, ending: Ending, usage: Usage) -> None:
+        if self.ending:
             return
-        self._is_released, backend = True, self.backend
-        if self._is_prefilling:
-            self._end_prefill()
-        if self._sequence:
-            backend.batch.end(self._sequence, self.output_tokens, self._ledger.clock())
-        if backend.num_reports == self._num_reports:
-            backend.unreported_tokens -= self._uncached_tokens
-        if precise := backend.precise:
-            precise.withdraw(self.request)
+        self.ending, self.usage = ending, usage
+        if self.backend.num_reports == self._num_reports:
+            self.backend.unreported_tokens -= self.uncached_tokens
         self._count(-1)
-        self._tell(how)
+        self._tell("on_end")
         self._ledger.on_change()
 
     def _count(self, change: int) -> None:
-        """A split request is on two backends, yet it is one request."""
         self.backend.num_in_flight += change
-        self.backend.num_remote += change * self._ledger.is_remote
+        self.backend.num_remote += change * self.is_remote
+        self._count_inbound(change)
         if self.request.stage != "prefill":
-            knowledge = self._ledger.knowledge
-            knowledge.num_in_flight += change
-            knowledge.in_flight_by_class[name := self.request.request_class.name] += change
-            if self._ledger.is_remote:
-                knowledge.remote_by_class[name] += change
+            in_flight, name = self._ledger.in_flight, self.request.request_class.name
+            in_flight.total += change
+            in_flight.by_class[name] += change
+            if self.is_remote:
+                in_flight.remote_by_class[name] += change
 
-    def _end_prefill(self) -> None:
-        self._is_prefilling = False
-        self.backend.pending_prefill_tokens -= self._uncached_tokens
+    def _count_inbound(self, change: int) -> None:
+        if self.request.stage == "decode" and not self.has_arrived:
+            self.backend.inbound.num_requests += change
+            self.backend.inbound.tokens += change * self.uncached_tokens
 
-    def _tell(self, transition: Transition) -> None:
-        if self._ledger.on_transition:
-            self._ledger.on_transition(self, transition)
+    def _tell(self, transition: str) -> None:
+        """Tells each observer. One that fails costs neither the request nor the others' turn."""
+        now = self._ledger.clock()
+        for observer in self._ledger.observers:
+            try:
+                getattr(observer, transition)(self, now)
+            except Exception as error:
+                self._ledger.on_error(error)
+
+
+class SplitLeases(NamedTuple):
+    """The two leases of a disaggregated request, which are taken together."""
+
+    prefill: Lease
+    decode: Lease
+
+    def release(self) -> None:
+        self.prefill.release()
+        self.decode.release()

@@ -1,20 +1,16 @@
-"""Decides whether a request's prefill and decode run apart, and which backends each may use."""
+"""Decides whether a request is disaggregated, and which backends each stage may use."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from policies.api.policy import Context
-from policies.api.request import Request
+from policies.api import BackendView, Context, Request
 from policies.builtin.slo.pricing import Option, price
-from policies.scheduler.backend import Backend, BackendView
-
-Mode = Literal["auto", "always", "never"]
-
-DECODE_ROOM = "decode_room"
-"""What a request waits for when no decode backend could take it over."""
+from policies.scheduler.backend import Backend
+from policies.scheduler.rules import SplitMode
+from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM, Wait
 
 _MAX_KV_USAGE = 0.95
 _MAX_ENGINE_WAITING = 4
@@ -25,9 +21,9 @@ _MAX_LINK_BACKLOG_S = 10.0
 # In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
 _DELAY_PRICE = 0.002
 _NOTABLE = 0.03
-# While a decoder computes a prompt, new answers crowd onto the others.
+# While a decoder computes a prompt, new requests crowd onto the others.
 _CROWDING_PRICE = 0.05
-# Of an answer on a prefill backend, and more on one that split requests keep busy all the time.
+# The price of a decode on a prefill backend, and the extra where prefills keep that one busy.
 _LENDING_PRICE, _BUSY_LENDER_PRICE = 0.15, 2.0
 
 
@@ -44,10 +40,10 @@ class Disaggregated(NamedTuple):
     reason: str = "split"
 
 
-def plan(
-    request: Request, backends: Sequence[Backend], mode: Mode, context: Context
-) -> Colocated | Disaggregated | str:
-    """Or what it has to wait for."""
+Plan = Colocated | Disaggregated | Wait
+
+
+def plan(request: Request, backends: Sequence[Backend], mode: SplitMode, context: Context) -> Plan:
     prefillers, decoders = _pools(backends, context.now)
     if mode == "never" or not (prefillers and decoders):
         return Colocated(backends if mode == "never" else decoders or backends)
@@ -56,7 +52,7 @@ def plan(
         return _cheapest(request, prefillers, decoders, roomy, context)
     if not request.may_split:
         return Colocated(decoders)
-    return _disaggregated(request, prefillers, roomy, context) if roomy else DECODE_ROOM
+    return _disaggregated(request, prefillers, roomy, context) if roomy else WAIT_FOR_DECODE_ROOM
 
 
 def _cheapest(
@@ -104,7 +100,7 @@ def _cheapest(
 
 
 def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list[Backend]]:
-    """A backend that can do both takes the part for which there is no pool, or else decodes."""
+    """The prefill and the decode pool. A backend of both roles fills a missing one, or decodes."""
     roles = {backend.role for backend in backends}
     prefill_role = "both" if "decode" in roles and "prefill" not in roles else "prefill"
     prefillers = [b for b in backends if b.role == prefill_role and b.ejected_until <= now]
@@ -120,7 +116,7 @@ def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
 
 
 def _has_room(backend: Backend, request: Request, context: Context) -> bool:
-    """An idle backend takes anything, or a prompt as large as the cache would wait for ever."""
+    """Whether it could take the request over. An idle backend can, however long the prompt."""
     if not backend.view.load:
         return True
     inbound, report = backend.inbound, backend.report
@@ -134,7 +130,7 @@ def _has_room(backend: Backend, request: Request, context: Context) -> bool:
 def _disaggregated(
     request: Request, prefillers: list[Backend], decoders: list[Backend], context: Context
 ) -> Disaggregated:
-    """The prefill has what the hand-over leaves of the TTFT target."""
+    """The two stages. The prefill gets what the hand-over leaves of the TTFT target."""
     decode = replace(request, stage="decode")
     forecasts = [each.view.forecast(decode, context.now) for each in decoders]
     handover_ms = 1000 * min([each.ttft_s for each in forecasts if each], default=0)
@@ -168,7 +164,7 @@ def _best(request: Request, backends: Sequence[Backend], context: Context) -> _P
 
 
 def _prospect(request: Request, option: Option, context: Context) -> _Prospect:
-    """Unlike a route's price, this weighs lateness too, since a transfer trades it for harm."""
+    """An option's cost with its own lateness, which a transfer trades for less interference."""
     backend, forecast, tpot_budget_s = option.backend, option.forecast, request.tpot_budget_s
     misses = backend.interference(request, forecast, context.now).total
     if request.stage != "decode" and (allowed_ms := request.targets.ttft_ms):

@@ -1,17 +1,29 @@
-"""The requests that wait, kept so that a long queue does not make a scheduling pass slow."""
+"""The requests that wait, arranged so that a pass costs the same however many there are.
+
+A flow is a line of requests that wait together, and only its head is offered to the policies.
+A group is all the flows that compete for the same backends. A wait that applies to a whole group
+ends that group's part in the pass. One that applies to a single flow sets the flow aside as
+blocked, and each pass offers a few of those again: the best placed, and the next of a sweep.
+"""
 
 import heapq
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import count, islice
 
-from policies.api.policy import Refusal
-from policies.api.request import Request, Tenant
-from policies.scheduler.backend import Backend, BackendView
-from policies.scheduler.decode_lease import SplitLeases
-from policies.scheduler.lease import Lease
+from policies.api import BackendView, Refusal, Request, Tenant
+from policies.scheduler.backend import Backend
+from policies.scheduler.lease import Lease, SplitLeases
+from policies.scheduler.verdicts import Scope, Wait
+
+_NUM_BEST_RETRIED = 8
+_NUM_SWEPT = 24
+_NUM_TURNS_RENEWED = 16
+
+Decision = Lease | SplitLeases | Refusal
+Order = tuple[float, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -19,44 +31,57 @@ class Ticket:
     """One try at getting a backend for a request."""
 
     request: Request
-    on_decision: Callable[[], None]
     avoid: frozenset[Backend] = frozenset()
     only: Backend | None = None
-    """Set when the request refers to state that one backend holds."""
+    """The backend that holds state to which the request refers."""
+    on_decision: Callable[[], None] | None = None
     queued_at: float = 0.0
-    held_by: str | None = None
-    """The policy that made it, or those ahead of it, wait."""
+    wait: Wait | None = None
+    """Why it, or those ahead of it, last had to wait."""
     held_for: tuple[BackendView, float] | None = None
-    """While on hold, where it would go and how long its prefill would take."""
-    decision: Lease | SplitLeases | Refusal | None = None
+    """While it is on hold, where it would go and how long its prefill would take."""
+    decision: Decision | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    key: Hashable
+    flows: dict[Hashable, "_Flow"] = field(default_factory=dict)
+    ready: list["_Place"] = field(default_factory=list)
+    blocked: list["_Place"] = field(default_factory=list)
+    wait: Wait | None = None
+    sweep_index: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class _Flow:
+    key: Hashable
+    group: _Group
+    entries: list["_Entry"] = field(default_factory=list)
+    place: "_Place | None" = None
+    blocked_by: Wait | None = None
 
     @property
-    def need(self) -> Hashable:
-        """Tickets with the same need compete for the same backends under the same limits."""
-        request = self.request
-        return request.request_class.name, request.model, request.may_split, self.avoid, self.only
-
-    @property
-    def lane(self) -> Hashable:
-        return self.need, self.request.tenant
+    def head(self) -> Ticket:
+        return self.entries[0][2]
 
 
-_Entry = tuple[tuple[float, ...], int, Ticket]
+_Entry = tuple[Order, int, Ticket]
+_Place = tuple[Order, Order, int, _Flow]
+"""A flow's turn, and the rank and the serial number of its head."""
 
 
 class Queue:
-    """A tenant's tickets with one need share a lane.
-
-    Only a lane's head is ever offered. A pass thus costs one step a lane plus one a dispatch,
-    and a blocked class or model does not hold up the others.
-    """
-
-    def __init__(self) -> None:
-        self._lanes: dict[Hashable, list[_Entry]] = {}
-        self._entries: OrderedDict[Ticket, _Entry] = OrderedDict()
-        self._serials = count()
+    def __init__(self, turn: Callable[[Request], Order] | None) -> None:
         self.held_until: dict[Ticket, float] = {}
-        """Tickets that have stepped out of their lane for a while."""
+        """The tickets that have stepped out of their flow for a while."""
+        self._turn = turn
+        self._entries: OrderedDict[Ticket, tuple[_Entry, Hashable]] = OrderedDict()
+        self._flow_of: dict[Ticket, _Flow] = {}
+        self._groups: dict[Hashable, _Group] = {}
+        self._by_priority: dict[int, dict[Tenant, dict[Ticket, None]]] = {}
+        self._to_renew: OrderedDict[_Flow, None] = OrderedDict()
+        self._serials = count()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -65,61 +90,133 @@ class Queue:
         return ticket in self._entries
 
     def __iter__(self) -> Iterator[Ticket]:
-        """Longest waiting first."""
+        """The tickets, longest waiting first."""
         return iter(self._entries)
 
-    def add(self, ticket: Ticket, rank: tuple[float, ...]) -> None:
-        self._entries[ticket] = entry = (rank, next(self._serials), ticket)
-        lane = self._lanes.setdefault(ticket.lane, [])
-        if lane:
-            ticket.held_by = lane[0][2].held_by
-        insort(lane, entry)
+    @property
+    def num_blocked(self) -> int:
+        return sum([len(group.blocked) for group in self._groups.values()])
+
+    def add(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
+        self._entries[ticket] = (rank, next(self._serials), ticket), flow_key
+        flow = self._join_flow(ticket)
+        ticket.wait = ticket.wait or flow.blocked_by or flow.group.wait
 
     def remove(self, ticket: Ticket) -> None:
         if self.held_until.pop(ticket, None) is None:
-            self._leave_lane(ticket)
+            self._leave_flow(ticket)
         del self._entries[ticket]
 
     def hold(self, ticket: Ticket, until: float) -> None:
-        self._leave_lane(ticket)
+        self._leave_flow(ticket)
         self.held_until[ticket] = until
 
     def end_holds(self, now: float) -> None:
         for ticket in [ticket for ticket, until in self.held_until.items() if until <= now]:
             del self.held_until[ticket]
-            insort(self._lanes.setdefault(ticket.lane, []), self._entries[ticket])
+            self._join_flow(ticket)
 
-    def heads(self, turn: Callable[[Request], tuple[float, ...]]) -> Iterator[Ticket]:
-        """In order. A lane moves up if its head is removed or held; if not, its need is blocked."""
-        heap = [(turn(lane[0][2].request), lane[0]) for lane in self._lanes.values()]
+    def block(self, ticket: Ticket, wait: Wait) -> None:
+        """Notes that the ticket has to wait, and with it whatever else the wait applies to."""
+        flow = self._flow_of[ticket]
+        if wait.scope is Scope.GROUP:
+            flow.group.wait = wait
+            return
+        if wait.scope is Scope.REQUEST and flow.key is not ticket:
+            self._leave_flow(ticket)
+            self._entries[ticket] = self._entries[ticket][0], ticket
+            flow = self._join_flow(ticket)
+        self._file(flow, wait)
+
+    def reconsider(self) -> int:
+        """Lets some blocked flows be offered again. Returns how far their sweep has moved on."""
+        for group in self._groups.values():
+            blocked = group.blocked
+            start = group.sweep_index if group.sweep_index < len(blocked) else 0
+            start = max(start, _NUM_BEST_RETRIED)
+            group.sweep_index = end = start + _NUM_SWEPT
+            for place in blocked[:_NUM_BEST_RETRIED] + blocked[start:end]:
+                self._file(place[3], None)
+        for flow in list(islice(self._to_renew, _NUM_TURNS_RENEWED)):
+            self._file(flow, flow.blocked_by)
+            self._to_renew.move_to_end(flow)
+        return _NUM_SWEPT
+
+    def heads(self) -> Iterator[Ticket]:
+        """The tickets to offer, in order. The caller removes, holds or blocks each."""
+        heap = [group.ready[0] for group in self._groups.values() if group.ready]
         heapq.heapify(heap)
-        blocked: dict[Hashable, Ticket] = {}
         while heap:
-            ticket = heapq.heappop(heap)[1][2]
-            if ahead := blocked.get(ticket.need):
-                ticket.held_by = ahead.held_by
-                continue
-            yield ticket
-            if lane := self._lanes.get(ticket.lane):
-                if lane[0][2] is ticket:
-                    blocked[ticket.need] = ticket
-                else:
-                    heapq.heappush(heap, (turn(lane[0][2].request), lane[0]))
+            flow = (place := heapq.heappop(heap))[3]
+            group = flow.group
+            if self._turn and flow.place is place:
+                self._file(flow, None)  # an earlier dispatch of this pass may have changed its turn
+            if flow.place == place:
+                group.wait = None
+                yield (ticket := flow.head)
+                if ticket not in self._flow_of and group.blocked:
+                    self._file(group.blocked[0][3], None)
+                if group.wait:
+                    continue
+            if group.ready:
+                heapq.heappush(heap, group.ready[0])
 
-    def lanes(self) -> list[tuple[Ticket, int]]:
-        """The head and the length of each."""
-        return [(lane[0][2], len(lane)) for lane in self._lanes.values()]
+    def flows(self) -> Iterator[tuple[Ticket, int, Wait | None]]:
+        """The head and the length of each flow, and what it is waiting for."""
+        for group in self._groups.values():
+            for flow in group.flows.values():
+                yield flow.head, len(flow.entries), flow.blocked_by or group.wait
 
     def first_to_shed(self, newcomer: Ticket) -> Ticket:
-        """Of the lowest priority, and then of the tenant that has the most waiting."""
-        waiting = Counter[Tenant]()
-        for head, length in self.lanes():
-            waiting[head.request.tenant] += length
-        tails = [newcomer, *(lane[-1][2] for lane in self._lanes.values())]
-        return min(tails, key=lambda tail: (tail.request.priority, -waiting[tail.request.tenant]))
+        """The newest ticket of the lowest priority, from the tenant that has the most waiting."""
+        tenants = self._by_priority[min(self._by_priority)]
+        longest = max(tenants.values(), key=len)
+        own = tenants.get(newcomer.request.tenant, {})
+        return newcomer if newcomer in own and len(own) == len(longest) else next(reversed(longest))
 
-    def _leave_lane(self, ticket: Ticket) -> None:
-        lane = self._lanes[ticket.lane]
-        del lane[bisect_left(lane, self._entries[ticket])]
-        if not lane:
-            del self._lanes[ticket.lane]
+    def _join_flow(self, ticket: Ticket) -> _Flow:
+        request, (entry, key) = ticket.request, self._entries[ticket]
+        demands = request.model, request.may_split, ticket.avoid, ticket.only
+        group_key = request.request_class.name, request.priority, *demands
+        if (group := self._groups.get(group_key)) is None:
+            group = self._groups[group_key] = _Group(group_key)
+        if (flow := group.flows.get(key)) is None:
+            flow = group.flows[key] = _Flow(key, group)
+            if self._turn:
+                self._to_renew[flow] = None
+        insort(flow.entries, entry)
+        if flow.head is ticket:
+            self._file(flow, flow.blocked_by)
+        self._flow_of[ticket] = flow
+        tenants = self._by_priority.setdefault(request.priority, {})
+        tenants.setdefault(request.tenant, {})[ticket] = None
+        return flow
+
+    def _leave_flow(self, ticket: Ticket) -> None:
+        request, flow = ticket.request, self._flow_of.pop(ticket)
+        del flow.entries[index := bisect_left(flow.entries, self._entries[ticket][0])]
+        if index == 0:
+            self._file(flow, flow.blocked_by)
+        if not flow.entries:
+            del flow.group.flows[flow.key]
+            self._to_renew.pop(flow, None)
+            if not flow.group.flows:
+                del self._groups[flow.group.key]
+        tenants = self._by_priority[request.priority]
+        del tenants[request.tenant][ticket]
+        if not tenants[request.tenant]:
+            del tenants[request.tenant]
+            if not tenants:
+                del self._by_priority[request.priority]
+
+    def _file(self, flow: _Flow, blocked_by: Wait | None) -> None:
+        """Puts the flow in its place among its group's ready or blocked flows."""
+        group = flow.group
+        if flow.place:
+            places = group.blocked if flow.blocked_by else group.ready
+            del places[bisect_left(places, flow.place)]
+        flow.place, flow.blocked_by = None, blocked_by
+        if flow.entries:
+            rank, serial, head = flow.entries[0]
+            flow.place = self._turn(head.request) if self._turn else (), rank, serial, flow
+            insort(group.blocked if blocked_by else group.ready, flow.place)

@@ -1,37 +1,37 @@
-"""The policies in force, called so that a faulty one costs no request."""
+"""The policies and limits in force: all that a reload replaces in the scheduler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Generic, Literal, TypeVar
 
 from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.api.policy import (
     AdmissionPolicy,
-    Choice,
-    Context,
-    Hold,
+    Classifier,
     Policy,
     QueuePolicy,
-    Refusal,
     RoutingPolicy,
+    State,
 )
-from policies.api.request import Request, Stage
-from policies.builtin.queue_order import Fifo
-from policies.builtin.routing import PrefixLoad
+from policies.api.request import Stage
 from policies.kv_cache.approximate import PrefixIndexSettings
-from policies.scheduler.backend import BackendView
-from policies.scheduler.pools import Mode
 from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
-P = TypeVar("P", bound=Policy)
+P = TypeVar("P", bound=Policy, covariant=True)
 
-_MIN_HOLD_S = 0.005
+SplitMode = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True)
 class Named(Generic[P]):
+    """A policy, and the name by which the config chose it."""
+
     name: str
     policy: P
+
+    def defines(self, method: str, base: type[Policy] = Policy) -> bool:
+        return getattr(type(self.policy), method) is not getattr(base, method)
 
 
 class QueueLimits(Settings, frozen=True):
@@ -42,86 +42,34 @@ class QueueLimits(Settings, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """All that a reload replaces in the scheduler."""
-
-    routing: Named[RoutingPolicy]
-    queue: Named[QueuePolicy]
-    split_mode: Mode = "auto"
-    pool_routing: Mapping[Stage, Named[RoutingPolicy]] = field(default_factory=dict)
-    """For the parts of a split request, where that is not `routing`."""
+    classifier: Named[Classifier]
     admission: Sequence[Named[AdmissionPolicy]] = ()
+    queue: Named[QueuePolicy]
+    routing: Named[RoutingPolicy]
+    pool_routing: Mapping[Stage, Named[RoutingPolicy]] = field(default_factory=dict)
+    """The routing of a disaggregated request's stages, where that differs from `routing`."""
+    split_mode: SplitMode = "auto"
     classes: Sequence[RequestClass] = DEFAULT_CLASSES
     limits: QueueLimits = QueueLimits()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
 
+    @cached_property
+    def policies(self) -> list[Named[Policy]]:
+        routing = self.routing, *self.pool_routing.values()
+        return [self.classifier, *self.admission, self.queue, *routing]
 
-@dataclass(frozen=True)
-class GuardedPolicies:
-    """Reports a policy that raises or answers nonsense, and decides without it."""
+    @cached_property
+    def body_fields(self) -> tuple[str, ...]:
+        """The keys of a body that any policy asks for."""
+        return tuple({key: None for named in self.policies for key in named.policy.body_fields})
 
-    rules: Rules
-    on_error: Callable[[str, Exception], None]
-
-    def rank(self, request: Request) -> tuple[float, ...]:
-        try:
-            return tuple(map(float, self.rules.queue.policy.rank(request)))
-        except Exception as error:
-            self.on_error(self.rules.queue.name, error)
-            return Fifo().rank(request)
-
-    def turn(self, request: Request, service: float) -> tuple[float, ...]:
-        try:
-            return tuple(map(float, self.rules.queue.policy.turn(request, service)))
-        except Exception as error:
-            self.on_error(self.rules.queue.name, error)
-            return ()
-
-    def admit(
-        self, request: Request, backends: tuple[BackendView, ...], context: Context
-    ) -> tuple[BackendView, ...] | Refusal | Hold | str:
-        """The backends that all agree on, a refusal, a hold, or which policy to wait for."""
-        for named in self.rules.admission:
-            try:
-                verdict = named.policy.admit(request, backends, context)
-                if isinstance(verdict, Refusal):
-                    return verdict
-                if isinstance(verdict, Hold):
-                    return _named_hold(verdict, named.name, backends)
-                allowed = set(verdict)
-                if not allowed.issubset(backends):
-                    raise ValueError("admit() returned something that is not one of its backends")
-            except Exception as error:
-                self.on_error(named.name, error)
-                continue
-            if not allowed:
-                return named.name
-            backends = tuple(backend for backend in backends if backend in allowed)
-        return backends
-
-    def choose(
-        self, request: Request, backends: tuple[BackendView, ...], context: Context
-    ) -> Choice | Hold:
-        routing = self.rules.pool_routing.get(request.stage, self.rules.routing)
-        name = routing.name
-        try:
-            answer = routing.policy.choose(request, backends, context)
-            if isinstance(answer, Hold):
-                return _named_hold(answer, name, backends)
-            return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)
-        except Exception as error:
-            self.on_error(name, error)
-            fallback = PrefixLoad().choose(request, backends, context)
-            return _named(fallback, f"{name} failed", backends)
-
-
-def _named(choice: Choice, name: str, backends: tuple[BackendView, ...]) -> Choice:
-    if choice.backend not in backends:
-        raise ValueError("it chose something that is not one of its backends")
-    return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
-
-
-def _named_hold(hold: Hold, name: str, backends: tuple[BackendView, ...]) -> Hold:
-    for_s, reason, otherwise = hold
-    if not isinstance(otherwise, Refusal):
-        otherwise = _named(otherwise, name, backends)
-    return Hold(max(_MIN_HOLD_S, for_s), f"{name}: {reason}", otherwise)
+    def inherit_state(self, earlier: "Rules") -> None:
+        """Hands each policy the `state` of the one that had its name and class before."""
+        left = list(earlier.policies)
+        for heir in self.policies:
+            kind = heir.name, type(heir.policy).__name__
+            if found := next((e for e in left if (e.name, type(e.policy).__name__) == kind), None):
+                left = [each for each in left if each is not found]
+                # A plugin may use the name for something of its own.
+                if isinstance(heir.policy.state, State) and isinstance(found.policy.state, State):
+                    heir.policy.state.update(found.policy.state)

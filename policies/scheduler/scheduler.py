@@ -4,34 +4,41 @@ Nothing here awaits, so no other request can come between choosing a backend and
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import islice
 from random import Random
 from types import MappingProxyType
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from policies.api.classes import UNMATCHED, RequestClass
-from policies.api.policy import Choice, Context, Refusal
-from policies.api.request import Request
-from policies.builtin.rate_limit import RateLimit
+from policies.api import BackendView, Choice, Context, Forecast, Refusal, Request, Result
 from policies.kv_cache.precise import share_memory
-from policies.scheduler.accounts import Reservation
-from policies.scheduler.backend import Backend, BackendView
-from policies.scheduler.decode_lease import DecodeLease, SplitLeases
+from policies.scheduler.accounts import Accounts
+from policies.scheduler.backend import Backend
+from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.knowledge import Knowledge
-from policies.scheduler.lease import Lease, Ledger
-from policies.scheduler.placement import Pause, Permits, Placement, Split, Verdict
-from policies.scheduler.queue import Queue, Ticket
-from policies.scheduler.rules import GuardedPolicies, Rules
-
-L = TypeVar("L", bound=Lease)
-
-NO_BACKEND = Refusal("no_backend", "No backend that can serve this request is up.", status=503)
-QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.")
-QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue's time limit.")
+from policies.scheduler.lease import InFlight, Lease, Ledger, SplitLeases
+from policies.scheduler.observers import observers_for
+from policies.scheduler.peers import Peers
+from policies.scheduler.placement import Placement
+from policies.scheduler.queue import Decision, Queue, Ticket
+from policies.scheduler.rules import Rules
+from policies.scheduler.verdicts import (
+    NO_BACKEND,
+    QUEUE_FULL,
+    QUEUE_TIMEOUT,
+    WAIT_FOR_BACKEND,
+    Pause,
+    Split,
+    Verdict,
+    Wait,
+)
 
 # A held request is priced again and again, so their number bounds the scheduler's CPU.
 _MAX_HELD = 64
+# After this many a pass goes on from a timer, so that running streams get their turn.
+_MAX_OFFERS_PER_PASS = 128
+_SWEEP_INTERVAL_S = 0.01
 
 
 class Scheduler:
@@ -42,49 +49,76 @@ class Scheduler:
         clock: Callable[[], float],
         rng: Random,
         set_timer: Callable[[float], None],
-        on_policy_error: Callable[[str, Exception], None],
+        on_error: Callable[[str, Exception], None],
     ) -> None:
-        """`set_alarm(when)` must have `on_timer` called then, in place of any earlier alarm."""
+        """`set_timer(when)` must have `on_timer` called then, in place of any earlier timer."""
+        self.rules = rules
+        self.clock = clock
+        self.rng = rng
         self.knowledge = Knowledge()
-        self.ledger = Ledger(self.knowledge, clock, self.run_pass)
-        self.permits: Permits | None = None
-        """Takes effect at the next `configure`."""
-        self.on_hold: Callable[[], None] = lambda: None
-        self.remote_held_prefill_s: Mapping[BackendView, float] = {}
-        self.waiting = Queue()
-        self._clock = clock
-        self._rng = rng
+        self.in_flight = InFlight()
+        self.waiting = Queue(None)
+        self._accounts = Accounts()
         self._set_timer = set_timer
         self._timer_at: float | None = None
+        self._num_unswept = 0
         self._expects_backend_until = 0.0
-        self._on_policy_error = on_policy_error
+        self._on_error = on_error
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
-        self.configure(rules, ())
+
+        self.knowledge.costs.on_error = on_learning_error = partial(on_error, "learning")
+        observers = [self._accounts, *observers_for(self.knowledge)]
+        # A replica wakes the scheduler once for a batch of remote leases, not for each.
+        self._remote_ledger = Ledger(
+            self.in_flight, clock, observers, on_learning_error, lambda: None, is_remote=True
+        )
+        self.work_with(Peers())
+
+    # Changes to the policies and the fleet.
+
+    def work_with(self, peers: Peers) -> None:
+        """Makes this one of several replicas. It must come before the first request."""
+        self.peers, remote = peers, self._remote_ledger
+        self._ledger = remote._replace(
+            observers=[*remote.observers, peers], on_change=self.run_pass, is_remote=False
+        )
+        self.configure(self.rules, self._backends.values())
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
         """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
-        self.rules = rules
-        self._policies = GuardedPolicies(rules, self._on_policy_error)
+        if rules is not self.rules:
+            rules.inherit_state(self.rules)
+        self.rules, self.policies = rules, GuardedPolicies(rules, self._on_error)
         before, self._backends = self._backends, {backend.view: backend for backend in backends}
         if any(backend.is_up and view not in self._backends for view, backend in before.items()):
             self.note_loss()
-        admission = (named.policy for named in rules.admission)
-        self._rate_limit = next((each for each in admission if isinstance(each, RateLimit)), None)
-        for backend in self._backends.values():
-            backend.join(self.knowledge)
-        has_pools = any(backend.role != "both" for backend in self._backends.values())
-        self._placement = Placement(self._policies, has_pools, self.permits)
-        caches = {backend.approximate for backend in self._backends.values()}
-        self.knowledge.prefix_index.configure(rules.prefix_index, caches)
-        share_memory(rules.prefix_index, [b.precise for b in self._backends.values() if b.precise])
-        tickets, self.waiting = self.waiting, Queue()
+        fleet = list(self._backends.values())
+        for backend in fleet:
+            backend.join(self.knowledge, self.clock)
+        has_pools = any(backend.role != "both" for backend in fleet)
+        self._placement = Placement(self.policies, self.peers, has_pools)
+        self.knowledge.prefix_index.configure(rules.prefix_index, {b.approximate for b in fleet})
+        share_memory(rules.prefix_index, [backend.precise for backend in fleet if backend.precise])
+        turn = self._turn if self.policies.takes_turns else None
+        tickets, self.waiting = self.waiting, Queue(turn)
         for ticket in tickets:
             ticket.request = self.classify(ticket.request)
             self._enqueue(ticket)
+        self.peers.configure(rules, fleet)
         self.run_pass()
 
+    def note_loss(self) -> None:
+        """Notes that a backend has gone. In a rollout another will come, so requests wait."""
+        self._expects_backend_until = self.clock() + self.rules.limits.no_backend_wait_s
+
+    def note_restart(self, backend: Backend) -> None:
+        """Forgets the cache of a backend that has restarted, or that is likely to."""
+        self.knowledge.prefix_index.clear(backend.approximate)
+
+    # The steps of a request.
+
     def classify(self, request: Request) -> Request:
-        """The request with its estimated lengths and its class."""
+        """The request with its estimated lengths, its class and its flow."""
         prompt_tokens = self.knowledge.prompt_lengths.estimate(request.model, request.prompt)
         if request.tokenized:
             prompt_tokens = request.tokenized.num_tokens or prompt_tokens
@@ -92,51 +126,50 @@ class Scheduler:
         request = replace(
             request, prompt_tokens=prompt_tokens, expected_output_tokens=output_tokens
         )
-        found = self._find_class(request)
-        return replace(request, request_class=found, targets=found.targets(prompt_tokens))
-
-    def reserve(self, request: Request) -> Reservation | Refusal | None:
-        """Once for each classified request, against its tenant's rate limit if there is one."""
-        if self._rate_limit is None:
-            return None
-        accounts = self.knowledge.accounts
-        return self._rate_limit.reserve(
-            request, accounts.of(request), accounts.share, self._clock()
-        )
+        up = [view for view, backend in self._backends.items() if backend.is_up]
+        found = self.policies.classify(request, up, self.context())
+        request = replace(request, request_class=found, targets=found.targets(prompt_tokens))
+        return replace(request, flow=flow) if (flow := self.policies.flow(request)) else request
 
     def submit(self, ticket: Ticket) -> None:
         """Queues a classified request. Its decision may be made before this returns."""
-        ticket.queued_at = now = self._clock()
-        self.knowledge.accounts.note_arrival(ticket.request)
+        ticket.queued_at = now = self.clock()
+        self._accounts.note_arrival(ticket.request)
         if self.waiting:
             self._enqueue(ticket)
-            self.run_pass()
-        elif decision := self._place(ticket, now):  # the usual case, which needs no place in line
-            ticket.decision = decision
-            ticket.on_decision()
-            return
+            self._match()
+        elif decision := self._offer(ticket, now):  # the usual case, which needs no place in line
+            self._announce([self._decide(ticket, decision)])
         else:
-            self._enqueue(ticket)
             self._renew_timer(now)
         waiting = self.waiting
         is_blocked = ticket.decision is None and ticket not in waiting.held_until
         if is_blocked and len(waiting) - len(waiting.held_until) > self.rules.limits.max_waiting:
-            shed = self.waiting.first_to_shed(ticket)
-            self._decide(shed, QUEUE_FULL)
-            shed.on_decision()
+            self._announce([self._decide(waiting.first_to_shed(ticket), QUEUE_FULL)])
 
     def close(self, ticket: Ticket) -> None:
-        """Gives up whatever the ticket still has: its place in the queue, or its lease."""
+        """Gives up whatever the ticket still has: its place in the queue, or its leases."""
         if ticket.decision is None:
             self.waiting.remove(ticket)
             self.run_pass()
         elif not isinstance(ticket.decision, Refusal):
             ticket.decision.release()
 
+    def finish(self, request: Request, result: Result) -> None:
+        """Tells the policies how a request ended, which may let others go."""
+        self.policies.on_finish(request, result, self.context())
+        self.run_pass()
+
+    def mirror(self, request: Request, backend: Backend) -> Lease:
+        """A lease for a request that another replica has sent."""
+        return Lease(request, backend, "", self._forecast(request, backend), self._remote_ledger)
+
+    # Questions, which change nothing.
+
     def candidates(
         self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
     ) -> list[Backend]:
-        """Where the request could run, limits aside."""
+        """The backends on which the request could run, limits aside."""
         labels = {} if only else request.request_class.backend_labels
         return [
             backend
@@ -148,26 +181,27 @@ class Scheduler:
             and backend not in avoid
         ]
 
-    def consider(
-        self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
-    ) -> Verdict:
-        """What would become of it now, or what it would wait for. Nothing is reserved."""
-        now, knowledge = self._clock(), self.knowledge
-        if not (able := self.candidates(request, avoid, only)):
-            return NO_BACKEND.code if now < self._expects_backend_until else NO_BACKEND
-        context = Context(
+    def consider(self, ticket: Ticket) -> Verdict:
+        """What would become of the request if it were offered now."""
+        if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
+            return WAIT_FOR_BACKEND if self.clock() < self._expects_backend_until else NO_BACKEND
+        return self._placement.consider(ticket.request, able, self.context())
+
+    def context(self) -> Context:
+        now = self.clock()
+        return Context(
             now,
-            self._rng,
-            knowledge.num_in_flight,
-            MappingProxyType(knowledge.in_flight_by_class),
+            self.rng,
+            self.in_flight.total,
+            MappingProxyType(self.in_flight.by_class),
             [each.request for each in self.waiting.held_until],
-            self.held_prefill_s(self.remote_held_prefill_s),
-            knowledge.long_prefills.busy_backends(now) / len(self._backends),
+            self.held_prefill_s(self.peers.held_prefill_s),
+            self.knowledge.long_prefills.busy_backends(now) / (len(self._backends) or 1),
+            self.peers.rate_limiter,
         )
-        return self._placement.consider(request, able, context)
 
     def held_prefill_s(self, plus: Mapping[BackendView, float]) -> dict[BackendView, float]:
-        """By the backend that each held request is waiting for."""
+        """The prefill time of held requests, by the backend that each is waiting for."""
         totals = dict(plus)
         for ticket in self.waiting.held_until:
             if ticket.held_for:
@@ -175,36 +209,40 @@ class Scheduler:
                 totals[view] = totals.get(view, 0.0) + prefill_s
         return totals
 
-    def note_loss(self) -> None:
-        """A backend has just gone. In a rollout another is about to come, so requests wait."""
-        self._expects_backend_until = self._clock() + self.rules.limits.no_backend_wait_s
+    # Matching.
+
+    def run_pass(self) -> None:
+        """Offers the waiting requests again, because something has changed."""
+        if self.waiting:
+            self._num_unswept = self.waiting.num_blocked - self.waiting.reconsider()
+            self._match()
 
     def on_timer(self) -> None:
         self._timer_at = None
-        self.run_pass()
-
-    def run_pass(self) -> None:
-        if not self.waiting:
-            return
-        now, decided = self._clock(), []
-        self.waiting.end_holds(now)
-        for ticket in self.waiting.heads(self._turn):
-            if decision := self._place(ticket, now):
-                self._decide(ticket, decision)
-                decided.append(ticket)
-        while self.waiting and self._expires_at(oldest := next(iter(self.waiting))) <= now:
-            self._decide(oldest, QUEUE_TIMEOUT)
-            decided.append(oldest)
         if self.waiting:
-            self._renew_timer(now)
-        # Last, because a callback may come straight back into the scheduler.
-        for ticket in decided:
-            ticket.on_decision()
+            self._num_unswept -= self.waiting.reconsider()
+            self._match()
 
-    def _place(self, ticket: Ticket, now: float) -> Lease | SplitLeases | Refusal | None:
-        verdict = self.consider(ticket.request, ticket.avoid, ticket.only)
-        if isinstance(verdict, str):
-            ticket.held_by = verdict
+    def _match(self) -> None:
+        now, waiting, decided, num_offers = self.clock(), self.waiting, [], 0
+        waiting.end_holds(now)
+        for ticket in islice(waiting.heads(), _MAX_OFFERS_PER_PASS):
+            num_offers += 1
+            if decision := self._offer(ticket, now):
+                decided.append(self._decide(ticket, decision))
+        while waiting and self._expires_at(oldest := next(iter(waiting))) <= now:
+            decided.append(self._decide(oldest, QUEUE_TIMEOUT))
+        if waiting:
+            self._renew_timer(now, is_unfinished=num_offers == _MAX_OFFERS_PER_PASS)
+        self._announce(decided)
+
+    def _offer(self, ticket: Ticket, now: float) -> Decision | None:
+        """The decision on the ticket. Without one, it is left waiting or on hold."""
+        verdict = self.consider(ticket)
+        if isinstance(verdict, Wait):
+            ticket.wait = verdict
+            self._enqueue(ticket)
+            self.waiting.block(ticket, verdict)
             return None
         if isinstance(verdict, Pause):
             if self._hold(ticket, verdict, now):
@@ -213,63 +251,70 @@ class Scheduler:
         if isinstance(verdict, Refusal):
             return verdict
         if isinstance(verdict, Split):
-            decode = self._lease(DecodeLease, verdict.decode, verdict.decode_choice)
-            return SplitLeases(self._lease(Lease, verdict.prefill, verdict.prefill_choice), decode)
-        return self._lease(Lease, ticket.request, verdict)
+            decode = self._lease(verdict.decode, verdict.decode_choice)
+            return SplitLeases(self._lease(verdict.prefill, verdict.prefill_choice), decode)
+        return self._lease(ticket.request, verdict)
 
-    def _lease(self, kind: type[L], request: Request, choice: Choice) -> L:
+    def _lease(self, request: Request, choice: Choice) -> Lease:
         self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
-        return kind(request, backend, choice.reason, self.ledger)
+        forecast = self._forecast(request, backend)
+        lease = Lease(request, backend, choice.reason, forecast, self._ledger)
+        if self.policies.dispatch_hooks:
+            self.policies.on_dispatch(request, choice.backend, self.context())
+        return lease
 
-    def _hold(self, ticket: Ticket, hold: Pause, now: float) -> bool:
-        """Never so that the queue's limits would then refuse it."""
+    def _hold(self, ticket: Ticket, pause: Pause, now: float) -> bool:
+        """Puts the ticket on hold, unless the queue's limits would then refuse it."""
         has_room = len(self.waiting.held_until) < min(_MAX_HELD, self.rules.limits.max_waiting)
-        if not has_room or now + hold.for_s >= self._expires_at(ticket):
+        if not has_room or now + pause.for_s >= self._expires_at(ticket):
             return False
-        ticket.held_by, ticket.held_for = hold.reason, None
-        if isinstance(choice := hold.otherwise, Choice):
-            forecast = choice.backend.forecast(ticket.request, now)
+        ticket.wait, ticket.held_for = pause.wait, None
+        if isinstance(choice := pause.otherwise, Choice):
+            forecast = self._forecast(ticket.request, self._backends[choice.backend])
             ticket.held_for = (choice.backend, forecast.prefill_s) if forecast else None
         self._enqueue(ticket)
-        self.waiting.hold(ticket, now + hold.for_s)
-        self.on_hold()
+        self.waiting.hold(ticket, now + pause.for_s)
+        self.peers.on_hold()
         return True
 
-    def _find_class(self, request: Request) -> RequestClass:
-        uncached_tokens = request.prompt_tokens
-        if any(candidate.looks_at_cache for candidate in self.rules.classes):
-            up = (backend for backend in self._backends.values() if backend.is_up)
-            uncached_tokens -= max((backend.cached_tokens(request) for backend in up), default=0)
-        for candidate in self.rules.classes:
-            if candidate.matches(
-                model=request.model,
-                route=request.route,
-                prompt_tokens=request.prompt_tokens,
-                uncached_tokens=uncached_tokens,
-                output_tokens=request.expected_output_tokens,
-            ):
-                return candidate
-        return UNMATCHED
+    def _forecast(self, request: Request, backend: Backend) -> Forecast | None:
+        try:
+            return backend.forecast(request, self.clock())
+        except Exception as error:
+            self._ledger.on_error(error)
+            return None
 
     def _turn(self, request: Request) -> tuple[float, ...]:
-        return self._policies.turn(request, self.knowledge.accounts.of(request).service)
+        return self.policies.turn(request, self._accounts.service(request))
 
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket not in self.waiting:
-            self.waiting.add(ticket, self._policies.rank(ticket.request))
+            request, policies = ticket.request, self.policies
+            flow_key = request.tenant, request.flow, policies.admission_flows(request)
+            self.waiting.add(ticket, policies.rank(request), flow_key)
 
-    def _renew_timer(self, now: float) -> None:
-        expires_at = self._expires_at(next(iter(self.waiting)))
-        timer_at = min([expires_at, *self.waiting.held_until.values()])
+    def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
+        moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
         if now < self._expects_backend_until:
-            timer_at = min(timer_at, self._expects_backend_until)
+            moments.append(self._expects_backend_until)
+        if self._num_unswept > 0:
+            moments.append(now + _SWEEP_INTERVAL_S)
+        timer_at = now if is_unfinished else min(moments)
         if self._timer_at is None or timer_at < self._timer_at:
             self._timer_at = timer_at
             self._set_timer(timer_at)
 
-    def _decide(self, ticket: Ticket, decision: Lease | SplitLeases | Refusal) -> None:
-        self.waiting.remove(ticket)
+    def _decide(self, ticket: Ticket, decision: Decision) -> Ticket:
+        if ticket in self.waiting:
+            self.waiting.remove(ticket)
         ticket.decision = decision
+        return ticket
+
+    def _announce(self, decided: Iterable[Ticket]) -> None:
+        """Comes last in any step, because a callback may come straight back into the scheduler."""
+        for ticket in decided:
+            if ticket.on_decision:
+                ticket.on_decision()
 
     def _expires_at(self, ticket: Ticket) -> float:
         return ticket.queued_at + self.rules.limits.max_wait_s

@@ -10,116 +10,187 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from policies.scheduler.demand import backends_needed
-from proxy.server.service import Service
+from proxy.admin.state import ProxyState
 
 if TYPE_CHECKING:
     from proxy.replicas.replica import Replica
 
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
-    "up": ("Passing its probes", lambda server: server.is_up),
-    "ejected": ("Set aside for faults in real traffic", lambda server: server.health.is_ejected),
-    "draining": ("Taking no new requests, by an admin's order", lambda server: server.is_draining),
-    "in_flight": ("This proxy's requests there", lambda server: server.num_own),
+    "up": ("1 if the backend passes its probes", lambda server: server.backend.is_up),
+    "ejected": (
+        "1 if the backend is ejected for faults in real traffic",
+        lambda server: server.health.is_ejected,
+    ),
+    "draining": (
+        "1 if an admin has drained the backend",
+        lambda server: server.backend.is_draining,
+    ),
+    "in_flight": (
+        "Requests that this proxy has on the backend",
+        lambda server: server.backend.num_own,
+    ),
     "pending_prefill_tokens": (
-        "Uncached prompt tokens with no first token yet",
-        lambda server: server.pending_prefill_tokens,
+        "Uncached prompt tokens that the backend has yet to compute",
+        lambda server: server.backend.pending_prefill_tokens,
     ),
     "shadow_tokens": (
-        "Tokens taken to be in its cache",
-        lambda server: server.approximate.num_tokens,
+        "Tokens in the approximate index of the backend's cache",
+        lambda server: server.backend.approximate.num_tokens,
     ),
-    "reporting": ("Its metrics are readable", lambda server: server.report is not None),
+    "reporting": (
+        "1 if the backend's metrics are readable",
+        lambda server: server.backend.report is not None,
+    ),
 }
 _REPORTED = {
-    "engine_running": "num_running",
-    "engine_waiting": "num_waiting",
-    "kv_usage": "kv_usage",
-    "kv_capacity_tokens": "kv_capacity_tokens",
+    "engine_running": ("num_running", "Requests that the backend says it is running"),
+    "engine_waiting": ("num_waiting", "Requests that the backend says are in its own queue"),
+    "kv_usage": ("kv_usage", "Share of its KV cache that the backend says is in use"),
+    "kv_capacity_tokens": ("kv_capacity_tokens", "Size of the backend's KV cache"),
 }
 
 
-class ServiceCollector:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class StateCollector:
+    def __init__(self, state: ProxyState) -> None:
+        self._state = state
 
     def collect(self) -> Iterator[Metric]:
-        service, scheduler = self._service, self._service.scheduler
-        service.recorder.flush()
-        yield from service.recorder.metrics.collect()
+        state, scheduler = self._state, self._state.scheduler
+        state.recorder.flush()
+        yield from state.recorder.metrics.collect()
         for name, (description, read) in _BY_BACKEND.items():
-            values = {server.name: read(server) for server in service.fleet.servers}
+            values = {server.name: read(server) for server in state.fleet.servers}
             yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
-        reports = {server.name: server.report for server in service.fleet.servers if server.report}
-        for name, field in _REPORTED.items():
+        reports = {
+            server.name: server.backend.report
+            for server in state.fleet.servers
+            if server.backend.report
+        }
+        for name, (field, description) in _REPORTED.items():
             values = {backend: getattr(report, field) for backend, report in reports.items()}
-            yield _gauge(f"tokenlane_backend_{name}", "By its own metrics", "backend", values)
-        yield from _fleet_metrics(service)
-        if service.replica:
-            yield from _redis_metrics(service.replica)
-        if service.fleet.feeds:
-            yield from _feed_metrics(service.fleet.feeds.values())
+            yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
+        yield from _fleet_metrics(state)
+        if state.replica:
+            yield from _redis_metrics(state.replica)
+        if state.fleet.feeds:
+            yield from _feed_metrics(state.fleet.feeds.values())
 
         zeros = {request_class.name: 0 for request_class in scheduler.rules.classes}
         waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
-        in_flight = scheduler.knowledge.in_flight_by_class - scheduler.knowledge.remote_by_class
-        yield _gauge("tokenlane_waiting", "In the queue", "class", {**zeros, **waiting})
-        yield _gauge("tokenlane_in_flight", "On a backend", "class", {**zeros, **in_flight})
+        in_flight = scheduler.in_flight.by_class - scheduler.in_flight.remote_by_class
+        yield _gauge(
+            "tokenlane_waiting", "Requests in the proxy's queue", "class", {**zeros, **waiting}
+        )
+        yield _gauge(
+            "tokenlane_in_flight",
+            "Requests that this proxy has on backends",
+            "class",
+            {**zeros, **in_flight},
+        )
         yield GaugeMetricFamily(
             "tokenlane_prefix_index_blocks",
-            "Held over all backends",
+            "Blocks in the approximate index, over all backends",
             scheduler.knowledge.prefix_index.num_blocks,
         )
-        is_current = not (service.last_reload and service.last_reload.error)
+        is_current = not (state.reloads.last and state.reloads.last.error)
         yield GaugeMetricFamily(
-            "tokenlane_config_current", "0 while the file is refused", is_current
+            "tokenlane_config_current",
+            "1 if the config in force is the file's, and 0 while that is refused",
+            is_current,
         )
         yield CounterMetricFamily(
             "tokenlane_loop_lag_seconds",
-            "The event loop ran late",
-            service.recorder.loop_watch.total_lag_s,
+            "Time by which the event loop ran late",
+            state.recorder.loop_watch.total_lag_s,
         )
-        is_saturated = service.recorder.loop_watch.is_saturated
-        yield GaugeMetricFamily("tokenlane_saturated", "1 while short of CPU", is_saturated)
-        buffered_bytes = service.budgets.buffered_bytes
-        yield GaugeMetricFamily("tokenlane_buffered_bytes", "Of request bodies", buffered_bytes)
-        yield _counter("tokenlane_config_reloads", "Reloads", "result", service.reloads)
+        is_saturated = state.recorder.loop_watch.is_saturated
+        yield GaugeMetricFamily(
+            "tokenlane_saturated", "1 while the proxy is short of CPU", is_saturated
+        )
+        buffered_bytes = state.body_memory.size_bytes
+        yield GaugeMetricFamily(
+            "tokenlane_buffered_bytes", "Bytes of request bodies held in memory", buffered_bytes
+        )
+        yield _counter("tokenlane_config_reloads", "Config reloads", "result", state.reloads.counts)
         yield _counter(
-            "tokenlane_policy_errors", "Calls that failed", "policy", service.policy_errors
+            "tokenlane_policy_errors",
+            "Calls to a policy that failed",
+            "policy",
+            state.policy_errors,
         )
-        yield _counter("tokenlane_traces", "Sampled requests", "result", service.traces)
-        yield _counter("tokenlane_records", "Requests to record", "result", service.records)
+        yield _counter(
+            "tokenlane_traces",
+            "Traces of sampled requests, by what became of them",
+            "result",
+            state.recorder.trace_counts,
+        )
+        yield _counter(
+            "tokenlane_records",
+            "Records of requests, by what became of them",
+            "result",
+            state.recorder.record_counts,
+        )
 
 
-def _fleet_metrics(service: Service) -> Iterator[Metric]:
-    servers, sources = service.fleet.servers, service.discovery.status
-    needed = backends_needed(servers, service.clock())
-    usable = Counter(server.role for server in servers if server.is_usable)
-    yield _gauge("tokenlane_backends_needed", "For the present load", "role", needed)
+def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
+    servers, sources = state.fleet.servers, state.discovery.status
+    needed = backends_needed(state.fleet.backends, state.scheduler.clock())
+    usable = Counter(server.backend.role for server in servers if server.backend.is_usable)
+    yield _gauge(
+        "tokenlane_backends_needed", "Backends that the present load calls for", "role", needed
+    )
     by_role = {role: usable[role] for role in needed}
-    yield _gauge("tokenlane_backends_usable", "Up and not draining", "role", by_role)
+    yield _gauge(
+        "tokenlane_backends_usable", "Backends that are up and not draining", "role", by_role
+    )
     found = {source.name: source.backends for source in sources}
-    yield _gauge("tokenlane_discovered_backends", "As last found", "source", found)
+    yield _gauge(
+        "tokenlane_discovered_backends",
+        "Backends that a discovery source last found",
+        "source",
+        found,
+    )
     is_up = {source.name: source.error is None for source in sources}
-    yield _gauge("tokenlane_discovery_up", "0 while it has an error", "source", is_up)
+    yield _gauge(
+        "tokenlane_discovery_up",
+        "1 if a discovery source works, and 0 while it has an error",
+        "source",
+        is_up,
+    )
 
 
 def _redis_metrics(replica: "Replica") -> Iterator[Metric]:
-    yield GaugeMetricFamily("tokenlane_redis_up", "0 when alone", replica.state == "connected")
-    yield GaugeMetricFamily("tokenlane_replicas", "With this one", replica.num_replicas)
-    yield CounterMetricFamily("tokenlane_redis_outages", "That began", replica.num_outages)
-    yield CounterMetricFamily("tokenlane_redis_commands", "Sent", replica.num_commands)
+    yield GaugeMetricFamily(
+        "tokenlane_redis_up", "1 if Redis is reachable", replica.state == "connected"
+    )
+    yield GaugeMetricFamily(
+        "tokenlane_replicas", "Replicas that share Redis, with this one", replica.num_replicas
+    )
+    yield CounterMetricFamily(
+        "tokenlane_redis_outages", "Times that Redis became unreachable", replica.num_outages
+    )
+    yield CounterMetricFamily(
+        "tokenlane_redis_commands", "Commands sent to Redis", replica.num_commands
+    )
 
 
 def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:
     trusted = {feed.server.name: feed.cache.fallback is None for feed in feeds}
-    yield _gauge("tokenlane_backend_kv_events_trusted", "Whole and fresh", "backend", trusted)
+    yield _gauge(
+        "tokenlane_backend_kv_events_trusted",
+        "1 if the backend's KV events are complete and current",
+        "backend",
+        trusted,
+    )
     matches = CounterMetricFamily(
         "tokenlane_cache_lookups",
-        "Dispatches, as exact or by why they fell back to the shadow cache",
+        "Dispatches matched on KV events, or why they fell back to the approximate index",
         labels=["backend", "basis"],
     )
     waits = SummaryMetricFamily(
-        "tokenlane_tokenize_seconds", "That requests waited for its /tokenize", labels=["backend"]
+        "tokenlane_tokenize_seconds",
+        "Time that requests waited for the backend's /tokenize",
+        labels=["backend"],
     )
     for feed in feeds:
         for basis, count in feed.cache.dispatches.items():

@@ -7,23 +7,24 @@ from aiohttp import web
 
 from backends.kv_events.feed import Feed
 from backends.server import Server
-from proxy.server.service import Service
+from backends.simulated.learnt_profile import learnt_profile
+from proxy.admin.state import ProxyState
 
 Json = dict[str, object]
 
 
-def status_of(service: Service) -> Json:
-    scheduler, now = service.scheduler, service.clock()
+def status_of(state: ProxyState) -> Json:
+    scheduler, now = state.scheduler, state.scheduler.clock()
     waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
     oldest = next(iter(scheduler.waiting), None)
-    in_flight, rules = scheduler.knowledge.in_flight_by_class, scheduler.rules
+    in_flight, rules = scheduler.in_flight.by_class, scheduler.rules
     names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
     return {
-        "ready": service.is_ready,
-        "saturated": service.recorder.loop_watch.is_saturated,
+        "ready": state.is_ready,
+        "saturated": state.recorder.loop_watch.is_saturated,
         "backends": [
-            backend_status(server) | {"kv_events": _feed_status(service.fleet.feeds.get(server))}
-            for server in service.fleet.servers
+            backend_status(server) | {"kv_events": _feed_status(state.fleet.feeds.get(server))}
+            for server in state.fleet.servers
         ],
         "queue": {
             "waiting": len(scheduler.waiting),
@@ -32,7 +33,7 @@ def status_of(service: Service) -> Json:
         },
         "classes": [
             {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]}
-            | {"own_in_flight": in_flight[name] - scheduler.knowledge.remote_by_class[name]}
+            | {"own_in_flight": in_flight[name] - scheduler.in_flight.remote_by_class[name]}
             for name in names
         ],
         "policies": {
@@ -40,28 +41,29 @@ def status_of(service: Service) -> Json:
             "queue": rules.queue.name,
             "routing": rules.routing.name,
         },
-        "discovery": [source._asdict() for source in service.discovery.status],
-        "redis": _redis_status(service),
-        "last_reload": service.last_reload and service.last_reload._asdict(),
+        "discovery": [source._asdict() for source in state.discovery.status],
+        "redis": _redis_status(state),
+        "last_reload": state.reloads.last and state.reloads.last._asdict(),
     }
 
 
 def backend_status(server: Server) -> Json:
-    report, costs = server.report, server.batch.model.costs
+    report, costs = server.backend.report, server.backend.batch.model.costs
     return {
         "name": server.name,
         "state": _state(server),
-        "role": server.role,
-        "models": server.models and sorted(server.models),
-        "in_flight": server.num_in_flight,
-        "own_in_flight": server.num_own,
-        "pending_prefill_tokens": server.pending_prefill_tokens,
+        "role": server.backend.role,
+        "models": server.backend.models and sorted(server.backend.models),
+        "in_flight": server.backend.num_in_flight,
+        "own_in_flight": server.backend.num_own,
+        "pending_prefill_tokens": server.backend.pending_prefill_tokens,
         "engine_waiting": report and report.num_waiting,
         "kv_usage": report and report.kv_usage,
         "kv_capacity_tokens": report and report.kv_capacity_tokens,
-        "shadow_tokens": server.approximate.num_tokens,
+        "shadow_tokens": server.backend.approximate.num_tokens,
         "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
         "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
+        "profile": learnt_profile(server.backend),
     }
 
 
@@ -69,8 +71,8 @@ def json_reply(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
-def _redis_status(service: Service) -> Json | None:
-    if (replica := service.replica) is None:
+def _redis_status(state: ProxyState) -> Json | None:
+    if (replica := state.replica) is None:
         return None
     return {
         "state": replica.state,
@@ -95,6 +97,6 @@ def _feed_status(feed: Feed | None) -> Json | None:
 
 
 def _state(server: Server) -> str:
-    if server.is_draining:
-        return "draining" if server.num_in_flight else "drained"
-    return "down" if not server.is_up else "ejected" if server.health.is_ejected else "up"
+    if server.backend.is_draining:
+        return "draining" if server.backend.num_in_flight else "drained"
+    return "down" if not server.backend.is_up else "ejected" if server.health.is_ejected else "up"

@@ -4,7 +4,7 @@ from collections import Counter
 
 from backends.address import is_loopback
 from policies.api.classes import UNMATCHED
-from policies.builtin.admission import Concurrency
+from policies.builtin import Concurrency
 from policies.builtin.rate_limit import RateLimit
 from policies.scheduler.rules import Rules
 from proxy.config.reader import ConfigError, unknown

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from xxhash import xxh64_hexdigest
 
-from policies.api.policy import AdmissionPolicy, Policy, QueuePolicy, RoutingPolicy
-from policies.builtin import BUILT_IN
+from policies.api.policy import AdmissionPolicy, Classifier, Policy, QueuePolicy, RoutingPolicy
+from policies.builtin import BUILT_IN, DEFAULTS
 from policies.scheduler.rules import Named
 from proxy.config.reader import ConfigError, check_keys, convert, unknown
 
@@ -19,10 +19,12 @@ P = TypeVar("P", bound=Policy)
 
 ENTRY_POINT_GROUP = "tokenlane.policies"
 
-_METHODS: dict[type[Policy], str] = {
-    AdmissionPolicy: "admit",
-    QueuePolicy: "rank",
-    RoutingPolicy: "choose",
+# A policy must define at least one of its kind's methods.
+_METHODS: dict[type[Policy], tuple[str, ...]] = {
+    Classifier: ("classify",),
+    AdmissionPolicy: ("admit", "on_arrival", "on_dispatch", "on_finish"),
+    QueuePolicy: ("rank",),
+    RoutingPolicy: ("choose",),
 }
 
 
@@ -38,18 +40,21 @@ class PolicyLoader:
         kind: type[P],
         section: dict[str, Any],
         place: str,
-        default: str | None = None,
         other_keys: tuple[str, ...] = (),
     ) -> Named[P]:
         """`other_keys` belong in the section without being the policy's options."""
-        name, other_keys = section.get("policy") or default, ("policy", *other_keys)
+        name, other_keys = section.get("policy") or DEFAULTS.get(kind), ("policy", *other_keys)
         if not isinstance(name, str):
             raise ConfigError(place, "needs the key `policy`, with a policy's name")
         try:
             found = self.find(kind, name, f"{place}.policy")
             check_keys(section, (*other_keys, *found.__struct_encode_fields__), place)
             options = {key: value for key, value in section.items() if key not in other_keys}
-            return Named(name, convert(options, found, place))
+            policy = convert(options, found, place)
+            fields: Any = policy.body_fields
+            if isinstance(fields, str) or not all(isinstance(each, str) for each in fields):
+                raise ConfigError(place, f"the body_fields of `{name}` must be a tuple of names")
+            return Named(name, policy)
         except ConfigError:
             raise
         except (Exception, SystemExit) as error:
@@ -73,8 +78,8 @@ class PolicyLoader:
             raise unknown("policy", name, [*BUILT_IN[kind], *installed.names], place)
         if not (isinstance(found, type) and issubclass(found, kind)):
             raise ConfigError(place, f"`{name}` is not a subclass of tokenlane.{kind.__name__}")
-        if getattr(found, _METHODS[kind]) is getattr(kind, _METHODS[kind]):
-            raise ConfigError(place, f"`{name}` does not define {_METHODS[kind]}()")
+        if all(getattr(found, method) is getattr(kind, method) for method in _METHODS[kind]):
+            raise ConfigError(place, f"`{name}` does not define {_METHODS[kind][0]}()")
         return found
 
     def _run_file(self, source: str) -> ModuleType:

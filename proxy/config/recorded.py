@@ -10,7 +10,7 @@ Tree = dict[str, Any]
 
 # These have no place for a secret, apart from tenants' keys and plugins' options.
 _SECTIONS = (
-    *("admission", "queue", "routing", "disaggregation", "limits", "health"),
+    *("classifier", "admission", "queue", "routing", "disaggregation", "limits", "health"),
     *("prefix_index", "sessions", "models", "tenants"),
 )
 
@@ -57,7 +57,7 @@ def _change_plugins(config: Tree, replacement: Callable[[str], Tree]) -> Tree:
 
     tree = {key: config[key] for key in _SECTIONS if key in config}
     tree["admission"] = list(filter(None, map(changed, tree.get("admission", ()))))
-    tree |= {key: changed(tree[key]) for key in ("queue", "routing") if key in tree}
+    tree |= {key: changed(tree[key]) for key in ("classifier", "queue", "routing") if key in tree}
     tree["disaggregation"] = {
         key: changed(value) if isinstance(value, dict) else value
         for key, value in tree.get("disaggregation", {}).items()

@@ -3,10 +3,14 @@
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from proxy.config.reader import ConfigError
-from proxy.config.setup import Source
-from proxy.server.service import Reload, Service
+from proxy.config.schema import Config
+from proxy.config.setup import Setup, Source
 from proxy.waits import wait_at_most
 
 log = logging.getLogger("tokenlane")
@@ -14,12 +18,41 @@ log = logging.getLogger("tokenlane")
 POLL_INTERVAL_S = 0.5
 
 
+class Reload(NamedTuple):
+    unix_s: float
+    error: str | None
+
+
+@dataclass
+class Reloads:
+    """How reloads have gone so far."""
+
+    counts: Counter[str] = field(default_factory=lambda: Counter(applied=0, refused=0))
+    last: Reload | None = None
+    now: Callable[[], Awaitable[str | None]] | None = None
+    """Reloads the file and returns why it was refused. There is none without a config file."""
+
+    def note(self, error: str | None) -> None:
+        self.counts["applied" if error is None else "refused"] += 1
+        self.last = Reload(time.time(), error)
+
+
 class Reloader:
     """Polls by path and compares content, which no editor's save or symlink swap can get past."""
 
-    def __init__(self, source: Source, service: Service, content: bytes) -> None:
+    def __init__(
+        self,
+        source: Source,
+        content: bytes,
+        first: Config,
+        apply: Callable[[Setup, bytes], None],
+        reloads: Reloads,
+    ) -> None:
+        """`first` is the config at start-up, some of which only a restart can change."""
         self._source = source
-        self._service = service
+        self._first = first
+        self._apply = apply
+        self._reloads = reloads
         self._tried: bytes | str = content
         self._is_asked = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
@@ -45,7 +78,7 @@ class Reloader:
         """Returns why the file was refused, if it was."""
         async with self._one_at_a_time:
             await self._reload(await asyncio.to_thread(self._read))
-            return self._service.last_reload.error if self._service.last_reload else None
+            return self._reloads.last.error if self._reloads.last else None
 
     def _read(self) -> bytes | str:
         """The content, or why there is none."""
@@ -55,25 +88,20 @@ class Reloader:
             return str(error)
 
     async def _reload(self, content: bytes | str) -> None:
-        service, self._tried = self._service, content
+        self._tried = content
         try:
             if isinstance(content, str):
                 raise ConfigError("", content)
-            setup = await asyncio.to_thread(self._source.load, content, bound=service.bound)
-            service.apply(setup)
+            setup = await asyncio.to_thread(self._source.load, content, bound=self._first.listen)
+            self._apply(setup, content)
         except Exception as error:
-            service.reloads["refused"] += 1
-            service.last_reload = Reload(time.time(), str(error))
+            self._reloads.note(str(error))
             is_unforeseen = not isinstance(error, ConfigError)
             message = "%s is refused and the last good config stays: %s"
             log.error(message, self._source.path, error, exc_info=is_unforeseen)
             return
-        service.reloads["applied"] += 1
-        service.last_reload = Reload(time.time(), None)
+        self._reloads.note(None)
         log.info("reloaded: %s", setup.summary)
-        if service.worker:
-            service.worker.keep_config(content)
-        if setup.config.listen != service.bound:
-            log.warning("the change to `listen` takes a restart")
-        if setup.config.redis != (service.replica and service.replica.settings):
-            log.warning("the change to `redis` takes a restart")
+        for section in "listen", "redis":
+            if getattr(setup.config, section) != getattr(self._first, section):
+                log.warning("the change to `%s` takes a restart", section)

@@ -8,7 +8,7 @@ from backends.discovery.settings import DiscoverySettings
 from backends.settings import BackendSettings, HealthSettings
 from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.kv_cache.approximate import PrefixIndexSettings
-from policies.scheduler.pools import Mode
+from policies.scheduler.rules import SplitMode
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from proxy.replicas.settings import RedisSettings
 from tracing.settings import RecordSettings, TracingSettings
@@ -91,7 +91,7 @@ class AdminSettings(Settings, frozen=True):
 
 
 class Disaggregation(Settings, frozen=True):
-    mode: Mode = "auto"
+    mode: SplitMode = "auto"
     prefill_routing: dict[str, Any] | None = None
     decode_routing: dict[str, Any] | None = None
 
@@ -101,7 +101,8 @@ class Config(Settings, frozen=True):
     backends: tuple[BackendSettings, ...] = ()
     discovery: DiscoverySettings = DiscoverySettings()
     classes: tuple[RequestClass, ...] = DEFAULT_CLASSES
-    # The keys of these three depend on the policy that each names.
+    # The keys of these four depend on the policy that each names.
+    classifier: dict[str, Any] = {}
     admission: tuple[dict[str, Any], ...] = ()
     queue: dict[str, Any] = {}
     routing: dict[str, Any] = {}

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from backends.discovery.settings import DiscoverySettings, PodSource
 from backends.settings import BackendSettings
-from policies.api.policy import AdmissionPolicy, QueuePolicy, RoutingPolicy
+from policies.api.policy import AdmissionPolicy, Classifier, QueuePolicy, RoutingPolicy
 from policies.api.request import Stage
-from policies.builtin import DEFAULT_QUEUE, DEFAULT_ROUTING
 from policies.scheduler.rules import QueueLimits, Rules
 from proxy.config.checks import check
 from proxy.config.plugins import PolicyLoader
 from proxy.config.reader import ConfigError, convert, parse_yaml
+from proxy.config.recorded import without_secrets
 from proxy.config.schema import Config, Listen
 from proxy.ingress.routes import RouteTable
 from proxy.ingress.tenants import Tenants
@@ -48,7 +48,7 @@ class Setup(NamedTuple):
 
     @property
     def described(self) -> dict[str, Any]:
-        """For a record file's header. Policies' options are left out, as they may be secret."""
+        """For a record file's header. Plugins' options are left out, as they may be secret."""
         rules = self.rules
         return {
             "classes": msgspec.to_builtins(rules.classes),
@@ -56,6 +56,7 @@ class Setup(NamedTuple):
             "queue": rules.queue.name,
             "routing": rules.routing.name,
             "disaggregation": rules.split_mode,
+            "config": without_secrets(msgspec.to_builtins(self.config)),
         }
 
 
@@ -185,17 +186,16 @@ def _build_rules(config: Config, folder: Path) -> Rules:
     }
     return Rules(
         classes=config.classes,
+        classifier=loader.build(Classifier, config.classifier, "classifier"),
         admission=[
             loader.build(AdmissionPolicy, section, f"admission[{index}]")
             for index, section in enumerate(config.admission)
         ],
-        queue=loader.build(QueuePolicy, config.queue, "queue", DEFAULT_QUEUE, limit_keys),
-        routing=loader.build(RoutingPolicy, config.routing, "routing", DEFAULT_ROUTING),
+        queue=loader.build(QueuePolicy, config.queue, "queue", limit_keys),
+        routing=loader.build(RoutingPolicy, config.routing, "routing"),
         split_mode=config.disaggregation.mode,
         pool_routing={
-            stage: loader.build(
-                RoutingPolicy, section, f"disaggregation.{stage}_routing", DEFAULT_ROUTING
-            )
+            stage: loader.build(RoutingPolicy, section, f"disaggregation.{stage}_routing")
             for stage, section in pools.items()
             if section is not None
         },

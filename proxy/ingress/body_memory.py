@@ -1,35 +1,26 @@
-"""What all requests draw on together: memory for their bodies, and retries."""
+"""The memory that the bodies of all requests take together."""
 
 from dataclasses import dataclass
 
-from proxy.config.schema import Limits
-
 
 @dataclass(slots=True)
-class Budgets:
-    buffered_bytes: int = 0
-    retries_owed: float = 0.0
-
-    def note_request(self, limits: Limits) -> None:
-        self.retries_owed = max(0.0, self.retries_owed - limits.retry_share)
-
-    def has_retry(self, limits: Limits) -> bool:
-        """So that a fleet that fails from load does not get three times as much."""
-        return self.retries_owed + 1 <= limits.retry_burst
+class BodyMemory:
+    size_bytes: int = 0
 
 
 @dataclass(slots=True)
 class Buffer:
-    """One request's share of the memory."""
+    """One request's share of that memory."""
 
-    budgets: Budgets
+    memory: BodyMemory
     size_bytes: int = 0
 
     def grow(self, size_bytes: int, max_total_mb: float) -> bool:
+        """Counts more bytes, and returns whether the total is still within the limit."""
         self.size_bytes += size_bytes
-        self.budgets.buffered_bytes += size_bytes
-        return self.budgets.buffered_bytes <= max_total_mb * 2**20
+        self.memory.size_bytes += size_bytes
+        return self.memory.size_bytes <= max_total_mb * 2**20
 
     def release(self) -> None:
-        self.budgets.buffered_bytes -= self.size_bytes
+        self.memory.size_bytes -= self.size_bytes
         self.size_bytes = 0

@@ -29,7 +29,11 @@ class Look(NamedTuple):
 
 
 def inspect(
-    route: Route, data: bytes, arrived_at: float, wants_tokens: bool = False
+    route: Route,
+    data: bytes,
+    arrived_at: float,
+    wants_tokens: bool = False,
+    fields: tuple[str, ...] = (),
 ) -> Look | RequestError:
     body, is_strict = _parse(data)
     if isinstance(body, RequestError):
@@ -55,6 +59,7 @@ def inspect(
         streamed=body.get("stream") is True,
         max_tokens=next(caps, None) if route.generates else 0,
         num_choices=num_choices,
+        fields={name: body[name] for name in fields if name in body},
         may_split=is_strict and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")

@@ -1,21 +1,25 @@
 """Takes a request in: reads it, looks at it, and turns away what no backend could serve."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from backends.server import Server
-from policies.api.request import Request, Tenant
+from backends.fleet import Fleet
+from policies.api import Request, Tenant
+from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
+from proxy.config.setup import Setup
 from proxy.ingress.body_memory import Buffer
-from proxy.ingress.preparation import Order
+from proxy.ingress.preparation import Order, Preparer
 from proxy.ingress.routes import Route, stored_response_id
-from proxy.ingress.tokenizing import with_tokens
+from proxy.ingress.stored_responses import StoredResponses
+from proxy.ingress.tokenizing import tokenize
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.server.service import Service
 from tracing.timeline import Timeline
 
 _UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
@@ -25,53 +29,76 @@ _TOO_LARGE = bad_request("body_too_large", "The body is too large.", 413)
 
 
 class Intake(NamedTuple):
+    """A request that has been read and inspected."""
+
     request: Request
     body: bytes
-    """As the backend is to get it."""
+    """The body as the backend is to get it."""
     hides_usage: bool
     sample: bytes
-    owner: Server | None
-    """The backend that holds the stored response which the request refers to."""
+    """The end of the prompt's text, should its tokens need counting."""
+    only: Backend | None = None
+    """The backend that holds the stored response to which the request refers."""
+    error: RequestError | None = None
+    """Why no backend could ever serve it, if that is so."""
 
 
-async def take_in(
-    service: Service,
-    http: web.BaseRequest,
-    route: Route,
-    tenant: Tenant,
-    timeline: Timeline,
-    buffer: Buffer,
-) -> Intake | RequestError:
-    config = service.config
-    parts = await _read_body(http, config, buffer)
-    if isinstance(parts, RequestError):
-        return parts
-    timeline.upload_s = service.clock() - timeline.arrived_at
+@dataclass(frozen=True)
+class Ingress:
+    setup: Setup
+    fleet: Fleet
+    preparer: Preparer
+    stored_responses: StoredResponses
+    clock: Callable[[], float]
+
+    async def take_in(
+        self,
+        http: web.BaseRequest,
+        route: Route,
+        tenant: Tenant,
+        timeline: Timeline,
+        buffer: Buffer,
+    ) -> Intake | RequestError:
+        if isinstance(parts := await _read_body(http, self.setup.config, buffer), RequestError):
+            return parts
+        timeline.upload_s = self.clock() - timeline.arrived_at
+        wants_tokens = bool(self.fleet.feeds and route.operation)
+        order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
+        if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
+            return prepared
+        look = prepared.look
+        request = replace(look.request, id=timeline.request_id, headers=http.headers, tenant=tenant)
+        timeline.model, timeline.streamed = request.model, request.streamed
+        timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
+
+        intake = Intake(request, prepared.body, prepared.hides_usage, look.sample)
+        if not self.fleet.serves(request.model):
+            await self.fleet.search_for_models()
+            if not self.fleet.serves(request.model):
+                return intake._replace(error=errors.model_not_found(request.model))
+        stored_id = stored_response_id(http.path) or look.previous_response_id
+        if stored_id and (owner := await self.stored_responses.find(stored_id)):
+            if owner.tenant_name != tenant.name:
+                return intake._replace(error=_UNKNOWN_RESPONSE)
+            if server := self.fleet.named(owner.backend):
+                intake = intake._replace(only=server.backend)
+        if wants_tokens:
+            timeout_s = self.setup.config.prefix_index.tokenize_timeout_ms / 1000
+            feeds = self.fleet.feeds.values()
+            if found := await tokenize(request, look.token_query, feeds, timeout_s, self.clock):
+                timeline.tokenize_s = found.took_s
+                intake = intake._replace(request=replace(request, tokenized=found))
+        return intake
+
+
+def order_for(
+    setup: Setup, route: Route, tenant: Tenant, arrived_at: float, wants_tokens: bool = False
+) -> Order:
+    """What the config wants done with the body of such a request."""
+    config = setup.config
     salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
-    wants_usage, wants_tokens = config.tracing.ask_for_usage, bool(service.fleet.feeds)
-    order = Order(route, timeline.arrived_at, salt_for, wants_usage, wants_tokens)
-    prepared = await service.preparer.prepare(order, parts)
-    if isinstance(prepared, RequestError):
-        return prepared
-    look = prepared.look
-    request = replace(look.request, headers=http.headers, tenant=tenant)
-    timeline.model, timeline.streamed = request.model, request.streamed
-    timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
-
-    if not service.fleet.serves(request.model):
-        await service.fleet.search_for_models()
-        if not service.fleet.serves(request.model):
-            return errors.model_not_found(request.model)
-
-    stored_id = stored_response_id(http.path) or look.previous_response_id
-    stored = await service.find_owner(stored_id) if stored_id else None
-    if stored and stored.tenant_name != tenant.name:
-        return _UNKNOWN_RESPONSE
-    owner = service.server_named(stored.backend) if stored else None
-    if wants_tokens and route.operation:
-        request = await with_tokens(service, request, look.token_query)
-        timeline.tokenize_s = request.tokenized.took_s if request.tokenized else 0.0
-    return Intake(request, prepared.body, prepared.hides_usage, look.sample, owner)
+    wants_usage, fields = config.tracing.ask_for_usage, setup.rules.body_fields
+    return Order(route, arrived_at, salt_for, wants_usage, wants_tokens, fields)
 
 
 async def _read_body(

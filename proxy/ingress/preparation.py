@@ -26,6 +26,8 @@ class Order(NamedTuple):
     """The tenant whose cache is to be kept apart."""
     wants_usage: bool
     wants_tokens: bool = False
+    fields: tuple[str, ...] = ()
+    """The keys of the body that policies ask for."""
 
 
 class Prepared(NamedTuple):
@@ -41,7 +43,8 @@ def prepare(order: Order, body: bytes) -> Prepared | RequestError:
         if isinstance(salted := with_cache_salt(body, order.salt_for), RequestError):
             return salted
         body = salted
-    if isinstance(look := inspect(route, body, order.arrived_at, order.wants_tokens), RequestError):
+    look = inspect(route, body, order.arrived_at, order.wants_tokens, order.fields)
+    if isinstance(look, RequestError):
         return look
     if look.has_transfer_params:
         if isinstance(cleaned := without_transfer_params(body), RequestError):

@@ -1,39 +1,41 @@
 """Gets a request's real token ids, and hashes them as its backends' KV events are hashed."""
 
 import asyncio
-from collections.abc import Sequence
-
-from msgspec.structs import replace
+from collections.abc import Callable, Iterable, Sequence
 
 from backends.kv_events.feed import Feed
 from policies.api.request import Request
 from policies.kv_cache.token_blocks import TOKEN_BYTES, Fallback, Tokenized, hash_tokens, root_hash
 from proxy.ingress.token_query import TokenQuery
-from proxy.server.service import Service
 
 _BLOCKS_PER_STEP = 1024
 
 
-async def with_tokens(service: Service, request: Request, query: TokenQuery | None) -> Request:
+async def tokenize(
+    request: Request,
+    query: TokenQuery | None,
+    all_feeds: Iterable[Feed],
+    timeout_s: float,
+    clock: Callable[[], float],
+) -> Tokenized | None:
+    """The request's tokens, or why there are none. None if no backend of its model has events."""
     feeds = [
         feed
-        for server, feed in service.fleet.feeds.items()
-        if server.is_up and server.serves(request.model)
+        for feed in all_feeds
+        if feed.server.backend.is_up and feed.server.backend.serves(request.model)
     ]
     if not feeds:
-        return request
+        return None
     if query is None:
-        return replace(request, tokenized=Tokenized(fallback=Fallback.NOT_TOKENIZABLE))
-    started_at, timeout_s = service.clock(), service.config.prefix_index.tokenize_timeout_ms / 1000
+        return Tokenized(fallback=Fallback.NOT_TOKENIZABLE)
+    started_at = clock()
     ids = query.ids or await _ask(feeds, query.question, timeout_s)
     if isinstance(ids, Fallback):
-        tokenized = Tokenized(took_s=service.clock() - started_at, fallback=ids)
-    else:
-        root = root_hash(next(filter(None, (f.adapter_of(request.model) for f in feeds)), None))
-        sizes = {feed.cache.block_tokens for feed in feeds} - {0}
-        blocks = {size: await _hash(root, ids, size, query.mark) for size in sizes}
-        tokenized = Tokenized(ids, blocks, service.clock() - started_at)
-    return replace(request, tokenized=tokenized)
+        return Tokenized(took_s=clock() - started_at, fallback=ids)
+    root = root_hash(next(filter(None, (f.adapter_of(request.model) for f in feeds)), None))
+    sizes = {feed.cache.block_tokens for feed in feeds} - {0}
+    blocks = {size: await _hash(root, ids, size, query.mark) for size in sizes}
+    return Tokenized(ids, blocks, clock() - started_at)
 
 
 async def _ask(feeds: Sequence[Feed], question: bytes, timeout_s: float) -> bytes | Fallback:
@@ -43,7 +45,9 @@ async def _ask(feeds: Sequence[Feed], question: bytes, timeout_s: float) -> byte
             break
     if not (working := [feed for feed in feeds if feed.tokens.is_working]):
         return feeds[0].tokens.last_failure
-    chosen = min(working, key=lambda feed: (feed.tokens.num_waiting, feed.server.num_in_flight))
+    chosen = min(
+        working, key=lambda feed: (feed.tokens.num_waiting, feed.server.backend.num_in_flight)
+    )
     return await chosen.tokens.tokenize(question, timeout_s)
 
 

@@ -1,16 +1,12 @@
-"""Every way in which a request can end badly, and how each is told to the client."""
+"""Every way in which a request can end badly."""
 
 import errno
-import math
 from enum import Enum, auto
-from http import HTTPStatus
 from typing import Self
 
 import msgspec
-from aiohttp import web
 
-from policies.api.policy import Refusal
-from proxy.ingress.routes import Api
+from policies.api import Refusal, Request
 from tracing.timeline import Outcome
 
 
@@ -18,7 +14,7 @@ class Retry(Enum):
     NEVER = auto()
     ELSEWHERE = auto()
     ANYWHERE = auto()
-    """Elsewhere by preference, but the same backend will do."""
+    """On another backend if there is one, and else on the same."""
 
 
 class RequestError(msgspec.Struct, frozen=True):
@@ -32,9 +28,13 @@ class RequestError(msgspec.Struct, frozen=True):
     retry_after_s: float | None = None
 
     @property
-    def is_reply(self) -> bool:
-        """Whether it is a status that a backend gave."""
-        return self.code.removeprefix("backend_").isdecimal()
+    def is_interruption(self) -> bool:
+        """Whether the client or the proxy ended the request, whatever its backend was doing."""
+        return self in (CLIENT_LEFT, SHUTDOWN, PROXY_ERROR)
+
+    def is_from_handover(self, request: Request) -> bool:
+        """Whether a decode backend gave this status. It is alive, so the transfer likely failed."""
+        return request.stage == "decode" and self.code.removeprefix("backend_").isdecimal()
 
     def saying(self, message: str) -> Self:
         """The same error, with a message that names the particular cause."""
@@ -48,7 +48,7 @@ def _fault(code: str, message: str) -> RequestError:
 
 
 def _timeout(code: str, message: str) -> RequestError:
-    """Never retried: the backend has the request, and may still be working on it."""
+    """A timeout, which is never retried because the backend may still be working."""
     return RequestError(code, 504, Outcome.TIMEOUT, message, is_fault=True)
 
 
@@ -92,7 +92,7 @@ def model_not_found(model: str | None) -> RequestError:
 
 
 def from_connect_error(error: OSError) -> RequestError:
-    """Nothing was delivered, so even a connection that timed out is safe to try elsewhere."""
+    """The error for a failed connection. Nothing was delivered, so a retry is always safe."""
     is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
     return OUT_OF_SOCKETS if is_ours else UNREACHABLE
 
@@ -115,52 +115,3 @@ def from_backend_status(status: int) -> RequestError | None:
     if status < 500 or status == 501:
         return bad_request(code, message, status)
     return _timeout(code, message) if status == 504 else _fault(code, message)
-
-
-def error_response(error: RequestError, api: Api, headers: dict[str, str]) -> web.Response:
-    if error.retry_after_s is not None:
-        headers = {**headers, "retry-after": str(math.ceil(error.retry_after_s))}
-    body = msgspec.json.encode(_error_body(error, api))
-    return web.Response(
-        status=error.status, body=body, headers=headers, content_type="application/json"
-    )
-
-
-def as_http(error: RequestError) -> bytes:
-    """For a connection on which there is no request to answer."""
-    body = msgspec.json.encode(_error_body(error, Api.OPENAI))
-    head = b"HTTP/1.1 %d %b\r\n" % (error.status, HTTPStatus(error.status).phrase.encode())
-    head += b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n" % len(
-        body
-    )
-    return head + b"\r\n" + body
-
-
-def error_event(error: RequestError, api: Api) -> bytes:
-    body = _error_body(error, api)
-    if api is Api.RESPONSES:
-        # The event's schema is flat, yet the SDK raises only on a nested `error`.
-        body |= {"type": "error", "code": error.code, "message": error.message, "param": None}
-    name = b"" if api is Api.OPENAI else b"event: error\n"
-    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(body))
-
-
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
-
-
-def _error_body(error: RequestError, api: Api) -> dict[str, object]:
-    status, told = error.status, {"message": error.message, "code": error.code}
-    if api is Api.ANTHROPIC:
-        kind = _ANTHROPIC_TYPES.get(
-            status, "invalid_request_error" if status < 500 else "api_error"
-        )
-        return {"type": "error", "error": {"type": kind, **told}}
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"type": "rate_limit_error" if status == 429 else kind, "param": None, **told}}

@@ -1,11 +1,11 @@
 """Which headers cross the proxy, in each direction. The rest describe one hop only."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
 from backends.server import Server
-from policies.scheduler.accounts import Account
 from tracing.timeline import Timeline
 
 _ONE_HOP = frozenset(
@@ -50,18 +50,29 @@ def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str,
     return _passed_on(from_backend, _NOT_RETURNED.union(map(str.encode, own))) + _lines(own)
 
 
-def own_reply_headers(timeline: Timeline, trace_id: int, more: Mapping[str, str]) -> dict[str, str]:
-    headers = {"x-request-id": timeline.request_id, "x-tokenlane-trace-id": f"{trace_id:032x}"}
-    headers |= more
-    if timeline.class_name:
-        headers["x-tokenlane-class"] = timeline.class_name
-    if timeline.queue_ms is not None:
-        headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms:.1f}"
-    if call := timeline.last_call:
-        headers["x-tokenlane-backend"] = call.backend
-    if call := timeline.prefill_call:
-        headers["x-tokenlane-prefill-backend"] = call.backend
-    return headers
+@dataclass(slots=True)
+class ReplyHeaders:
+    """The headers that the proxy adds to one request's reply."""
+
+    timeline: Timeline
+    trace_id: int
+    clock: Callable[[], float]
+    cors: Mapping[str, str]
+    from_policies: Mapping[str, str] = field(default_factory=dict)
+
+    def now(self) -> dict[str, str]:
+        timeline, headers = self.timeline, {**self.from_policies, **self.cors}
+        headers["x-request-id"] = timeline.request_id
+        headers["x-tokenlane-trace-id"] = f"{self.trace_id:032x}"
+        if timeline.class_name:
+            headers["x-tokenlane-class"] = timeline.class_name
+        if timeline.attempts:
+            headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms_at(self.clock()):.1f}"
+        if call := timeline.last_call:
+            headers["x-tokenlane-backend"] = call.backend
+        if call := timeline.prefill_call:
+            headers["x-tokenlane-prefill-backend"] = call.backend
+        return headers
 
 
 def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str, str]:
@@ -74,17 +85,6 @@ def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str
         "access-control-expose-headers": "*",
         "vary": "origin",
     }
-
-
-def rate_limit_headers(account: Account) -> dict[str, str]:
-    headers = {}
-    for what, allowance in ("requests", account.requests), ("tokens", account.tokens):
-        if limit := allowance.per_minute:
-            used = max(0.0, allowance.used)
-            headers[f"x-ratelimit-limit-{what}"] = str(limit)
-            headers[f"x-ratelimit-remaining-{what}"] = str(max(0, int(limit - used)))
-            headers[f"x-ratelimit-reset-{what}"] = f"{used * 60 / limit:.3f}s"
-    return headers
 
 
 def _passed_on(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:

@@ -32,6 +32,7 @@ class Job(NamedTuple):
     timeouts: Timeouts
     own_headers: dict[str, str]
     hides_usage: bool
+    on_reply_started: Callable[[], None]
     on_first_token: Callable[[], None]
     will_retry: Callable[[RequestError], bool]
 
@@ -55,15 +56,15 @@ class Relay:
         self._is_paused = self._is_done = False
         self.error: RequestError | None = None
 
-    async def run(self, head: bytes, body: bytes) -> None:
-        """Leaves the verdict in `error`, also when cancelled by the client's leaving."""
+    async def run(self, head: bytes, body: bytes) -> RequestError | None:
+        """Sends the request and relays the reply. If it is cancelled, `error` has the result."""
         self._connection.send(head, body, self)
         self._watch_time()
         try:
             while True:
                 await self._wake.wait()
                 if self._is_done:
-                    return
+                    return self.error
                 self._wake.clear()
                 await self._wait_for_client()
         finally:
@@ -153,6 +154,7 @@ class Relay:
         if not self._client.has_begun:
             headers = reply_headers(self._headers, self._job.own_headers)
             self._client.start(self._status, headers, self._length, bytes(self._held) + data)
+            self._job.on_reply_started()
             self._held.clear()
             data = b""
         return self._client.write(data)

@@ -1,23 +1,22 @@
-"""Runs a request on the backends that the scheduler gave it, and settles its leases."""
+"""Carries out a request's upstream calls over real connections."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple
 
 from aiohttp import web
 
 from backends.connection import Connection
+from backends.fleet import Fleet
 from backends.server import Server
-from policies.scheduler.decode_lease import SplitLeases
-from policies.scheduler.lease import Lease
 from proxy.config.schema import Config
 from proxy.ingress.intake import Intake
 from proxy.ingress.routes import Api, Route
+from proxy.ingress.stored_responses import StoredResponses
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
-from proxy.lifecycle.retries import Retries, is_from_handover
-from proxy.lifecycle.timelines import start_call
+from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.relay.client import Client
 from proxy.relay.handshake import Handshake
 from proxy.relay.headers import request_head
@@ -25,183 +24,151 @@ from proxy.relay.relay import Job, Relay
 from proxy.relay.usage import note_whole_reply
 from proxy.relay.whole_call import WholeCall
 from proxy.replicas.messages import Owner
-from proxy.server.service import Service
-from tracing.otlp import Trace
-from tracing.timeline import Answer, Timeline, UpstreamCall
+from tracing.tasks import Background
+from tracing.timeline import Answer
+
+
+class Egress(NamedTuple):
+    """What the upstream calls of all requests work with."""
+
+    config: Config
+    fleet: Fleet
+    stored_responses: StoredResponses
+    background: Background
+    clock: Callable[[], float]
+
+
+class _Prefilled(NamedTuple):
+    """A prefill whose KV blocks no decoder has been asked to pull yet."""
+
+    handshake: Handshake
+    reply: WholeCall
+    decoder: Server
 
 
 @dataclass(slots=True)
-class Dispatch:
-    service: Service
-    config: Config
+class Upstream:
+    egress: Egress
     http: web.BaseRequest
     client: Client
     route: Route
     intake: Intake
-    timeline: Timeline
-    trace: Trace
-    retries: Retries
-    reply_headers: Callable[[], dict[str, str]]
+    lifecycle: Lifecycle
+    own_request_headers: dict[str, str]
+    own_reply_headers: Callable[[], dict[str, str]]
 
-    error: RequestError | None = None
-    """How the last run ended, also if it was cancelled."""
-    _relay_now: Relay | None = None
+    result_if_cancelled: RequestError | None = errors.CLIENT_LEFT
+    """How the call that was cancelled had ended. A client may leave after a whole answer."""
+    _relay: Relay | None = None
     _ended_between_events: bool = False
-    _has_relayed: bool = False
+    _prefilled: _Prefilled | None = None
+    _decode_body: bytes = b""
 
     @property
     def is_between_events(self) -> bool:
-        return self._relay_now.can_add_event if self._relay_now else self._ended_between_events
+        return self._relay.can_add_event if self._relay else self._ended_between_events
 
-    async def run(self, leases: Lease | SplitLeases) -> None:
-        self.error, self._has_relayed = errors.CLIENT_LEFT, False
-        if isinstance(leases, Lease):
-            await self._answer(leases, self.intake.body)
-            return
-        handshake, call = Handshake(self.intake.body), WholeCall()
+    async def call(self, call: Call) -> RequestError | None:
+        fleet = self.egress.fleet
+        server = fleet.server_of(call.lease.backend)
+        call.record.host, call.record.port = server.address.host, server.address.port
         try:
-            if body := await self._prefill(leases.prefill, handshake, call):
-                leases.decode.hand_over()
-                await self._answer(leases.decode, body)
-                self._judge_handover(leases)
+            if call.decoder:
+                return await self._prefill(call, server, fleet.server_of(call.decoder))
+            if call.lease.request.stage == "decode":
+                return await self._answer(server, self._decode_body)
+            self._prefilled = None
+            return await self._answer(server, self.intake.body)
         except asyncio.CancelledError:
-            if not self._has_relayed and (body := handshake.release_body(call.body)):
-                self.service.in_background(self._release(_server_of(leases.decode), body))
+            if self._prefilled:
+                self.egress.background.start(self._release(self._prefilled))
             raise
 
-    # The leg that answers.
+    # The call whose reply goes to the client.
 
-    async def _answer(self, lease: Lease, body: bytes) -> None:
-        leg = self._start_leg(lease)
-        try:
-            await self._relay(lease, body)
-        finally:
-            leg.ended_at = self.service.clock()
-            leg.error = self.error.code if self.error else None
-            self._settle(lease)
-
-    async def _relay(self, lease: Lease, body: bytes) -> None:
-        if isinstance(connection := await self._connect(server := _server_of(lease)), RequestError):
-            self.error = connection
-            return
+    async def _answer(self, server: Server, body: bytes) -> RequestError | None:
+        if isinstance(connection := await self._connect(server), RequestError):
+            return connection
+        lifecycle, self._prefilled = self.lifecycle, None
 
         def on_first_token() -> None:
-            lease.mark_first_token(self.timeline.answer.token_times)
+            lifecycle.note_first_token()
             self._note_owner(server)
 
         job = Job(
             self.route,
-            self.timeline,
-            self.config.timeouts,
-            self.reply_headers(),
+            lifecycle.timeline,
+            self.egress.config.timeouts,
+            self.own_reply_headers(),
             self.intake.hides_usage,
+            lifecycle.note_reply_started,
             on_first_token,
-            will_retry=lambda error: self.retries.avoid_after(error) is not None,
+            lifecycle.will_retry,
         )
-        self._relay_now = relay = Relay(job, connection, self.client, self.service.clock)
-        self._has_relayed = True
+        self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
         try:
-            await relay.run(self._head(server, body), body)
+            return await relay.run(self._head(server, body), body)
+        except asyncio.CancelledError:
+            self.result_if_cancelled = relay.error
+            raise
         finally:
             server.pool.put_back(connection)
-            # Let go of the relay, which refers back to this and would keep the body in memory.
-            self.error, self._relay_now = relay.error, None
-            self._ended_between_events = relay.can_add_event
-
-    def _settle(self, lease: Lease) -> None:
-        """Health hears first, so that the freed place is not given to a backend just ejected."""
-        server, answer = _server_of(lease), self.timeline.answer
-        self.timeline.neighbours = server.batch.some_streams()
-        if self.error is None:
-            if self.route.operation:  # a frozen engine still tokenises
-                server.health.request_succeeded()
-            lease.finish(answer.prompt_tokens, answer.num_tokens)
-            self._note_owner(server)
-            if answer.prompt_tokens is None:
-                self.service.sample_tokens(server, lease.request.model, self.intake.sample)
-        elif self.error is not errors.CLIENT_LEFT:
-            self._fail(lease, self.error)
+            # The relay refers back to this object, and the cycle would keep the body in memory.
+            self._relay, self._ended_between_events = None, relay.can_add_event
+            if relay.error is None:
+                self._note_owner(server)
+                if lifecycle.timeline.answer.prompt_tokens is None:
+                    model, sample = self.intake.request.model, self.intake.sample
+                    self.egress.fleet.sample_prompt(server, model, sample)
 
     def _note_owner(self, server: Server) -> None:
-        if self.route.api is Api.RESPONSES and (response_id := self.timeline.answer.id):
-            self.service.note_owner(Owner(response_id, server.name, self.timeline.tenant))
+        timeline = self.lifecycle.timeline
+        if self.route.api is Api.RESPONSES and (response_id := timeline.answer.id):
+            self.egress.stored_responses.note(Owner(response_id, server.name, timeline.tenant))
 
-    # The prefill of a split request.
+    # The prefill of a disaggregated request.
 
-    async def _prefill(self, lease: Lease, handshake: Handshake, call: WholeCall) -> bytes | None:
-        """The body for the decoder."""
-        leg = self._start_leg(lease)
-        try:
-            error = await self._call(_server_of(lease), handshake.prefill_body(), call)
-        finally:
-            leg.ended_at = self.service.clock()
-        if error or not (body := handshake.decode_body(call.body)):
-            self.error = error = error or errors.NO_HANDOVER
-            leg.error = error.code
-            self._fail(lease, error)
-            return None
-        leg.reply = Answer()
-        note_whole_reply(leg.reply, bytes(call.body))
-        lease.mark_first_token({})
-        lease.finish(None, None)
-        return body
+    async def _prefill(self, call: Call, server: Server, decoder: Server) -> RequestError | None:
+        handshake, reply = Handshake(self.intake.body), WholeCall()
+        self._prefilled = _Prefilled(handshake, reply, decoder)
+        timeout_s = self.egress.config.timeouts.first_byte_s
+        if error := await self._fetch(server, handshake.prefill_body(), reply, timeout_s):
+            return error
+        if not (body := handshake.decode_body(reply.body)):
+            return errors.NO_HANDOVER
+        self._decode_body, call.record.reply = body, Answer()
+        note_whole_reply(call.record.reply, bytes(reply.body))
+        return None
 
-    def _judge_handover(self, leases: SplitLeases) -> None:
-        """A prefill is only as good as its hand-over, so one that always fails there is ejected."""
-        health = _server_of(leases.prefill).health
-        if self.error is None:
-            health.request_succeeded()
-            if handover := self.timeline.handover:
-                leases.decode.note_engine_wait(handover.transfer_ms / 1000)
-        elif self.error.is_fault and self._is_from_handover(leases.decode, self.error):
-            health.request_faulted("a failed transfer")
+    async def _release(self, prefilled: _Prefilled) -> None:
+        """Frees a prefill's blocks, which only a decoder can do before their lease runs out."""
+        if body := prefilled.handshake.release_body(prefilled.reply.body):
+            timeout_s = self.egress.config.timeouts.connect_s
+            await self._fetch(prefilled.decoder, body, WholeCall(), timeout_s)
 
-    async def _release(self, decoder: Server, body: bytes) -> None:
-        """Only a decoder can free a prefill's blocks before their lease runs out."""
-        await self._call(decoder, body, WholeCall(), self.config.timeouts.connect_s)
-
-    async def _call(
-        self, server: Server, body: bytes, call: WholeCall, timeout_s: float | None = None
+    async def _fetch(
+        self, server: Server, body: bytes, reply: WholeCall, timeout_s: float
     ) -> RequestError | None:
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         try:
-            timeout_s = timeout_s or self.config.timeouts.first_byte_s
-            return await call.run(connection, self._head(server, body), body, timeout_s)
+            return await reply.run(connection, self._head(server, body), body, timeout_s)
         finally:
             server.pool.put_back(connection)
 
-    # What all legs share.
-
-    def _start_leg(self, lease: Lease) -> UpstreamCall:
-        self.retries.note_leg(server := _server_of(lease), lease.request)
-        host, port = server.address.host, server.address.port
-        return start_call(lease, self.timeline, host, port, self.service.clock())
+    # What all calls share.
 
     async def _connect(self, server: Server) -> Connection | RequestError:
         try:
             # After a failure, the rest of a pool may be just as stale.
-            connection = server.pool.reuse() if len(self.timeline.attempts) == 1 else None
-            return connection or await server.pool.connect(self.config.timeouts.connect_s)
+            is_first_try = len(self.lifecycle.timeline.attempts) == 1
+            connection = server.pool.reuse() if is_first_try else None
+            return connection or await server.pool.connect(self.egress.config.timeouts.connect_s)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
                 server.health.mark_down("it refused a connection")
             return errors.from_connect_error(error)
 
     def _head(self, server: Server, body: bytes) -> bytes:
-        own = {"x-request-id": self.timeline.request_id}
-        if traceparent := self.service.recorder.tracer.traceparent(self.trace):
-            own["traceparent"] = traceparent
-        return request_head(self.http, server, len(body), own, bool(self.config.tenants))
-
-    def _fail(self, lease: Lease, error: RequestError) -> None:
-        if error.is_fault and not self._is_from_handover(lease, error):
-            _server_of(lease).health.request_faulted(error.code)
-        lease.fail()
-
-    def _is_from_handover(self, lease: Lease, error: RequestError) -> bool:
-        return not self.client.has_begun and is_from_handover(error, lease.request)
-
-
-def _server_of(lease: Lease) -> Server:
-    return cast(Server, lease.backend)
+        has_tenants = bool(self.egress.config.tenants)
+        return request_head(self.http, server, len(body), self.own_request_headers, has_tenants)

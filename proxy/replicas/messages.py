@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from policies.api.request import Prompt, Stage, Tenant
 
+Transition = Literal["hand_over", "first_token", "finish", "fail", "release"]
+
 
 class _Message(Struct, tag=True, array_like=True, gc=False):
     pass
@@ -32,7 +34,7 @@ class Start(_Message):
 
 class Step(_Message):
     lease: int
-    transition: Literal["hand_over", "first_token", "finish", "fail", "release"]
+    transition: Transition
     prompt_tokens: int | None
     output_tokens: int | None
 

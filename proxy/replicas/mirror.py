@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import count
 
+from cachetools import LRUCache
+
+from policies.api import BackendView, Request
 from policies.api.classes import UNMATCHED
-from policies.api.request import Request
-from policies.lru import Lru
-from policies.scheduler.backend import Backend, BackendView
-from policies.scheduler.decode_lease import DecodeLease
-from policies.scheduler.lease import ENDINGS, Lease, Transition
+from policies.scheduler.backend import Backend
+from policies.scheduler.lease import Lease, Usage
 from policies.scheduler.scheduler import Scheduler
-from proxy.replicas.messages import Holds, Start, Step
+from proxy.replicas.messages import Holds, Start, Step, Transition
 
 _MAX_MISSED_BACKENDS = 10_000
 LEASES_PER_TURN = 32
@@ -24,16 +24,16 @@ class OwnLeases:
         self._numbers: dict[Lease, int] = {}
         self._serials = count()
 
-    def note(self, lease: Lease, transition: Transition, now: float) -> Start | Step:
-        if transition == "start":
-            self._numbers[lease] = next(self._serials)
-            return self._start(lease, now, is_answering=False)
-        is_end = transition in ENDINGS
-        number = self._numbers.pop(lease) if is_end else self._numbers[lease]
-        return Step(number, transition, lease.prompt_tokens, lease.output_tokens)
+    def start(self, lease: Lease, now: float) -> Start:
+        self._numbers[lease] = next(self._serials)
+        return self._start(lease, now, is_answering=False)
+
+    def step(self, lease: Lease, transition: Transition) -> Step:
+        number = self._numbers.pop(lease) if lease.ending else self._numbers[lease]
+        return Step(number, transition, lease.usage.prompt_tokens, lease.usage.output_tokens)
 
     def snapshot(self, now: float) -> list[Start]:
-        return [self._start(lease, now, lease.is_answering) for lease in self._numbers]
+        return [self._start(lease, now, lease.is_decoding) for lease in self._numbers]
 
     def _start(self, lease: Lease, now: float, is_answering: bool) -> Start:
         request = lease.request
@@ -60,25 +60,22 @@ class Mirror:
     def __init__(self, scheduler: Scheduler) -> None:
         self.backends: Mapping[str, Backend] = {}
         self._scheduler = scheduler
-        # The scheduler is woken once for a batch, not for each lease.
-        self._ledger = scheduler.ledger._replace(
-            on_change=lambda: None, on_transition=None, is_remote=True
-        )
+        self.held_prefill_s: Mapping[BackendView, float] = {}
         self._leases: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
         self._holds: dict[str, Mapping[str, float]] = {}
-        self._missed: Lru[str, None] = Lru(_MAX_MISSED_BACKENDS)
+        self._missed: LRUCache[str, None] = LRUCache(_MAX_MISSED_BACKENDS)
 
     def has_found_missed_backend(self) -> bool:
-        """Another replica may discover a backend, and use it, before this one does."""
-        if not any(name in self.backends for name, _ in self._missed.items()):
+        """Whether a backend that another replica used first has now been discovered here too."""
+        if not any(name in self.backends for name in self._missed):
             return False
-        self._missed = Lru(_MAX_MISSED_BACKENDS)
+        self._missed.clear()
         return True
 
     def start(self, replica: str, start: Start) -> None:
         leases, backend = self._leases[replica], self.backends.get(start.backend)
         if backend is None:
-            self._missed.put(start.backend, None)
+            self._missed[start.backend] = None
         elif start.lease not in leases:
             leases[start.lease] = self._open(start, backend)
         if start.is_answering and start.lease in leases:
@@ -89,12 +86,12 @@ class Mirror:
         if (lease := leases.get(step.lease)) is None:
             return
         match step.transition:
-            case "hand_over" if isinstance(lease, DecodeLease):
+            case "hand_over":
                 lease.hand_over()
             case "first_token":
                 lease.mark_first_token({})
             case "finish":
-                leases.pop(step.lease).finish(step.prompt_tokens, step.output_tokens)
+                leases.pop(step.lease).finish(Usage(step.prompt_tokens, step.output_tokens))
             case "fail":
                 leases.pop(step.lease).fail()
             case "release":
@@ -107,7 +104,7 @@ class Mirror:
         for each in self._holds.values():
             for name in each.keys() & self.backends.keys():
                 totals[self.backends[name].view] += each[name]
-        self._scheduler.remote_held_prefill_s = totals
+        self.held_prefill_s = totals
 
     async def forget_all(self) -> None:
         for replica in self._leases.keys() | self._holds.keys():
@@ -125,11 +122,10 @@ class Mirror:
             del self._leases[replica]
 
     def _open(self, start: Start, backend: Backend) -> Lease:
-        classes = self._scheduler.rules.classes
-        found = next((each for each in classes if each.name == start.class_name), UNMATCHED)
+        found = self._scheduler.policies.classes.get(start.class_name, UNMATCHED)
         request = Request(
             route=start.route,
-            arrived_at=self._ledger.clock() - start.age_s,
+            arrived_at=self._scheduler.clock() - start.age_s,
             prompt=start.prompt,
             model=start.model,
             streamed=start.streamed,
@@ -143,5 +139,4 @@ class Mirror:
             # An answer that began unseen joins its backend as a split one does, with no prefill.
             stage="decode" if start.is_answering else start.stage,
         )
-        kind = DecodeLease if request.stage == "decode" else Lease
-        return kind(request, backend, "", self._ledger)
+        return self._scheduler.mirror(request, backend)

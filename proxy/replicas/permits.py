@@ -14,13 +14,13 @@ from importlib.resources import files
 from operator import attrgetter
 
 from policies.api.request import Request
-from policies.builtin.admission import Concurrency
+from policies.builtin import Concurrency
 from policies.scheduler.backend import Backend
-from policies.scheduler.lease import ENDINGS, Lease, Transition
-from policies.scheduler.placement import NO_PERMIT
+from policies.scheduler.lease import Lease
 from policies.scheduler.queue import Ticket
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
+from policies.scheduler.verdicts import WAIT_FOR_PERMIT
 from proxy.replicas.messages import Demand
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings
@@ -104,15 +104,15 @@ class Permits:
             self._wake()
         return left
 
-    def note(self, lease: Lease, transition: Transition) -> None:
-        if transition == "start":
-            self._counted[lease] = names = _scopes_of(lease.request, lease.backend)
-            self._used.update(names)
-        elif transition in ENDINGS:
-            for name in self._counted.pop(lease):
-                self._used[name] -= 1
-                if not self._used[name]:
-                    del self._used[name]
+    def take(self, lease: Lease) -> None:
+        self._counted[lease] = names = _scopes_of(lease.request, lease.backend)
+        self._used.update(names)
+
+    def give_back(self, lease: Lease) -> None:
+        for name in self._counted.pop(lease):
+            self._used[name] -= 1
+            if not self._used[name]:
+                del self._used[name]
 
     def hear(self, replica: str, demand: Demand) -> None:
         if scope := self._scopes.get(demand.scope):
@@ -169,21 +169,22 @@ class Permits:
     def _waiting(self) -> dict[str, tuple[int, float]]:
         """By scope, how many wait for it and since when."""
         found: dict[str, tuple[int, float]] = {}
-        unix_offset_s = time.time() - self._scheduler.ledger.clock()
-        for head, length in self._scheduler.waiting.lanes():
-            for name in self._wanted_by(head) if head.held_by == NO_PERMIT else ():
+        unix_offset_s = time.time() - self._scheduler.clock()
+        for head, length, wait in self._scheduler.waiting.flows():
+            lacks_permit = wait is not None and wait.held_by == WAIT_FOR_PERMIT.held_by
+            for name in self._wanted_by(head) if lacks_permit else ():
                 count, since = found.get(name, (0, math.inf))
                 found[name] = count + length, min(since, head.queued_at + unix_offset_s)
         return found
 
     def _wanted_by(self, ticket: Ticket) -> list[str]:
         """While a limit is reached over all replicas, a permit of any other would lie unused."""
-        knowledge, class_name = self._scheduler.knowledge, ticket.request.request_class.name
+        in_flight, class_name = self._scheduler.in_flight, ticket.request.request_class.name
         able = self._scheduler.candidates(ticket.request, ticket.avoid, ticket.only)
         idlest = heapq.nsmallest(_BACKENDS_ASKED, able, key=attrgetter("num_in_flight"))
         kinds = [
-            {_ALL: knowledge.num_in_flight},
-            {f"class:{class_name}": knowledge.in_flight_by_class[class_name]},
+            {_ALL: in_flight.total},
+            {f"class:{class_name}": in_flight.by_class[class_name]},
             {f"backend:{backend.name}": backend.num_in_flight for backend in idlest},
         ]
         reached = [kind for kind in kinds if all(map(self._is_reached, kind, kind.values()))]

@@ -4,19 +4,15 @@ Redis keeps the allowances. A replica spends credit that it drew from them ahead
 request that finds none waits for the next batch.
 """
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from policies.api.policy import Refusal
-from policies.api.request import Request
-from policies.scheduler.accounts import Account, Reservation
-from policies.scheduler.scheduler import Scheduler
+from policies.api import Pending, RateLimiter, Rates, Reservation
+from policies.api.rates import Buckets
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings
 
@@ -25,25 +21,22 @@ _SCRIPT = files(__package__).joinpath("rates.lua").read_text()
 _CREDIT_SHARE = 0.01
 
 
-class _Claim(NamedTuple):
-    tokens: int
-    is_granted: asyncio.Future[bool]
-
-
 @dataclass(slots=True)
 class _Purse:
-    account: Account
+    """The credit that this replica has drawn for one key, and the claims that wait for more."""
+
+    buckets: Buckets
     credit: list[int] = field(default_factory=lambda: [0, 0])
     """Requests and tokens. Below zero is debt."""
-    claims: list[_Claim] = field(default_factory=list)
-    claims_sent: list[_Claim] = field(default_factory=list)
+    claims: list[Reservation] = field(default_factory=list)
+    claims_sent: list[Reservation] = field(default_factory=list)
     is_in_use: bool = True
     """Since the last heartbeat."""
     may_top_up: bool = True
 
     @property
     def per_minute(self) -> list[int]:
-        return [self.account.requests.per_minute or 0, self.account.tokens.per_minute or 0]
+        return [self.buckets.requests.per_minute or 0, self.buckets.tokens.per_minute or 0]
 
     @property
     def full_credit(self) -> list[int]:
@@ -64,49 +57,46 @@ class _Purse:
         self.credit = [have - amount if limit else 0 for limit, have, amount in kinds]
 
 
-class Rates:
+class SharedRateLimiter(RateLimiter):
     def __init__(
-        self, settings: RedisSettings, scheduler: Scheduler, wake: Callable[[], None]
+        self, settings: RedisSettings, clock: Callable[[], float], wake: Callable[[], None]
     ) -> None:
+        super().__init__()
         self._settings = settings
-        self._scheduler = scheduler
-        self._accounts = scheduler.knowledge.accounts
+        self._clock = clock
         self._wake = wake
-        self._purses: dict[str | None, _Purse] = {}
+        self._purses: dict[str, _Purse] = {}
         self._is_falling_back = False
 
-    async def reserve(self, request: Request) -> Reservation | Refusal | None:
-        """The local account follows the one in Redis, so most refusals need no asking."""
-        while (reserved := self._scheduler.reserve(request)) and not self._is_falling_back:
-            purse = self._purse_of(request)
-            if isinstance(reserved, Refusal):
-                break
-            if purse.covers(1, reserved.tokens):
-                purse.spend(1, reserved.tokens)
-            else:
-                claim = _Claim(reserved.tokens, asyncio.get_running_loop().create_future())
-                purse.claims.append(claim)
-                self._wake()
-                try:
-                    if not await asyncio.shield(claim.is_granted):
-                        continue
-                except asyncio.CancelledError:
-                    claim.is_granted.add_done_callback(partial(self._refund, request, claim))
-                    raise
-            reserved.on_settle = lambda more_tokens: self._settle(request, more_tokens)
-            break
-        return reserved
+    def reserve(self, key: str, rates: Rates, tokens: int, now: float) -> Reservation:
+        """The local buckets follow those in Redis, so most refusals need no asking."""
+        reservation = super().reserve(key, rates, tokens, now)
+        if self._is_falling_back:
+            return reservation
+        purse = self._purse_of(key)
+        if reservation.is_granted and purse.covers(1, tokens):
+            purse.spend(1, tokens)
+        elif reservation.is_granted:
+            reservation.is_granted, reservation.pending = False, Pending()
+            purse.claims.append(reservation)
+            self._wake()
+        return reservation
+
+    def settle(self, reservation: Reservation, used_tokens: int) -> None:
+        super().settle(reservation, used_tokens)
+        if reservation.is_granted and not self._is_falling_back:
+            self._purse_of(reservation.key).spend(0, used_tokens - reservation.tokens)
 
     def fall_back(self, share: float | None) -> None:
-        """None ends it."""
-        self._is_falling_back, self._accounts.share = share is not None, share or 1.0
+        """Goes on alone with that share of each limit, or with None works through Redis again."""
+        self._is_falling_back, self._share = share is not None, share or 1.0
         if share is None:
             return
         for purse in self._purses.values():
             for claim in (*purse.claims_sent, *purse.claims):
-                purse.account.requests.used -= 1
-                purse.account.tokens.used -= claim.tokens
-                claim.is_granted.set_result(False)
+                purse.buckets.requests.used -= 1
+                purse.buckets.tokens.used -= claim.tokens
+                self._answer(claim, is_granted=False)
         self._purses.clear()
 
     def sync(self, is_heartbeat: bool) -> Script | None:
@@ -127,22 +117,21 @@ class Rates:
             for purse, order, reply in zip(due.values(), orders, replies, strict=True):
                 self._take(purse, order["wished"], *reply)
 
-        keys = [self._settings.key("rates", name or "") for name in due]
+        keys = [self._settings.key("rates", name) for name in due]
         return Script(_SCRIPT, keys, [msgspec.json.encode(order) for order in orders], take)
 
-    def _purse_of(self, request: Request) -> _Purse:
-        if (purse := self._purses.get(request.tenant.name)) is None:
-            self._purses[request.tenant.name] = purse = _Purse(self._accounts.of(request))
+    def _purse_of(self, key: str) -> _Purse:
+        if (purse := self._purses.get(key)) is None:
+            self._purses[key] = purse = _Purse(self._buckets_of(key))
         purse.is_in_use = True
         return purse
 
-    def _settle(self, request: Request, more_tokens: int) -> None:
-        if not self._is_falling_back:
-            self._purse_of(request).spend(0, more_tokens)
-
-    def _refund(self, request: Request, claim: _Claim, _: object) -> None:
-        if claim.is_granted.result():
-            self._settle(request, -claim.tokens)
+    def _answer(self, claim: Reservation, is_granted: bool) -> None:
+        claim.is_granted, pending, claim.pending = is_granted, claim.pending, None
+        if claim.used_tokens is not None:  # its client has left in the meantime
+            self.settle(claim, claim.used_tokens)
+        elif pending:
+            pending.resolve()
 
     def _order(self, purse: _Purse) -> dict[str, list[int]]:
         """With claims to make, it first gives all credit back, or that could be what they lack."""
@@ -163,9 +152,9 @@ class Rates:
         if has_credit:
             purse.spend(*(-amount for amount in wished))
         unsent = len(purse.claims), sum(claim.tokens for claim in purse.claims)
-        for kind, allowance in enumerate([purse.account.requests, purse.account.tokens]):
+        for kind, allowance in enumerate([purse.buckets.requests, purse.buckets.tokens]):
             allowance.used = float(used[kind]) - purse.credit[kind] + unsent[kind]
-            allowance.at = self._scheduler.ledger.clock()
+            allowance.at = self._clock()
         for claim, is_granted in zip(purse.claims_sent, granted, strict=True):
-            claim.is_granted.set_result(bool(is_granted))
+            self._answer(claim, bool(is_granted))
         purse.claims_sent = []

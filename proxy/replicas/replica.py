@@ -6,24 +6,27 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
-from backends.server import Server
-from policies.lru import Lru
-from policies.scheduler.lease import Lease, Transition
+from backends.health import Health
+from policies.api import BackendView, Request
+from policies.scheduler.backend import Backend
+from policies.scheduler.lease import Lease
+from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
+from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Wait
 from proxy.replicas.connection import is_cancelled, new_clients
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Batch, Demand, Drain, Holds, Message, Owner, Signal, Start, Step
 from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
 from proxy.replicas.permits import Permits
-from proxy.replicas.rates import Rates
+from proxy.replicas.rates import SharedRateLimiter
 from proxy.replicas.settings import RedisSettings
 from proxy.replicas.snapshot import Snapshot
 
@@ -37,13 +40,13 @@ _MAX_UNSAVED_OWNERS = 10_000
 _LINK_ERRORS = (RedisError, OSError)
 
 
-class Replica:
+class Replica(Peers):
     def __init__(
         self,
         settings: RedisSettings,
         scheduler: Scheduler,
-        owners: Lru[str, Owner],
-        set_draining: Callable[[Server, bool], None],
+        owners: MutableMapping[str, Owner],
+        health_of: Callable[[Backend], Health],
         num_workers: int,
     ) -> None:
         self.settings = settings
@@ -52,7 +55,7 @@ class Replica:
         self.num_outages = self._num_commands = 0
         self._name = f"{time.time_ns():016x}-{secrets.token_hex(4)}"  # the oldest sorts first
         self._scheduler = scheduler
-        self._clock = scheduler.ledger.clock
+        self._clock = scheduler.clock
         self._owners = owners
         self._num_workers = num_workers
         self._heard_at: dict[str, float] = {}
@@ -69,20 +72,18 @@ class Replica:
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
 
         self._own, self._mirror = OwnLeases(), Mirror(scheduler)
-        self._drains = Drains(set_draining)
+        self._drains = Drains(health_of)
         self._permits = Permits(self._name, settings, scheduler, self._is_due.set)
-        self.rates = Rates(settings, scheduler, self._is_due.set)
+        self._rates = SharedRateLimiter(settings, self._clock, self._is_due.set)
+        self.rate_limiter = self._rates
         self.snapshot = Snapshot(
             self._client, settings, scheduler.knowledge, self._drains, self._say
         )
-        scheduler.on_hold = self._is_due.set
-        scheduler.permits = self._permits.narrow
-        scheduler.ledger = scheduler.ledger._replace(on_transition=self._on_transition)
         self._task = asyncio.create_task(self._stay_connected())
 
     @property
     def num_replicas(self) -> int:
-        """During an outage, as it was before."""
+        """The number of replicas with this one. During an outage, it is the last that was known."""
         return max(1 + len(self._heard_at), self._num_workers)
 
     @property
@@ -93,8 +94,34 @@ class Replica:
     def num_commands(self) -> int:
         return self._num_commands + self.snapshot.num_commands
 
-    def configure(self, rules: Rules, servers: Iterable[Server]) -> None:
-        by_name = {server.name: server for server in servers}
+    # What the scheduler calls.
+
+    @property
+    def held_prefill_s(self) -> Mapping[BackendView, float]:
+        return self._mirror.held_prefill_s
+
+    def permitted(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend] | Wait:
+        return self._permits.narrow(request, backends) or WAIT_FOR_PERMIT
+
+    def on_hold(self) -> None:
+        self._is_due.set()
+
+    def on_start(self, lease: Lease, now: float) -> None:
+        self._permits.take(lease)
+        self._say(self._own.start(lease, now))
+
+    def on_hand_over(self, lease: Lease, now: float) -> None:
+        self._say(self._own.step(lease, "hand_over"))
+
+    def on_first_token(self, lease: Lease, now: float) -> None:
+        self._say(self._own.step(lease, "first_token"))
+
+    def on_end(self, lease: Lease, now: float) -> None:
+        self._permits.give_back(lease)
+        self._say(self._own.step(lease, lease.ending or "release"))
+
+    def configure(self, rules: Rules, backends: Collection[Backend]) -> None:
+        by_name = {backend.name: backend for backend in backends}
         self._mirror.backends = self.snapshot.backends = by_name
         self._permits.configure(rules, by_name.values())
         self._drains.configure(by_name)
@@ -102,8 +129,10 @@ class Replica:
             self._say(Signal("ask_for_snapshot"))
         self._is_due.set()
 
-    def share_drain(self, server: Server) -> None:
-        self._say(self._drains.order(server))
+    # What the rest of the proxy calls.
+
+    def share_drain(self, backend: Backend) -> None:
+        self._say(self._drains.order(backend))
         self.snapshot.is_wanted.set()
 
     def share_owner(self, owner: Owner) -> None:
@@ -111,7 +140,7 @@ class Replica:
         self._say(owner)
 
     async def find_owner(self, response_id: str) -> Owner | None:
-        """For a response older than this replica, or so new that its batch is still to go out."""
+        """Looks up a response that is older than this replica, or too new to have been heard of."""
         await asyncio.sleep(4 * _BATCH_INTERVAL_S)
         async with self._lookups:
             is_missing = self._owners.get(response_id) is None and self.state == "connected"
@@ -120,11 +149,11 @@ class Replica:
                 with contextlib.suppress(*_LINK_ERRORS, ValueError):
                     stored = await self._client.get(self.settings.key("owner", response_id))
                     if isinstance(stored, bytes):
-                        self._owners.put(response_id, msgspec.msgpack.decode(stored, type=Owner))
+                        self._owners[response_id] = msgspec.msgpack.decode(stored, type=Owner)
         return self._owners.get(response_id)
 
     async def close(self) -> None:
-        """Leaves its permits and its picture to the others at once."""
+        """Leaves its permits and its snapshot to the others at once."""
         while self._task.cancel():  # again and again, as redis-py can swallow a cancellation
             await asyncio.wait([self._task], timeout=0.1)
         if self.state == "connected":
@@ -137,12 +166,8 @@ class Replica:
         for client in self._clients:
             await client.aclose()
 
-    def _on_transition(self, lease: Lease, transition: Transition) -> None:
-        self._permits.note(lease, transition)
-        self._say(self._own.note(lease, transition, self._clock()))
-
     def _say(self, message: Message) -> None:
-        """What is not said during an outage is made up for by the snapshot that follows it."""
+        """Queues a message. In an outage it is dropped, and a snapshot makes up for it later."""
         if self.state == "connected":
             self._outbox.append(message)
             self._is_due.set()
@@ -175,7 +200,7 @@ class Replica:
         self.state, self.error, self._owes_snapshot = "connected", None, True
         self._heard_at = dict.fromkeys(self._heard_at, self._clock())
         self._permits.fall_back(None)
-        self.rates.fall_back(None)
+        self._rates.fall_back(None)
         self._is_due.set()
 
     async def _fall_back(self, error: BaseException) -> None:
@@ -191,7 +216,7 @@ class Replica:
             )
         self.state, self.error, self._outbox = "unreachable", str(error), []
         self._permits.fall_back(self.fallback_share)
-        self.rates.fall_back(self.fallback_share)
+        self._rates.fall_back(self.fallback_share)
         await self._mirror.forget_all()
         self._scheduler.run_pass()
         with contextlib.suppress(*_LINK_ERRORS):  # they may lead to a master that no longer is
@@ -235,7 +260,7 @@ class Replica:
             messages.append(holds)
             self._told_holds = holds
         permits, demands = self._permits.sync(is_heartbeat)
-        scripts = [script for script in (permits, self.rates.sync(is_heartbeat)) if script]
+        scripts = [script for script in (permits, self._rates.sync(is_heartbeat)) if script]
         messages += [*demands, *more]
 
         pipeline = self._client.pipeline(transaction=False)
@@ -298,7 +323,7 @@ class Replica:
                 case Demand():
                     self._permits.hear(replica, message)
                 case Owner():
-                    self._owners.put(message.response_id, message)
+                    self._owners[message.response_id] = message
                 case Drain():
                     self._drains.hear(message)
                     self.snapshot.is_wanted.set()

@@ -1,4 +1,4 @@
-"""Keeps the shadow caches, the learnt costs and the drain marks in Redis, for a late starter."""
+"""Keeps the approximate caches, the learnt costs and the drains in Redis, for a late starter."""
 
 import asyncio
 import logging
@@ -75,7 +75,7 @@ class Snapshot:
                 try:
                     await self.save()
                 except OutOfMemoryError:
-                    log.warning("Redis is full, so a replica that starts now gets an old picture")
+                    log.warning("Redis is full, so a replica that starts now gets an old snapshot")
                 saved_at = time.monotonic()
                 self._say(Signal("picture_saved"))
             await wait_at_most(self.is_wanted, self._settings.heartbeat_s)

@@ -1,4 +1,4 @@
-"""The HTTP surface: the proxy's own routes, and the door to the backends'."""
+"""The HTTP surface: the proxy's own routes, and those that it relays to backends."""
 
 import asyncio
 import socket
@@ -12,12 +12,14 @@ from prometheus_client.exposition import generate_latest
 from proxy.admin import access
 from proxy.admin.control import Admin
 from proxy.admin.dashboard.routes import Dashboard
-from proxy.admin.gauges import ServiceCollector
+from proxy.admin.explain import Explain
+from proxy.admin.gauges import StateCollector
 from proxy.admin.status import json_reply
 from proxy.ingress.routes import Api, api_of
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
+from proxy.relay.error_replies import error_response
 from proxy.relay.headers import cors_headers
 from proxy.server.exchange import Exchange
 from proxy.server.listener import Listener, open_listener
@@ -25,23 +27,21 @@ from proxy.server.service import Service
 from proxy.server.workers.merging import as_families, merged_metrics
 from proxy.server.workers.siblings import Worker
 
-_MAX_EXPLAINED_BYTES = 4 << 20
-
 
 class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._registry = CollectorRegistry()
-        self._registry.register(ServiceCollector(service))
+        self._registry.register(StateCollector(service.state))
         ProcessCollector(registry=self._registry)
 
     async def health(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "alive"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        if self._service.is_ready:
+        if self._service.state.is_ready:
             return web.json_response({"status": "ready"})
-        status = "draining" if self._service.is_draining else "no backend is up"
+        status = "draining" if self._service.shutdown.is_draining else "no backend is up"
         return web.json_response({"status": status}, status=503)
 
     async def metrics(self, request: web.Request) -> web.Response:
@@ -60,8 +60,8 @@ class Handlers:
     async def models(self, request: web.Request) -> web.Response:
         service = self._service
         cors = cors_headers(request, service.config.cors_origins)
-        if isinstance(error := service.tenants.identify(request.headers), RequestError):
-            return errors.error_response(error, Api.OPENAI, cors)
+        if isinstance(error := service.setup.tenants.identify(request.headers), RequestError):
+            return error_response(error, Api.OPENAI, cors)
         names = () if service.config.tenants else ("authorization", "x-api-key")
         credentials = {name: request.headers[name] for name in names if name in request.headers}
         cards = await service.fleet.model_cards(credentials)
@@ -70,16 +70,16 @@ class Handlers:
         for card in cards:
             if card["id"] == wanted:
                 return web.json_response(card, headers=cors)
-        return errors.error_response(errors.model_not_found(wanted), Api.OPENAI, cors)
+        return error_response(errors.model_not_found(wanted), Api.OPENAI, cors)
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
-        route = self._service.routes.find(request.method, request.path)
+        route = self._service.setup.routes.find(request.method, request.path)
         if route is None:
             return self._off_route(request)
         if request.transport is None:
             raise asyncio.CancelledError
         client = Client(request, request.transport)
-        return await Exchange(self._service, request, client, route).run()
+        return await Exchange(self._service.pipeline, request, client, route).run()
 
     def _off_route(self, request: web.Request) -> web.Response:
         cors = cors_headers(request, self._service.config.cors_origins)
@@ -92,7 +92,7 @@ class Handlers:
             "start with /v1, and more can be listed under extra_routes in its config."
         )
         error = errors.UNKNOWN_ROUTE.saying(message)
-        return errors.error_response(error, api_of(request.path), cors)
+        return error_response(error, api_of(request.path), cors)
 
 
 class _Snapshot:
@@ -107,32 +107,41 @@ def _for_admins(service: Service, handler: Any) -> Handler:
     async def guarded(request: web.Request) -> web.StreamResponse:
         if error := access.refusal(request, service.config, service.bound.host):
             challenge = {"www-authenticate": 'Basic realm="Tokenlane admin key"'}
-            return errors.error_response(error, Api.OPENAI, challenge)
+            return error_response(error, Api.OPENAI, challenge)
         response: web.StreamResponse = await handler(request)
         return response
 
     return guarded
 
 
+def _admin_routes(service: Service, siblings: Worker | None) -> list[web.RouteDef]:
+    """With `siblings`, the routes speak for all workers."""
+    state, number = service.state, service.worker.number if service.worker else 0
+    return [
+        *Dashboard(state, lambda: service.config, number, siblings).routes(),
+        *Admin(state, lambda: service.config, siblings).routes(),
+        *Explain(service.scheduler, lambda: service.pipeline.ingress).routes(),
+    ]
+
+
 async def listen_to_siblings(service: Service, worker: Worker) -> web.AppRunner:
-    """The same pages and orders, for this worker alone."""
+    """Serves the admin routes of this worker alone, on a socket that only its siblings reach."""
     app = web.Application()
     app.router.add_get("/metrics", Handlers(service).own_metrics)
-    app.add_routes([*Dashboard(service, None).routes(), *Admin(service, None).routes()])
+    app.add_routes(_admin_routes(service, None))
     await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
     await web.UnixSite(runner, worker.socket_of(worker.number)).start()
     return runner
 
 
 async def listen(service: Service, bound: socket.socket | None = None) -> Listener:
-    handlers, app = Handlers(service), web.Application(client_max_size=_MAX_EXPLAINED_BYTES)
+    handlers, app = Handlers(service), web.Application()
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/ready", handlers.ready)
     app.router.add_get("/metrics", handlers.metrics)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/v1/models/{model:.+}", handlers.models)
-    dashboard, admin = Dashboard(service, service.worker), Admin(service, service.worker)
-    for route in (*dashboard.routes(), *admin.routes()):
+    for route in _admin_routes(service, service.worker):
         app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
     app.router.add_route("*", "/{path:.*}", handlers.relay)
     return await open_listener(

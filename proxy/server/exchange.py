@@ -1,59 +1,58 @@
-"""A request's way: inspect, classify, admit, wait, route, relay, record."""
+"""Drives one request's lifecycle over real sockets."""
 
 import asyncio
 import logging
 import re
 import time
-from functools import partial
+from typing import NamedTuple
 
 from aiohttp import web
-from msgspec.structs import replace
 
-from backends.server import Server
-from policies.api.policy import Refusal
-from policies.api.request import Request
-from policies.scheduler.accounts import Reservation
-from policies.scheduler.decode_lease import SplitLeases
-from policies.scheduler.lease import Lease
-from policies.scheduler.queue import Ticket
-from proxy.ingress.body_memory import Buffer
-from proxy.ingress.intake import Intake, take_in
+from proxy.ingress.body_memory import BodyMemory, Buffer
+from proxy.ingress.intake import Ingress, Intake
 from proxy.ingress.routes import Route
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
-from proxy.lifecycle.retries import Retries
-from proxy.lifecycle.timelines import note_class, note_decision, used_tokens
+from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared
 from proxy.relay.client import Client
-from proxy.relay.headers import (
-    cors_headers,
-    own_reply_headers,
-    rate_limit_headers,
-    reply_headers,
-)
-from proxy.relay.upstream import Dispatch
-from proxy.server.service import Service
-from tracing.timeline import Answer, Attempt, Timeline
+from proxy.relay.error_replies import error_event, error_response
+from proxy.relay.headers import ReplyHeaders, cors_headers, reply_headers
+from proxy.relay.upstream import Egress, Upstream
+from proxy.server.logs import RequestLog
+from proxy.server.shutdown import Shutdown
+from tracing.recorder import Recorder
+from tracing.timeline import Timeline
 
 log = logging.getLogger("tokenlane")
 
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,200}")
 
 
-class Exchange:
-    """aiohttp cancels the handler when the client leaves, so every `await` here is an exit."""
+class Pipeline(NamedTuple):
+    """The steps of a request's way, as the config that it arrived under set them up."""
 
-    _intake: Intake
-    _request: Request
+    ingress: Ingress
+    lifecycle: Shared
+    egress: Egress
+    recorder: Recorder
+    request_log: RequestLog
+    body_memory: BodyMemory
+    shutdown: Shutdown
+
+
+class Exchange:
+    """One request and its reply. When the client leaves, any `await` here is cancelled."""
 
     def __init__(
-        self, service: Service, http: web.BaseRequest, client: Client, route: Route
+        self, pipeline: Pipeline, http: web.BaseRequest, client: Client, route: Route
     ) -> None:
-        self._service = service
-        self._config = service.config
+        self._pipeline = pipeline
+        self._config = pipeline.egress.config
+        self._clock = pipeline.egress.clock
         self._http = http
         self._client = client
         self._route = route
-        self._trace = service.recorder.begin(http.headers)
+        self._trace = pipeline.recorder.begin(http.headers)
         request_id = http.headers.get("x-request-id", "")
         if not _USABLE_REQUEST_ID.fullmatch(request_id):
             request_id = f"{self._trace.span.span_id:016x}"
@@ -62,127 +61,85 @@ class Exchange:
             method=http.method,
             route=route.path,
             operation=route.operation,
-            arrived_at=service.clock(),
+            arrived_at=self._clock(),
             arrived_unix_ns=time.time_ns(),
         )
-        self._error: RequestError | None = errors.CLIENT_LEFT  # stands if an `await` is cancelled
-        self._dispatch: Dispatch | None = None
-        self._buffer = Buffer(service.budgets)
-        self._reservation: Reservation | None = None
+        self._woken = asyncio.Event()
+        self._lifecycle = Lifecycle(pipeline.lifecycle, self._timeline, self._woken.set)
+        self._upstream: Upstream | None = None
+        self._buffer = Buffer(pipeline.body_memory)
         self._heartbeat: asyncio.TimerHandle | None = None
-        self._more_headers = cors_headers(http, self._config.cors_origins)
-        self._reply_headers = partial(
-            own_reply_headers, self._timeline, self._trace.span.trace_id, self._more_headers
-        )
+        cors = cors_headers(http, self._config.cors_origins)
+        self._headers = ReplyHeaders(self._timeline, self._trace.span.trace_id, self._clock, cors)
 
     async def run(self) -> web.StreamResponse:
-        cutoff = asyncio.timeout(None)
+        cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
+        error: RequestError | None = errors.CLIENT_LEFT
         try:
             async with cutoff:
-                self._service.cutoffs.add(cutoff)
-                await self._serve()
+                cutoffs.add(cutoff)
+                error = await self._serve()
+        except asyncio.CancelledError:
+            if self._lifecycle.is_done:
+                error = self._lifecycle.error
+            elif self._upstream:
+                error = self._upstream.result_if_cancelled
+            raise
         except Exception:
             if not cutoff.expired():
                 log.exception("request %s failed", self._timeline.request_id)
-            self._error = errors.SHUTDOWN if cutoff.expired() else errors.PROXY_ERROR
+            error = errors.SHUTDOWN if cutoff.expired() else errors.PROXY_ERROR
         finally:
-            self._service.cutoffs.discard(cutoff)
-            self._buffer.release()
-            if self._heartbeat:
-                self._heartbeat.cancel()
-            self._record()
-        return self._conclude()
+            cutoffs.discard(cutoff)
+            self._end(error)
+        return self._conclude(error)
 
-    async def _serve(self) -> None:
-        scheduler = self._service.scheduler
-        if isinstance(intake := await self._inspect(), RequestError):
-            self._error = intake
-            return
-        self._intake, self._request = intake, scheduler.classify(intake.request)
-        if error := await self._hold_to_rate_limit():
-            self._error = error
-            return
-        self._dispatch = dispatch = self._new_dispatch()
-        if self._request.streamed and self._route.generates:
+    async def _serve(self) -> RequestError | None:
+        if isinstance(intake := await self._take_in(), RequestError):
+            return intake
+        lifecycle, self._headers.from_policies = self._lifecycle, intake.request.reply_headers
+        self._upstream = upstream = self._new_upstream(intake)
+        if intake.request.streamed and self._route.generates:
             self._schedule_heartbeat()
+        step = lifecycle.begin(intake.request, intake.only)
+        while step:
+            if isinstance(step, Call):
+                step = lifecycle.advance(await upstream.call(step))
+            else:
+                await self._woken.wait()
+                self._woken.clear()
+                step = lifecycle.advance(None)
+        return await self._flush() or lifecycle.error
 
-        avoid = frozenset[Server]()
-        while True:
-            self._error, decided = errors.CLIENT_LEFT, asyncio.Event()
-            ticket = Ticket(self._request, decided.set, avoid, self._intake.owner)
-            scheduler.submit(ticket)  # it admits and routes, now or when something changes
-            try:
-                if isinstance(decision := await self._wait(ticket, decided), Refusal):
-                    self._error = errors.from_refusal(decision)
-                    break
-                try:
-                    await dispatch.run(decision)  # relays
-                finally:
-                    self._error = dispatch.error
-            finally:
-                scheduler.close(ticket)
-            if (to_avoid := dispatch.retries.claim(self._error)) is None:
-                break
-            self._request, avoid = replace(self._request, may_split=False), to_avoid
-        await self._flush()
-
-    async def _inspect(self) -> Intake | RequestError:
-        service, timeline = self._service, self._timeline
-        if service.is_refusing:
+    async def _take_in(self) -> Intake | RequestError:
+        ingress, http, timeline = self._pipeline.ingress, self._http, self._timeline
+        if self._pipeline.shutdown.is_refusing:
             return errors.SHUTDOWN
-        if isinstance(tenant := service.tenants.identify(self._http.headers), RequestError):
+        if isinstance(tenant := ingress.setup.tenants.identify(http.headers), RequestError):
             return tenant
         timeline.tenant = tenant.name
-        return await take_in(service, self._http, self._route, tenant, timeline, self._buffer)
+        intake = await ingress.take_in(http, self._route, tenant, timeline, self._buffer)
+        return intake.error if isinstance(intake, Intake) and intake.error else intake
 
-    async def _hold_to_rate_limit(self) -> RequestError | None:
-        service = self._service
-        if service.replica:
-            reserved = await service.replica.rates.reserve(self._request)
-        else:
-            reserved = service.scheduler.reserve(self._request)
-        if reserved:
-            account = service.scheduler.knowledge.accounts.of(self._request)
-            self._more_headers |= rate_limit_headers(account)
-            if isinstance(reserved, Refusal):
-                note_class(self._timeline, self._request)
-                return errors.from_refusal(reserved)
-            self._reservation = reserved
-        service.budgets.note_request(self._config.limits)
-        return None
-
-    async def _wait(self, ticket: Ticket, decided: asyncio.Event) -> Lease | SplitLeases | Refusal:
-        timeline = self._timeline
-        queued_at = ticket.queued_at if timeline.attempts else timeline.arrived_at
-        timeline.attempts.append(Attempt(queued_at))
-        timeline.answer = Answer()
-        try:
-            await decided.wait()
-        finally:
-            self._request = ticket.request  # a reload may have changed its class
-            note_decision(timeline, ticket, self._service.clock())
-        assert ticket.decision is not None
-        return ticket.decision
-
-    def _new_dispatch(self) -> Dispatch:
-        service, config, client, intake = self._service, self._config, self._client, self._intake
-        return Dispatch(
-            service,
-            config,
+    def _new_upstream(self, intake: Intake) -> Upstream:
+        own = {"x-request-id": self._timeline.request_id}
+        if traceparent := self._pipeline.recorder.tracer.traceparent(self._trace):
+            own["traceparent"] = traceparent
+        return Upstream(
+            self._pipeline.egress,
             self._http,
-            client,
+            self._client,
             self._route,
             intake,
-            self._timeline,
-            self._trace,
-            Retries(service, config.limits, client, intake.owner),
-            self._reply_headers,
+            self._lifecycle,
+            own,
+            self._headers.now,
         )
 
     def _schedule_heartbeat(self) -> None:
         def beat() -> None:
             if self._can_add_event:
-                self._client.heartbeat(reply_headers((), self._reply_headers()))
+                self._client.heartbeat(reply_headers((), self._headers.now()))
             self._schedule_heartbeat()
 
         if interval_s := self._config.timeouts.heartbeat_s:
@@ -190,38 +147,34 @@ class Exchange:
 
     @property
     def _can_add_event(self) -> bool:
-        client, dispatch = self._client, self._dispatch
-        is_between_events = dispatch is not None and dispatch.is_between_events
+        client, upstream = self._client, self._upstream
+        is_between_events = upstream is not None and upstream.is_between_events
         return not client.has_ended and (is_between_events or not client.has_begun)
 
-    async def _flush(self) -> None:
-        """The backend is free by now, but a drain must still wait for a slow reader."""
-        if self._client.has_unsent_bytes:
-            started_at = self._service.clock()
-            if not await self._client.catch_up(self._config.timeouts.client_stall_s):
-                self._error = errors.CLIENT_STALLED
-            self._timeline.client_waits.append((started_at, self._service.clock()))
+    async def _flush(self) -> RequestError | None:
+        """Waits for a slow reader. The backend is free by now, but a drain must still wait."""
+        if not self._client.has_unsent_bytes:
+            return None
+        started_at = self._clock()
+        has_caught_up = await self._client.catch_up(self._config.timeouts.client_stall_s)
+        self._timeline.client_waits.append((started_at, self._clock()))
+        return None if has_caught_up else errors.CLIENT_STALLED
 
-    def _record(self) -> None:
-        timeline, error = self._timeline, self._error
-        timeline.ended_at, timeline.status = self._service.clock(), self._client.status
-        if error:
-            timeline.outcome, timeline.error = error.outcome, error.code
-            timeline.status = timeline.status or error.status
-            if call := timeline.last_call:
-                call.error = error.code
-        if self._reservation:
-            self._reservation.settle(used_tokens(timeline, self._request))
-        self._service.recorder.end(self._trace, timeline)
-        self._service.request_log.note(timeline, self._trace.span.trace_id, self._config.log)
+    def _end(self, error: RequestError | None) -> None:
+        self._buffer.release()
+        if self._heartbeat:
+            self._heartbeat.cancel()
+        self._lifecycle.end(error, self._client.status)
+        self._pipeline.recorder.end(self._trace, self._timeline)
+        self._pipeline.request_log.note(self._timeline, self._trace.span.trace_id, self._config.log)
 
-    def _conclude(self) -> web.StreamResponse:
-        client, error, api = self._client, self._error, self._route.api
+    def _conclude(self, error: RequestError | None) -> web.StreamResponse:
+        client, api = self._client, self._route.api
         if error and client.status is None:
-            response = errors.error_response(error, api, self._reply_headers())
-            if self._service.is_draining:
+            response = error_response(error, api, self._headers.now())
+            if self._pipeline.shutdown.is_draining:
                 response.force_close()
             return response
         if error and self._can_add_event:
-            client.write(errors.error_event(error, api))
+            client.write(error_event(error, api))
         return client.response()

@@ -7,11 +7,12 @@ import ssl
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from proxy.config.schema import Listen
 from proxy.lifecycle import errors
+from proxy.relay.error_replies import as_http
 
 BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536
@@ -32,24 +33,58 @@ _log.addFilter(_is_our_error)
 
 
 class _Connection(web.RequestHandler):
-    """aiohttp has one limit for an idle connection and an unfinished head; this adds a second."""
+    """A connection with a time limit on each request's head.
+
+    aiohttp has one limit for that and for an idle connection, which has to be far longer.
+    """
 
     head_timeout_s: Callable[[], float]
+    _last_body: StreamReader | None = None
+    _is_serving = _has_sent = False
+    _head_due_at: float | None = None
     _head_timer: asyncio.TimerHandle | None = None
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if data and self._waiter and not self._waiter.done():
-            if self._head_timer is None:
-                self._head_timer = self._loop.call_later(self.head_timeout_s(), self._give_up)
-        elif self._head_timer:
-            self._head_timer.cancel()
-            self._head_timer = None
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._expect_head()
 
-    def _give_up(self) -> None:
-        if self.transport:
-            self.transport.write(errors.as_http(_HEAD_TIMEOUT))
-            self.force_close()
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        is_between_requests = not self._is_serving and (
+            self._last_body is None or self._last_body.is_eof()
+        )
+        self._has_sent = True
+        if data and is_between_requests and self._head_due_at is None:
+            self._expect_head()
+        super().data_received(data)
+
+    def note_request(self, body: StreamReader) -> None:
+        self._is_serving, self._last_body, self._head_due_at = True, body, None
+
+    async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
+        self._is_serving = False
+        return await super().finish_response(*arguments)
+
+    def _expect_head(self) -> None:
+        self._head_due_at = asyncio.get_running_loop().time() + self.head_timeout_s()
+        if self._head_timer is None:
+            self._check_head()
+
+    def _check_head(self) -> None:
+        """One timer serves many requests, because setting one for each would cost more."""
+        loop, self._head_timer = asyncio.get_running_loop(), None
+        if self._head_due_at is None or self.transport is None:
+            return
+        if loop.time() < self._head_due_at:
+            self._head_timer = loop.call_at(self._head_due_at, self._check_head)
+            return
+        if self._has_sent:
+            self.transport.write(as_http(_HEAD_TIMEOUT))
+        self.force_close()
 
 
 class Listener(NamedTuple):
@@ -77,6 +112,14 @@ async def open_listener(
         asyncio.get_running_loop(),
     )
     await runner.setup()
+    assert runner.server
+    make_request = runner.server.request_factory
+
+    def new_request(message: Any, body: StreamReader, connection: Any, *more: Any) -> Any:
+        connection.note_request(body)
+        return make_request(message, body, connection, *more)
+
+    runner.server.request_factory = new_request
 
     def new_connection() -> _Connection:
         assert runner.server

@@ -19,7 +19,6 @@ import msgspec
 import uvloop
 
 from proxy.config.reader import ConfigError
-from proxy.config.reload import Reloader
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.server.app import listen, listen_to_siblings
@@ -27,7 +26,6 @@ from proxy.server.logs import configure_logging, start_logging
 from proxy.server.service import Service
 from proxy.server.workers.siblings import Worker
 from proxy.server.workers.supervisor import Supervisor, open_sockets
-from proxy.waits import wait_at_most
 
 log = logging.getLogger("tokenlane")
 
@@ -74,7 +72,7 @@ async def _serve(
     async with contextlib.AsyncExitStack() as stack:
         service = Service(setup, worker=worker)
         stack.push_async_callback(service.close)
-        reloader, stop = Reloader(source, service, content), asyncio.Event()
+        reloader, stop = service.new_reloader(source, content), asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
         loop.add_signal_handler(signal.SIGTERM, stop.set)
@@ -88,7 +86,7 @@ async def _serve(
             listener = await listen(service, bound)
         stack.push_async_callback(listener.close)
         if source.path:
-            service.reload = lambda: asyncio.shield(reloader.reload_now())
+            service.reloads.now = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(asyncio.create_task(reloader.watch()).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
         gc.set_threshold(_GC_ALLOCATIONS)
@@ -96,7 +94,7 @@ async def _serve(
             _announce(setup, listener.address)
         await stop.wait()
         stop.clear()
-        await drain(service, stop)
+        await service.shutdown.drain(service.config.timeouts, stop)
 
 
 @contextlib.contextmanager
@@ -117,7 +115,7 @@ def _stop_with_the_supervisor(service: Service, stop: asyncio.Event) -> None:
 
     def begin_drain() -> None:
         loop.remove_reader(parent.sentinel)
-        if not service.is_draining:
+        if not service.shutdown.is_draining:
             stop.set()
 
     loop, parent = asyncio.get_running_loop(), cast(BaseProcess, multiprocessing.parent_process())
@@ -128,32 +126,8 @@ def _stop_with_the_supervisor(service: Service, stop: asyncio.Event) -> None:
 async def _until_ready(service: Service) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_MAX_WARM_UP_S):
-            while not service.is_ready:  # noqa: ASYNC110
+            while not service.state.is_ready:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_S)
-
-
-async def drain(service: Service, hurry: asyncio.Event) -> None:
-    """Refuses new work and lets the rest end. What outlasts the limit is ended with an error."""
-    service.is_draining = True
-    if delay_s := service.config.timeouts.drain_delay_s:
-        log.info("no longer ready, but taking requests for %g s more", delay_s)
-        await wait_at_most(hurry, delay_s)
-    service.is_refusing = True
-    drain_s, loop = service.config.timeouts.drain_s, asyncio.get_running_loop()
-    log.info(
-        "draining %d requests for up to %g s, or until a second signal",
-        len(service.cutoffs),
-        drain_s,
-    )
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(drain_s):
-            while service.cutoffs and not hurry.is_set():  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_S)
-    if service.cutoffs:
-        log.warning("ending %d unfinished requests", len(service.cutoffs))
-        for cutoff in service.cutoffs:
-            cutoff.reschedule(loop.time())
-        await asyncio.sleep(_POLL_S)
 
 
 def raise_open_file_limit() -> None:

@@ -1,44 +1,41 @@
-"""The state that all requests share, and the one step by which a new set-up takes effect."""
+"""Builds the proxy's parts, wires them together, and applies each new config to them."""
 
 import asyncio
 import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING, NamedTuple
-
-from msgspec.structs import replace
+from typing import TYPE_CHECKING
 
 from backends.discovery.fleet import ChangingFleet
 from backends.discovery.sources import Discovery
-from backends.server import Server
-from policies.lru import Lru
-from policies.scheduler.rules import Rules
+from backends.simulated.learnt_profile import backend_record
 from policies.scheduler.scheduler import Scheduler
-from proxy.config.setup import Setup
-from proxy.ingress.body_memory import Budgets
+from proxy.admin.state import ProxyState
+from proxy.config.reload import Reloader, Reloads
+from proxy.config.schema import Config
+from proxy.config.setup import Setup, Source
+from proxy.ingress.body_memory import BodyMemory
+from proxy.ingress.intake import Ingress
 from proxy.ingress.preparation import Preparer
-from proxy.replicas.messages import Owner
+from proxy.ingress.stored_responses import StoredResponses
+from proxy.lifecycle.lifecycle import Shared
+from proxy.lifecycle.retries import RetryBudget
+from proxy.relay.upstream import Egress
+from proxy.server.exchange import Pipeline
 from proxy.server.logs import RequestLog, configure_logging
+from proxy.server.shutdown import Shutdown
 from proxy.server.workers.siblings import Worker
-from tracing.record_log import RecordLog
 from tracing.recorder import Recorder
-from tracing.records import new_header
-from tracing.tracer import Tracer
+from tracing.records import BackendRecord
+from tracing.tasks import Background
 
 if TYPE_CHECKING:
     from proxy.replicas.replica import Replica
 
 log = logging.getLogger("tokenlane")
-
-_MAX_STORED_RESPONSES = 100_000
-
-
-class Reload(NamedTuple):
-    unix_s: float
-    error: str | None
 
 
 class Service:
@@ -48,51 +45,74 @@ class Service:
         clock: Callable[[], float] = time.monotonic,
         worker: Worker | None = None,
     ) -> None:
-        self.clock = clock
+        config = self._first_config = setup.config
         self.worker = worker
-        self.traces: Counter[str] = Counter(exported=0, failed=0, dropped=0)
-        self.reloads: Counter[str] = Counter(applied=0, refused=0)
-        self.policy_errors: Counter[str] = Counter()
-        self.records: Counter[str] = Counter(written=0, failed=0, dropped=0)
-        self.last_reload: Reload | None = None
-        self.bound = setup.config.listen
-        self.is_draining = self.is_refusing = False
-        """A shutdown first fails /ready, and only then refuses."""
-        self.reload: Callable[[], Awaitable[str | None]] | None = None
-        self.budgets, self.preparer, self.request_log = Budgets(), Preparer(), RequestLog()
-        self.cutoffs: set[asyncio.Timeout] = set()
-        """One for each request being served, by which a shutdown can end it."""
-        self._owners: Lru[str, Owner] = Lru(_MAX_STORED_RESPONSES)
-        self.recorder = Recorder(self._new_tracer(setup), clock)
+        self.bound = config.listen
+        self.shutdown, self.reloads = Shutdown(), Reloads()
+        self.recorder = Recorder(config.tracing, setup.span_destination, clock)
         self.scheduler = Scheduler(
             setup.rules,
             clock=clock,
             rng=Random(),
             set_timer=self._set_timer,
-            on_policy_error=self._on_policy_error,
-        )
-        self.discovery = Discovery(lambda: self._configure_fleet(self.scheduler.rules))
-        self.fleet = ChangingFleet(
-            clock, self.scheduler.run_pass, self._on_health_change, self._forget_cache
+            on_error=self._on_policy_error,
         )
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
+        self.fleet = ChangingFleet(self.scheduler)
+        self.discovery = Discovery(self._configure_fleet)
+        self.stored_responses = StoredResponses()
+        self.replica = self._join_replicas(config)
+        self.state = ProxyState(
+            self.scheduler,
+            self.fleet,
+            self.discovery,
+            self.recorder,
+            self.shutdown,
+            self.reloads,
+            BodyMemory(),
+            Counter(),
+            self.replica,
+        )
+        self._shared = Shared(self.scheduler, RetryBudget(config.limits), self.fleet.health_of)
+        self._preparer, self._request_log = Preparer(), RequestLog()
+        self._background = Background()
+        self._records_secret = worker.records_secret if worker else secrets.randbits(64)
         self._timer: asyncio.TimerHandle | None = None
-        self._background: set[asyncio.Task[None]] = set()
-        self.replica = self._join_replicas(setup)
         self.apply(setup)
 
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
     def apply(self, setup: Setup) -> None:
-        """No request sees half of a set-up: it is checked already, and nothing here awaits."""
-        config = setup.config
-        if config.tracing != self.recorder.tracer.settings:
-            old_tracer, self.recorder.tracer = self.recorder.tracer, self._new_tracer(setup)
-            self.in_background(old_tracer.close())
-        self._configure_records(setup)
-        self.config, self.routes, self.tenants = config, setup.routes, setup.tenants
+        """Puts a checked set-up into effect. Nothing here awaits, so no request sees half of it."""
+        self.setup, config, clock = setup, setup.config, self.scheduler.clock
+        self.recorder.configure_tracing(config.tracing, setup.span_destination)
+        self.recorder.configure_records(
+            config.records, setup.described, self._records_secret, self._recorded_fleet
+        )
         configure_logging(config.log)
+        self._shared.retry_budget.limits = config.limits
         self._logged_policies: set[str] = set()
+        self.pipeline = Pipeline(
+            Ingress(setup, self.fleet, self._preparer, self.stored_responses, clock),
+            self._shared,
+            Egress(config, self.fleet, self.stored_responses, self._background, clock),
+            self.recorder,
+            self._request_log,
+            self.state.body_memory,
+            self.shutdown,
+        )
         self.discovery.configure(config.backends, config.discovery)
-        self._configure_fleet(setup.rules)
+        self._configure_fleet()
+
+    def new_reloader(self, source: Source, content: bytes) -> Reloader:
+        def apply(setup: Setup, content: bytes) -> None:
+            self.apply(setup)
+            if self.worker:
+                self.worker.keep_config(content)
+
+        return Reloader(source, content, self._first_config, apply, self.reloads)
 
     async def close(self) -> None:
         await self.discovery.close()
@@ -100,111 +120,40 @@ class Service:
             self._timer.cancel()
         if self.replica:
             await self.replica.close()
-        await asyncio.gather(self.recorder.close(), *self._background)
+        await asyncio.gather(self.recorder.close(), self._background.finish())
         await self.fleet.close()
-        self.preparer.close()
+        self._preparer.close()
 
-    @property
-    def is_ready(self) -> bool:
-        return not self.is_draining and any(server.is_usable for server in self.fleet.servers)
-
-    def set_draining(self, server: Server, is_draining: bool) -> None:
-        if server.is_draining == is_draining:
-            return
-        server.is_draining = is_draining
-        if is_draining:
-            log.info("%s is draining its %d requests", server.name, server.num_in_flight)
-            self.scheduler.note_loss()
-        else:
-            log.info("%s is no longer draining", server.name)
-            server.health.begin_slow_start()
-        self.scheduler.run_pass()
-
-    def note_owner(self, owner: Owner) -> None:
-        if self._owners.get(owner.response_id) != owner:
-            self._owners.put(owner.response_id, owner)
-            if self.replica:
-                self.replica.share_owner(owner)
-
-    async def find_owner(self, response_id: str) -> Owner | None:
-        owner = self._owners.get(response_id)
-        return await self.replica.find_owner(response_id) if self.replica and not owner else owner
-
-    def server_named(self, name: str) -> Server | None:
-        return next((server for server in self.fleet.servers if server.name == name), None)
-
-    def sample_tokens(self, server: Server, model: str | None, text: bytes) -> None:
-        """Now and then has a finished prompt tokenised, for clients that ask for no usage."""
-        lengths, monitor = self.scheduler.knowledge.prompt_lengths, self.fleet.monitors.get(server)
-        if monitor is None or not lengths.claim_sample(model, len(text), self.clock()):
-            return
-
-        async def sample() -> None:
-            if num_tokens := await monitor.count_tokens(model, text.decode(errors="ignore")):
-                lengths.learn(model, len(text), num_tokens)
-
-        self.in_background(sample())
-
-    def _configure_fleet(self, rules: Rules) -> None:
+    def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
         self.fleet.configure(self.discovery.backends, self.config.health)
-        if self.replica:
-            self.replica.configure(rules, self.fleet.servers)
-        self.scheduler.configure(rules, self.fleet.servers)
-        self.recorder.metrics.keep_only([each.name for each in self.fleet.servers], self.clock())
+        self.scheduler.configure(self.setup.rules, self.fleet.backends)
+        names = [server.name for server in self.fleet.servers]
+        self.recorder.metrics.keep_only(names, self.scheduler.clock())
 
-    def _join_replicas(self, setup: Setup) -> "Replica | None":
-        if (settings := setup.config.redis) is None:
+    def _recorded_fleet(self) -> list[BackendRecord]:
+        return [backend_record(each) for each in self.fleet.backends if each.is_usable]
+
+    def _join_replicas(self, config: Config) -> "Replica | None":
+        if config.redis is None:
             return None
         from proxy.replicas.replica import Replica  # redis-py takes a while to import
 
         num_workers = self.worker.num_workers if self.worker else 1
-        return Replica(settings, self.scheduler, self._owners, self.set_draining, num_workers)
-
-    def _configure_records(self, setup: Setup) -> None:
-        settings, old_log = setup.config.records, self.recorder.record_log
-        if old_log and old_log.settings.path == settings.path:
-            old_log.settings = settings
-            old_log.header = replace(old_log.header, setup=setup.described)
-            return
-        if old_log:
-            self.in_background(asyncio.to_thread(old_log.close))
-        self.recorder.record_log = None
-        if settings.path:
-            header = new_header("serve", {}, setup.described, time.time())
-            secret = self.worker.records_secret if self.worker else secrets.randbits(64)
-            self.recorder.record_log = RecordLog(
-                settings, header, self.clock(), self.records, secret
-            )
-
-    def _new_tracer(self, setup: Setup) -> Tracer:
-        return Tracer(setup.config.tracing, setup.span_destination, self.traces)
-
-    def in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
+        owners = self.stored_responses.owners
+        replica = Replica(config.redis, self.scheduler, owners, self.fleet.health_of, num_workers)
+        self.scheduler.work_with(replica)
+        self.stored_responses.shared = replica
+        return replica
 
     def _set_timer(self, when: float) -> None:
         if self._timer:
             self._timer.cancel()
-        delay_s = max(0.001, when - self.clock())
+        delay_s = max(0.001, when - self.scheduler.clock())
         self._timer = asyncio.get_running_loop().call_later(delay_s, self.scheduler.on_timer)
 
-    def _on_health_change(self, server: Server) -> None:
-        if not server.is_up:  # it will most likely come back restarted, with an empty cache
-            self._forget_cache(server)
-            server.take_report(None, self.clock())
-            server.batch.learn_afresh(self.scheduler.knowledge.costs)
-            if server.health.has_been_up:
-                self.scheduler.note_loss()
-        self.scheduler.run_pass()
-
-    def _forget_cache(self, server: Server) -> None:
-        self.scheduler.knowledge.prefix_index.clear(server.approximate)
-
     def _on_policy_error(self, name: str, error: Exception) -> None:
-        self.policy_errors[name] += 1
+        self.state.policy_errors[name] += 1
         if name not in self._logged_policies:
             self._logged_policies.add(name)
             log.error(

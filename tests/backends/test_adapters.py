@@ -1,7 +1,7 @@
 import pytest
 
 from backends.adapters import read_metrics
-from policies.scheduler.backend import EngineReport
+from policies.api import EngineReport
 from tests.support.wire import fixture
 
 OLD_VLLM = """\

@@ -25,7 +25,7 @@ async def proxy_for(lab, kv_events):
         # On a CPU, the engine starves the server's front end.
         prefix_index={"tokenize_timeout_ms": 5000},
     )
-    [server] = proxy.service.fleet.monitors
+    [server] = proxy.service.fleet.backends
     await eventually(lambda: server.report)
     if kv_events:
         await eventually(lambda: server.precise.fallback in (None, "partial", "no_events"))

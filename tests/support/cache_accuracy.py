@@ -45,7 +45,7 @@ class Chats:
                 Outcome(
                     found["tokenlane.predicted_cached_tokens"],
                     cached,
-                    "exact cache" in found["tokenlane.routing_reason"],
+                    "precise index" in found["tokenlane.routing_reason"],
                     cached < tokens_before - 2 * self._block_tokens,
                 )
             )

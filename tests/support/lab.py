@@ -107,24 +107,24 @@ class InProcess(Front):
     def __init__(self, session, port, service, source):
         super().__init__(session, port)
         self.service, self.source = service, source
-        self.ever_served = set(service.fleet.monitors)
+        self.ever_served = set(service.fleet.backends)
 
     def apply(self, servers, **sections):
         self.service.apply(self.source.load(config_text(servers, **sections).encode()))
-        self.ever_served |= set(self.service.fleet.monitors)
+        self.ever_served |= set(self.service.fleet.backends)
 
     async def all_up(self):
-        await eventually(lambda: all(server.is_up for server in self.service.fleet.monitors))
+        await eventually(lambda: all(each.is_up for each in self.service.fleet.backends))
 
     async def queue_holds(self, count):
         await eventually(lambda: len(self.service.scheduler.waiting) == count)
 
     async def settled(self):
-        knowledge = self.service.scheduler.knowledge
-        await eventually(lambda: not self.service.cutoffs)
+        in_flight = self.service.scheduler.in_flight
+        await eventually(lambda: not self.service.shutdown.cutoffs)
         await eventually(lambda: not any(server.num_remote for server in self.ever_served))
-        assert not self.service.scheduler.waiting and not self.service.budgets.buffered_bytes
-        assert knowledge.num_in_flight == 0 and not any(knowledge.in_flight_by_class.values())
+        assert not self.service.scheduler.waiting and not self.service.state.body_memory.size_bytes
+        assert in_flight.total == 0 and not any(in_flight.by_class.values())
         for server in self.ever_served:
             counters = server.num_in_flight, server.pending_prefill_tokens, server.unreported_tokens
             assert counters == (0, 0, 0) and not any(server.view.requests)

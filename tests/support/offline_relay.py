@@ -62,7 +62,16 @@ def relay_reads(reads, api=Api.OPENAI, num_choices=1, hides_usage=False):
         connection = Connection(lambda: now, on_closed=lambda _: None)
         connection.connection_made(Tape())
         route = Route("/", api, "chat")
-        job = Job(route, timeline, Timeouts(), {}, hides_usage, lambda: None, lambda _: False)
+        job = Job(
+            route,
+            timeline,
+            Timeouts(),
+            {},
+            hides_usage,
+            lambda: None,
+            lambda: None,
+            lambda _: False,
+        )
         relay = Relay(job, connection, Client(request, to_client), lambda: 0)
         running = asyncio.create_task(relay.run(b"", b""))
         await asyncio.sleep(0)

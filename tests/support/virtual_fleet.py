@@ -3,10 +3,11 @@
 import json
 from random import Random
 
-from policies.api.policy import Refusal
+from policies.api import Refusal
 from policies.api.request import Prompt, Request
 from policies.kv_cache.prefix_hashes import hash_blocks
 from policies.scheduler.backend import Backend
+from policies.scheduler.lease import Usage
 from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.setup import Source
@@ -28,6 +29,9 @@ def rules(**sections):
 
 
 class VirtualFleet:
+    errors = None
+    """With a list here, errors are kept and not raised."""
+
     def __init__(self, num_backends=3, **sections):
         self.now, self.timer_at, self.decided = 0.0, None, []
         self.backends = [Backend(chr(ord("a") + number)) for number in range(num_backends)]
@@ -38,7 +42,7 @@ class VirtualFleet:
             clock=lambda: self.now,
             rng=Random(0),
             set_timer=lambda when: setattr(self, "timer_at", when),
-            on_policy_error=self._raise,
+            on_error=self._on_error,
         )
         self.configure(**sections)
 
@@ -47,7 +51,7 @@ class VirtualFleet:
 
     def submit(self, *arguments, **fields):
         classified = self.scheduler.classify(request(*arguments, arrived_at=self.now, **fields))
-        ticket = Ticket(classified, lambda: self.decided.append(ticket))
+        ticket = Ticket(classified, on_decision=lambda: self.decided.append(ticket))
         self.scheduler.submit(ticket)
         return ticket
 
@@ -59,7 +63,7 @@ class VirtualFleet:
 
     def serve(self, *arguments, output_tokens=None, **fields):
         lease = self.submit(*arguments, **fields).decision
-        lease.finish(None, output_tokens)
+        lease.finish(Usage(None, output_tokens))
         return lease.backend.name
 
     def advance(self, seconds):
@@ -69,9 +73,10 @@ class VirtualFleet:
             self.scheduler.on_timer()
         self.now = until
 
-    @staticmethod
-    def _raise(name, error):
-        raise error
+    def _on_error(self, name, error):
+        if self.errors is None:
+            raise error
+        self.errors.append(error)
 
 
 def verdict(ticket):

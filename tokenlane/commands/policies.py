@@ -7,8 +7,8 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from policies.api.policy import AdmissionPolicy, Policy
-from policies.builtin import BUILT_IN, DEFAULT_QUEUE, DEFAULT_ROUTING
+from policies.api.policy import Policy
+from policies.builtin import BUILT_IN, DEFAULTS
 from proxy.config.plugins import ENTRY_POINT_GROUP, describe
 
 
@@ -30,8 +30,7 @@ def policies() -> None:
         table.add_column(kind.__name__.removesuffix("Policy").lower(), no_wrap=True, min_width=26)
         table.add_column()
         for name, policy in sorted((plugins | built_in).items()):
-            is_default = kind is not AdmissionPolicy and name in (DEFAULT_QUEUE, DEFAULT_ROUTING)
-            mark = " (default)" if is_default else ""
+            mark = " (default)" if name == DEFAULTS.get(kind) else ""
             table.add_row(f"  {name}{mark}", (policy.__doc__ or "").strip().partition("\n")[0])
             for option, description in _options(policy):
                 table.add_row(f"    {option}", description, style="dim")

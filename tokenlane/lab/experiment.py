@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.config.reader import parse_yaml
-from proxy.config.recorded import without_secrets
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
@@ -73,7 +72,6 @@ class Experiment(NamedTuple):
                 "hardware": self.hardware,
                 "labels": [backend.labels for backend in simulation.servers],
                 "roles": [backend.role for backend in simulation.servers],
-                "config": without_secrets(msgspec.to_builtins(setup.config)),
             }
             header = new_header("simulate", self.workload.described, described)
             write_records(out, header, records)

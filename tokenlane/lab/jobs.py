@@ -49,6 +49,14 @@ class Job(NamedTuple):
     """If set, it is sent as the header `SESSION_HEADER`."""
     num_system_pieces: int = 0
     """How many of the pieces make up the system prompt."""
+    model: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+    fields: tuple[tuple[str, object], ...] = ()
+    """More keys for its body."""
+
+    @property
+    def all_headers(self) -> list[tuple[str, str]]:
+        return [*self.headers, *([(SESSION_HEADER, self.session)] if self.session else [])]
 
     @property
     def prompt_tokens(self) -> int:
@@ -76,6 +84,7 @@ class Job(NamedTuple):
             operation=CHAT.operation,
             arrived_at=now,
             arrived_unix_ns=0,
+            model=self.model,
             streamed=self.streamed,
             tenant=self.tenant or None,
             estimated_prompt_tokens=self.prompt_tokens,

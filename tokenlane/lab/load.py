@@ -15,8 +15,8 @@ from xxhash import xxh3_64
 
 from backends.adapters import read_metrics
 from backends.address import Address
+from policies.api import EngineReport
 from policies.api.classes import UNMATCHED, RequestClass
-from policies.scheduler.backend import EngineReport
 from proxy.ingress.routes import CHAT
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError

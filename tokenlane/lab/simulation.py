@@ -1,62 +1,56 @@
 """Runs the proxy's own scheduler and policies over simulated servers, on a virtual clock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
+from backends.settings import ANY_MODEL
 from backends.simulated.profile import Profile
-from backends.simulated.virtual_time import VirtualClock, VirtualServer
-from policies.scheduler.backend import Backend, Role
-from policies.scheduler.scheduler import Scheduler
+from backends.simulated.virtual_time import VirtualServer
+from policies.scheduler.backend import Backend
 from proxy.config.plugins import describe
 from proxy.config.setup import Setup
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.virtual_exchange import VirtualExchange, World
+from tokenlane.lab.virtual_proxy import VirtualProxy
 from tracing.records import Record
 
 
 class Fleet(NamedTuple):
     num_backends: int
     profiles: Sequence[Profile] = (Profile(),)
-    """Dealt to the backends in turn, as are the labels and roles of the config's backends."""
+    """Dealt to the backends in turn, as are the config's labels, roles and models."""
     tokens_per_event: int = 1
     num_prefill: int | None = None
     """In place of the config's roles: so many prefill and the rest decode. With 0, all do both."""
+    error_shares: Sequence[float] = (0.0,)
+    """The share of its requests that a backend refuses with 503. They are dealt out in turn."""
 
 
 class Simulation:
     def __init__(self, setup: Setup, fleet: Fleet, seed: int = 0) -> None:
-        self.clock = VirtualClock()
-        self.scheduler = Scheduler(
-            setup.rules,
-            clock=lambda: self.clock.now,
-            rng=Random(seed),
-            set_timer=self._set_timer,
-            on_policy_error=_stop_at_policy_error,
-        )
-        self.servers: dict[Backend, VirtualServer] = {}
-        kinds: list[tuple[Mapping[str, str], Role]] = [
-            (backend.labels, backend.role) for backend in setup.config.backends
-        ] or [({}, "both")]
-        dealt = zip(cycle(fleet.profiles), cycle(kinds))
-        for number, (profile, (labels, role)) in enumerate(islice(dealt, fleet.num_backends)):
-            backend = Backend(f"backend-{number}", labels)
-            if fleet.num_prefill is None:
-                backend.role = role
-            elif fleet.num_prefill:
-                backend.role = "prefill" if number < fleet.num_prefill else "decode"
-            backend.is_up = True
-            self.servers[backend] = VirtualServer(profile, self.clock)
-        self.scheduler.configure(setup.rules, self.servers)
+        proxy = VirtualProxy(setup.rules, setup.config, seed, _stop_at_policy_error)
+        self.clock, self.scheduler = proxy.clock, proxy.scheduler
+        backends = [_new_backend(n, setup, fleet.num_prefill) for n in range(fleet.num_backends)]
+        proxy.configure(setup.rules, backends)
+        self.servers = {
+            backend: VirtualServer(profile, self.clock)
+            for backend, profile in zip(backends, cycle(fleet.profiles))
+        }
         self._world = World(
-            self.clock, self.scheduler, self.servers, setup.tenants, fleet.tokens_per_event
+            self.clock,
+            setup,
+            proxy.shared,
+            self.servers,
+            dict(zip(backends, cycle(fleet.error_shares))),
+            Random(seed),
+            fleet.tokens_per_event,
         )
         self._scrape_interval_s = setup.config.health.metrics_interval_s
-        self._timer_at: float | None = None
         self._records: dict[int, Record] = {}
         self._followers: defaultdict[int | None, list[int]] = defaultdict(list)
 
@@ -107,13 +101,19 @@ class Simulation:
         if len(self._records) < len(self._jobs):
             self.clock.call_at(now + self._scrape_interval_s, self._scrape)
 
-    def _set_timer(self, when: float) -> None:
-        def ring() -> None:
-            if self._timer_at == when:
-                self.scheduler.on_timer()
 
-        self._timer_at = when
-        self.clock.call_at(when, ring)
+def _new_backend(number: int, setup: Setup, num_prefill: int | None) -> Backend:
+    backend = Backend(f"backend-{number}")
+    if configured := setup.config.backends:
+        settings = configured[number % len(configured)]
+        backend.labels, backend.role = settings.labels, settings.role
+        if settings.models and ANY_MODEL not in settings.models:
+            backend.models = frozenset(settings.models)
+    if num_prefill == 0:
+        backend.role = "both"
+    elif num_prefill:
+        backend.role = "prefill" if number < num_prefill else "decode"
+    return backend
 
 
 def _stop_at_policy_error(name: str, error: Exception) -> None:

@@ -1,36 +1,40 @@
-"""Does for a simulated request what the proxy does for a real one."""
+"""Drives one request's lifecycle on the virtual clock, against simulated servers."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from random import Random
 from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from multidict import CIMultiDict
 
 from backends.engine.sequence import Sequence
 from backends.simulated.tokenizer import ByteTokenizer
 from backends.simulated.virtual_time import VirtualClock, VirtualServer
-from policies.api.policy import Refusal
-from policies.api.request import Request, Tenant
-from policies.scheduler.accounts import Reservation
+from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
-from policies.scheduler.decode_lease import DecodeLease, SplitLeases
-from policies.scheduler.queue import Ticket
-from policies.scheduler.scheduler import Scheduler
-from proxy.ingress.prompt_key import read_prompt
+from proxy.config.setup import Setup
+from proxy.ingress.intake import order_for
+from proxy.ingress.preparation import Prepared, prepare
 from proxy.ingress.routes import CHAT
-from proxy.ingress.tenants import Tenants
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
-from proxy.lifecycle.timelines import note_decision, start_call, used_tokens
+from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared, Step
 from tokenlane.lab.jobs import Job
 from tracing.records import Record, record_of
-from tracing.timeline import Answer, Attempt, UpstreamCall
+from tracing.timeline import Answer, UpstreamCall
 
 _TOO_LONG = errors.bad_request("prompt_too_long", "The request does not fit the cache.")
 
 
 class World(NamedTuple):
     clock: VirtualClock
-    scheduler: Scheduler
+    setup: Setup
+    shared: Shared
     servers: Mapping[Backend, VirtualServer]
-    tenants: Tenants
+    error_shares: Mapping[Backend, float]
+    rng: Random
     tokens_per_event: int
 
 
@@ -44,106 +48,96 @@ class VirtualExchange:
         self._job = job
         self._on_end = on_end
         self._num_tokens = 0
+        self._prefilled: tuple[VirtualServer, Sequence] | None = None
 
     def arrive(self) -> None:
-        """With no max_tokens, so that no policy can know how long the answer will be."""
-        job, now, scheduler = self._job, self._clock.now, self._world.scheduler
-        prompt, _ = read_prompt({"messages": job.messages()})
-        request = Request(
-            route=CHAT.path,
-            arrived_at=now,
-            prompt=prompt,
-            streamed=job.streamed,
-            tenant=self._world.tenants.by_name.get(job.tenant) or Tenant(job.tenant or None),
-            may_split=True,
-        )
-        self._timeline = job.timeline(self._index, now)
-        self._timeline.answer.prompt_tokens = job.prompt_tokens
-        self._ticket = Ticket(scheduler.classify(request), self._on_decision)
-        reserved = scheduler.reserve(self._ticket.request)
-        self._reservation = reserved if isinstance(reserved, Reservation) else None
-        if isinstance(reserved, Refusal):
-            self._ticket.decision = reserved
-            self._on_decision()
+        self._timeline = self._job.timeline(self._index, self._clock.now)
+        wake = partial(self._advance, None)
+        self._lifecycle = Lifecycle(self._world.shared, self._timeline, wake)
+        self._take(self._lifecycle.begin(self._request()))
+
+    def _request(self) -> Request:
+        """The job as the proxy would read it. It has no max_tokens, which would tell its length."""
+        job, setup = self._job, self._world.setup
+        tenant = setup.tenants.by_name.get(job.tenant) or Tenant(job.tenant or None)
+        body = {"model": job.model, "messages": job.messages(), "stream": job.streamed}
+        order = order_for(setup, CHAT, tenant, self._clock.now)
+        prepared = prepare(order, msgspec.json.encode(body | dict(job.fields)))
+        assert isinstance(prepared, Prepared)
+        headers = CIMultiDict(job.all_headers)
+        return replace(prepared.look.request, id=str(self._index), headers=headers, tenant=tenant)
+
+    def _advance(self, result: RequestError | None) -> None:
+        self._take(self._lifecycle.advance(result))
+
+    def _take(self, step: Step | None) -> None:
+        if step is None:
+            self._end()
+        elif isinstance(step, Call):
+            self._call(step)
+
+    def _call(self, call: Call) -> None:
+        job, world, backend = self._job, self._world, call.lease.backend
+        server, error = world.servers[backend], None
+        profiles = [world.servers[each].profile for each in (backend, call.decoder or backend)]
+        if job.prompt_tokens + job.output_tokens > min(each.max_model_len for each in profiles):
+            error = _TOO_LONG
+        elif (share := world.error_shares[backend]) and world.rng.random() < share:
+            error = errors.from_backend_status(503)
+        if error:
+            self._clock.call_at(self._clock.now, partial(self._advance, error))
+        elif call.decoder:
+            self._prefill(server, call.record)
+        elif self._prefilled and call.lease.request.stage == "decode":
+            server.take_over(self._new_answer(call.record), *self._prefilled)
+            self._prefilled = None
         else:
-            scheduler.submit(self._ticket)
+            server.submit(self._new_answer(call.record))
 
-    def _on_decision(self) -> None:
-        job, timeline, ticket, now = self._job, self._timeline, self._ticket, self._clock.now
-        del self._ticket  # it refers back to this, and a cycle would keep the prompt in memory
-        timeline.attempts.append(Attempt(timeline.arrived_at))
-        note_decision(timeline, ticket, now)
-        self._request, decision = ticket.request, ticket.decision
-        timeline.prefix = job.prefix
-        assert decision is not None
-        if isinstance(decision, Refusal):
-            self._end(errors.from_refusal(decision))
-            return
-        leases = list(decision) if isinstance(decision, SplitLeases) else [decision]
-        call, self._lease = start_call(leases[0], timeline, "", 0, now), leases[-1]
-        servers = [self._world.servers[lease.backend] for lease in leases]
-        if job.prompt_tokens + job.output_tokens > min(s.profile.max_model_len for s in servers):
-            self._end(_TOO_LONG)
-            for lease in leases:
-                self._clock.call_at(now, lease.fail)
-        elif isinstance(decision, SplitLeases):
-            self._prefill(decision, call)
-        else:
-            servers[0].submit(self._new_answer())
+    def _prefill(self, server: VirtualServer, record: UpstreamCall) -> None:
+        def reply() -> None:
+            del sequence.on_token  # the cycle would keep the prompt in memory
+            engine_ms = _engine_ms(sequence, record, self._clock.now)
+            record.reply = Answer(cached_tokens=sequence.num_cached, engine_ms=engine_ms)
+            self._advance(None)
 
-    def _prefill(self, leases: SplitLeases, call: UpstreamCall) -> None:
-        prefiller, decoder = (self._world.servers[lease.backend] for lease in leases)
+        sequence = Sequence(ByteTokenizer().encode(self._job.text()), 1, keeps_blocks=True)
+        sequence.on_token = lambda _: self._clock.call_at(self._clock.now, reply)
+        self._prefilled = server, sequence
+        server.submit(sequence)
 
-        def hand_over() -> None:
-            del prefilled.on_token  # the same kind of cycle
-            call.ended_at = now = self._clock.now
-            engine_ms = _engine_ms(prefilled, call, now)
-            call.reply = Answer(cached_tokens=prefilled.num_cached, engine_ms=engine_ms)
-            leases.prefill.mark_first_token({})
-            leases.prefill.finish(None, None)
-            leases.decode.hand_over()
-            start_call(leases.decode, self._timeline, "", 0, now)
-            decoder.take_over(self._new_answer(), prefiller, prefilled)
-
-        prefilled = Sequence(ByteTokenizer().encode(self._job.text()), 1, keeps_blocks=True)
-        prefilled.on_token = lambda _: self._clock.call_at(self._clock.now, hand_over)
-        prefiller.submit(prefilled)
-
-    def _new_answer(self) -> Sequence:
-        tokens = ByteTokenizer().encode(self._job.text())
+    def _new_answer(self, record: UpstreamCall) -> Sequence:
+        tokens, self._record = ByteTokenizer().encode(self._job.text()), record
         self._sequence = Sequence(tokens, self._job.output_tokens, on_token=self._on_token)
         return self._sequence
 
     def _on_token(self, _: int) -> None:
-        timeline, answer, made_before = self._timeline, self._timeline.answer, self._num_tokens
+        answer, made_before = self._timeline.answer, self._num_tokens
         self._num_tokens += 1
         is_last = self._num_tokens == self._job.output_tokens
         is_sent = is_last or not made_before % self._world.tokens_per_event
         if is_sent and self._job.streamed:
             answer.note_token(0, self._clock.now)
             if not made_before:
-                self._lease.mark_first_token(answer.token_times)
+                self._lifecycle.note_first_token()
         if not is_last:
             return
-        sequence, call = self._sequence, timeline.attempts[0].calls[-1]
+        sequence = self._sequence
         del self._sequence
         sequence.on_room = None
-        answer.output_tokens, answer.cached_tokens = self._num_tokens, sequence.num_cached
-        answer.engine_ms = _engine_ms(sequence, call, self._clock.now)
-        self._end(None)
-        if isinstance(self._lease, DecodeLease) and timeline.handover:
-            self._lease.note_engine_wait(timeline.handover.transfer_ms / 1000)
-        self._lease.finish(answer.prompt_tokens, answer.output_tokens)
+        answer.prompt_tokens, answer.output_tokens = self._job.prompt_tokens, self._num_tokens
+        answer.cached_tokens = sequence.num_cached
+        answer.engine_ms = _engine_ms(sequence, self._record, self._clock.now)
+        self._advance(None)
 
-    def _end(self, error: RequestError | None) -> None:
-        timeline = self._timeline
-        timeline.ended_at, timeline.status = self._clock.now, error.status if error else 200
-        if error:
-            timeline.outcome, timeline.error = error.outcome, error.code
-        if call := timeline.last_call:
-            call.ended_at, call.error = timeline.ended_at, timeline.error
-        if self._reservation:
-            self._reservation.settle(used_tokens(timeline, self._request))
+    def _end(self) -> None:
+        lifecycle, timeline = self._lifecycle, self._timeline
+        del self._lifecycle  # it refers back to this object
+        lifecycle.end(lifecycle.error, None if lifecycle.error else 200)
+        if self._prefilled:  # no decoder took it over
+            self._prefilled[0].end_lease(self._prefilled[1])
+        # The job knows its real length and its pieces, which a replay of the record needs.
+        timeline.prefix, timeline.answer.prompt_tokens = self._job.prefix, self._job.prompt_tokens
         self._on_end(record_of(timeline, 0.0))
 
 

@@ -15,7 +15,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from policies.scheduler.pools import DECODE_ROOM
+from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.report.gaps import GapHistogram
@@ -140,6 +140,6 @@ def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
         engine_ms.get("prefill"),
         backends.setdefault(prefill_backend, len(backends)) if prefill_backend else math.nan,
         leg.dispatched_ms if leg and is_split else None,
-        bool(attempt and attempt[0].held_by == DECODE_ROOM),
+        bool(attempt and attempt[0].held_by == WAIT_FOR_DECODE_ROOM.held_by),
         len(record.attempts) > 1 and any(e.stage != "whole" for e in record.attempts[0].legs),
     )

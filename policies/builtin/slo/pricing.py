@@ -8,20 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from policies.api.policy import Context
-from policies.api.request import Request
-from policies.predict.in_flight import Forecast
-from policies.predict.interference import Interference
-from policies.scheduler.backend import BackendView
+from policies.api import BackendView, Context, Forecast, Interference, Request
 
 # Prefill uses up the fleet, which later requests pay for.
 _PREFILL_PRICE = 0.15
-# Delay, to this request and to its batch. It spreads answers evenly, which is best until long
-# prefills are common: those need a backend with few answers, so then it counts for little.
+# The price of delay to this request and to its batch, which spreads requests evenly. When long
+# prompts are frequent it is reduced. That packs short requests together, and keeps some backends
+# nearly idle for the long ones.
 _DELAY_PRICE = 0.1
 _LEAST_DELAY_PRICE = 0.0007
 _COMMON_LONG_PREFILLS = 0.003
-# Keeps new answers off a backend that a held prefill is waiting for.
+# Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
 _FORECAST_MARGIN = 1.05
 _SMALL_FLEET = 12
@@ -32,6 +29,8 @@ _by_cost = attrgetter("cost")
 
 @dataclass(slots=True)
 class Option:
+    """One backend that the request could go to, and what that would cost."""
+
     backend: BackendView
     forecast: Forecast
     cost: float
@@ -39,11 +38,11 @@ class Option:
     """How much later it could be sent there and still meet its target."""
     is_within_reach: bool
     """Whether that backend could meet the targets if it had nothing else to do."""
-    interference: Interference = Interference(0.0, 0.0)
+    interference: Interference = Interference()
 
 
 def price(request: Request, backends: Sequence[BackendView], context: Context) -> list[Option]:
-    """Cheapest first, before harm. Empty while there is no cost model."""
+    """The options without interference, cheapest first. There are none without a cost model."""
     now, tpot_budget_s, num_tokens = (
         context.now,
         request.tpot_budget_s,
@@ -96,7 +95,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
 
 
 def with_interference(options: list[Option], request: Request, now: float) -> list[Option]:
-    """Adds harm to the costs, for as far down the list as could still win. Cheapest first."""
+    """Adds interference to the cost of each option that could still win, and sorts them again."""
     lowest = math.inf
     for option in options:
         if option.cost >= lowest:
@@ -108,18 +107,14 @@ def with_interference(options: list[Option], request: Request, now: float) -> li
 
 
 def _shortlist(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
-    """In a large fleet, those with the most of its prompt and those with the least to do."""
+    """The backends worth pricing: in a large fleet, the warmest and the least busy."""
     if len(backends) <= _SMALL_FLEET:
         return backends
     by_load = sorted(backends, key=attrgetter("load"))
     warmer, deepest = [], 0
     for backend in by_load:
-        if request.tokenized:  # KV events may show a match that no shadow cache has
-            depth = backend.cached_tokens(request)
-        else:
-            depth = backend.cached_blocks_over(request, deepest)
-        if depth > deepest:
+        if backend.has_more_cached(request, deepest):
             warmer.append(backend)
-            deepest = depth
+            deepest = backend.cached_tokens(request)
     clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[:_NUM_CLEAREST]
     return list(dict.fromkeys([*warmer[-2:], *clearest, *by_load[:_SHORTLIST]]))[:_SHORTLIST]

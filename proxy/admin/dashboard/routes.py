@@ -1,12 +1,14 @@
 """The dashboard's page and the data that it polls."""
 
+from collections.abc import Callable
 from importlib.resources import files
 from operator import itemgetter
 
 from aiohttp import web
 
+from proxy.admin.state import ProxyState
 from proxy.admin.status import Json, json_reply, status_of
-from proxy.server.service import Service
+from proxy.config.schema import Config
 from proxy.server.workers.merging import merged_history, merged_status
 from proxy.server.workers.siblings import Worker
 from tracing.recent import BUCKET_S, NUM_BUCKETS, Tally
@@ -28,11 +30,17 @@ _MAX_PLOTTED_GAPS = 1000
 
 
 class Dashboard:
-    def __init__(self, service: Service, worker: Worker | None) -> None:
-        """With `worker`, it shows that one's siblings too."""
-        self._service = service
-        self._worker = worker
-        self._number = service.worker.number if service.worker else 0
+    def __init__(
+        self,
+        state: ProxyState,
+        current_config: Callable[[], Config],
+        worker_number: int,
+        siblings: Worker | None,
+    ) -> None:
+        self._proxy = state
+        self._current_config = current_config
+        self._worker = siblings
+        self._number = worker_number
         self._points: dict[tuple[int, str, int], Json] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -50,10 +58,10 @@ class Dashboard:
         return web.Response(text=text, content_type=kind, headers=_HEADERS)
 
     async def _state(self, request: web.Request) -> web.Response:
-        self._service.recorder.flush()
-        latest = list(self._service.recorder.recent.timelines)[: -_NUM_LISTED - 1 : -1]
+        self._proxy.recorder.flush()
+        latest = list(self._proxy.recorder.recent.timelines)[: -_NUM_LISTED - 1 : -1]
         listed = [{"key": f"{self._number}/{n}"} | _summary(timeline) for n, timeline in latest]
-        status, history = status_of(self._service), self._history()
+        status, history = status_of(self._proxy), self._history()
         if self._worker:
             others = list((await self._worker.ask_others("GET", request.path)).values())
             status = merged_status(status, others)
@@ -64,12 +72,12 @@ class Dashboard:
         return json_reply(status | periods | {"history": history, "requests": listed})
 
     async def _request(self, request: web.Request) -> web.Response:
-        config, number = self._service.config, int(request.match_info["worker"])
+        config, number = self._current_config(), int(request.match_info["worker"])
         if self._worker and number != self._number:
             if (detail := await self._worker.ask(number, "GET", request.path)) is None:
                 raise web.HTTPNotFound(text=_GONE)
             return json_reply(detail)
-        timeline = dict(self._service.recorder.recent.timelines).get(
+        timeline = dict(self._proxy.recorder.recent.timelines).get(
             int(request.match_info["serial"])
         )
         if timeline is None:
@@ -83,9 +91,9 @@ class Dashboard:
 
     def _history(self) -> list[Json]:
         """A bucket's percentiles are kept for as long as its count stays the same."""
-        now_bucket = int(self._service.clock() // BUCKET_S)
+        now_bucket = int(self._proxy.scheduler.clock() // BUCKET_S)
         known, self._points = self._points, {}
-        for bucket, tallies in self._service.recorder.recent.buckets:
+        for bucket, tallies in self._proxy.recorder.recent.buckets:
             for name, tally in tallies.items():
                 if now_bucket - bucket < NUM_BUCKETS:
                     key = bucket, name, tally.num_requests

@@ -31,16 +31,16 @@ async def servers_at(lab, count, **options):
 
 
 def fleet_of(proxy):
-    return {server.name: server for server in proxy.service.fleet.monitors}
+    return {server.name: server for server in proxy.service.fleet.servers}
 
 
 async def fleet_becomes(proxy, *servers):
     """These and no others, and all of them up."""
     wanted = {(server.ip, True) for server in servers}
     await eventually(
-        lambda: {(s.address.host, s.is_up) for s in fleet_of(proxy).values()} == wanted
+        lambda: {(s.address.host, s.backend.is_up) for s in fleet_of(proxy).values()} == wanted
     )
-    proxy.ever_served |= set(proxy.service.fleet.monitors)
+    proxy.ever_served |= set(proxy.service.fleet.backends)
 
 
 async def gets_requests(server):

@@ -66,7 +66,7 @@ def sections(*sources):
 async def test_the_systems_resolver_is_used(lab):
     server = await lab.server()
     proxy = await lab.proxy([], **sections(source(server, "localhost")))
-    await eventually(lambda: proxy.service.is_ready)
+    await eventually(lambda: proxy.service.state.is_ready)
     assert [each.address.root for each in fleet_of(proxy).values()] == [server.url]
     assert (await proxy.ask()).is_ok
 
@@ -148,7 +148,9 @@ async def test_a_source_carries_a_backends_keys_and_https_is_checked_by_name(lab
         classes=[{"name": "all", "backend_labels": {"gpu": "big"}}],
         **sections(source(good, **keys), source(misnamed, "other.test", **keys)),
     )
-    await eventually(lambda: proxy.service.is_ready and "not valid for 'other.test'" in caplog.text)
+    await eventually(
+        lambda: proxy.service.state.is_ready and "not valid for 'other.test'" in caplog.text
+    )
     assert (await proxy.ask(chat(model="alias"))).is_ok and not misnamed.calls
     assert asked_for == {NAME, "other.test"}
     shown = await proxy.get("/admin/config")
@@ -160,7 +162,7 @@ async def test_a_listed_backend_wins_over_its_double(lab, zone):
     listed = (a, {"url": f"http://{a.ip}:{a.port}/v1", "labels": {"is": "listed"}})
     proxy = await lab.proxy([listed], **sections(source(a), source(a, name="again")))
     await fleet_becomes(proxy, a, b)
-    assert len(fleet_of(proxy)) == 2 and fleet_of(proxy)["a"].labels == {"is": "listed"}
+    assert len(fleet_of(proxy)) == 2 and fleet_of(proxy)["a"].backend.labels == {"is": "listed"}
 
 
 async def test_an_empty_fleet_is_unavailable_and_not_broken(lab, zone):
@@ -211,7 +213,7 @@ async def test_a_reload_adds_changes_and_removes_sources(lab, zone):
     await eventually(lambda: a.calls)
 
     proxy.apply([], **sections(once | {"labels": {"new": "yes"}}, source(b, "more.test")))
-    assert list(fleet_of(proxy).values()) == [first] and first.labels == {"new": "yes"}
+    assert list(fleet_of(proxy).values()) == [first] and first.backend.labels == {"new": "yes"}
     proxy.apply([], **sections(once, source(b, "more.test", interval_s=3000)))
     await fleet_becomes(proxy, a, b)
     assert zone.num_lookups == 2

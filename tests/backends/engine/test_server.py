@@ -15,7 +15,7 @@ from backends.engine.api.server import listening
 from backends.engine.api.stop_strings import StopStrings
 from backends.engine.blocks import BlockManager
 from backends.engine.scheduler import Scheduler
-from policies.scheduler.backend import EngineReport
+from policies.api import EngineReport
 from tests.support.collector import Collector, attributes_of
 from tests.support.lab import Front
 from tests.support.models import real_tokenizer, scripted

@@ -2,9 +2,8 @@ from collections import Counter
 
 import pytest
 
-from policies.api.policy import RoutingPolicy
+from policies.api import EngineReport, RoutingPolicy
 from policies.builtin import BUILT_IN
-from policies.scheduler.backend import EngineReport
 from tests.support.virtual_fleet import VirtualFleet, prompt_of
 
 

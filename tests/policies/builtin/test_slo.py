@@ -87,7 +87,9 @@ def test_more_is_good_than_under_prefix_load(unstreamed_share, tokens_per_event)
 
 
 def test_slower_backends_carry_their_share_of_a_mixed_fleet():
-    half_speed = Profile(12, 38, 1.6, 12, 88)
+    half_speed = Profile(
+        step_ms=12, prefill_token_us=38, attention_pair_ns=1.6, answer_us=12, context_token_ns=88
+    )
     jobs = Workload("documents", 200, rate=3.5).jobs()
     records = simulation(4, [Profile(), half_speed]).run(jobs)[40:]
     assert mean(backend_of(record) in ("backend-1", "backend-3") for record in records) > 0.25

@@ -1,10 +1,12 @@
+import gc
 import tracemalloc
 from itertools import takewhile
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.scheduler.backend import EngineReport
+from policies.api import EngineReport
+from policies.scheduler.lease import Usage
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
 
@@ -40,7 +42,7 @@ def test_the_least_recently_used_prompt_goes_first_and_tail_before_head():
 def test_answers_take_room_in_the_cache():
     fleet, key = with_cache(2500), prompt_of(1000, 0)
     fleet.serve(key)
-    fleet.submit().decision.finish(None, output_tokens=2500)
+    fleet.submit().decision.finish(Usage(None, 2500))
     assert cached(fleet, key) == 0
 
 
@@ -57,6 +59,7 @@ def test_one_cap_holds_the_real_memory_of_all_backends():
     for seed in range(1000):
         fleet.serve(shared + prompt_of(2000, seed))
         fleet.decided.clear()
+    gc.collect()  # the test's own tickets refer to themselves
     used_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 0.4 * 2**20 < used_bytes < 2**20

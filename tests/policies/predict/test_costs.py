@@ -10,10 +10,19 @@ from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
 from policies.predict.fit import Fit
+from policies.scheduler.lease import Usage
 from tests.support.simulations import backend_of, job, simulation
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
-LAPTOP = Profile(50, 3000, 100, 4000, 5000, token_budget=256, block_tokens=16)
+LAPTOP = Profile(
+    step_ms=50,
+    prefill_token_us=3000,
+    attention_pair_ns=100,
+    answer_us=4000,
+    context_token_ns=5000,
+    token_budget=256,
+    block_tokens=16,
+)
 IN_TURN = {"policy": "round_robin"}
 
 
@@ -84,7 +93,7 @@ def taught_fleet():
             fleet.advance(0.01 if step else 0.1)
             times.append(fleet.now)
             lease.mark_first_token({0: times})
-        lease.finish(1000, 10)
+        lease.finish(Usage(1000, 10))
     return fleet
 
 
@@ -99,8 +108,8 @@ def test_a_reply_that_is_not_streamed_is_taken_to_progress():
     assert wait_s(fleet, backend) == pytest.approx(0.1, rel=0.2)
     fleet.advance(1.1)
     assert wait_s(fleet, backend) == 0
-    [stay] = backend.batch.decoding
-    assert backend.batch.tokens_made(stay) == pytest.approx(100, rel=0.2)
+    [sequence] = backend.batch.decoding
+    assert backend.batch.tokens_made(sequence) == pytest.approx(100, rel=0.2)
 
 
 def test_a_hung_backends_wait_grows_but_a_hidden_first_token_expires():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.simulated.profile import Profile
-from policies.scheduler.decode_lease import SplitLeases
+from policies.scheduler.lease import SplitLeases, Usage
 from tests.support.simulations import findings_of, good_share, job, simulation
 from tests.support.virtual_fleet import VirtualFleet, prompt_of
 from tokenlane.lab.jobs import Job, Piece
@@ -59,23 +59,23 @@ def test_every_counter_comes_back_however_split_requests_end(steps):
     fleet.configure(disaggregation={"mode": "always"})
     tickets = [fleet.submit(prompt_of(900, n), may_split=True, streamed=n < 4) for n in range(6)]
     assert all(isinstance(ticket.decision, SplitLeases) for ticket in tickets)
-    assert fleet.scheduler.knowledge.num_in_flight == 6
+    assert fleet.scheduler.in_flight.total == 6
     for number, action in steps:
         prefill, decode = tickets[number].decision
         fleet.advance(0.01)
         [
             lambda lease=prefill: lease.mark_first_token({}),
-            lambda lease=prefill: lease.finish(None, None),
+            lambda lease=prefill: lease.finish(Usage(None, None)),
             prefill.fail,
             decode.hand_over,
             lambda lease=decode: lease.mark_first_token({}),
-            lambda lease=decode: lease.finish(900, 10),
+            lambda lease=decode: lease.finish(Usage(900, 10)),
             decode.fail,
         ][action]()
     for ticket in tickets:
         fleet.scheduler.close(ticket)
 
-    assert fleet.scheduler.knowledge.num_in_flight == 0
+    assert fleet.scheduler.in_flight.total == 0
     for backend in fleet.backends:
         assert not (backend.num_in_flight or backend.pending_prefill_tokens)
         assert not (backend.unreported_tokens or backend.inbound.tokens)

@@ -4,11 +4,10 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from policies.api.policy import Choice, Hold, QueuePolicy, RoutingPolicy
-from policies.builtin import BUILT_IN
-from policies.builtin.admission import Concurrency
-from policies.scheduler.backend import EngineReport
-from policies.scheduler.lease import Lease
+from policies.api import Choice, EngineReport, Hold, QueuePolicy, RoutingPolicy, Tenant
+from policies.builtin import BUILT_IN, Concurrency
+from policies.scheduler.lease import Lease, Usage
+from policies.scheduler.queue import Queue
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, verdict
 
 CLASSES = [
@@ -44,7 +43,7 @@ def test_a_limit_per_backend_fills_them_all_before_anything_waits():
     fleet = VirtualFleet(admission=limited(per_backend=2), routing={"policy": "cache_aware"})
     tickets = [fleet.submit(prompt_of(900, "same")) for _ in range(7)]
     assert [backend.num_in_flight for backend in fleet.backends] == [2, 2, 2]
-    assert (verdict(tickets[-1]), tickets[-1].held_by) == ("waiting", "concurrency")
+    assert (verdict(tickets[-1]), tickets[-1].wait.held_by) == ("waiting", "concurrency")
 
 
 def test_a_class_at_its_limit_holds_up_no_other():
@@ -120,7 +119,7 @@ def test_a_policy_that_always_holds_cannot_make_the_queue_refuse():
     tickets = [fleet.submit() for _ in range(100)]
     assert Counter(map(verdict, tickets)) == {"waiting": 64, "running": 36}
     fleet.advance(1)
-    assert set(map(verdict, tickets)) == {"running"} and "unsure" in tickets[0].held_by
+    assert set(map(verdict, tickets)) == {"running"} and "unsure" in tickets[0].wait.reason
 
 
 class AnyHistory(RuleBasedStateMachine):
@@ -148,7 +147,7 @@ class AnyHistory(RuleBasedStateMachine):
     def end(self, data, how):
         ticket = self.open.pop(data.draw(st.integers(0, len(self.open) - 1)))
         if isinstance(lease := ticket.decision, Lease) and how != "hang up":
-            lease.finish(50, 70) if how == "finish" else lease.fail()
+            lease.finish(Usage(50, 70)) if how == "finish" else lease.fail()
         self.fleet.scheduler.close(ticket)
         if isinstance(lease, Lease):
             lease.mark_first_token({})  # late news must change nothing
@@ -177,7 +176,7 @@ class AnyHistory(RuleBasedStateMachine):
     @invariant()
     def counters_match_what_is_open(self):
         scheduler, by_backend = self.fleet.scheduler, Counter(x.backend for x in self.leases())
-        assert scheduler.knowledge.num_in_flight == len(self.leases())
+        assert scheduler.in_flight.total == len(self.leases())
         assert set(scheduler.waiting) == {ticket for ticket in self.open if ticket.decision is None}
         assert len(set(self.fleet.decided)) == len(self.fleet.decided)
         caches = [backend.approximate for backend in self.fleet.backends]
@@ -191,12 +190,22 @@ class AnyHistory(RuleBasedStateMachine):
     def teardown(self):
         for ticket in self.open:
             self.fleet.scheduler.close(ticket)
-        knowledge = self.fleet.scheduler.knowledge
+        in_flight = self.fleet.scheduler.in_flight
         assert not self.fleet.scheduler.waiting
-        assert knowledge.num_in_flight == 0 and not any(knowledge.in_flight_by_class.values())
+        assert in_flight.total == 0 and not any(in_flight.by_class.values())
         for backend in self.fleet.backends:
             assert backend.num_in_flight == 0
             assert (backend.pending_prefill_tokens, backend.unreported_tokens) == (0, 0)
 
 
 TestEveryCounterReturnsToZero = AnyHistory.TestCase
+
+
+@pytest.mark.parametrize("policy", ["deadline", "fair"])
+def test_a_pass_does_no_more_for_many_tenants_than_for_a_few(monkeypatch, policy):
+    fleet = VirtualFleet(admission=limited(limit=1), queue={"policy": policy})
+    running, *_ = [fleet.submit(tenant=Tenant(str(number))) for number in range(2000)]
+    filed, file = [], Queue._file
+    monkeypatch.setattr(Queue, "_file", lambda *a: filed.append(a) or file(*a))
+    fleet.scheduler.close(running)
+    assert len(filed) < 25 and fleet.decided[-1].request.tenant.name == "1"

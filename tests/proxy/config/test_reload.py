@@ -20,7 +20,7 @@ async def watch(lab, monkeypatch):
     monkeypatch.setattr(reload, "POLL_INTERVAL_S", 0.02)
 
     def start(proxy):
-        reloader = reload.Reloader(proxy.source, proxy.service, proxy.source.read())
+        reloader = proxy.service.new_reloader(proxy.source, proxy.source.read())
         lab.stack.callback(asyncio.create_task(reloader.watch()).cancel)
 
     return start

@@ -85,7 +85,7 @@ async def test_a_request_goes_where_another_client_left_its_prefix(lab):
     found = (await proxy.collector.trace_of(reply)).attributes
     assert reply.backend == "b" and found["tokenlane.predicted_cached_tokens"] == 400
     assert found["tokenlane.estimated_prompt_tokens"] == 401
-    assert "; exact cache, " in found["tokenlane.routing_reason"]
+    assert "; precise index, " in found["tokenlane.routing_reason"]
     assert await proxy.metric("cache_lookups_total", backend="b", basis="exact") == 1
     assert await proxy.metric("tokenize_seconds_count") == 1
     assert await proxy.metric("backend_kv_events_trusted") == 2
@@ -230,7 +230,7 @@ async def test_a_reload_keeps_the_picture_and_it_goes_with_the_key_or_the_backen
     server = await publishing(lab)
     proxy = await exact_proxy(lab, [server])
     await server.publishers[0].subscribed()
-    blocks = weakref.ref(next(iter(proxy.service.fleet.monitors)).precise.ranks[0])
+    blocks = weakref.ref(next(iter(proxy.service.fleet.backends)).precise.ranks[0])
     proxy.apply([(server, ON)], health=QUICK_HEALTH)
     assert (await state_of(proxy))["matching"] == "exact"
     proxy.apply([server if stays else await lab.server()])

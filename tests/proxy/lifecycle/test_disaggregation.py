@@ -145,7 +145,7 @@ async def test_a_hang_up_frees_both_sides(lab, stage):
 
 async def test_a_hang_up_between_the_legs_has_the_decoder_release_the_blocks(lab, monkeypatch):
     proxy, _, decoder = await pools(lab)
-    pool, is_dialling = proxy.service.server_named("b").pool, asyncio.Event()
+    pool, is_dialling = proxy.service.fleet.named("b").pool, asyncio.Event()
 
     async def hanging_connect(timeout_s):
         monkeypatch.undo()
@@ -176,7 +176,7 @@ async def test_no_prefill_starts_until_a_decoder_has_room(lab):
     await proxy.queue_holds(3)
     await eventually(lambda: decoder.num_active == 2)
     assert len(prefiller.calls) == 2
-    assert {ticket.held_by for ticket in proxy.service.scheduler.waiting} == {"decode_room"}
+    assert {ticket.wait.held_by for ticket in proxy.service.scheduler.waiting} == {"decode_room"}
     gate.set()
     assert all(reply.is_ok for reply in await asyncio.gather(*clients))
 

@@ -142,7 +142,7 @@ async def test_each_time_limit_covers_only_its_own_phase(lab):
             now += step_s
             await asyncio.sleep(0.1 if step_s > 1 else 0.003)
             await call.send(WORD)
-            await eventually(lambda: next(iter(proxy.ever_served)).pool.has_read_since(now))  # noqa: B023
+            await eventually(lambda: proxy.service.fleet.named("a").pool.has_read_since(now))  # noqa: B023
         return await call.send(STOP)
 
     timeouts = {"first_byte_s": 10, "idle_s": 0.02}

@@ -186,7 +186,7 @@ async def test_a_client_that_leaves_during_its_upload_is_no_error(lab):
     proxy = await lab.proxy([await lab.server()])
     _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
-    await eventually(lambda: proxy.service.cutoffs)
+    await eventually(lambda: proxy.service.shutdown.cutoffs)
     writer.close()
     await proxy.metric_reaches("requests_total", 1, outcome="client_left")
 

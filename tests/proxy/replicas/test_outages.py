@@ -71,7 +71,7 @@ async def test_limits_fall_back_to_a_share_and_requests_are_counted_again_after(
 
     await replicas.redis.start()
     await one.queue_holds(2)
-    await eventually(lambda: other.service.scheduler.knowledge.num_in_flight == 6)
+    await eventually(lambda: other.service.scheduler.in_flight.total == 6)
     gate.set()
     assert all(reply.is_ok for reply in await asyncio.gather(*streams))
 
@@ -97,7 +97,7 @@ async def test_rubbish_in_redis_and_a_full_one_are_no_outage(lab, replicas):
         assert await client.publish("tokenlane:v1:default:replicas:0", "rubbish") == 2
     await eventually(lambda: all(proxy.service.replica.snapshot.is_loaded for proxy in proxies))
     await proxies[0].ask({"model": "tiny", "input": "a"}, "/v1/responses")
-    await eventually(lambda: proxies[1].service.find_owner("resp_1"))
+    await eventually(lambda: proxies[1].service.stored_responses.find("resp_1"))
     assert [await proxy.metric("redis_outages_total") for proxy in proxies] == [0, 0]
 
 

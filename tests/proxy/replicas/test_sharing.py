@@ -16,7 +16,7 @@ ADMIN = {"authorization": "Bearer k"}
 
 
 def backends_of(proxy):
-    return list(proxy.service.fleet.monitors)
+    return list(proxy.service.fleet.backends)
 
 
 async def test_pending_prefills_and_running_answers_are_seen_by_all(lab, replicas):
@@ -74,7 +74,7 @@ async def test_a_split_request_is_mirrored_on_both_of_its_backends(lab, replicas
     await eventually(lambda: mirrored[0].pending_prefill_tokens and mirrored[1].inbound.tokens)
     gate.set()
     await eventually(lambda: mirrored[1].batch.decoding and not mirrored[0].num_in_flight)
-    assert other.service.scheduler.knowledge.num_in_flight == 1
+    assert other.service.scheduler.in_flight.total == 1
     client.cancel()
 
 
@@ -91,9 +91,9 @@ class Holds(RoutingPolicy):
     )
     teach_costs(one)
     held = one.start(chat(text(800_000, 0)))
-    await eventually(lambda: any(other.service.scheduler.remote_held_prefill_s.values()))
+    await eventually(lambda: any(other.service.scheduler.peers.held_prefill_s.values()))
     held.cancel()
-    await eventually(lambda: not other.service.scheduler.remote_held_prefill_s)
+    await eventually(lambda: not other.service.scheduler.peers.held_prefill_s)
 
 
 def teach_costs(proxy):

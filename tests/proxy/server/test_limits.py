@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
-from tests.support.wire import ROLE, STOP, WORD, chat, text
+from tests.support.wire import CHAT, ROLE, STOP, WORD, chat, text
 
 BEAT = b": keep-alive\n\n"
 
@@ -87,6 +87,19 @@ async def test_heartbeats_fill_a_silence_and_hide_no_error(lab, scripts, ending)
     gate.set()
     assert (await reader.read()).replace(BEAT, b"").endswith(ending)
     writer.close()
+
+
+async def test_a_heartbeat_in_the_queue_tells_the_wait_so_far(lab):
+    server = await lab.server(gated(gate := asyncio.Event()))
+    limit = [{"policy": "concurrency", "limit": 1}]
+    proxy = await lab.proxy([server], timeouts={"heartbeat_s": 0.05}, admission=limit)
+    running = proxy.start()
+    await eventually(lambda: server.calls)
+    async with proxy.session.post(proxy.url + CHAT, json=chat()) as reply:
+        assert float(reply.headers["x-tokenlane-queue-ms"]) >= 40
+        assert reply.headers["x-tokenlane-class"]
+    gate.set()
+    assert (await running).is_ok
 
 
 async def test_retries_stop_when_the_fleets_budget_is_spent(lab):

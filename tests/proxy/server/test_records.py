@@ -19,7 +19,7 @@ async def recorded(lab, bodies, **settings):
     proxy = await lab.proxy([await lab.server()], records={"path": "run.jsonl", **settings})
     for body in bodies:
         await proxy.ask(body)
-    await eventually(lambda: proxy.service.records["written"] == len(bodies))
+    await eventually(lambda: proxy.service.recorder.record_counts["written"] == len(bodies))
     return lab.folder / "run.jsonl"
 
 

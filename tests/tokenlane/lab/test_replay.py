@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from backends.simulated.learnt_profile import backend_record
 from backends.simulated.profile import Profile
+from proxy.admin.status import status_of
 from proxy.config.recorded import recorded_config, without_secrets
 from proxy.config.setup import Source
 from tests.support.commands import run
 from tests.support.simulations import job, saved, simulation
+from tests.support.waiting import eventually
+from tests.support.wire import chat, text
 from tokenlane.lab.record_files import jobs_of, write_records
 from tokenlane.lab.recorded_fleet import recorded_fleet
 from tokenlane.lab.summary import summarise
@@ -117,3 +120,24 @@ def test_a_recorded_config_schedules_as_the_config_did():
     again = Source().load(json.dumps(tree).encode(), needs_backends=False).rules
     assert not left_out and again.classes == setup.rules.classes
     assert (again.admission, again.limits) == (setup.rules.admission, setup.rules.limits)
+
+
+@pytest.mark.parametrize(("max_running", "learnt"), [(3, 3), (1024, None)])
+def test_slots_are_learnt_only_where_they_hold_requests_back(max_running, learnt):
+    live = simulation(1, [Profile(max_running=max_running)], routing={"policy": "round_robin"})
+    live.run(Workload("documents", 60, rate=4).jobs())
+    [backend] = live.servers
+    assert backend_record(backend).profile.get("max_running") == learnt
+
+
+async def test_the_proxy_shows_and_records_what_it_has_learnt(lab):
+    engine = await lab.started("engine", "--simulate")
+    proxy = await lab.proxy([engine], records={"path": "run.jsonl"})
+    for number in range(20):
+        await proxy.ask(chat(text(2000, number), model="simulated", max_tokens=8))
+    await eventually(lambda: proxy.service.recorder.record_counts["written"] == 20)
+    [shown] = status_of(proxy.service.state)["backends"]
+    fleet = recorded_fleet([lab.folder / "run.jsonl"])
+    assert not fleet.is_guess and fleet.backends[0].name == shown["name"]
+    assert msgspec.convert(shown["profile"], Profile).cache_tokens == Profile().max_model_len
+    assert "that the proxy learnt" in run("simulate", "--workload", lab.folder / "run.jsonl").output

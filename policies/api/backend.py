@@ -1,0 +1,145 @@
+"""A backend as policies see it: its load, its cache, and predictions for a request."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from msgspec import Struct
+
+from policies.api.request import Request
+
+if TYPE_CHECKING:
+    from policies.scheduler.backend import Backend
+
+Role = Literal["both", "prefill", "decode"]
+
+
+class EngineReport(Struct, frozen=True):
+    """A server's own account of its load, from all of its clients."""
+
+    num_running: int
+    num_waiting: int
+    kv_usage: float | None = None
+    kv_capacity_tokens: int | None = None
+    caches_prefixes: bool = True
+    output_tokens: int | None = None
+    """Since it started, as are the counters below."""
+    offload_bytes: int | None = None
+    """The size of its cache tier in CPU memory."""
+    cache_query_tokens: int | None = None
+    """Prompt tokens that it looked for in its cache."""
+    cache_hit_tokens: int | None = None
+    """Of those, the ones found on the GPU."""
+    offload_hit_tokens: int | None = None
+    """Of the rest, the ones found in the CPU tier or received from another server."""
+
+
+class Forecast(Struct, frozen=True, gc=False):
+    """How a request would fare on a backend if it were sent now."""
+
+    cached_tokens: int
+    wait_s: float
+    """The wait for the prefills ahead of it, and for room in the cache."""
+    prefill_s: float
+    """The time that its prompt adds to the steps that compute it."""
+    prefill_steps: int
+    ttft_s: float
+    """The time from now to its first token."""
+    step_s: float
+    """The time of a decode step with this request in the batch."""
+    own_step_s: float
+    """This request's share of that step."""
+    idle_step_s: float
+    """The time of a decode step with only this request in the batch."""
+    prefill_token_s: float
+    """The backend's time for one prompt token, by which unlike backends can be compared."""
+    transfer_s: float = 0.0
+    """The time to pull a disaggregated request's KV blocks. `ttft_s` includes it."""
+
+
+class Interference(NamedTuple):
+    """How many running requests a prefill is expected to push past their TPOT targets.
+
+    A request of a higher priority counts four times, and one of a lower priority a quarter.
+    """
+
+    total: float = 0.0
+    to_set_targets: float = 0.0
+    """The same, without the classes that have only the default targets."""
+
+
+class BackendView:
+    """A read-only view of one backend."""
+
+    __slots__ = ("_backend",)
+
+    def __init__(self, backend: "Backend") -> None:
+        self._backend = backend
+
+    @property
+    def name(self) -> str:
+        return self._backend.name
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return MappingProxyType(self._backend.labels)
+
+    @property
+    def role(self) -> Role:
+        return self._backend.role
+
+    @property
+    def report(self) -> EngineReport | None:
+        return self._backend.report
+
+    @property
+    def num_in_flight(self) -> int:
+        """The requests that the proxy and its replicas have there, from choice to last byte."""
+        return self._backend.num_in_flight
+
+    @property
+    def load(self) -> int:
+        """`num_in_flight`, plus the requests that its metrics show from other clients."""
+        return self._backend.num_in_flight + self._backend.batch.num_foreign
+
+    @property
+    def pending_prefill_tokens(self) -> int:
+        """The uncached prompt tokens that it has been sent and has not computed yet."""
+        return self._backend.pending_prefill_tokens
+
+    @property
+    def requests(self) -> Iterator[Request]:
+        """The requests that it is computing for the proxy and its replicas."""
+        return (sequence.request for sequence in self._backend.batch.sequences)
+
+    @property
+    def is_idle_and_typical(self) -> bool:
+        """Whether it has no requests, and is about as fast as the rest of the fleet."""
+        return not (self.load or self._backend.batch.model.is_unlike_fleet)
+
+    def cached_tokens(self, request: Request) -> int:
+        return self._backend.cached_tokens(request)
+
+    def has_more_cached(self, request: Request, num_tokens: int) -> bool:
+        """Whether over `num_tokens` of the prompt are cached. It is quicker than counting them."""
+        return self._backend.has_more_cached(request, num_tokens)
+
+    def num_sharing(self, request: Request) -> int:
+        """How many of `requests` start with the part of this prompt that is cached there."""
+        return self._backend.num_sharing(request)
+
+    def kv_usage_with(self, request: Request) -> float | None:
+        """The share of its KV cache in use once it has this request too, or None if unknown."""
+        return self._backend.kv_usage_with(request)
+
+    def forecast(self, request: Request, now: float) -> Forecast | None:
+        """How the request would fare there, or None until the cost model has been learnt."""
+        return self._backend.forecast(request, now)
+
+    def interference(self, request: Request, forecast: Forecast, now: float) -> Interference:
+        """What the request's prefill would do to the requests that are running there."""
+        return self._backend.interference(request, forecast, now)
+
+    def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
+        """The chance that the request misses its TPOT target if such a prefill follows its own."""
+        return self._backend.risk(request, forecast, prefill_s)

@@ -1,0 +1,192 @@
+"""Calls the policies in such a way that a faulty one costs no request."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from types import MappingProxyType
+
+from policies.api import (
+    AdmissionPolicy,
+    BackendView,
+    Choice,
+    Context,
+    Hold,
+    Pending,
+    QueuePolicy,
+    Refusal,
+    Request,
+    RequestClass,
+    Result,
+)
+from policies.api.classes import UNMATCHED
+from policies.api.policy import Policy
+from policies.builtin import Fifo, FirstMatch, PrefixLoad
+from policies.scheduler.rules import Named, Rules
+from policies.scheduler.verdicts import Pause, Scope, Wait
+
+_MIN_HOLD_S = 0.005
+_HEADER = re.compile(r"x-[a-z0-9-]+: [ -~]*")
+
+Views = tuple[BackendView, ...]
+
+
+class GuardedPolicies:
+    """Reports a policy that raises or returns nonsense, and decides without it."""
+
+    def __init__(self, rules: Rules, on_error: Callable[[str, Exception], None]) -> None:
+        self.rules = rules
+        self.on_error = on_error
+        self.classes = MappingProxyType({each.name: each for each in rules.classes})
+        self.takes_turns = rules.queue.defines("turn", QueuePolicy)
+        self.arrival_hooks, self.dispatch_hooks, self.finish_hooks = (
+            [named for named in rules.policies if named.defines(hook)]
+            for hook in ("on_arrival", "on_dispatch", "on_finish")
+        )
+        self._admission = [
+            (named, named.defines("flow_key", AdmissionPolicy))
+            for named in rules.admission
+            if named.defines("admit", AdmissionPolicy)
+        ]
+
+    # Decisions.
+
+    def classify(
+        self, request: Request, backends: Sequence[BackendView], context: Context
+    ) -> RequestClass:
+        classifier, classes = self.rules.classifier, self.classes
+        try:
+            found = classifier.policy.classify(request, classes, backends, context)
+            if found is not None and classes.get(found.name) is not found:
+                raise ValueError("classify() returned something that is not one of its classes")
+        except Exception as error:
+            self.on_error(classifier.name, error)
+            found = FirstMatch().classify(request, classes, backends, context)
+        return found or UNMATCHED
+
+    def flow(self, request: Request) -> int:
+        """The request's flow by the queue policy."""
+        return self._flow_of(self.rules.queue, request)
+
+    def admission_flows(self, request: Request) -> tuple[int, ...]:
+        """The request's flow by each admission policy that has them."""
+        keyed = (named for named, has_flows in self._admission if has_flows)
+        return tuple(self._flow_of(named, request) for named in keyed)
+
+    def rank(self, request: Request) -> tuple[float, ...]:
+        try:
+            return _sortable(self.rules.queue.policy.rank(request))
+        except Exception as error:
+            self.on_error(self.rules.queue.name, error)
+            return Fifo().rank(request)
+
+    def turn(self, request: Request, service: float) -> tuple[float, ...]:
+        try:
+            return _sortable(self.rules.queue.policy.turn(request, service))
+        except Exception as error:
+            self.on_error(self.rules.queue.name, error)
+            return ()
+
+    def admit(
+        self, request: Request, backends: Views, context: Context
+    ) -> list[BackendView] | Refusal | Pause | Wait:
+        """The backends that all policies agree on, or what the request gets instead."""
+        scope = Scope.GROUP
+        for named, has_flows in self._admission:
+            try:
+                verdict = named.policy.admit(request, backends, context)
+                if isinstance(verdict, Refusal):
+                    return verdict
+                if isinstance(verdict, Hold):
+                    return _pause(verdict, named.name, backends)
+                allowed = set(verdict)
+                if not allowed.issubset(backends):
+                    raise ValueError("admit() returned something that is not one of its backends")
+            except Exception as error:
+                self.on_error(named.name, error)
+                continue
+            if len(allowed) == len(backends):
+                continue
+            # What a later policy says of the backends that are left holds only for like requests.
+            if not has_flows:
+                scope = Scope.REQUEST
+            elif scope is Scope.GROUP and self._flow_of(named, request):
+                scope = Scope.FLOW
+            if not allowed:
+                return Wait(named.name, scope=scope)
+            backends = tuple(backend for backend in backends if backend in allowed)
+        return list(backends)
+
+    def choose(self, request: Request, backends: Views, context: Context) -> Choice | Pause:
+        routing = self.rules.pool_routing.get(request.stage, self.rules.routing)
+        name = routing.name
+        try:
+            answer = routing.policy.choose(request, backends, context)
+            if isinstance(answer, Hold):
+                return _pause(answer, name, backends)
+            return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)
+        except Exception as error:
+            self.on_error(name, error)
+            fallback = PrefixLoad().choose(request, backends, context)
+            return _named(fallback, f"{name} failed", backends)
+
+    # Hooks.
+
+    def on_arrival(
+        self, named: Named[Policy], request: Request, context: Context
+    ) -> Refusal | Pending | None:
+        headers_before = dict(request.reply_headers)
+        try:
+            verdict = named.policy.on_arrival(request, context)
+            if not isinstance(verdict, Refusal | Pending | None):
+                raise TypeError("on_arrival() must return a Refusal, a Pending or None")
+            if not all(_HEADER.fullmatch(f"{k}: {v}") for k, v in request.reply_headers.items()):
+                raise ValueError("a reply header needs a lower-case x- name and a printable value")
+        except Exception as error:
+            request.reply_headers.clear()
+            request.reply_headers.update(headers_before)
+            self.on_error(named.name, error)
+            return None
+        return verdict
+
+    def on_dispatch(self, request: Request, backend: BackendView, context: Context) -> None:
+        for named in self.dispatch_hooks:
+            try:
+                named.policy.on_dispatch(request, backend, context)
+            except Exception as error:
+                self.on_error(named.name, error)
+
+    def on_finish(self, request: Request, result: Result, context: Context) -> None:
+        for named in self.finish_hooks:
+            try:
+                named.policy.on_finish(request, result, context)
+            except Exception as error:
+                self.on_error(named.name, error)
+
+    def _flow_of(self, named: Named[QueuePolicy | AdmissionPolicy], request: Request) -> int:
+        """A hash of the flow key, since a client's value may be large. It is 0 for None."""
+        try:
+            key = named.policy.flow_key(request)
+            return 0 if key is None else hash((key,))
+        except Exception as error:
+            self.on_error(named.name, error)
+            return 0
+
+
+def _sortable(numbers: Iterable[float]) -> tuple[float, ...]:
+    floats = tuple(map(float, numbers))
+    if any(map(math.isnan, floats)):
+        raise ValueError("NaN has no place in an order")
+    return floats
+
+
+def _named(choice: Choice, name: str, backends: Views) -> Choice:
+    if choice.backend not in backends:
+        raise ValueError("it chose something that is not one of its backends")
+    return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
+
+
+def _pause(hold: Hold, name: str, backends: Views) -> Pause:
+    for_s, reason, otherwise = hold
+    if not isinstance(otherwise, Refusal):
+        otherwise = _named(otherwise, name, backends)
+    return Pause(max(_MIN_HOLD_S, for_s), Wait(name, str(reason), Scope.REQUEST), otherwise)

@@ -1,0 +1,141 @@
+"""The observers that keep the scheduler's knowledge up to date as leases come and go."""
+
+from policies.kv_cache.approximate import PrefixIndex
+from policies.scheduler.knowledge import Knowledge
+from policies.scheduler.lease import Lease, LeaseObserver
+
+# A request's first step follows the one that is under way when its blocks arrive.
+_STEPS_TO_FIRST_TOKEN = 1.5
+
+
+def observers_for(knowledge: Knowledge) -> list[LeaseObserver]:
+    """The batch state comes last, because the others look at it as it was before a transition."""
+    return [
+        LengthObserver(knowledge),
+        TransferObserver(),
+        CacheObserver(knowledge.prefix_index),
+        BatchObserver(knowledge),
+    ]
+
+
+class LengthObserver(LeaseObserver):
+    """Learns prompt and output lengths from usage."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+
+    def on_end(self, lease: Lease, now: float) -> None:
+        request, usage, knowledge = lease.request, lease.usage, self._knowledge
+        prompt = request.prompt
+        if usage.prompt_tokens and prompt.key_bytes and not prompt.other_tokens:
+            knowledge.prompt_lengths.learn(request.model, prompt.text_bytes, usage.prompt_tokens)
+        if usage.output_tokens:
+            per_choice = usage.output_tokens // request.num_choices
+            knowledge.output_lengths.learn(request, per_choice)
+            knowledge.length_distributions[request.request_class.name].learn(per_choice)
+
+
+class TransferObserver(LeaseObserver):
+    """Learns how long a decode backend takes to pull a prompt's KV blocks."""
+
+    def __init__(self) -> None:
+        self._was_prefilling: dict[Lease, bool] = {}
+
+    def on_hand_over(self, lease: Lease, now: float) -> None:
+        self._was_prefilling[lease] = bool(lease.backend.batch.prefilling)
+
+    def on_first_token(self, lease: Lease, now: float) -> None:
+        if lease.request.stage != "decode" or not lease.request.streamed:
+            return
+        inbound = lease.backend.inbound
+        if lease.handed_over_at is not None:
+            # From when the link came free, or a line of transfers would pass for a slow link.
+            taken_s = now - max(lease.handed_over_at, inbound.last_arrival_at)
+            step_s = lease.forecast.step_s if lease.forecast else 0
+            was_busy = self._was_prefilling[lease] or bool(lease.backend.batch.prefilling)
+            self._learn(lease, taken_s - _STEPS_TO_FIRST_TOKEN * step_s, was_busy, now)
+        inbound.last_arrival_at = now
+
+    def on_end(self, lease: Lease, now: float) -> None:
+        was_busy = self._was_prefilling.pop(lease, False)
+        # For a reply that is not streamed, only the engine can tell how long the transfer took.
+        if lease.usage.transfer_s is not None and not lease.request.streamed:
+            self._learn(lease, lease.usage.transfer_s, was_busy, now)
+
+    def _learn(self, lease: Lease, taken_s: float, is_upper_bound: bool, now: float) -> None:
+        cost, tokens = lease.backend.inbound.cost, lease.uncached_tokens
+        if not (is_upper_bound and cost.tokens and taken_s > tokens * cost.token_s(now)):
+            cost.learn(tokens, max(0.0, taken_s), now)
+
+
+class CacheObserver(LeaseObserver):
+    """Keeps the approximate and the precise index of each backend's prefix cache."""
+
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+        self._blocks_before: dict[Lease, int] = {}
+
+    def on_arrival(self, lease: Lease, now: float) -> None:
+        """Stores the prompt at once, so that a burst with one prefix follows its first request."""
+        backend, request = lease.backend, lease.request
+        self._blocks_before[lease] = backend.approximate.cached_blocks(request)
+        self._index.store(backend.approximate, request)
+        if backend.precise and not lease.is_remote:
+            lease.reason += f"; {backend.precise.expect(request)}"
+
+    def on_first_token(self, lease: Lease, now: float) -> None:
+        if lease.backend.precise and lease.request.stage != "decode":
+            lease.backend.precise.note_computed(lease.request, now)
+
+    def on_end(self, lease: Lease, now: float) -> None:
+        backend, request = lease.backend, lease.request
+        blocks_before = self._blocks_before.pop(lease, None)
+        if lease.ending == "finish":
+            # An engine holds a request's blocks while it runs, so they start to age only now.
+            self._index.store(backend.approximate, request, lease.usage.output_tokens or 0)
+            if backend.precise:
+                backend.precise.note_computed(request, now)
+        elif blocks_before is not None and not _was_computed(lease, now):
+            self._index.retract(backend.approximate, request, blocks_before)
+        if backend.precise:
+            backend.precise.withdraw(request)
+
+
+def _was_computed(lease: Lease, now: float) -> bool:
+    """Whether the backend finished the prefill of a request that ended early."""
+    if lease.token_times is not None:
+        return True
+    if lease.ending == "fail" or lease.request.streamed:
+        return False
+    lease.backend.batch.advance(now)
+    return lease.is_decoding
+
+
+class BatchObserver(LeaseObserver):
+    """Keeps each backend's batch state, from which the cost model learns."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+
+    def on_arrival(self, lease: Lease, now: float) -> None:
+        request, backend, forecast = lease.request, lease.backend, lease.forecast
+        if request.stage == "decode":
+            lease.sequence = backend.batch.take_over(request, lease.token_times or {}, now)
+        else:
+            lease.sequence = backend.batch.start(request, lease.cached_tokens, forecast, now)
+        lease.sequence.is_remote = lease.is_remote
+        if forecast and request.stage != "decode":
+            backend.prefill_share.add(forecast.prefill_s, now)
+            if request.stage == "prefill":
+                backend.split_share.add(forecast.prefill_s, now)
+            else:
+                self._knowledge.long_prefills.note(forecast.prefill_s, request.tpot_budget_s, now)
+
+    def on_first_token(self, lease: Lease, now: float) -> None:
+        if lease.sequence and lease.request.stage != "decode":
+            lease.sequence.token_times = lease.token_times or {}
+            lease.backend.batch.first_token(lease.sequence, now)
+
+    def on_end(self, lease: Lease, now: float) -> None:
+        if lease.sequence:
+            lease.backend.batch.end(lease.sequence, lease.usage.output_tokens, now)

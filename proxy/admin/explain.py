@@ -1,0 +1,98 @@
+"""`/admin/explain`, which says what would become of a request without sending it."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+
+from policies.api import Choice, Request, Tenant
+from policies.api.request import NOBODY
+from policies.scheduler.candidates import preferred
+from policies.scheduler.scheduler import Scheduler
+from policies.scheduler.verdicts import Pause, Split, Verdict, Wait
+from proxy.admin.status import Json, json_reply
+from proxy.ingress.body_memory import BodyMemory, Buffer
+from proxy.ingress.intake import Ingress
+from proxy.ingress.routes import CHAT, Api
+from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.lifecycle.lifecycle import preview
+from proxy.relay.error_replies import error_response
+from tracing.timeline import Timeline
+
+_UNKNOWN_ROUTE = bad_request("unknown_route", "`route` is not a route of this proxy.")
+_UNKNOWN_TENANT = bad_request("unknown_tenant", "`tenant` is not a tenant of this proxy.")
+
+
+class Explain:
+    def __init__(self, scheduler: Scheduler, current_ingress: Callable[[], Ingress]) -> None:
+        self._scheduler = scheduler
+        self._current_ingress = current_ingress
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/admin/explain", self._explain)]
+
+    async def _explain(self, http: web.Request) -> web.Response:
+        """Takes the body and the headers that a client would send to `?route=`."""
+        ingress = self._current_ingress()
+        if (route := ingress.setup.routes.find("POST", http.query.get("route", CHAT.path))) is None:
+            return error_response(_UNKNOWN_ROUTE, Api.OPENAI, {})
+        if (tenant := _tenant_of(http, ingress)) is None:
+            return error_response(_UNKNOWN_TENANT, Api.OPENAI, {})
+        timeline = Timeline(
+            request_id=http.headers.get("x-request-id", ""),
+            method="POST",
+            route=route.path,
+            operation=route.operation,
+            arrived_at=ingress.clock(),
+            arrived_unix_ns=0,
+        )
+        intake = await ingress.take_in(http, route, tenant, timeline, Buffer(BodyMemory()))
+        if isinstance(intake, RequestError):
+            return error_response(intake, Api.OPENAI, {})
+        request, verdict = preview(self._scheduler, intake.request, intake.only)
+        return json_reply(
+            {
+                "class": request.request_class.name,
+                "tenant": tenant.name,
+                "prompt_tokens": request.prompt_tokens,
+                "expected_output_tokens": request.expected_output_tokens,
+                "targets": request.targets._asdict(),
+                "decision": _decision(intake.error or verdict),
+                "backends": self._prospects(request, ingress),
+            }
+        )
+
+    def _prospects(self, request: Request, ingress: Ingress) -> list[Json]:
+        now = ingress.clock()
+        candidates = preferred(self._scheduler.candidates(request), request, now)
+        return [
+            {
+                "name": backend.name,
+                "is_candidate": backend in candidates,
+                "load": backend.view.load,
+                "cached_tokens": backend.cached_tokens(request),
+                "predicted_ttft_ms": forecast and forecast.ttft_s * 1000,
+            }
+            for backend in ingress.fleet.backends
+            for forecast in [backend.forecast(request, now)]
+        ]
+
+
+def _tenant_of(http: web.Request, ingress: Ingress) -> Tenant | None:
+    """The tenant that `?tenant=` names, or else the one whose key the request carries."""
+    tenants = ingress.setup.tenants
+    if "tenant" in http.query:
+        return tenants.by_name.get(http.query["tenant"])
+    return NOBODY if isinstance(found := tenants.identify(http.headers), RequestError) else found
+
+
+def _decision(verdict: Verdict | RequestError) -> Json:
+    match verdict:
+        case Choice(backend, reason):
+            return {"action": "send", "backend": backend.name, "reason": reason}
+        case Split(_, prefill, _, decode):
+            return {"action": "split", "prefill": _decision(prefill), "decode": _decision(decode)}
+        case Pause(_, wait, otherwise):
+            return _decision(wait) | {"action": "hold", "then": _decision(otherwise)}
+        case Wait(held_by, why):
+            return {"action": "wait", "reason": f"{held_by}: {why}" if why else held_by}
+    return {"action": "refuse", "code": verdict.code, "reason": verdict.message}
