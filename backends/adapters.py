@@ -13,6 +13,7 @@ from prometheus_client.samples import Sample
 from policies.api import EngineReport
 
 _Series = defaultdict[str, list[Sample]]
+_NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?")
 
 
 class Tokenizer(NamedTuple):
@@ -32,6 +33,16 @@ def _total(samples: list[Sample]) -> int:
     return round(sum(sample.value for sample in samples))
 
 
+def _count(samples: list[Sample]) -> int | None:
+    """The sum of a counter's series, or None if the server has no such counter."""
+    return _total(samples) if samples else None
+
+
+def _label_number(labels: dict[str, str], name: str) -> float:
+    """A setting from an info metric's labels, or 0 if it is not set."""
+    return float(labels[name]) if _NUMBER.fullmatch(labels.get(name, "")) else 0.0
+
+
 def _fullest(samples: list[Sample]) -> float | None:
     """The server picks the engine, so a request may land on the fullest."""
     return max((sample.value for sample in samples), default=None)
@@ -41,11 +52,10 @@ def _read_vllm(series: _Series) -> EngineReport:
     configs = [sample.labels for sample in series["cache_config_info"]]
 
     def capacity_tokens(config: dict[str, str]) -> int:
-        def number(label: str) -> int:
-            return int(config[label]) if config.get(label, "").isdecimal() else 0
+        in_blocks = _label_number(config, "num_gpu_blocks") * _label_number(config, "block_size")
+        return int(_label_number(config, "kv_cache_size_tokens") or in_blocks)
 
-        return number("kv_cache_size_tokens") or number("num_gpu_blocks") * number("block_size")
-
+    offload_gib = sum(_label_number(config, "kv_offloading_size") for config in configs)
     return EngineReport(
         num_running=_total(series["num_requests_running"]),
         num_waiting=_total(series["num_requests_waiting"]),
@@ -53,6 +63,10 @@ def _read_vllm(series: _Series) -> EngineReport:
         kv_capacity_tokens=sum(map(capacity_tokens, configs)) or None,
         caches_prefixes=all(config.get("enable_prefix_caching") != "False" for config in configs),
         output_tokens=_total(series["generation_tokens_total"]) or None,
+        offload_bytes=round(offload_gib * 2**30) or None,
+        cache_query_tokens=_count(series["prefix_cache_queries_total"]),
+        cache_hit_tokens=_count(series["prefix_cache_hits_total"]),
+        offload_hit_tokens=_count(series["external_prefix_cache_hits_total"]),
     )
 
 
@@ -86,6 +100,9 @@ _ADAPTERS = (
             "gpu_cache_usage_perc",
             "cache_config_info",
             "generation_tokens_total",
+            "prefix_cache_queries_total",
+            "prefix_cache_hits_total",
+            "external_prefix_cache_hits_total",
         ),
         _read_vllm,
     ),

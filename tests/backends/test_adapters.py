@@ -38,7 +38,7 @@ sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1.6e+05
         (
             fixture("vllm_metrics.txt").decode(),
             "vllm",
-            EngineReport(0, 0, 0.0, 11648, output_tokens=125),
+            EngineReport(0, 0, 0.0, 11648, True, 125, None, 1753, 384, 0),
         ),
         (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False)),
         (TWO_ENGINES, "vllm", EngineReport(7, 50, 0.9, 360)),
@@ -50,6 +50,25 @@ sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1.6e+05
 def test_load_and_capacity_are_read(page, kind, report):
     adapter, found = read_metrics(page)
     assert (adapter.name, found) == (kind, report)
+
+
+def test_the_cpu_tier_is_read():
+    page = """\
+vllm:num_requests_running{engine="0"} 0.0
+vllm:prefix_cache_queries_total{engine="0"} 900.0
+vllm:prefix_cache_hits_total{engine="0"} 0.0
+vllm:external_prefix_cache_hits_total{engine="0"} 512.0
+vllm:cache_config_info{engine="0",kv_offloading_size="1.5"} 1.0
+"""
+    _, report = read_metrics(page)
+    assert report == EngineReport(
+        0,
+        0,
+        offload_bytes=3 << 29,
+        cache_query_tokens=900,
+        cache_hit_tokens=0,
+        offload_hit_tokens=512,
+    )
 
 
 @pytest.mark.parametrize("page", ["", "<html></html>", "process_open_fds 7\n"])
