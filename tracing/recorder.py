@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from tracing.destination import Destination
 from tracing.loop_watch import LoopWatch
 from tracing.metrics import RequestMetrics
+from tracing.misses import result_of
 from tracing.otlp import Trace
 from tracing.recent import Recent
 from tracing.record_log import RecordLog
@@ -24,6 +25,7 @@ from tracing.settings import RecordSettings, TracingSettings
 from tracing.tasks import Background
 from tracing.timeline import Timeline
 from tracing.tracer import Tracer
+from tracing.usage import Usage
 
 log = logging.getLogger("tokenlane.tracing")
 
@@ -43,7 +45,10 @@ class Recorder:
         self._clock = clock
         self._closing = Background()
         self.metrics = RequestMetrics()
+        self.usage = Usage()
         self.recent = Recent()
+        self.running: dict[int, tuple[int, Timeline]] = {}
+        """The trace id and timeline of each request that has not ended, oldest first."""
         self.record_log: RecordLog | None = None
         self.loop_watch = LoopWatch(clock)
         self._ended: list[tuple[Trace, Timeline]] = []
@@ -80,7 +85,11 @@ class Recorder:
         self.loop_watch.enter()
         return self.tracer.begin(headers)
 
+    def note_arrival(self, trace: Trace, timeline: Timeline) -> None:
+        self.running[id(timeline)] = trace.span.trace_id, timeline
+
     def end(self, trace: Trace, timeline: Timeline) -> None:
+        self.running.pop(id(timeline), None)
         self.loop_watch.leave()
         self._ended.append((trace, timeline))
         self._num_events += timeline.answer.num_events
@@ -100,6 +109,7 @@ class Recorder:
             try:
                 self.metrics.record(timeline)
                 self.tracer.end(trace, timeline)
+                self.usage.add(timeline, result_of(timeline.outcome, timeline.is_good))
                 self.recent.add(timeline)
                 if self.record_log:
                     self.record_log.put(timeline)

@@ -21,6 +21,8 @@ POLL_INTERVAL_S = 0.5
 class Reload(NamedTuple):
     unix_s: float
     error: str | None
+    needs_restart: tuple[str, ...] = ()
+    """The sections that the file changes but that stay as they were until a restart."""
 
 
 @dataclass
@@ -32,9 +34,9 @@ class Reloads:
     now: Callable[[], Awaitable[str | None]] | None = None
     """Reloads the file and returns why it was refused. There is none without a config file."""
 
-    def note(self, error: str | None) -> None:
+    def note(self, error: str | None, needs_restart: tuple[str, ...] = ()) -> None:
         self.counts["applied" if error is None else "refused"] += 1
-        self.last = Reload(time.time(), error)
+        self.last = Reload(time.time(), error, needs_restart)
 
 
 class Reloader:
@@ -100,8 +102,12 @@ class Reloader:
             message = "%s is refused and the last good config stays: %s"
             log.error(message, self._source.path, error, exc_info=is_unforeseen)
             return
-        self._reloads.note(None)
+        needs_restart = tuple(
+            section
+            for section in ("listen", "redis")
+            if getattr(setup.config, section) != getattr(self._first, section)
+        )
+        self._reloads.note(None, needs_restart)
         log.info("reloaded: %s", setup.summary)
-        for section in "listen", "redis":
-            if getattr(setup.config, section) != getattr(self._first, section):
-                log.warning("the change to `%s` takes a restart", section)
+        for section in needs_restart:
+            log.warning("the change to `%s` takes a restart", section)
