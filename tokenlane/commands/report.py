@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from proxy.config.reader import ConfigError
+from proxy.config.setup import Source
 from tokenlane.commands import options
-from tokenlane.commands.output import check_html, show
-from tokenlane.commands.terminal import reporting
+from tokenlane.commands.output import check_html, check_output, show, write_output
+from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.jobs import LabError
 
 _REGRESSION_STATUS = 3
@@ -17,6 +19,7 @@ WarmUp = Annotated[
     float | None,
     Option(min=0, help="Seconds to set apart.", show_default="a tenth of the run, at most 60"),
 ]
+Replay = Annotated[bool, Option(help="Test each cause by replaying the run without it.")]
 
 
 def report(
@@ -26,24 +29,66 @@ def report(
     warm_up_s: WarmUp = None,
     html: options.Html = None,
     as_json: options.AsJson = False,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the usage tables, for a spreadsheet.")
+    ] = None,
+    replay: Replay = True,
+    changes: Annotated[
+        list[str] | None,
+        Option(
+            "--try", metavar="KEY=VALUE", help="Only replay the run with this change, or these."
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="For replays.", show_default="the recorded one")
+    ] = None,
+    profile: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The backends' speed.", show_default="the recorded ones"),
+    ] = None,
 ) -> None:
     """Say how a run went, and why it was slow."""
     from tokenlane.report.columns import read_columns
     from tokenlane.report.findings import analyse, steady_state
+    from tokenlane.report.page.verdict import tried_section
+    from tokenlane.report.replay.recorded import ReplayOptions
     from tokenlane.report.sections import run_sections
+    from tokenlane.report.trial import try_changes
+    from tokenlane.report.usage import as_csv, find_usage
 
-    with reporting(LabError):
-        check_html(html, run)
+    if changes and not replay:
+        fail("--try is a replay, so it cannot go with --no-replay")
+    given = {"--warm-up-s": warm_up_s, "--config": config, "--profile": profile}
+    flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
+    with reporting(ConfigError, config), reporting(LabError):
+        inputs = [*run, *filter(None, (config, profile))]
+        check_html(html, inputs)
+        check_output("--csv", csv, [*inputs, *filter(None, [html])])
+        if config:
+            Source(config).load(Source(config).read(), needs_backends=False)
+        speed = options.read_profile(profile) if profile else None
+        replays = ReplayOptions(replay, config, speed, flags)
         columns = read_columns(run)
         steady = steady_state(columns, warm_up_s)
-        findings = analyse(columns, steady)
         title = f"Report on {', '.join(path.name for path in run)}"
-        show(title, run_sections(columns, steady, findings), html, findings if as_json else None)
+        if changes:
+            tried = try_changes(columns, steady, replays, tuple(changes))
+            show(title, [tried_section(tried)], html, tried if as_json else None)
+        else:
+            findings = analyse(columns, steady, replays)
+            sections = run_sections(columns, steady, findings)
+            show(title, sections, html, findings if as_json else None)
+        if csv:  # the byte order mark tells a spreadsheet that it is UTF-8
+            write_output(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
 
 
 def compare(
     base: Annotated[Path, Argument(help="The records from before a change.")],
-    new: Annotated[Path, Argument(help="Those from after it.")],
+    new: Annotated[Path | None, Argument(help="Those from after it.")] = None,
+    models: Annotated[
+        list[str] | None,
+        Option("--model", help="Twice, in place of NEW: a baseline and its canary in one run."),
+    ] = None,
     expect: Annotated[str | None, Option(help="A note of the effect that you expect.")] = None,
     max_good_drop_pct: Annotated[
         float, Option(min=0, metavar="POINTS", help="Of the good share, or a rise in errors.")
@@ -57,20 +102,27 @@ def compare(
     warm_up_s: WarmUp = None,
     html: options.Html = None,
     as_json: options.AsJson = False,
+    replay: Replay = True,
 ) -> None:
     """Say whether a change helped. A regression exits with status 3."""
     from tokenlane.report.columns import read_columns
     from tokenlane.report.comparison import Gate, compare_runs
     from tokenlane.report.findings import steady_state
+    from tokenlane.report.replay.recorded import ReplayOptions
     from tokenlane.report.sections import comparison_sections
 
+    if len(models or ()) != (0 if new else 2):
+        fail("give two files of records, or one file and --model twice")
+    sides = [(base, None), (new, None)] if new else [(base, model) for model in models or ()]
     with reporting(LabError):
-        check_html(html, [base, new])
-        runs = {"base": read_columns([base]), "new": read_columns([new])}
+        check_html(html, [path for path, _ in sides])
+        before, after = (read_columns([path], model) for path, model in sides)
+        runs = {"base": before, "new": after}
         gate = Gate(max_good_drop_pct, max_slowdown_pct, same_answers)
-        comparison = compare_runs(runs["base"], runs["new"], warm_up_s, gate, expect)
+        comparison = compare_runs(before, after, warm_up_s, gate, expect, ReplayOptions(replay))
         steady = {name: (run, steady_state(run, warm_up_s)) for name, run in runs.items()}
         sections = comparison_sections(comparison, steady)
-        show(f"{base.name} against {new.name}", sections, html, comparison if as_json else None)
+        title = " against ".join(model or path.name for path, model in sides)
+        show(title, sections, html, comparison if as_json else None)
     if comparison.regressions:
         raise typer.Exit(_REGRESSION_STATUS)

@@ -1,11 +1,12 @@
 """How much of the prefill that was computed had been computed before, and where."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from tokenlane.report.columns import Columns
+from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.phases import Phases
 
 _MAX_BLOCK_TOKENS = 256
@@ -27,19 +28,28 @@ class CacheUse(Struct):
         )
 
 
-def find_cache_use(run: Columns, phases: Phases) -> CacheUse | None:
-    is_known = phases.served & ~(
+class Repeats(NamedTuple):
+    """For each record, the tokens that were computed although they had been sent before."""
+
+    known: Mask
+    evicted: Floats
+    elsewhere: Floats
+    use: CacheUse | None
+
+
+def find_repeats(run: Columns, phases: Phases) -> Repeats:
+    known = phases.served & ~(
         np.isnan(run["cached_tokens"]) & np.isnan(run["predicted_cached_tokens"])
     )
-    rows = np.flatnonzero(is_known[: len(run.prefixes)])
-    block_tokens = _block_tokens(run)
+    known[len(run.prefixes) :] = False
+    rows, block_tokens = np.flatnonzero(known), _block_tokens(run)
     seen_anywhere: set[int] = set()
     seen_on: defaultdict[float, set[int]] = defaultdict(set)
-    computed = evicted = elsewhere = 0.0
+    evicted, elsewhere = np.zeros(len(run)), np.zeros(len(run))
     for row in rows[np.argsort(run["arrived_s"][rows])]:
         hashes, tokens = run.prefixes[row]
-        seen_here, uncached = seen_on[run["prefill_backend"][row]], phases.uncached_tokens[row]
-        cached = run["prompt_tokens"][row] - uncached
+        seen_here = seen_on[run["prefill_backend"][row]]
+        cached = np.nan_to_num(run["prompt_tokens"][row]) - phases.uncached_tokens[row]
         # Hashes are chained, so those that were seen are always the first ones.
         here, anywhere = (
             max(
@@ -47,14 +57,14 @@ def find_cache_use(run: Columns, phases: Phases) -> CacheUse | None:
             )
             for seen in (seen_here, seen_anywhere)
         )
-        computed += uncached
-        evicted += here - cached
-        elsewhere += anywhere - here
+        evicted[row], elsewhere[row] = here - cached, anywhere - here
         seen_here.update(hashes)
         seen_anywhere.update(hashes)
     if not seen_anywhere:
-        return None
-    return CacheUse(float(100 * evicted / computed), float(100 * elsewhere / computed))
+        return Repeats(known, evicted, elsewhere, None)
+    computed = phases.uncached_tokens[known].sum()
+    use = CacheUse(*(float(100 * tokens.sum() / computed) for tokens in (evicted, elsewhere)))
+    return Repeats(known, evicted, elsewhere, use)
 
 
 def _block_tokens(run: Columns) -> int:

@@ -1,12 +1,12 @@
 """A run's records as one array for each figure, so that a million of them stay small.
 
-A figure that a request does not define is NaN.
+A figure that a request does not define is NaN. A name, such as a backend's, is kept as a number.
 """
 
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -15,18 +15,21 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
+from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
 from tokenlane.report.gaps import GapHistogram
 from tracing.records import Brief, Header, Record
 from tracing.timeline import Outcome
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Rows = NDArray[np.intp]
 
-OUTCOMES = list(Outcome)
-_OUTCOME_NUMBERS = {outcome: number for number, outcome in enumerate(OUTCOMES)}
+CLIENT_OUTCOMES = Outcome.CLIENT_ERROR, Outcome.CLIENT_LEFT, Outcome.CLIENT_STALLED
+NONE = "none"
+"""Stands for a name that a record lacks."""
+
 _BATCH_RECORDS = 2000
 # After this many, the gaps are read from an ever thinner sample.
 _WHOLE_RECORDS = 20_000
@@ -34,34 +37,51 @@ _MAX_ANSWERS = 200_000
 
 _FIGURES = (
     *("arrived_s", "streamed", "good", "prompt_tokens", "cached_tokens", "output_tokens"),
-    *("queue_ms", "ttft_ms", "tpot_ms", "last_token_ms", "ended_ms"),
-    *("ttft_target_ms", "tpot_target_ms", "num_gaps", "median_gap_ms"),
-    *("transfer_ms", "decode_admission_ms"),
+    *("ttft_ms", "tpot_ms", "last_token_ms", "ended_ms", "num_gaps", "median_gap_ms"),
+    *("ttft_target_ms", "tpot_target_ms", "total_target_ms", "transfer_ms", "decode_admission_ms"),
+    *("client_wait_ms", "loop_lag_ms", "turn", "room_wait_ms", "tokens_estimated"),
 )
 _DERIVED = (
-    *("class", "backend", "outcome", "dispatched_ms", "predicted_cached_tokens"),
-    *("engine_queue_ms", "engine_prefill_ms"),
-    *("prefill_backend", "handed_over_ms", "waited_for_decode", "fell_back"),
+    *("class", "outcome", "error", "tenant", "model", "session", "held_by"),
+    *("backend", "prefill_backend", "dispatched_ms", "handed_over_ms", "fell_back"),
+    *("predicted_cached_tokens", "engine_queue_ms", "engine_prefill_ms"),
 )
+
+
+class Names(dict[str | None, float]):
+    """Numbers each name when it is first looked up. None is NaN."""
+
+    def __init__(self) -> None:
+        super().__init__({None: math.nan})
+        self.in_order: list[str] = []
+
+    def __missing__(self, name: str) -> float:
+        self[name] = number = float(len(self.in_order))
+        self.in_order.append(name)
+        return number
+
+    def of(self, number: float) -> str:
+        return NONE if math.isnan(number) else self.in_order[int(number)]
 
 
 @dataclass
 class Columns:
-    name: str
+    paths: Sequence[Path]
     headers: list[Header]
     torn_lines: list[str]
+    only_model: str | None = None
+    """Set if the requests for other models were left out."""
+    fleet: RecordedFleet = field(default_factory=lambda: RecordedFleet([]))
     figures: dict[str, Floats] = field(default_factory=dict)
-    class_names: dict[str, int] = field(default_factory=dict)
-    backend_names: dict[str, int] = field(default_factory=dict)
+    names: defaultdict[str, Names] = field(default_factory=lambda: defaultdict(Names))
+    """By column."""
     ids: list[str] = field(default_factory=list)
-    models: Counter[str] = field(default_factory=Counter)
     fingerprints: Counter[str] = field(default_factory=Counter)
-    errors: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By class and code."""
-    held_by: Counter[str] = field(default_factory=Counter)
     gaps: defaultdict[str, GapHistogram] = field(default_factory=lambda: defaultdict(GapHistogram))
     stalls: "array[float]" = field(default_factory=lambda: array("d"))
-    """For each: its record's number, its start and its length."""
+    """For each: its record's number, its start, its length and its cause."""
+    failed_tries: "array[float]" = field(default_factory=lambda: array("d"))
+    """For each upstream call that a backend failed: its record's number, backend and error."""
     prefixes: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
     """Of the first records only."""
     answer_hashes: dict[str, str] = field(default_factory=dict)
@@ -72,74 +92,125 @@ class Columns:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def name(self) -> str:
+        files = ", ".join(map(str, self.paths))
+        return f"{files} ({self.only_model})" if self.only_model else files
+
+    @property
+    def backends(self) -> dict[str, float]:
+        """The number of each backend that was sent a request."""
+        return {name: self.names["backend"][name] for name in self.names["backend"].in_order}
+
+    def has(self, column: str, *names: str) -> Mask:
+        return np.isin(self[column], [self.names[column].get(name, -1) for name in names])
+
     def has_outcome(self, *outcomes: Outcome) -> Mask:
-        return np.isin(self["outcome"], [_OUTCOME_NUMBERS[outcome] for outcome in outcomes])
+        return self.has("outcome", *outcomes)
 
-    def by_class(self, among: Mask) -> dict[str, Mask]:
-        masks = {name: among & (self["class"] == n) for name, n in sorted(self.class_names.items())}
-        return {name: mask for name, mask in masks.items() if mask.any()}
+    def counts(self, column: str, among: Mask) -> Counter[str]:
+        """How many of these requests have each name."""
+        numbers, counts = np.unique(self[column][among], return_counts=True)
+        pairs = zip(numbers.tolist(), counts.tolist(), strict=True)
+        return Counter({self.names[column].of(n): count for n, count in pairs if n >= 0})
+
+    def by(self, column: str, among: Mask) -> dict[str, Mask]:
+        return {name: among & self.has(column, name) for name in sorted(self.counts(column, among))}
+
+    def failures(self) -> tuple[Rows, Floats, Floats]:
+        """`failed_tries`, as three columns."""
+        rows, backends, errors = np.frombuffer(self.failed_tries).reshape(-1, 3).T
+        return rows.astype(np.intp), backends, errors
+
+    def moment_s(self, after_ms: Floats) -> Floats:
+        """On the run's clock, given the time from each request's arrival."""
+        return self["arrived_s"] + after_ms / 1000
 
 
-def read_columns(paths: Sequence[Path]) -> Columns:
+def read_columns(paths: Sequence[Path], only_model: str | None = None) -> Columns:
     reader = RecordReader(paths)
-    columns = Columns(", ".join(map(str, paths)), reader.headers, reader.torn_lines)
+    run = Columns(paths, reader.headers, reader.torn_lines, only_model)
+    run.fleet = fleet_of(reader.headers, _tabulate(reader, run))
+    return run
+
+
+def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
+    """Fills in the columns, and passes every record on."""
     tables, rows, stride, rng = [], [], 1, Random(0)
     for record in reader:
-        rows.append(_row(record, columns))
+        yield record
+        if run.only_model and record.model != run.only_model:
+            continue
+        rows.append(_row(record, run))
         if isinstance(record, Record):
-            columns.gaps[record.class_name or "none"].add(record.gaps_us, weight=stride)
+            run.gaps[record.class_name or NONE].add(record.gaps_us, weight=stride)
             if stride == 1:
-                columns.prefixes.append((record.prefix_hashes, record.prefix_tokens))
+                run.prefixes.append((record.prefix_hashes, record.prefix_tokens))
         if len(rows) == _BATCH_RECORDS:
-            tables.append(np.array(rows, dtype=np.float64).T)
-            rows, stride = [], 1 + len(columns) // _WHOLE_RECORDS
+            tables.append(_table(rows))
+            rows, stride = [], 1 + len(run) // _WHOLE_RECORDS
         reader.is_brief = rng.random() * stride >= 1
-    if not columns:
-        raise LabError(f"{columns.name}: it holds no records")
-    tables += [np.array(rows, dtype=np.float64).T] * bool(rows)
-    columns.figures = dict(zip((*_FIGURES, *_DERIVED), np.hstack(tables), strict=True))
-    columns.figures["arrived_s"] -= columns["arrived_s"].min()
-    return columns
+    if not run:
+        raise LabError(f"{run.name}: it holds no records")
+    tables += [_table(rows)] if rows else []
+    for name in (*_FIGURES, *_DERIVED):
+        run.figures[name] = np.concatenate([table.pop(name) for table in tables])
+    run.figures["arrived_s"] -= run["arrived_s"].min()
+    run.names["prefill_backend"] = run.names["backend"]
+
+
+def _table(rows: list[tuple[float | None, ...]]) -> dict[str, Floats]:
+    columns = zip((*_FIGURES, *_DERIVED), zip(*rows, strict=True), strict=True)
+    return {name: np.array(values, dtype=np.float64) for name, values in columns}
 
 
 _figures_of = attrgetter(*_FIGURES)
 
 
-def _row(record: Brief, columns: Columns) -> tuple[float | None, ...]:
-    class_name, attempt = record.class_name or "none", record.attempts[-1:] or None
-    leg = attempt[0].legs[-1] if attempt and attempt[0].legs else None
+def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
+    names, attempts, row = run.names, record.attempts, len(run.ids)
+    backends, legs = names["backend"], attempts[-1].legs if attempts else ()
+    run.ids.append(record.id)
     for stall in record.stalls:
-        columns.stalls.extend((len(columns.ids), stall.start_ms, stall.gap_ms))
-    columns.ids.append(record.id)
-    if record.error:
-        columns.errors[class_name, record.error] += 1
-    elif record.model:
-        columns.models[record.model] += 1
+        run.stalls.extend((row, stall.start_ms, stall.gap_ms, names["stall"][stall.cause]))
+    if record.error or len(attempts) > 1:
+        _note_failed_tries(record, row, run)
     if record.fingerprint:
-        columns.fingerprints[record.fingerprint] += 1
-    if attempt and attempt[0].held_by:
-        columns.held_by[attempt[0].held_by] += 1
-    if record.answer_hash and len(columns.answer_hashes) < _MAX_ANSWERS:
-        columns.answer_hashes[record.id] = record.answer_hash
-    # A server that was benchmarked directly names no backend, yet it is one.
-    backend = leg.backend if leg else None if attempt or record.error else "server"
-    classes, backends = columns.class_names, columns.backend_names
-    # The figures of a prompt are those of the backend that computed it.
-    first = attempt[0].legs[0] if attempt and leg else None
-    is_split = first is not leg
-    engine_ms = first.engine_ms if first and is_split else record.engine_ms
-    prefill_backend = first.backend if first else backend
-    return (
-        *_figures_of(record),
-        classes.setdefault(class_name, len(classes)),
-        backends.setdefault(backend, len(backends)) if backend else math.nan,
-        _OUTCOME_NUMBERS[record.outcome],
-        first.dispatched_ms if first else 0.0,
-        first.predicted_cached_tokens if first and first.routing_reason else None,
-        engine_ms.get("queue"),
-        engine_ms.get("prefill"),
-        backends.setdefault(prefill_backend, len(backends)) if prefill_backend else math.nan,
-        leg.dispatched_ms if leg and is_split else None,
-        bool(attempt and attempt[0].held_by == WAIT_FOR_DECODE_ROOM.held_by),
-        len(record.attempts) > 1 and any(e.stage != "whole" for e in record.attempts[0].legs),
+        run.fingerprints[record.fingerprint] += 1
+    if record.answer_hash and len(run.answer_hashes) < _MAX_ANSWERS:
+        run.answer_hashes[record.id] = record.answer_hash
+    labels = (
+        names["class"][record.class_name or NONE],
+        names["outcome"][record.outcome],
+        names["error"][record.error],
+        names["tenant"][record.tenant],
+        names["model"][record.model],
+        names["session"][record.session],
+        names["held_by"][attempts[-1].held_by if attempts else None],
     )
+    fell_back = len(attempts) > 1 and any(leg.stage != "whole" for leg in attempts[0].legs)
+    if legs:
+        # The figures of a prompt are those of the backend that computed it.
+        first, last = legs[0], legs[-1]
+        engine_ms = record.engine_ms if first is last else first.engine_ms
+        way = (
+            backends[last.backend],
+            backends[first.backend],
+            first.dispatched_ms,
+            math.nan if first is last else last.dispatched_ms,
+            fell_back,
+            first.predicted_cached_tokens if first.routing_reason else math.nan,
+        )
+    else:
+        # A server that was benchmarked directly names no backend, yet it is one.
+        backend = backends[None if attempts or record.error else "server"]
+        engine_ms, way = record.engine_ms, (backend, backend, 0.0, math.nan, fell_back, math.nan)
+    return (*_figures_of(record), *labels, *way, engine_ms.get("queue"), engine_ms.get("prefill"))
+
+
+def _note_failed_tries(record: Brief, row: int, run: Columns) -> None:
+    attempts = record.attempts[:-1] if record.outcome in CLIENT_OUTCOMES else record.attempts
+    for leg in [leg for attempt in attempts for leg in attempt.legs if leg.error]:
+        run.failed_tries.extend(
+            (row, run.names["backend"][leg.backend], run.names["error"][leg.error])
+        )

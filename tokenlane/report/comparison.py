@@ -10,6 +10,7 @@ from msgspec import Struct
 from tokenlane.lab.summary import ALL
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.findings import Findings, analyse, steady_state
+from tokenlane.report.replay.recorded import ReplayOptions
 from tracing.timeline import Outcome
 
 # Requests that are close in time suffer together, so stretches are resampled, not requests.
@@ -51,11 +52,16 @@ class Gate(NamedTuple):
 
 
 def compare_runs(
-    base: Columns, new: Columns, warm_up_s: float | None, gate: Gate, note: str | None
+    base: Columns,
+    new: Columns,
+    warm_up_s: float | None,
+    gate: Gate,
+    note: str | None,
+    options: ReplayOptions,
 ) -> Comparison:
     steady = [steady_state(run, warm_up_s) for run in (base, new)]
-    before, after = analyse(base, steady[0]), analyse(new, steady[1])
-    in_base, in_new = base.by_class(steady[0]), new.by_class(steady[1])
+    before, after = analyse(base, steady[0], options), analyse(new, steady[1], options)
+    in_base, in_new = base.by("class", steady[0]), new.by("class", steady[1])
     classes = {ALL: _differences(base, steady[0], new, steady[1])}
     if len(in_base | in_new) > 1:
         classes |= {
@@ -63,7 +69,7 @@ def compare_runs(
             for name, mask in in_base.items()
             if name in in_new
         }
-    warnings = _unlike_workloads(before, after)
+    warnings = _unlike_workloads(before, after, is_one_run=base.only_model is not None)
     if lone := sorted(in_base.keys() ^ in_new.keys()):
         warnings.append(f"Only one of the runs has the classes {', '.join(lone)}.")
     answers = _answers(base, new)
@@ -123,11 +129,13 @@ def _resample(
     return found + float(statistic(values) - statistic(sample))
 
 
-def _unlike_workloads(base: Findings, new: Findings) -> list[str]:
+def _unlike_workloads(base: Findings, new: Findings, is_one_run: bool) -> list[str]:
+    """Two models of one run are meant to differ in their names and their shares of it."""
+
     def traits(findings: Findings) -> dict[str, float | None]:
         period = findings.periods["steady"]
         return {
-            "arrival rate": period.requests_per_s,
+            "arrival rate": None if is_one_run else period.requests_per_s,
             "median prompt": period.prompt_tokens.p50,
             "p95 prompt": period.prompt_tokens.p95,
             "median answer": period.output_tokens.p50,
@@ -143,7 +151,7 @@ def _unlike_workloads(base: Findings, new: Findings) -> list[str]:
         ("models", base.models, new.models),
         ("command that made the records", base.source, new.source),
     ):
-        if before_value != after_value:
+        if before_value != after_value and not is_one_run:
             warnings.append(f"The runs differ in the {name}: {before_value}, then {after_value}.")
     return warnings
 
@@ -160,7 +168,8 @@ def _answers(base: Columns, new: Columns) -> Answers | None:
 
 
 def _cost(run: Columns, among: Mask) -> float | None:
-    num_backends = run.headers[-1].setup.get("num_backends") or len(run.backend_names)
+    named = None if run.only_model else run.headers[-1].setup.get("num_backends")
+    num_backends = named or len(run.backends)
     arrived_s = run["arrived_s"][among]
     duration_s = (arrived_s + run["ended_ms"][among] / 1000).max() - arrived_s.min()
     num_good = run["good"][among].sum()

@@ -1,6 +1,5 @@
 """All that a report says of one run. `--json` prints this."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +8,23 @@ from msgspec import Struct
 
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.summary import ALL
-from tokenlane.report.cache_use import CacheUse, find_cache_use
+from tokenlane.report.cache_use import CacheUse
 from tokenlane.report.columns import Columns, Floats, Mask
+from tokenlane.report.diagnosis.case import Case
+from tokenlane.report.diagnosis.config_suspects import NO_POOLS
+from tokenlane.report.diagnosis.verdict import Diagnosis, Verdict
 from tokenlane.report.gaps import GapHistogram
-from tokenlane.report.phases import Phases, PrefillTime, split_into_phases
-from tokenlane.report.pools import Pools, find_pools
+from tokenlane.report.phases import Phases
+from tokenlane.report.pools import Pools
+from tokenlane.report.replay.recorded import ReplayOptions
+from tokenlane.report.sessions import Sessions
 from tokenlane.report.stalls import Stalls, find_stalls
-from tokenlane.report.verdict import Diagnosis, Verdict
+from tokenlane.report.usage import Usage, find_usage
 from tokenlane.report.what_if import Scenario, Typical, scenarios
 
 _RANKS = (50, 95, 99)
 _LONG_ANSWER_TOKENS = 512
+_MAX_MODELS = 20
 _WARM_UP_SHARE, _MAX_WARM_UP_S = 0.1, 60.0
 _MIN_REQUESTS_FOR_WARM_UP = 50
 
@@ -41,6 +46,14 @@ class Period(Struct):
     output_tokens: Spread
 
 
+class Targets(Struct):
+    """The lowest and the highest, since a TTFT target may grow with the prompt."""
+
+    ttft_ms: tuple[float, float] | None
+    tpot_ms: tuple[float, float] | None
+    total_ms: tuple[float, float] | None
+
+
 class ClassFigures(Struct):
     requests: int
     good_pct: float
@@ -51,6 +64,16 @@ class ClassFigures(Struct):
     without_ttft: int
     without_tpot: int
     errors: dict[str, int]
+    steady_errors: dict[str, int]
+    targets: Targets
+
+
+class ModelFigures(Struct):
+    requests: int
+    good_pct: float
+    ttft_ms: Spread
+    tpot_ms: Spread
+    last_token_ms: Spread
 
 
 class TimeSpent(Struct, rename=lambda name: name if name.endswith("_pct") else f"{name}_ms"):
@@ -99,6 +122,10 @@ class Findings(Struct):
     stalls: Stalls
     pools: Pools | None
     what_if: dict[str, WhatIf]
+    sessions: Sessions | None
+    usage: dict[str, dict[str, Usage]]
+    """By `tenant`, `model` and `backend`, and then by name."""
+    by_model: dict[str, ModelFigures]
 
 
 def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
@@ -111,39 +138,50 @@ def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
 
 
 def _groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
-    classes = run.by_class(among)
+    classes = run.by("class", among)
     return {ALL: among} | (classes if len(classes) > 1 else {})
 
 
-def analyse(run: Columns, steady: Mask) -> Findings:
-    header, phases = run.headers[-1], split_into_phases(run)
-    prefills, cache_use = PrefillTime(run, phases), find_cache_use(run, phases)
+def analyse(run: Columns, steady: Mask, options: ReplayOptions) -> Findings:
+    header, case = run.headers[-1], Case.of(run, steady, options)
+    phases, pools, diagnosis = case.phases, case.pools, Diagnosis(case, options)
+    verdict = diagnosis.verdict()
+    if pools and (replays := diagnosis.faithful_replays()):
+        pools.replayed_good_pct = replays.good_pct(())
+        pools.good_pct_without_pools = replays.good_pct(NO_POOLS)
     groups, served = _groups_of(run, steady), steady & phases.served
-    pools = find_pools(run, phases, prefills, steady)
     periods = {"warm-up": ~steady, "steady": steady}
     is_long = run["output_tokens"] > _LONG_ANSWER_TOKENS
     answers = {"short answers": served & ~is_long, "long answers": served & is_long}
+    models = [name for name, _ in run.counts("model", np.isnan(run["error"])).most_common()]
     return Findings(
         run.name,
         header.source,
         header.tokenlane_version,
-        [model for model, _ in run.models.most_common(5)],
+        models[:5],
         [each for each, _ in run.fingerprints.most_common(5)],
         header.workload,
         header.setup,
         run.torn_lines,
-        Diagnosis(run, phases, prefills, cache_use, pools, steady).verdict(),
+        verdict,
         {name: _period(run, mask) for name, mask in periods.items() if mask.any()},
-        cache_use,
+        case.repeats.use,
         {name: _class_figures(run, name, mask) for name, mask in groups.items()},
         {
             n: _time_spent(phases, mask & served)
             for n, mask in groups.items()
             if (mask & served).any()
         },
-        find_stalls(run, phases, prefills, steady),
+        find_stalls(run, phases, case.load, steady),
         pools,
         {name: _what_if(run, phases, mask) for name, mask in answers.items() if mask.any()},
+        case.sessions,
+        find_usage(run),
+        {
+            name: _model_figures(run, mask)
+            for name in models[:_MAX_MODELS]
+            if (mask := case.misses.judged & run.has("model", name)).any()
+        },
     )
 
 
@@ -174,12 +212,9 @@ def _period(run: Columns, among: Mask) -> Period:
 
 
 def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
-    """Gaps and errors are counted as the file is read, so they include the warm-up."""
+    """Gaps and `errors` include the warm-up."""
     histograms = [histogram for each, histogram in run.gaps.items() if name in (ALL, each)]
-    errors: Counter[str] = Counter()
-    for (class_name, code), count in run.errors.items():
-        if name in (ALL, class_name):
-            errors[code] += count
+    ever = np.ones(len(run), dtype=bool) if name == ALL else run.has("class", name)
     return ClassFigures(
         int(among.sum()),
         float(100 * run["good"][among].mean()),
@@ -189,8 +224,20 @@ def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
         _spread(run["last_token_ms"][among]),
         int(np.isnan(run["ttft_ms"][among]).sum()),
         int(np.isnan(run["tpot_ms"][among]).sum()),
-        dict(errors.most_common()),
+        dict(run.counts("error", ever).most_common()),
+        dict(run.counts("error", among).most_common()),
+        Targets(*(_range(run[f"{each}_target_ms"][among]) for each in ("ttft", "tpot", "total"))),
     )
+
+
+def _range(values: Floats) -> tuple[float, float] | None:
+    known = values[~np.isnan(values)]
+    return (float(known.min()), float(known.max())) if len(known) else None
+
+
+def _model_figures(run: Columns, among: Mask) -> ModelFigures:
+    spreads = (_spread(run[name][among]) for name in ("ttft_ms", "tpot_ms", "last_token_ms"))
+    return ModelFigures(int(among.sum()), float(100 * run["good"][among].mean()), *spreads)
 
 
 def _time_spent(phases: Phases, among: Mask) -> TimeSpent:

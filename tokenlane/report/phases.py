@@ -1,6 +1,5 @@
 """Splits each request's time into phases, by the engine's own figures or else by inference."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,9 @@ from tracing.timeline import Outcome
 
 # The requests of a size that were this quick are taken to have met no queue in the engine.
 _UNQUEUED_PERCENTILE = 20
+# Under overload even those have queued, so the ones this far above the curve are dropped.
+_QUEUED_RATIO = 1.5
+_NUM_FITS = 4
 
 
 @dataclass
@@ -84,51 +86,10 @@ def _unqueued_prefill_ms(run: Columns, uncached: Floats, waited_ms: Floats, know
     quick &= waited_ms > 0
     if not quick.any():
         return np.zeros(len(run))
-    relative = features[quick] / waited_ms[quick, None]
-    scales = relative.max(axis=0).clip(1e-12)
-    weights = np.linalg.lstsq(relative / scales, np.ones(quick.sum()), rcond=1e-3)[0] / scales
-    curve: Floats = (features @ weights).clip(0)
+    for _ in range(_NUM_FITS):
+        relative = features[quick] / waited_ms[quick, None]
+        scales = relative.max(axis=0).clip(1e-12)
+        weights = np.linalg.lstsq(relative / scales, np.ones(quick.sum()), rcond=1e-3)[0] / scales
+        curve: Floats = (features @ weights).clip(0)
+        quick &= waited_ms <= _QUEUED_RATIO * curve
     return curve
-
-
-class PrefillTime:
-    """When each backend was computing prompts."""
-
-    def __init__(self, run: Columns, phases: Phases) -> None:
-        self._run = run
-        prefilled_ms = phases.start - phases.handover - phases.transport / 2
-        self.ends_s = run["arrived_s"] + prefilled_ms / 1000
-        self.starts_s = self.ends_s - phases.prefill / 1000
-        self.rows_by_end = {}
-        self._busy: dict[int, tuple[Floats, Floats]] = {}
-        for backend in run.backend_names.values():
-            rows = np.flatnonzero(phases.served & (run["prefill_backend"] == backend))
-            if len(rows):
-                self.rows_by_end[backend] = rows[np.argsort(self.ends_s[rows])]
-                rows = rows[np.argsort(self.starts_s[rows])]
-                ends = np.maximum.accumulate(self.ends_s[rows])
-                starts = np.maximum(self.starts_s[rows], np.append(-np.inf, ends[:-1]))
-                totals = np.cumsum(ends - starts)
-                moments = np.column_stack([starts, ends]).ravel()
-                self._busy[backend] = (
-                    moments,
-                    np.column_stack([totals - (ends - starts), totals]).ravel(),
-                )
-
-    def share_between(self, backends: Floats, from_s: Floats, to_s: Floats) -> Floats:
-        """For each record, how much of that time that backend spent on prefill."""
-        busy_s = np.zeros(len(self._run))
-        for backend, (moments, totals) in self._busy.items():
-            own = backends == backend
-            busy_s[own] = np.interp(to_s[own], moments, totals) - np.interp(
-                from_s[own], moments, totals
-            )
-        return busy_s / np.maximum(to_s - from_s, 1e-9)
-
-    def share_of(self, backends: Collection[int]) -> float:
-        """How much of the run they spent on prefill."""
-        if not self._busy:
-            return 0.0
-        duration_s = max(moments[-1] for moments, _ in self._busy.values())
-        busy_s = sum(self._busy[backend][1][-1] for backend in backends if backend in self._busy)
-        return float(busy_s / len(backends) / max(duration_s, 1e-9))

@@ -5,8 +5,10 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from tokenlane.report.columns import Columns, Floats, Mask
-from tokenlane.report.phases import Phases, PrefillTime
+from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM
+from tokenlane.report.columns import Columns, Mask
+from tokenlane.report.load import Load
+from tokenlane.report.phases import Phases
 
 _SATURATED_PCT = 75
 _IDLE_PCT = 50
@@ -28,6 +30,8 @@ class Pools(Struct):
     """Requests that ran whole after their split had failed."""
     prefill_backends: int
     decode_backends: int
+    has_known_sizes: bool
+    """Otherwise the records name only the backends that served."""
     prefill_busy_pct: float
     prefill_wait_ms: float
     decode_room_wait_pct: float
@@ -39,26 +43,35 @@ class Pools(Struct):
     handover_ms: float
     split: Alike
     whole: Alike | None
+    replayed_good_pct: float | None = None
+    good_pct_without_pools: float | None = None
+    """In a replay on the same backends."""
 
     @property
     def balance_in_words(self) -> str:
         short = f" The {self.short_pool} pool is the short one." if self.short_pool else ""
+        of = "of" if self.has_known_sizes else "of at least"
         return (
-            f"The prefill pool of {self.prefill_backends} was busy {self.prefill_busy_pct:.0f}% of "
-            f"the time, and a prompt waited {self.prefill_wait_ms:,.0f} ms for it on average. In "
-            f"the decode pool of {self.decode_backends}, {self.decode_room_wait_pct:.0f}% of "
+            f"The prefill pool {of} {self.prefill_backends} was busy {self.prefill_busy_pct:.0f}% "
+            f"of the time, and a prompt waited {self.prefill_wait_ms:,.0f} ms for it on average. "
+            f"In the decode pool {of} {self.decode_backends}, {self.decode_room_wait_pct:.0f}% of "
             f"requests waited for room and {self.tpot_missed_pct:.0f}% missed on TPOT.{short}"
         )
 
 
-def find_pools(run: Columns, phases: Phases, prefills: PrefillTime, steady: Mask) -> Pools | None:
-    served = steady & phases.served
+def find_pools(run: Columns, phases: Phases, load: Load, steady: Mask) -> Pools | None:
+    served, servers = steady & phases.served, run.fleet.backends
     if not (split := served & phases.split).any():
         return None
-    prefillers = np.unique(run["prefill_backend"][split])
-    decoders = np.setdiff1d(run["backend"][served], prefillers)
-    busy_pct = 100 * prefills.share_of(prefillers.astype(int).tolist())
-    waited_pct = _pct(run["waited_for_decode"][steady] == 1)
+    # A backend that can do both prefills if it was seen to, and otherwise decodes.
+    prefillers = set(run.counts("prefill_backend", phases.split))
+    prefillers |= {server.name for server in servers if server.role == "prefill"}
+    decoders = {server.name for server in servers} or set(run.backends)
+    decoders = decoders - prefillers | set(run.counts("backend", phases.split))
+    numbers = [run.backends.get(name, -1) for name in prefillers]
+    busy_pct = 100 * load.prefill_share(numbers, run["arrived_s"][steady].min())
+    waited_for_decode = run.has("held_by", WAIT_FOR_DECODE_ROOM.held_by)
+    waited_pct = _pct(waited_for_decode[steady])
     missed_pct = _pct((run["tpot_ms"] > run["tpot_target_ms"])[served])
     is_decode_strained = max(waited_pct, missed_pct) >= _STRAINED_PCT
     short_pool: Literal["prefill", "decode"] | None = None
@@ -68,34 +81,24 @@ def find_pools(run: Columns, phases: Phases, prefills: PrefillTime, steady: Mask
         short_pool = "decode"
     is_long = phases.uncached_tokens >= np.percentile(phases.uncached_tokens[split], 10)
     whole = served & is_long & ~split
-    waits_ms = (phases.proxy_queue + phases.engine_queue)[split & (run["waited_for_decode"] == 0)]
+    waits_ms = (phases.proxy_queue + phases.engine_queue)[split & ~waited_for_decode]
+    answers_under_way = load.answers.at(load.decoders, run.moment_s(phases.proxy_queue))
     return Pools(
         _pct(split[served]),
         int(run["fell_back"][steady].sum()),
         len(prefillers),
         len(decoders),
+        not run.fleet.is_guess,
         busy_pct,
         float(waits_ms.mean()) if len(waits_ms) else 0.0,
         waited_pct,
         missed_pct,
         short_pool,
-        float((phases.prefill * _answers_under_way(run, phases))[split].mean()),
+        float((phases.prefill * answers_under_way)[split].mean()),
         float(phases.handover[split].mean()),
         _alike(run, phases, split & is_long),
         _alike(run, phases, whole) if whole.any() else None,
     )
-
-
-def _answers_under_way(run: Columns, phases: Phases) -> Floats:
-    """On the backend that answered each request, at the moment of its dispatch."""
-    began_s = run["arrived_s"] + phases.start / 1000
-    ended_s = np.maximum(began_s, run["arrived_s"] + run["last_token_ms"] / 1000)
-    asked_s, counts = run["arrived_s"] + phases.proxy_queue / 1000, np.zeros(len(run))
-    for backend in run.backend_names.values():
-        own = phases.served & (run["backend"] == backend)
-        begun, ended = (np.searchsorted(np.sort(s[own]), asked_s[own]) for s in (began_s, ended_s))
-        counts[own] = begun - ended
-    return counts
 
 
 def _alike(run: Columns, phases: Phases, among: Mask) -> Alike:

@@ -5,34 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
-from tests.support.browser import browser_page
 from tests.support.commands import run, run_apart
 from tests.support.simulations import findings_of, saved, simulation
+from tests.tokenlane.report.runs import EXAMPLE, NO_TOKEN, TARGETED, in_turn
 from tokenlane.lab.workload import Workload
-from tracing.records import AttemptRecord, LegRecord, Record
-from tracing.timeline import Outcome
 
-EXAMPLE = Record(
-    id="example",
-    arrived_s=0,
-    class_name="chat",
-    route="/v1/chat/completions",
-    streamed=True,
-    outcome=Outcome.OK,
-    good=True,
-    prompt_tokens=1000,
-    output_tokens=101,
-    ttft_ms=600,
-    tpot_ms=40,
-    last_token_ms=4600,
-    ended_ms=4600,
-    engine_ms={"queue": 0, "prefill": 300},
-    attempts=[AttemptRecord(0, 200, legs=[LegRecord("a", 200, 4600)])],
-    gaps_us=[40_000] * 100,
-)
-NO_TOKEN = replace(
-    EXAMPLE, ttft_ms=None, tpot_ms=None, last_token_ms=None, gaps_us=[], output_tokens=0
-)
 ONE_TOKEN = replace(
     EXAMPLE, ttft_ms=1000, tpot_ms=None, last_token_ms=1000, gaps_us=[], output_tokens=1
 )
@@ -85,46 +62,8 @@ def test_warm_up_is_set_apart(tmp_path):
     assert findings["periods"]["steady"]["mean_concurrency"] == pytest.approx(4.6, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        NO_TOKEN,
-        replace(NO_TOKEN, outcome=Outcome.BUSY, good=False, error="queue_full", attempts=[]),
-        replace(
-            NO_TOKEN, streamed=False, last_token_ms=900, output_tokens=9, engine_ms={}, good=False
-        ),
-    ],
-    ids=["no token", "refused", "not streamed"],
-)
-def test_a_run_with_few_figures_still_gets_a_page(tmp_path, record):
-    path, page = saved(tmp_path, [record] * 3), tmp_path / "page.html"
-    assert run("report", path, "--html", page).exit_code == 0 and "nan" not in page.read_text()
-    assert run("compare", path, path, "--html", page).exit_code == 0
-    assert "would overwrite" in run("report", path, "--html", path).output
-
-
-async def test_the_page_stands_alone_and_client_text_stays_text(tmp_path):
-    markup = "<img src=x onerror=window.hacked=1>$\\bad$"
-    records = simulation(2).run(Workload("mix", 150, rate=8).jobs())
-    records = [
-        replace(r, model=markup, id=markup, class_name=markup * (n % 2))
-        for n, r in enumerate(records)
-    ]
-    path = tmp_path / "page.html"
-    assert run("report", saved(tmp_path, records), "--html", path).exit_code == 0
-    async with browser_page(path.as_uri()) as page:
-        await page.goto(path.as_uri())
-        titles = await page.locator("h2").all_inner_texts()
-        assert titles[0].startswith("Verdict: ") and titles[-2:] == ["Stalls", "What if"]
-        heights = await page.locator("figure svg").evaluate_all(
-            "all => all.map(s => s.clientHeight)"
-        )
-        assert len(heights) == 4 and min(heights) > 100
-        assert markup in await page.inner_text("body") and not await page.locator("img").count()
-
-
 def simulated(tmp_path, seed=0, rate=3, **profile):
-    jobs = Workload("chat", 300, rate=rate, seed=seed).jobs()
+    jobs = Workload("chat", 150, rate=rate, seed=seed).jobs()
     return saved(tmp_path, simulation(2, [Profile(**profile)]).run(jobs))
 
 
@@ -158,6 +97,23 @@ def test_compare_gates_a_class_that_is_alone_in_one_run(tmp_path):
     assert "Only one of the runs has the classes quick." in comparison["warnings"]
 
 
+def test_compare_sets_a_canary_beside_its_baseline_in_one_run(tmp_path):
+    baseline = replace(TARGETED, model="v1")
+    canary = replace(TARGETED, model="v2", ttft_ms=1500, good=False)
+    path = saved(tmp_path, in_turn([baseline, baseline, baseline, canary] * 20))
+    result = run("compare", path, "--model=v1", "--model=v2", "--json")
+    comparison = json.loads(result.stdout)
+    assert result.exit_code == 3 and not comparison["warnings"]
+    assert comparison["regressions"] == ["all classes: good_pct went from 100 to 0."]
+    by_model = findings_of(tmp_path, in_turn([baseline, canary]))["by_model"]
+    assert {name: each["ttft_ms"]["p50"] for name, each in by_model.items()} == {
+        "v1": 600,
+        "v2": 1500,
+    }
+    assert "(v3): it holds no records" in run("compare", path, "--model=v1", "--model=v3").output
+    assert "--model twice" in run("compare", path).output
+
+
 async def test_compare_tells_whether_the_answers_stayed_the_same(lab):
     engine = await lab.started("engine", "--simulate")
     paths = [lab.folder / f"{name}.jsonl" for name in ("base", "same", "changed")]
@@ -175,8 +131,8 @@ async def test_compare_tells_whether_the_answers_stayed_the_same(lab):
 
 async def test_a_sweep_runs_idle_and_loaded_and_plots(lab):
     engine, page = await lab.started("engine", "--simulate"), lab.folder / "sweep.html"
-    flags = ["--sweep=prompt", "--value=64", "--value=512", "--load=3", "--scale=0.1"]
+    flags = ["--sweep=prompt", "--value=512", "--value=64", "--load=3", "--scale=0.1"]
     status, output = await run_apart("bench", engine.url, *flags, "--html", page)
-    assert status == 0 and "A step takes" in output and "<svg" in page.read_text()
+    assert status == 0 and "What bounds decode" in output and "<svg" in page.read_text()
     rows = re.findall(r"^ +(\d+) +(\d+) +\d+ +[\d.]+ +\d+ *$", output, re.MULTILINE)
     assert rows == [("0", "64"), ("0", "512"), ("3", "64"), ("3", "512")]

@@ -1,0 +1,1 @@
+"""Finds the causes of missed targets: suspects from the records, then tests by replay."""

@@ -1,0 +1,79 @@
+"""Makes the scenario that a run's records describe."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from backends.simulated.profile import Profile
+from policies.api.backend import Role
+from proxy.config.reader import ConfigError, parse_yaml
+from proxy.config.recorded import recorded_config
+from proxy.config.setup import Source
+from tokenlane.report.columns import Columns
+from tokenlane.report.replay.scenario import Scenario, Server
+
+_UNLEARNT_RATIO = 1.25
+
+
+class ReplayOptions(NamedTuple):
+    """What the command line says about replays."""
+
+    is_wanted: bool = True
+    config: Path | None = None
+    profile: Profile | None = None
+    """For every backend, in place of the recorded ones."""
+    flags: Sequence[str] = ()
+    """Those that a step's command must repeat to get the same replay."""
+
+
+class Recorded(NamedTuple):
+    scenario: Scenario
+    doubt: str
+    """If the scenario is partly a guess, the reason. No verdict may then rest on it."""
+
+
+def recorded_scenario(
+    run: Columns,
+    options: ReplayOptions,
+    slowdowns: Mapping[str, float],
+    error_shares: Mapping[str, float],
+) -> Recorded:
+    """`slowdowns` and `error_shares` are what the records measured of some backends, by name."""
+    setup, doubts = run.headers[-1].setup, []
+    if run.only_model:
+        doubts.append("one model's requests are only a part of the load")
+    if run.fleet.is_guess and options.profile is None:
+        doubts.append(
+            "the records hold no profile of the backends (`tokenlane calibrate` measures one for "
+            "`--profile`)"
+        )
+    config, left_out = recorded_config(setup)
+    if options.config:
+        config = parse_yaml(Source(options.config).read())
+    elif left_out:
+        names = ", ".join(f"`{name}`" for name in left_out)
+        doubts.append(f"the records do not hold the policy {names} (give it with `--config`)")
+    servers = _servers(run, options.profile)
+    scenario = Scenario(config, servers, options.config, setup.get("tokens_per_event", 1))
+    try:
+        scenario.setup()
+    except ConfigError as error:
+        doubts.append(f"the config cannot be replayed ({error})")
+        scenario = scenario._replace(config={})
+
+    def as_measured(server: Server) -> Server:
+        # The proxy forgets that a backend is slow once it has stopped using it.
+        best_ms = scenario.best_peer(server).decode_ms
+        unlearnt = slowdowns.get(server.name, 0) * best_ms / server.decode_ms
+        server = server.slowed(unlearnt) if unlearnt > _UNLEARNT_RATIO else server
+        return server._replace(error_share=error_shares.get(server.name, 0.0))
+
+    return Recorded(scenario.with_each(as_measured), ", and ".join(doubts))
+
+
+def _servers(run: Columns, given: Profile | None) -> tuple[Server, ...]:
+    servers = [
+        Server(name, given or profile, cast(Role, role), labels, tuple(models))
+        for name, role, labels, models, profile, *_ in run.fleet.backends
+    ]
+    return tuple(servers or [Server("server", given or Profile())])

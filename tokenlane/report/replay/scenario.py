@@ -1,0 +1,192 @@
+"""A fleet and its config, and the `KEY=VALUE` changes that a replay can make to them."""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from backends.simulated.profile import Profile
+from policies.api.backend import Role
+from proxy.config.reader import ConfigError, convert, parse_yaml
+from proxy.config.setup import Setup, Source
+from tokenlane.lab.jobs import LabError
+from tokenlane.lab.search import MAX_BACKENDS
+from tokenlane.lab.simulation import Fleet
+
+PREFILL_COSTS = "prefill_token_us", "attention_pair_ns"
+DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms"
+
+# The sizes at which two profiles are compared.
+_TYPICAL_ANSWERS, _TYPICAL_TOKENS = 8, 2048
+
+
+class Server(NamedTuple):
+    name: str
+    profile: Profile
+    role: Role = "both"
+    labels: dict[str, str] = {}
+    models: tuple[str, ...] = ()
+    error_share: float = 0.0
+
+    @property
+    def decode_ms(self) -> float:
+        """A typical step."""
+        return 1000 * self.profile.decode_s(_TYPICAL_ANSWERS, _TYPICAL_ANSWERS * _TYPICAL_TOKENS)
+
+    @property
+    def prefill_ms(self) -> float:
+        """A typical prompt."""
+        token_ns = self.profile.attention_pair_ns * _TYPICAL_TOKENS / 2
+        return _TYPICAL_TOKENS * (self.profile.prefill_token_us / 1e3 + token_ns / 1e6)
+
+    def renewed(self, profile: Profile) -> "Server":
+        return self._replace(profile=profile, error_share=0.0)
+
+    def slowed(self, factor: float) -> "Server":
+        costs = {key: getattr(self.profile, key) * factor for key in PREFILL_COSTS + DECODE_COSTS}
+        return self._replace(profile=replace(self.profile, **costs))
+
+
+class Scenario(NamedTuple):
+    config: dict[str, Any]
+    servers: tuple[Server, ...]
+    config_path: Path | None = None
+    """Where the config's relative paths count from."""
+    tokens_per_event: int = 1
+
+    @property
+    def typical(self) -> Server:
+        return sorted(self.servers, key=_cost_ms)[(len(self.servers) - 1) // 2]
+
+    @property
+    def fastest(self) -> Server:
+        return min(self.servers, key=_cost_ms)
+
+    @property
+    def num_prefill(self) -> int:
+        return sum(server.role == "prefill" for server in self.servers)
+
+    def best_peer(self, server: Server) -> Server:
+        """The fastest that serves the same models, which may be itself."""
+        return min((each for each in self.servers if each.models == server.models), key=_cost_ms)
+
+    def setup(self) -> Setup:
+        # The simulator reaches no address.
+        backends = [
+            {"url": f"http://server-{n}.invalid", "role": server.role, "labels": server.labels}
+            | {"models": server.models or None}
+            for n, server in enumerate(self.servers)
+        ]
+        content = json.dumps(self.config | {"backends": backends}, default=str).encode()
+        return Source(self.config_path).load(content)
+
+    def fleet(self) -> Fleet:
+        profiles = [server.profile for server in self.servers]
+        error_shares = [server.error_share for server in self.servers]
+        return Fleet(len(profiles), profiles, self.tokens_per_event, error_shares=error_shares)
+
+    def with_each(self, change: Callable[[Server], Server]) -> "Scenario":
+        return self._replace(servers=tuple(map(change, self.servers)))
+
+    def changed(self, changes: Iterable[str]) -> "Scenario":
+        scenario = self
+        for change in changes:
+            try:
+                scenario = _changed(scenario, change)
+                scenario.setup()
+            except (ConfigError, ValueError) as error:
+                raise LabError(f"--try {change}: {error}") from None
+        return scenario
+
+
+def _cost_ms(server: Server) -> float:
+    return server.decode_ms + server.prefill_ms
+
+
+def _changed(scenario: Scenario, change: str) -> Scenario:
+    key, _, value = change.partition("=")
+    servers = scenario.servers
+    if not (key and value):
+        raise ValueError("a change is KEY=VALUE, such as backends=8")
+    if key == "backends":
+        return _resized(scenario, _count(value, 1, MAX_BACKENDS))
+    if key == "prefill_backends":
+        return scenario._replace(servers=_pooled(servers, _count(value, 0, len(servers) - 1)))
+    if key == "replace":
+        if value not in (names := [server.name for server in servers]):
+            raise ValueError(f"the backends are {', '.join(names)}")
+        profile = scenario.best_peer(servers[names.index(value)]).profile
+        return scenario.with_each(lambda s: s.renewed(profile) if s.name == value else s)
+    if key in Profile.__struct_fields__:
+        return scenario.with_each(lambda s: s._replace(profile=_profile(s.profile, key, value)))
+    config, setting = copy.deepcopy(scenario.config), parse_yaml(f"v: {value}".encode())["v"]
+    if key == "routing" and isinstance(setting, str):  # the old policy's options go with it
+        setting = {"policy": setting}
+    _set(config, key.split("."), setting)
+    return scenario._replace(config=config)
+
+
+def _count(value: str, least: int, most: int) -> int:
+    if not (value.isdecimal() and least <= int(value) <= most):
+        raise ValueError(f"it must be a whole number from {least} to {most}")
+    return int(value)
+
+
+def _resized(scenario: Scenario, count: int) -> Scenario:
+    """New servers are like the best of the old, and pools and models keep their proportions."""
+    old = scenario.servers
+    sound = [server.renewed(scenario.best_peer(server).profile) for server in old]
+    new = [server._replace(name="") for server in islice(cycle(sound), count)]
+    servers = (*old[:count], *new[len(old) :])
+    if scenario.num_prefill:
+        num_prefill = round(count * scenario.num_prefill / len(old))
+        servers = _pooled(servers, min(max(1, num_prefill), count - 1))
+    return scenario._replace(servers=servers)
+
+
+def _pooled(servers: Sequence[Server], num_prefill: int) -> tuple[Server, ...]:
+    other: Role = "decode" if num_prefill else "both"
+    in_order = sorted(servers, key=lambda server: server.role != "prefill")
+    return tuple(
+        server._replace(role="prefill" if n < num_prefill else other)
+        for n, server in enumerate(in_order)
+    )
+
+
+def _profile(profile: Profile, key: str, value: str) -> Profile:
+    fields, old = msgspec.structs.asdict(profile), getattr(profile, key)
+    try:
+        number = float(value[:-1]) * old if value.endswith("x") else float(value)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("it must be a number, or a factor such as 2x")
+    return convert(fields | {key: round(number) if isinstance(old, int) else number}, Profile)
+
+
+def _set(tree: Any, path: list[str], value: object) -> None:
+    """An item of a list is addressed by its name or policy, and `off` removes it."""
+    step, *rest = path
+    if isinstance(tree, list):
+        names = [each.get("name") or each.get("policy") for each in tree if isinstance(each, dict)]
+        # A name may itself hold dots, as a plugin's does.
+        cuts = [n for n in range(1, len(path) + 1) if ".".join(path[:n]) in names]
+        if not cuts:
+            raise ValueError(f"{step} is not among {', '.join(map(str, names)) or 'its items'}")
+        index, rest = names.index(".".join(path[: cuts[-1]])), path[cuts[-1] :]
+        if rest:
+            _set(tree[index], rest, value)
+        else:
+            tree[index : index + 1] = [] if value in ("off", False) else [value]
+    elif not isinstance(tree, dict):
+        raise ValueError(f"{step} is inside a setting that has no keys")
+    elif rest:
+        _set(tree.setdefault(step, {}), rest, value)
+    else:
+        tree[step] = value
