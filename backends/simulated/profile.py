@@ -42,6 +42,10 @@ class Profile(Settings, frozen=True):
         return self.cache_tokens // self.block_tokens * self.block_tokens
 
     @property
+    def offload_bytes(self) -> int:
+        return self.offload_tokens * self.kv_bytes_per_token
+
+    @property
     def summary(self) -> str:
         tier = f" and {self.offload_tokens:,} in CPU memory" if self.offload_tokens else ""
         return (
@@ -93,4 +97,6 @@ class Profile(Settings, frozen=True):
             else:
                 attention_ns = self.attention_pair_ns * (chunk.start + size / 2)
                 prefill_ns += size * (self.prefill_token_us * 1e3 + attention_ns)
+        if self.batch_ms and num_answers < 2 <= len(chunks):
+            prefill_ns += self.batch_ms * 1e6
         return self.decode_s(num_answers, context_tokens) + prefill_ns / 1e9

@@ -70,5 +70,5 @@ def simulated_engine(profile: Profile, model_name: str) -> Engine:
     engine = _SimulatedEngine(
         model_name, profile.max_model_len, ByteTokenizer(), scheduler, run_step, link
     )
-    engine.profile = profile
+    engine.profile, engine.offload_bytes = profile, profile.offload_bytes
     return engine

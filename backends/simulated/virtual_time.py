@@ -85,7 +85,7 @@ class VirtualServer:
             kv_usage=1 - blocks.num_free / blocks.num_blocks,
             kv_capacity_tokens=profile.max_model_len,
             output_tokens=scheduler.totals.output_tokens,
-            offload_bytes=profile.offload_tokens * profile.kv_bytes_per_token or None,
+            offload_bytes=profile.offload_bytes or None,
             cache_query_tokens=scheduler.totals.prompt_tokens,
             cache_hit_tokens=scheduler.totals.cached_tokens,
             offload_hit_tokens=scheduler.totals.received_tokens if profile.offload_tokens else None,

@@ -8,7 +8,7 @@ request_ms: 0             # before a request reaches the queue, while steps go o
 step_ms: 6
 prefill_token_us: 19      # for each prompt token that it computes
 attention_pair_ns: 0.8    # for each of those, times the tokens before it
-batch_ms: 0               # once, with two answers or more: a CPU changes kernels there
+batch_ms: 0               # once, with two requests or more: a CPU changes kernels there
 answer_us: 6              # for each running answer
 context_token_ns: 44      # for each token that those answers read
 

@@ -171,6 +171,7 @@ class Load:
             call.ended_at, call.error = timeline.ended_at, timeline.error
         self._judge(timeline, job)
         self.run.records[index] = record = record_of(timeline, self._started_at)
+        record.session = job.session or None
         record.answer_hash = None if problem else _answer_hash(messages)
         return record
 

@@ -1,5 +1,6 @@
 """Reads sessions from kv-cache-tester's traces, from a compact form, and from records."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,8 @@ class _Trace(Struct):
 
 
 def holds_sessions(first_line: str) -> bool:
-    return '"turns"' in first_line or '"requests"' in first_line or first_line.strip() == "{"
+    """By the keys of its first JSON object, unless that is spread over several lines."""
+    return bool(re.match(r'\s*\{(\s*$|.*"(turns|requests)"\s*:\s*\[)', first_line))
 
 
 def read_sessions(path: Path) -> SessionSet:

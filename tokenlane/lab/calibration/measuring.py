@@ -17,6 +17,7 @@ _OUTPUT_TOKENS = 20
 _NUM_PASSES = 3
 # Larger batches only look for the slots: they time the client as much as the server.
 _MAX_TIMED_BATCH = 64
+_ODD_BATCHES = (3, 6, 11)
 _MAX_CACHE_SHARE = 0.9
 _NUM_PREFIXES = 8
 _MIN_FILLER_TOKENS = 1025
@@ -142,7 +143,9 @@ class Measurer:
         def sizes() -> Iterator[int]:
             candidates = range(2, self._bounds.max_concurrency + 1)
             fitting = (size for size in candidates if self._fits(size, _SHORT_PROMPT_TOKENS))
-            ladder = _doubling(2, max(fitting, default=2))
+            largest = max(fitting, default=2)
+            # Not only powers of two, at which kernels are at their best.
+            ladder = sorted({*_doubling(2, largest), *(n for n in _ODD_BATCHES if n < largest)})
             return takewhile(lambda _: not found.is_peak_a_limit, ladder)
 
         async for size in self._while_time_lasts(sizes(), growth=2.5):

@@ -133,7 +133,7 @@ def _chunk_tokens(interruption: Interruption, decode: CostFit, prefill: CostFit)
     def cost_s(size: float) -> float:
         return prefill.predict_s((0, size, size**2 / 2))
 
-    num_tokens, step_s = interruption.prompt_tokens, decode.predict_s((1, 0, 1, 0))
+    num_tokens, step_s = interruption.prompt_tokens, decode.predict_s((1, 1, 1, 0))
     extras_s = [gap_s - step_s for gap_s in interruption.gaps_s]
     slow_s = cost_s(num_tokens / max(1, len(extras_s))) / 2
     while extras_s and extras_s[0] < slow_s:  # steps from before the prompt reached the engine
