@@ -132,6 +132,7 @@ def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]
             record.streamed,
             tenant=record.tenant or "",
             session=record.session or "",
+            model=record.model,
         )
         if is_closed_loop and record.session:
             leader, ended_s = last_turns.get(record.session, (None, math.inf))

@@ -71,9 +71,10 @@ class RecordedFleet(NamedTuple):
 
     @property
     def config_section(self) -> list[dict[str, Any]]:
-        """A config's `backends`. A simulation takes their roles and labels, and reaches no URL."""
+        """A config's `backends`. A simulation reaches none of their URLs."""
         return [
             {"url": f"http://backend-{number}", "role": each.role, "labels": each.labels}
+            | ({"models": each.models} if each.models else {})
             for number, each in enumerate(self.backends)
         ]
 

@@ -14,10 +14,10 @@ from proxy.admin.status import status_of
 from proxy.config.recorded import recorded_config, without_secrets
 from proxy.config.setup import Source
 from tests.support.commands import run
-from tests.support.simulations import job, saved, simulation
+from tests.support.simulations import backend_of, job, saved, simulation
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
-from tokenlane.lab.record_files import jobs_of, write_records
+from tokenlane.lab.record_files import RecordReader, jobs_of, write_records
 from tokenlane.lab.recorded_fleet import recorded_fleet
 from tokenlane.lab.summary import summarise
 from tokenlane.lab.workload import Workload
@@ -86,6 +86,13 @@ def test_the_fleet_is_the_one_that_served_most_with_its_mean_costs(tmp_path):
     assert [each.name for each in fleet.backends] == ["a", "b"]
     assert (fleet.profiles[0].step_ms, fleet.profiles[0].cache_tokens) == (17.5, 7000)
     assert fleet.backends[0].known == {"step_ms", "cache_tokens"}
+
+
+def test_a_request_is_replayed_on_a_backend_that_served_its_model(tmp_path):
+    records = simulation(1).run([job(n / 9, 100, 20, model="ab"[n > 1]) for n in range(10)])
+    records[-1].fleet = [BackendRecord(name, models=[name]) for name in "ab"]
+    run("simulate", "--workload", saved(tmp_path, records), "--records", out := tmp_path / "r")
+    assert list(map(backend_of, RecordReader([out]))) == ["backend-0"] * 2 + ["backend-1"] * 8
 
 
 def test_snapshots_thin_out_to_two_a_minute():
