@@ -33,7 +33,7 @@ class Fleet(NamedTuple):
 
 class Simulation:
     def __init__(self, setup: Setup, fleet: Fleet, seed: int = 0) -> None:
-        proxy = VirtualProxy(setup.rules, setup.config, seed, _stop_at_policy_error)
+        proxy = VirtualProxy(setup.rules, setup.config, seed, self._stop_at_policy_error)
         self.clock, self.scheduler = proxy.clock, proxy.scheduler
         backends = [_new_backend(n, setup, fleet.num_prefill) for n in range(fleet.num_backends)]
         proxy.configure(setup.rules, backends)
@@ -93,6 +93,14 @@ class Simulation:
             exchange = VirtualExchange(self._world, index, job, partial(self._take_record, index))
             self.clock.call_at(self.clock.now + job.at_s, exchange.arrive)
 
+    def _stop_at_policy_error(self, name: str, error: Exception) -> None:
+        """The proxy would fall back on another policy, and the figures would be that one's."""
+
+        def stop() -> None:
+            raise LabError(f"the policy {name} failed: {describe(error)}")
+
+        self.clock.call_at(self.clock.now, stop)  # and not from within the scheduler's pass
+
     def _scrape(self) -> None:
         now = self.clock.now
         for backend, server in self.servers.items():
@@ -114,8 +122,3 @@ def _new_backend(number: int, setup: Setup, num_prefill: int | None) -> Backend:
     elif num_prefill:
         backend.role = "prefill" if number < num_prefill else "decode"
     return backend
-
-
-def _stop_at_policy_error(name: str, error: Exception) -> None:
-    """The proxy would fall back on another policy, and the figures would be that one's."""
-    raise LabError(f"the policy {name} failed: {describe(error)}")
