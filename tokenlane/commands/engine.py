@@ -1,5 +1,6 @@
 """`engine` and `demo`. torch is imported only once one of them runs."""
 
+import gc
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ import typer
 from typer import Option
 
 from backends.address import Address
-from backends.engine.engine import EngineError
+from backends.engine.engine import Engine, EngineError
 from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
@@ -102,8 +103,6 @@ def engine(
     if model is None or profile:
         fail("name a MODEL, or pass --simulate, which is what takes --profile")
     _require_engine_extra()
-    from backends.engine.model.loading import load_engine
-
     settings = EngineSettings(
         model=model,
         served_name=served_name,
@@ -119,7 +118,20 @@ def engine(
         speculative_tokens=speculative_tokens,
     )
     with reporting(EngineError, model):
-        server.serve(load_engine(settings), host, port, kv)
+        server.serve(_load(settings), host, port, kv)
+
+
+def _load(settings: EngineSettings) -> Engine:
+    # The imports make many lasting objects. Scanning them for garbage would take a sixth of the
+    # start, and would later stall a step now and then.
+    gc.disable()
+    try:
+        from backends.engine.model.loading import load_engine
+
+        return load_engine(settings)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def demo(

@@ -9,6 +9,7 @@ from torch import Tensor
 Linear = Callable[[Tensor], Tensor]
 
 _MAX_FLOAT16 = 65504
+_CHECKED_ROWS = 128  # at a time, so that the copies stay in the CPU's caches
 # From about this many tokens, a product is bound by arithmetic and not by reading the weights.
 _MANY_TOKENS = 48
 
@@ -33,7 +34,7 @@ def fits_float16(weight: Tensor) -> bool:
     if "fbgemm" not in torch.backends.quantized.supported_engines:
         return False
     largest = _largest(weight)
-    error = _largest(weight.half().float().sub_(weight))
+    error = max(_largest(rows.half().float().sub_(rows)) for rows in weight.split(_CHECKED_ROWS))
     return largest <= _MAX_FLOAT16 and error <= math.ldexp(largest, -23)
 
 
