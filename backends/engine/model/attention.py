@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from backends.engine.model.causal import causal_anywhere, causal_on_cpu
 from backends.engine.scheduler import Chunk
 
 FLASH_BLOCK_TOKENS = 256
@@ -20,8 +21,6 @@ FLASH_BLOCK_TOKENS = 256
 
 # Bounds the copy of the cache that one call attends to. A CPU's copy should stay in its caches.
 MAX_GROUP_TOKENS = {"cpu": 1024, "cuda": 1 << 17}
-# A prompt attends a tile at a time. That bounds its mask, and skips most of what the mask hides.
-_TILE_TOKENS = 256
 
 
 class Attention(ABC):
@@ -91,9 +90,9 @@ class FlashAttention(Attention):
 
 
 class _Prefill(NamedTuple):
-    first_row: int
-    chunk: Chunk
+    rows: slice
     blocks: Tensor
+    context_tokens: int
 
 
 class _Decodes(NamedTuple):
@@ -105,24 +104,20 @@ class _Decodes(NamedTuple):
 
 
 class GatheringAttention(Attention):
-    """Copies each sequence's blocks together and attends to the copy. It runs on any device.
-
-    The query heads that share a key head pose as its tokens, so that it is read only once.
-    """
+    """Copies each sequence's blocks together and attends to the copy. It runs on any device."""
 
     def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
         super().__init__(chunks, cache)
         first_rows = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         placed = list(zip(first_rows, chunks, strict=False))
         self._prefills = [
-            _Prefill(row, chunk, self._block_table([chunk])[0])
+            _Prefill(slice(row, row + len(chunk.tokens)), self._block_table([chunk])[0], chunk.end)
             for row, chunk in placed
             if len(chunk.tokens) > 1
         ]
         singles = [(row, chunk) for row, chunk in placed if len(chunk.tokens) == 1]
         groups = _alike_in_length(singles, MAX_GROUP_TOKENS[cache.device.type])
         self._decodes = [self._pad(group) for group in groups]
-        self._causal_mask: Tensor | None = None
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
         cache = self._cache[layer]
@@ -130,41 +125,19 @@ class GatheringAttention(Attention):
         if not self._prefills and len(self._decodes) == 1:  # the usual step, with rows in order
             return self._decode(cache, query, self._decodes[0]).flatten(1)
         output = query.new_empty(query.shape)
-        for prefill in self._prefills:
-            self._prefill(cache, query, prefill, output)
+        causal = causal_on_cpu if cache.is_cpu else causal_anywhere
+        for rows, blocks, end in self._prefills:
+            keys, values = (each[:, :, :end] for each in _gather(cache, blocks, 1))
+            output[rows] = causal(query[rows], keys, values)
         for group in self._decodes:
             attended = self._decode(cache, query.index_select(0, group.rows), group)
             output.index_copy_(0, group.rows, attended)
         return output.flatten(1)
 
     def _decode(self, cache: Tensor, query: Tensor, group: _Decodes) -> Tensor:
+        # The query heads that share a key head pose as its tokens, so that it is read only once.
         keys, values = _gather(cache, group.blocks, query.shape[0])
         return scaled_dot_product_attention(query, keys, values, group.mask)
-
-    def _prefill(self, cache: Tensor, query: Tensor, prefill: _Prefill, output: Tensor) -> None:
-        first_row, chunk, blocks = prefill
-        keys, values = (each.contiguous() for each in _gather(cache, blocks, 1))
-        _, num_kv_heads, num_sharing, width = query.shape
-        for offset in range(0, len(chunk.tokens), _TILE_TOKENS):
-            num_tokens = min(_TILE_TOKENS, len(chunk.tokens) - offset)
-            rows = slice(first_row + offset, first_row + offset + num_tokens)
-            end = chunk.start + offset + num_tokens
-            tile = query[rows].transpose(0, 1).reshape(1, num_kv_heads, -1, width)
-            mask = self._mask(num_tokens, num_sharing, end)
-            attended = scaled_dot_product_attention(
-                tile, keys[:, :, :end], values[:, :, :end], mask
-            )
-            output[rows] = attended[0].view(-1, num_tokens, num_sharing, width).transpose(0, 1)
-
-    def _mask(self, num_tokens: int, num_sharing: int, context_tokens: int) -> Tensor:
-        """Every tile's mask is the lower right corner of the largest."""
-        if self._causal_mask is None:
-            height = min(_TILE_TOKENS, max(len(each.chunk.tokens) for each in self._prefills))
-            width = max(each.chunk.end for each in self._prefills)
-            mask = self._cache.new_full((height, width), -torch.inf).triu_(width - height + 1)
-            self._causal_mask = mask.repeat_interleave(num_sharing, 0)
-        corner = self._causal_mask[-num_tokens * num_sharing :, -context_tokens:]
-        return corner if corner.is_cpu else corner.clone()  # a GPU's kernel needs it aligned
 
     def _pad(self, group: list[tuple[int, Chunk]]) -> _Decodes:
         rows, chunks = zip(*sorted(group, key=lambda single: single[0]), strict=True)

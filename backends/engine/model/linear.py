@@ -34,7 +34,9 @@ def fits_float16(weight: Tensor) -> bool:
     if "fbgemm" not in torch.backends.quantized.supported_engines:
         return False
     largest = _largest(weight)
-    error = max(_largest(rows.half().float().sub_(rows)) for rows in weight.split(_CHECKED_ROWS))
+    error = max(
+        _largest(rows.half().float().sub_(rows)) for rows in torch.split(weight, _CHECKED_ROWS)
+    )
     return largest <= _MAX_FLOAT16 and error <= math.ldexp(largest, -23)
 
 

@@ -13,7 +13,7 @@ from backends.engine import speculation
 from backends.engine.api.requests import GenerateRequest
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import EngineError
-from backends.engine.model import attention, loading, runner
+from backends.engine.model import attention, causal, loading, runner
 from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
 from backends.engine.model.transformer import Transformer
@@ -193,6 +193,13 @@ async def test_long_prompts_through_either_attention(tmp_path, monkeypatch):
         library.impl("_flash_attention_forward", flash_on_cpu, "CPU")
         in_place = load_engine(settings)
         assert await generate(in_place, in_place.scheduler, prompts) == expected
+
+
+@pytest.mark.parametrize(("num_tokens", "context_tokens"), [(2, 2), (3, 90), (64, 65), (150, 170)])
+def test_a_cpu_attends_to_a_chunk_as_a_gpu_does(num_tokens, context_tokens):
+    torch.manual_seed(0)
+    given = torch.randn(num_tokens, 2, 3, 8), *torch.randn(2, 1, 2, context_tokens, 8)
+    torch.testing.assert_close(causal.causal_on_cpu(*given), causal.causal_anywhere(*given))
 
 
 def test_the_rehearsal_is_as_large_as_any_step(tmp_path):
