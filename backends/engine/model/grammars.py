@@ -1,5 +1,6 @@
 """Constrained decoding with llguidance."""
 
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,8 +10,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from backends.engine.sequence import Grammar
 
-# Its limits on work are the defaults, which bound one mask to some tens of milliseconds.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Its other limits are the defaults, which bound the work of each mask.
+_LIMITS = LLParserLimits(max_grammar_size=20_000, verbose_errors=False)
+# Its time to compile a `multipleOf` grows with the number, and none of its limits covers that.
+_LONG_MULTIPLE = re.compile(r'"multipleOf": [0.]*(?:(?:\d\.?){6}|[\d.]+e\+)')
+_MAX_COMPILE_S = 5
+_COMPILE_THREADS = 2
 _MASK_THREADS = 4
 
 
@@ -23,7 +28,8 @@ class Grammars:
         self._end_tokens = sorted(end_tokens)
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="grammar")
+        self._threads = ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="mask")
+        self._compiling = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
 
     def vocabulary(self) -> LLTokenizer:
         """It is built on first use, since that takes up to a second."""
@@ -35,11 +41,23 @@ class Grammars:
             return self._vocabulary
 
     def compile(self, lark: str) -> Callable[[], Grammar]:
-        matcher = LLMatcher(self.vocabulary(), lark, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise ValueError(_reason(matcher))
+        if _LONG_MULTIPLE.search(lark):
+            raise ValueError("a `multipleOf` has more than five digits")
+        compiling = self._compiling.submit(_compile, self.vocabulary(), lark)
+        try:
+            matcher = compiling.result(_MAX_COMPILE_S)
+        except TimeoutError:
+            compiling.cancel()
+            raise ValueError(f"it did not compile within {_MAX_COMPILE_S} s") from None
         return lambda: _Matcher(matcher, self._threads)
+
+
+def _compile(vocabulary: LLTokenizer, lark: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # some faults show only now
+    if matcher.is_error():
+        raise ValueError(_reason(matcher))
+    return matcher
 
 
 class _Matcher:
@@ -71,4 +89,5 @@ class _Matcher:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().splitlines()[0][:300]
+    """The first line of its error, without the place in a grammar that the client never saw."""
+    return re.sub(r"\Aat \d+\(\d+\): ", "", matcher.get_error()).splitlines()[0][:300]

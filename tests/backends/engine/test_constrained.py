@@ -86,6 +86,8 @@ def doubling(depth):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"enum": [f"value {n}" for n in range(50_000)]}, "over 256 KiB"),
+        ({"type": "integer", "multipleOf": 999_983}, "more than five digits"),
+        ({"anyOf": [{"properties": {f"p{n}": {}}} for n in range(3000)]}, "too big"),
         (doubling(30), "cannot be enforced"),
         ("text", "json_schema.schema` is invalid"),
     ],
@@ -93,6 +95,15 @@ def doubling(depth):
 async def test_a_bad_or_enormous_schema_gets_a_400(tiny_front, schema, words):
     reply = await tiny_front.ask(structured(schema, stream=True))
     assert reply.status == 400 and words in reply.json["error"]["message"]
+
+
+async def test_a_schema_that_takes_too_long_to_compile_gets_a_400(tiny_front, monkeypatch):
+    gate = threading.Event()
+    monkeypatch.setattr(grammars, "_compile", lambda *_: gate.wait(60))
+    monkeypatch.setattr(grammars, "_MAX_COMPILE_S", 0.01)
+    reply = await tiny_front.ask(structured(SCHEMAS[0]))
+    gate.set()
+    assert reply.status == 400 and "did not compile" in reply.json["error"]["message"]
 
 
 async def test_a_slow_grammar_holds_up_no_other_answer(tiny_front, monkeypatch):
