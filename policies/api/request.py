@@ -23,6 +23,13 @@ class Prompt(Struct, frozen=True):
     """Length of the byte string that `blocks` was hashed from."""
     blocks: Sequence[int] = ()
     system_hash: int = 0
+    opening_hash: int = 0
+    """A hash of the first message that is not a system message, or of all of a plain prompt.
+
+    It is the same on every turn of a conversation, whatever the model and the cache salt.
+    """
+    system_bytes: int = 0
+    """How many of `key_bytes` are tools and the system prompt."""
 
 
 class Tenant(NamedTuple):

@@ -1,7 +1,8 @@
 """Cuts a prompt into blocks and hashes each together with all that comes before it."""
 
 from bisect import bisect_right
-from itertools import islice, pairwise
+from collections.abc import Sequence
+from itertools import pairwise
 
 from xxhash import xxh3_64_intdigest
 
@@ -24,8 +25,14 @@ BLOCK_BYTES = [end - start for start, end in pairwise(BLOCK_OFFSETS)]
 _BLOCK_SLICES = [slice(start, end) for start, end in pairwise(BLOCK_OFFSETS)]
 
 
-def hash_blocks(namespace: bytes, key: bytes) -> list[int]:
-    """One hash for each whole block of `key`. Keys in different namespaces share none."""
-    link = xxh3_64_intdigest(namespace)
-    num_blocks = bisect_right(BLOCK_OFFSETS, len(key)) - 1
-    return [link := xxh3_64_intdigest(key[cut], link) for cut in islice(_BLOCK_SLICES, num_blocks)]
+def hash_blocks(namespace: bytes, key: bytes, earlier: Sequence[int] = ()) -> list[int]:
+    """One hash for each whole block of `key`. Keys in different namespaces share none.
+
+    `earlier` are the hashes of the key's first blocks, if `key` is only what follows those.
+    """
+    link, start = earlier[-1] if earlier else xxh3_64_intdigest(namespace), len(earlier)
+    base = BLOCK_OFFSETS[start]
+    cuts = _BLOCK_SLICES[start : bisect_right(BLOCK_OFFSETS, base + len(key)) - 1]
+    if base:
+        cuts = [slice(cut.start - base, cut.stop - base) for cut in cuts]
+    return [*earlier, *[link := xxh3_64_intdigest(key[cut], link) for cut in cuts]]

@@ -5,15 +5,30 @@ from typing import Any
 
 import msgspec
 
-from proxy.lifecycle.errors import INVALID_JSON, RequestError
+from proxy.ingress.json_body import is_crowded
+from proxy.lifecycle.errors import INVALID_JSON, RequestError, bad_request
 
 Fields = dict[str, msgspec.Raw]
 
 TRANSFER_PARAMS = "kv_transfer_params"
-_EXTRA_ARGUMENTS = "vllm_xargs"  # vLLM reads the parameters from here too
+# With these a client could have a backend connect to any host, or pin its blocks.
+_TRANSFER_FIELDS = (
+    *(TRANSFER_PARAMS, "ec_transfer_params"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),  # SGLang's
+)
+# vLLM reads the same parameters from inside these objects too.
+_HOLDERS = ("vllm_xargs", "sampling_params", "extra_args")
+CONTROL_FIELDS = (*_TRANSFER_FIELDS, *_HOLDERS)
+# LMCache takes a request's options, such as tags and a TTL, from among the transfer parameters.
+_HARMLESS_PREFIX = "lmcache."
+_MAX_HOLDER_DEPTH = 2
+
+_CROWDED = bad_request("body_too_large", "The body has too many values to be edited.", 413)
 
 
 def fields_of(body: bytes | msgspec.Raw) -> Fields | RequestError:
+    if isinstance(body, bytes) and is_crowded(body):
+        return _CROWDED
     try:
         return msgspec.json.decode(body, type=Fields)
     except (ValueError, RecursionError) as error:
@@ -28,20 +43,37 @@ def with_cache_salt(body: bytes, tenant_name: str) -> bytes | RequestError:
     return msgspec.json.encode({**fields, "cache_salt": salt.hexdigest()})
 
 
-def has_transfer_params(body: dict[str, Any]) -> bool:
-    """A client's would have a backend connect to any host, or pin its blocks."""
-    extra = body.get(_EXTRA_ARGUMENTS)
-    return TRANSFER_PARAMS in body or (isinstance(extra, dict) and TRANSFER_PARAMS in extra)
+def has_transfer_params(body: object, depth: int = 0) -> bool:
+    """Whether the body has control fields that a client may not set, or an unread part might."""
+    if not isinstance(body, dict):
+        return isinstance(body, msgspec.Raw)
+    for name in body.keys() & CONTROL_FIELDS:
+        if name in _HOLDERS:
+            if depth < _MAX_HOLDER_DEPTH and has_transfer_params(body[name], depth + 1):
+                return True
+        elif not (name == TRANSFER_PARAMS and _is_harmless(body[name])):
+            return True
+    return False
+
+
+def _is_harmless(params: object) -> bool:
+    return isinstance(params, dict) and all(name.startswith(_HARMLESS_PREFIX) for name in params)
 
 
 def without_transfer_params(body: bytes) -> bytes | RequestError:
-    if isinstance(fields := fields_of(body), RequestError):
-        return fields
-    fields.pop(TRANSFER_PARAMS, None)
-    if not isinstance(extra := fields_of(fields.get(_EXTRA_ARGUMENTS, b"")), RequestError):
-        extra.pop(TRANSFER_PARAMS, None)
-        return msgspec.json.encode({**fields, _EXTRA_ARGUMENTS: extra})
-    return msgspec.json.encode(fields)
+    fields = fields_of(body)
+    return fields if isinstance(fields, RequestError) else msgspec.json.encode(_cleaned(fields))
+
+
+def _cleaned(fields: Fields, depth: int = 0) -> dict[str, object]:
+    kept: dict[str, object] = {k: v for k, v in fields.items() if k not in _TRANSFER_FIELDS}
+    if isinstance(params := fields_of(fields.get(TRANSFER_PARAMS, b"")), dict):
+        options = {name: raw for name, raw in params.items() if name.startswith(_HARMLESS_PREFIX)}
+        kept |= {TRANSFER_PARAMS: options} if options else {}
+    for name in _HOLDERS if depth < _MAX_HOLDER_DEPTH else ():
+        if isinstance(inner := fields_of(fields.get(name, b"")), dict):
+            kept[name] = _cleaned(inner, depth + 1)
+    return kept
 
 
 def with_usage(body: bytes) -> bytes | None:

@@ -1,21 +1,32 @@
 """Parses a request's body, only to learn its model, sizes and prefix hashes."""
 
-import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec import Raw
 
 from policies.api.request import Prompt, Request
-from proxy.ingress.body_edits import has_transfer_params
-from proxy.ingress.prompt_key import read_prompt
+from proxy.ingress.body_edits import CONTROL_FIELDS, has_transfer_params
+from proxy.ingress.forms import form_fields
+from proxy.ingress.json_body import Decoded, decode_object
+from proxy.ingress.prompts import PROMPT_FIELDS, read_prompt
 from proxy.ingress.routes import Route
-from proxy.ingress.token_query import TokenQuery, token_query
+from proxy.ingress.token_query import QUERY_FIELDS, TokenQuery, token_query
 from proxy.lifecycle.errors import INVALID_JSON, RequestError, bad_request
 from proxy.relay.handshake import can_split
 
 _MAX_MODEL_LENGTH = 1024
 _SAMPLE_BYTES = 32_768
-_CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+# Only these keys of a body are decoded, beside those that policies ask for.
+_READ_FIELDS = (
+    *("model", "stream", "n", "sampling_params", "previous_response_id"),
+    *("echo", "prompt_logprobs", "use_beam_search"),
+    *_CAP_FIELDS,
+    *PROMPT_FIELDS,
+    *CONTROL_FIELDS,
+    *QUERY_FIELDS,
+)
 _INVALID_MODEL = bad_request("invalid_model", "`model` must be a string that names a model.")
 
 
@@ -34,33 +45,40 @@ def inspect(
     arrived_at: float,
     wants_tokens: bool = False,
     fields: tuple[str, ...] = (),
+    form_boundary: bytes | None = None,
+    keeps_billing_line: bool = False,
 ) -> Look | RequestError:
-    body, is_strict = _parse(data)
-    if isinstance(body, RequestError):
+    if isinstance(decoded := _decode(route, data, fields), RequestError):
         if route.operation:
-            return body
-        body = {}  # other routes may take forms, or no body at all
+            return decoded
+        return _inspect_form(route, data, arrived_at, form_boundary)
+    body = decoded.fields
+    if not _is_model_name(model := body.get("model")):
+        if route.operation:
+            return _INVALID_MODEL
+        model = None
 
-    prompt, sample = Prompt(text_bytes=len(data) if body else 0), b""
-    if route.operation:
+    prompt, sample = Prompt(text_bytes=len(data) if route.runs_model else 0), b""
+    if route.operation and not decoded.is_skimmed:
         try:
-            prompt, key = read_prompt(body)
-            sample = b"" if prompt.other_tokens else key[-_SAMPLE_BYTES:]
-        except (RecursionError, UnicodeError):
+            prompt, last_bytes = read_prompt(body, keeps_billing_line)
+            sample = b"" if prompt.other_tokens else last_bytes[-_SAMPLE_BYTES:]
+        except (RecursionError, ValueError):
             pass  # costs affinity, not the request
 
-    caps = filter(None, (_positive(body.get(name)) for name in _CAP_FIELDS))
-    num_choices = (_positive(body.get("n")) or 1) * _num_prompts(body.get("prompt"))
+    sampling = _sampling_of(body) if route.takes_tokens else body
+    caps = filter(None, map(_positive, map(sampling.get, _CAP_FIELDS)))
+    num_choices = (_positive(sampling.get("n")) or 1) * _num_prompts(body)
     request = Request(
         route=route.path,
         arrived_at=arrived_at,
         prompt=prompt,
-        model=body.get("model") or None,
+        model=model or None,
         streamed=body.get("stream") is True,
         max_tokens=next(caps, None) if route.generates else 0,
         num_choices=num_choices,
-        fields={name: body[name] for name in fields if name in body},
-        may_split=is_strict and num_choices == 1 and can_split(route, body, len(data)),
+        fields={name: body[name] for name in fields if name in body and not _is_raw(body[name])},
+        may_split=decoded.is_editable and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
     previous_id = previous_id if isinstance(previous_id, str) else None
@@ -68,36 +86,62 @@ def inspect(
     return Look(request, sample, previous_id, has_transfer_params(body), query)
 
 
-def _parse(data: bytes) -> tuple[dict[str, Any] | RequestError, bool]:
-    """And whether it is strict JSON, which alone can be edited."""
+def _decode(route: Route, data: bytes, fields: tuple[str, ...]) -> Decoded | RequestError:
     try:
-        try:
-            return _checked(msgspec.json.decode(data)), True
-        except ValueError:
-            # vLLM's parser also takes NaN and unpaired surrogates, and clients do send them.
-            return _checked(json.loads(data)), False
+        return decode_object(data, *_names_to_decode(route.operation == "chat", fields))
     except ValueError as error:
-        return INVALID_JSON.saying(f"The body is not valid JSON: {error}."), False
+        return INVALID_JSON.saying(f"The body is not a valid JSON object: {error}.")
     except RecursionError:
-        return INVALID_JSON.saying("The body's JSON is nested too deeply."), False
+        return INVALID_JSON.saying("The body's JSON is nested too deeply.")
 
 
-def _checked(body: object) -> dict[str, Any] | RequestError:
-    if not isinstance(body, dict):
-        return INVALID_JSON
-    model = body.get("model")
-    if model is not None and not (
+@lru_cache(maxsize=64)
+def _names_to_decode(
+    is_chat: bool, fields: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """All the keys to read, and those of them that may be left undecoded."""
+    lazy = (name for name in ("messages", "input", "tools") if is_chat and name not in fields)
+    return (*_READ_FIELDS, *fields), tuple(lazy)
+
+
+def _inspect_form(route: Route, data: bytes, arrived_at: float, boundary: bytes | None) -> Look:
+    """Routes that are only relayed may take a form, any other bytes, or no body at all."""
+    form = form_fields(data, boundary) if boundary else {}
+    model = form.get("model")
+    request = Request(
+        route=route.path,
+        arrived_at=arrived_at,
+        prompt=Prompt(),
+        model=model if model and _is_model_name(model) else None,
+        streamed=form.get("stream", "").lower() == "true",
+        max_tokens=0,
+    )
+    return Look(request)
+
+
+def _is_model_name(model: object) -> bool:
+    return model is None or (
         isinstance(model, str) and len(model) <= _MAX_MODEL_LENGTH and model.isprintable()
-    ):
-        return _INVALID_MODEL
-    return body
+    )
+
+
+def _is_raw(value: object) -> bool:
+    return type(value) is Raw
+
+
+def _sampling_of(body: dict[str, Any]) -> dict[str, Any]:
+    """SGLang takes a list of parameters with a batch of prompts, and the first stands for all."""
+    given = body.get("sampling_params")
+    given = given[0] if isinstance(given, list) and given else given
+    return given if isinstance(given, dict) else {}
 
 
 def _positive(value: object) -> int | None:
     return value if type(value) is int and 0 < value < 2**31 else None
 
 
-def _num_prompts(prompt: object) -> int:
+def _num_prompts(body: dict[str, Any]) -> int:
+    prompt = body.get("prompt") or body.get("input_ids") or body.get("text")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         return len(prompt)
     return 1

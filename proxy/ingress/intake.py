@@ -14,6 +14,7 @@ from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
 from proxy.config.setup import Setup
 from proxy.ingress.body_memory import Buffer
+from proxy.ingress.forms import boundary_of
 from proxy.ingress.preparation import Order, Preparer
 from proxy.ingress.routes import Route, stored_response_id
 from proxy.ingress.stored_responses import StoredResponses
@@ -64,6 +65,8 @@ class Ingress:
         timeline.upload_s = self.clock() - timeline.arrived_at
         wants_tokens = bool(self.fleet.feeds and route.operation)
         order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
+        if not route.operation:
+            order = order._replace(form_boundary=boundary_of(http.headers.get("content-type", "")))
         if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
             return prepared
         look = prepared.look

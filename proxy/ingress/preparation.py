@@ -1,4 +1,4 @@
-"""All the work that grows with a request's body. A large one is done in another process.
+"""All the work that grows with a request's body. A heavy one is done in another process.
 
 Parsing holds the interpreter's lock, so a thread would still put a gap in every stream.
 """
@@ -6,17 +6,22 @@ Parsing holds the interpreter's lock, so a thread would still put a gap in every
 import asyncio
 import contextlib
 import multiprocessing
+import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from proxy.ingress.body_edits import with_cache_salt, with_usage, without_transfer_params
 from proxy.ingress.inspection import Look, inspect
+from proxy.ingress.json_body import SMALL_BODY_BYTES, estimate_values
 from proxy.ingress.routes import Api, Route
 from proxy.lifecycle.errors import RequestError
 
-_MAX_INLINE_BYTES = 1 << 20
+# A value takes up to a microsecond to read, so this bounds how long a body holds the event loop.
+_MAX_INLINE_VALUES = 40_000
+_MAX_HELPERS = min(8, max(4, os.cpu_count() or 1))
 
 
 class Order(NamedTuple):
@@ -28,6 +33,10 @@ class Order(NamedTuple):
     wants_tokens: bool = False
     fields: tuple[str, ...] = ()
     """The keys of the body that policies ask for."""
+    form_boundary: bytes | None = None
+    """What separates the parts, if the body is a multipart form."""
+    keeps_billing_line: bool = False
+    """Whether a backend takes Claude Code's billing line as part of the prompt."""
 
 
 class Prepared(NamedTuple):
@@ -43,7 +52,15 @@ def prepare(order: Order, body: bytes) -> Prepared | RequestError:
         if isinstance(salted := with_cache_salt(body, order.salt_for), RequestError):
             return salted
         body = salted
-    look = inspect(route, body, order.arrived_at, order.wants_tokens, order.fields)
+    look = inspect(
+        route,
+        body,
+        order.arrived_at,
+        order.wants_tokens,
+        order.fields,
+        order.form_boundary,
+        order.keeps_billing_line,
+    )
     if isinstance(look, RequestError):
         return look
     if look.has_transfer_params:
@@ -57,29 +74,33 @@ def prepare(order: Order, body: bytes) -> Prepared | RequestError:
 
 
 class Preparer:
+    """Each thread of its pool has a helper process. Both start only when all others are busy."""
+
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="large-bodies")
-        self._pipe: Connection | None = None
+        self._threads = ThreadPoolExecutor(_MAX_HELPERS, thread_name_prefix="large-bodies")
+        self._own = threading.local()
 
     async def prepare(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
-        if sum(map(len, parts)) <= _MAX_INLINE_BYTES:
-            return prepare(order, b"".join(parts))
-        return await asyncio.wrap_future(self._thread.submit(self._prepare_apart, order, parts))
+        if sum(map(len, parts)) <= SMALL_BODY_BYTES:
+            parts = [body := b"".join(parts)]
+            if len(body) <= _MAX_INLINE_VALUES or estimate_values(body) <= _MAX_INLINE_VALUES:
+                return prepare(order, body)
+        return await asyncio.wrap_future(self._threads.submit(self._prepare_apart, order, parts))
 
     def close(self) -> None:
-        """The process ends when its pipe does."""
-        self._thread.shutdown(wait=False, cancel_futures=True)
-        self._pipe = None
+        """A helper ends when its pipe does, which ends with its thread."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _prepare_apart(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
         """Joining, writing and reading all let go of the lock."""
         body = b"".join(parts)
-        if self._pipe is None or self._pipe.poll():  # between orders, readable means dead
-            self._pipe, theirs = multiprocessing.Pipe()
+        pipe: Connection | None = getattr(self._own, "pipe", None)
+        if pipe is None or pipe.poll():  # between orders, readable means dead
+            pipe, theirs = multiprocessing.Pipe()
             context = multiprocessing.get_context("spawn")
             context.Process(target=_serve_orders, args=(theirs,), daemon=True).start()
             theirs.close()
-        pipe = self._pipe
+            self._own.pipe = pipe
         pipe.send(order)
         pipe.send_bytes(body)
         result: Prepared | RequestError = pipe.recv()

@@ -12,6 +12,8 @@ class Api(Enum):
     OPENAI = auto()
     RESPONSES = auto()
     ANTHROPIC = auto()
+    VLLM_TOKENS = auto()
+    SGLANG_TOKENS = auto()
 
 
 class Route(NamedTuple):
@@ -19,11 +21,20 @@ class Route(NamedTuple):
     api: Api = Api.OPENAI
     operation: str | None = None
     """The GenAI operation name, on the routes whose prompts and answers are looked at."""
+    runs_model: bool = True
+    """False on routes that only use the tokenizer, whose bodies are no work for the engine."""
 
     @property
     def generates(self) -> bool:
         return self.operation not in (None, "embeddings")
 
+    @property
+    def takes_tokens(self) -> bool:
+        """Whether it is an engine's own route, which takes token ids and `sampling_params`."""
+        return self.api in _TOKEN_APIS
+
+
+_TOKEN_APIS = (Api.VLLM_TOKENS, Api.SGLANG_TOKENS)
 
 CHAT = Route("/v1/chat/completions", Api.OPENAI, "chat")
 INSPECTED = (
@@ -52,6 +63,8 @@ _RELAYED = (
     "POST /v1/responses/{id}/cancel",
     "GET /v1/responses/{id}/input_items",
 )
+# These also match an extra route of the same kind, such as OpenAI's /v1/responses/input_tokens.
+_TOKENIZER_ENDINGS = ("tokenize", "/count_tokens", "/input_tokens")
 
 _STORED_RESPONSE = re.compile(r"(?<=\A/v1/responses/)[\w-]+", re.ASCII)
 
@@ -70,7 +83,8 @@ class RouteTable:
         self._routes = {("POST", route.path): route for route in INSPECTED}
         for line in (*_RELAYED, *extra_routes):
             method, path = line.split()
-            self._routes.setdefault((method, path), Route(path, api_of(path)))
+            route = Route(path, api_of(path), runs_model=not path.endswith(_TOKENIZER_ENDINGS))
+            self._routes.setdefault((method, path), route)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         """Each method and path."""

@@ -21,7 +21,9 @@ _CHAT_FIELDS = (
     "chat_template",
 )
 # These change the prompt in ways that /tokenize does not follow.
-_UNSUPPORTED_FIELDS = ("truncate_prompt_tokens", "prompt_embeds")
+_UNSUPPORTED_FIELDS = ("truncate_prompt_tokens", "prompt_embeds", "features", "image_data")
+_TEMPLATE_FIELDS = ("documents", "reasoning_effort")
+QUERY_FIELDS = (*_CHAT_FIELDS, *_UNSUPPORTED_FIELDS, *_TEMPLATE_FIELDS, "chat_template_kwargs")
 
 
 class TokenQuery(NamedTuple):
@@ -35,6 +37,8 @@ class TokenQuery(NamedTuple):
 def token_query(route: Route, body: dict[str, Any], prompt: Prompt) -> TokenQuery | None:
     """None if the request's tokens cannot be known."""
     salt, text = body.get("cache_salt") or None, body.get("prompt")
+    if route.takes_tokens:
+        text = body.get("token_ids") or body.get("input_ids") or body.get("text")
     if not 0 < prompt.key_bytes <= _MAX_KEY_BYTES or not isinstance(salt, str | None):
         return None
     if any(body.get(name) is not None for name in _UNSUPPORTED_FIELDS):
@@ -63,7 +67,7 @@ def _given(body: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _template_options(body: dict[str, Any]) -> dict[str, Any]:
     """vLLM's chat route passes two more fields to the template than its /tokenize does."""
     options = {**(body.get("chat_template_kwargs") or {})}
-    options |= _given(body, ("documents", "reasoning_effort"))
+    options |= _given(body, _TEMPLATE_FIELDS)
     if (effort := body.get("reasoning_effort")) is not None:
         options.setdefault("enable_thinking", effort != "none")
     return {"chat_template_kwargs": options} if options else {}

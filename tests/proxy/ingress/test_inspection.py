@@ -1,14 +1,17 @@
 """Sizes and prefix hashes of every shape of prompt."""
 
 import json
+import tracemalloc
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.ingress import prompts
 from proxy.ingress.body_edits import with_usage
 from proxy.ingress.inspection import Look, inspect
+from proxy.ingress.preparation import Order, prepare
 from proxy.ingress.prompt_key import ATTACHMENT_TOKENS
 from proxy.ingress.routes import RouteTable
 from tests.support.wire import CHAT, chat, text
@@ -127,3 +130,132 @@ def test_asking_for_usage_changes_only_its_own_key(options):
     kept = b'{"z":1.50,"schema":{"z": 1e3, "a": "\\u00e9"}'
     assert with_usage(kept + options + b"}") == kept + b',"stream_options":{"include_usage":true}}'
     assert with_usage(b'{"stream_options":{"include_usage":true}}') is None
+
+
+def conversation(num_messages, marked=(), seed=0):
+    """As Claude Code spells it: a marked message has blocks, and any other a string."""
+    messages = chat(*(text(300, seed + n) for n in range(num_messages)), system=LONG)["messages"]
+    for place in marked:
+        block = {"type": "text", "text": messages[place]["content"], "cache_control": {"a": "b"}}
+        messages[place] = messages[place] | {"content": [block]}
+    return chat(messages=messages, tools=[TOOLS[0] | ({"cache_control": {}} if marked else {})])
+
+
+def test_a_conversation_keeps_its_prefix_while_its_cache_marks_move():
+    turns = [prompt(conversation(count, marked=(0, -3, -1))) for count in range(3, 60, 2)]
+    assert all(leads(earlier, later) for earlier, later in pairwise(turns))
+    assert turns[-1] == prompt(conversation(59))
+
+
+def test_only_the_new_messages_of_a_turn_are_decoded(monkeypatch):
+    prompt(conversation(200, marked=[-1]))
+    decoded, decode = [], prompts.decode
+    monkeypatch.setattr(prompts, "decode", lambda raw: decoded.append(raw) or decode(raw))
+    prompt(conversation(202, marked=[-1]))
+    assert len(decoded) < 20
+
+
+CONTENTS = st.sampled_from(["", "a", "日本" * 40, LONG, [{"image_url": "a"}], [1, 2], None])
+MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["user", "system"]), "content": CONTENTS})
+CHANGES = st.sampled_from(
+    [{}, {"model": "b"}, {"tools": TOOLS}, {"system": "s"}, {"cache_salt": 1}]
+)
+
+
+@given(st.lists(MESSAGES | st.just({}), min_size=8, max_size=30), st.integers(0, 30), CHANGES)
+def test_what_was_read_before_changes_no_result(messages, num_before, change):
+    prompt({"messages": messages[:num_before]})
+    body = {"messages": messages} | change
+    not_strict = body | {"temperature": float("nan")}  # so it is decoded whole
+    assert prompt(body) == prompt(body) == prompt(not_strict)
+
+
+def test_the_opening_is_known_on_every_turn_whatever_the_model():
+    first, later = prompt(conversation(1, [-1])), prompt(conversation(41) | {"model": "other"})
+    assert first.opening_hash == later.opening_hash != prompt(conversation(1, seed=9)).opening_hash
+    assert prompt(conversation(41) | {"cache_salt": "s"}).opening_hash == first.opening_hash
+    bare = prompt(chat(messages=[{"role": "system", "content": LONG}], tools=TOOLS))
+    assert first.system_bytes == later.system_bytes == bare.key_bytes
+
+
+BILLING = "x-anthropic-billing-header: cc_version=2.1.3.a1f; cc_entrypoint=cli; cch={};"
+
+
+@pytest.mark.parametrize("joint", ["", " ", "\n", "\n\n"])
+def test_a_billing_line_hides_nothing_that_is_joined_to_it(joint):
+    assert prompt(chat(system=BILLING.format("0a") + joint + LONG)) == prompt(chat(system=LONG))
+
+
+def test_a_billing_line_that_the_engine_keeps_parts_the_prompts():
+    def read(serial):
+        body = json.dumps(chat(LONG) | {"system": BILLING.format(serial)}).encode()
+        route = RouteTable().find("POST", "/v1/messages")
+        return inspect(route, body, 0.0, keeps_billing_line=True).request.prompt
+
+    assert read(1) == read(1) and not set(read(1).blocks) & set(read(2).blocks)
+    assert read(1).system_hash == read(2).system_hash
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "end"),
+    [
+        (b'"messages":[', b"{},", b"{}]"),
+        (b'"messages":[{"content":[', b'{"image_url":"a"},', b"{}]}]"),
+        (b'"tools":[', b"[[[[]]]],", b"[]]"),
+        (b'"messages":[', b"null,", b"null]"),
+        (b"", b'"k":"",', b'"k":""'),
+    ],
+)
+def test_a_body_of_countless_small_values_takes_little_memory(start, item, end, monkeypatch):
+    monkeypatch.setattr("proxy.ingress.json_body._MAX_VALUES", 20_000)  # tracing is slow
+    body = b'{"model":"m","stream":true,%b%b%b}' % (start, item * (3_000_000 // len(item)), end)
+    tracemalloc.start()
+    prepared = prepare(Order(RouteTable().find("POST", CHAT), 0.0, None, True), body)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    request = prepared.look.request
+    assert (request.model, request.streamed, request.prompt.text_bytes) == ("m", True, len(body))
+    assert prepared.body is body and peak_bytes < len(body)
+
+
+def test_many_attachments_make_no_long_key():
+    read = prompt(chat([{"image_url": "a"}] * 20_000))
+    assert read.other_tokens == 20_000 * ATTACHMENT_TOKENS and read.key_bytes < 2_000_000
+
+
+def test_a_long_text_is_read_however_many_commas_it_has():
+    assert prompt(chat('{"a":[1,2]},' * 300_000)).blocks
+
+
+def forwarded(body, path=CHAT):
+    order = Order(RouteTable().find("POST", path), 0.0, None, False)
+    return prepare(order, json.dumps(body).encode())
+
+
+@pytest.mark.parametrize("name", ["kv_transfer_params", "ec_transfer_params", "bootstrap_host"])
+def test_control_fields_are_dropped_wherever_an_engine_would_read_them(name):
+    def places(fields):
+        return [fields, {"vllm_xargs": fields}, {"sampling_params": {"extra_args": fields}}]
+
+    for sent, kept in zip(places({name: {"host": "h"}, "a": 1}), places({"a": 1}), strict=True):
+        assert json.loads(forwarded(sent).body) == kept
+
+
+def test_lmcache_options_pass():
+    options = {"lmcache.tag.user": "a", "lmcache.skip_save": True}
+    body = {"kv_transfer_params": options}
+    assert forwarded(body).body == json.dumps(body).encode()
+    assert (
+        json.loads(forwarded({"kv_transfer_params": options | {"remote_host": "h"}}).body) == body
+    )
+
+
+def test_control_fields_cannot_hide_among_countless_values():
+    hidden = {"vllm_xargs": {"ec_transfer_params": {}, "a": [{}] * 600_000}}
+    assert forwarded(hidden).status == 413
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/v1/detokenize", "/v1/messages/count_tokens"])
+def test_counting_tokens_is_no_prefill(path):
+    request = look(chat(LONG), path).request
+    assert (request.model, request.prompt.text_bytes, request.max_tokens) == (chat()["model"], 0, 0)
