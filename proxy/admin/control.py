@@ -72,7 +72,8 @@ class Admin:
             await self._worker.ask_others("POST", request.path)
         if error := await self._state.reloads.now():
             return _error(_CONFIG_REFUSED.saying(f"The last good config stays: {error}"))
-        return json_reply({"status": "applied"})
+        last = self._state.reloads.last
+        return json_reply({"status": "applied", "needs_restart": last and last.needs_restart})
 
 
 def _without_secrets(config: Config) -> Json:

@@ -58,6 +58,7 @@ class StateCollector:
         state, scheduler = self._state, self._state.scheduler
         state.recorder.flush()
         yield from state.recorder.metrics.collect()
+        yield from state.recorder.usage.collect()
         for name, (description, read) in _BY_BACKEND.items():
             values = {server.name: read(server) for server in state.fleet.servers}
             yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)

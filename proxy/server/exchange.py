@@ -64,6 +64,7 @@ class Exchange:
             arrived_at=self._clock(),
             arrived_unix_ns=time.time_ns(),
         )
+        pipeline.recorder.note_arrival(self._trace, self._timeline)
         self._woken = asyncio.Event()
         self._lifecycle = Lifecycle(pipeline.lifecycle, self._timeline, self._woken.set)
         self._upstream: Upstream | None = None

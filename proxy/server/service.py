@@ -59,6 +59,10 @@ class Service:
         )
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
         self.fleet = ChangingFleet(self.scheduler)
+        self.recorder.usage.tenants.is_known = lambda name: name in self.setup.tenants.by_name
+        self.recorder.usage.models.is_known = lambda name: any(
+            name in (backend.models or ()) for backend in self.fleet.backends
+        )
         self.discovery = Discovery(self._configure_fleet)
         self.stored_responses = StoredResponses()
         self.replica = self._join_replicas(config)

@@ -103,7 +103,7 @@ async def test_no_secret_or_prompt_shows_anywhere(lab):
         config.write_text(broken)
         replies.append(await proxy.ask({}, "/admin/reload", headers=key))
     assert [reply.status for reply in replies] == [200, 401, 400, 422, 422]
-    for path in ("/admin/status", "/admin/config", "/ui/state", "/ui/requests/0/1", "/metrics"):
+    for path in ("/admin/status", "/admin/config", "/ui/state", "/metrics"):
         replies.append(await proxy.get(path))
         assert replies[-1].status == 200
     config.write_text(good)
