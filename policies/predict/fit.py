@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from operator import mul
+from statistics import median
 from typing import NamedTuple
 
 _MEMORY_SAMPLES = 150
 _SETTLED_SAMPLES = 16
 _SOLVE_EVERY = 4
+_REWEIGH_AT = (8, 16, 32)
+_REWEIGH_ROUNDS = 4
 # Past this log ratio to its prediction, a sample counts for less.
 _OUTLIER = 0.25
 _LEVEL_GAIN = 0.1
@@ -31,6 +34,7 @@ class Fit:
         self._moments = [0.0] * len(doubts)
         self.weights = [0.0] * len(doubts)
         self.num_samples = 0
+        self._first_samples: list[tuple[Sequence[float], float]] = []
 
     @property
     def sums(self) -> Sums:
@@ -38,6 +42,7 @@ class Fit:
 
     def restore(self, sums: Sums) -> None:
         self.num_samples, self._gram, self._moments = sums
+        self._first_samples = []
         self._solve()
 
     def learn(self, features: Sequence[float], value: float) -> float:
@@ -48,22 +53,54 @@ class Fit:
         importance, level = 1 / value**2, 1.0
         is_settled = self.num_samples >= _SETTLED_SAMPLES
         if is_settled:
-            importance = _OUTLIER / max(abs(error), _OUTLIER) / max(value, predicted) ** 2
+            importance = _importance(value, predicted)
             # Forgetting alone is slow to follow a change of speed, so the past is scaled too.
             level = math.exp(_LEVEL_GAIN * max(-_OUTLIER, min(error, _OUTLIER)))
-        kept = (1 - 1 / _MEMORY_SAMPLES) / level
+        self._add(features, value, importance, (1 - 1 / _MEMORY_SAMPLES) / level, level)
+        if len(self._first_samples) == self.num_samples < _REWEIGH_AT[-1]:
+            self._first_samples.append((features, value))
+        self.num_samples += 1
+        if self.num_samples in _REWEIGH_AT and len(self._first_samples) == self.num_samples:
+            self._reweigh()
+        elif is_settled and self.num_samples % _SOLVE_EVERY:
+            self.weights = [weight * level for weight in self.weights]
+        else:
+            self._solve()
+        return abs(error)
+
+    def _add(
+        self,
+        features: Sequence[float],
+        value: float,
+        importance: float,
+        kept: float = 1.0,
+        level: float = 1.0,
+    ) -> None:
         kept_of_gram, weighted = kept / level, [importance * feature for feature in features]
         self._moments = [kept * m + w * value for m, w in zip(self._moments, weighted, strict=True)]
         self._gram = [
             [kept_of_gram * cell + w * feature for cell, feature in zip(row, features, strict=True)]
             for row, w in zip(self._gram, weighted, strict=True)
         ]
-        self.num_samples += 1
-        if is_settled and self.num_samples % _SOLVE_EVERY:
-            self.weights = [weight * level for weight in self.weights]
-        else:
+
+    def _reweigh(self) -> None:
+        """Fits the first samples again, each judged by the others.
+
+        They came with no prediction to check them by. One that is far too short would outweigh
+        hundreds, and the true ones after it would be taken for outliers.
+        """
+        samples, size = self._first_samples, len(self._doubts)
+        usual = median(value for _, value in samples)
+        importances = [1 / max(value, usual) ** 2 for _, value in samples]
+        for _ in range(_REWEIGH_ROUNDS):
+            self._gram, self._moments = [[0.0] * size for _ in range(size)], [0.0] * size
+            for (features, value), importance in zip(samples, importances, strict=True):
+                self._add(features, value, importance)
             self._solve()
-        return abs(error)
+            importances = [
+                _importance(value, sum(map(mul, self.weights, features)) or value)
+                for features, value in samples
+            ]
 
     def _solve(self) -> None:
         """Drops the feature that comes out most negative, until none does."""
@@ -89,3 +126,7 @@ class Fit:
             rows = [[a - row[place] * b for a, b in zip(row, pivot, strict=True)] for row in rows]
             rows[place] = pivot
         return [row[-1] for row in rows]
+
+
+def _importance(value: float, predicted: float) -> float:
+    return _OUTLIER / max(abs(math.log(value / predicted)), _OUTLIER) / max(value, predicted) ** 2

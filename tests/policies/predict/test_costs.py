@@ -136,3 +136,13 @@ def test_no_samples_make_a_weight_negative_or_infinite(samples):
     for features, value in samples:
         fit.learn([1, *features], value)
         assert all(0 <= weight < 1e12 for weight in fit.weights)
+
+
+def test_a_first_sample_that_is_far_too_short_does_not_set_the_costs():
+    """First tokens that arrive together credit a whole prompt to a moment."""
+    fit, rng = Fit([0.002, 0.002]), Random(0)
+    fit.learn([1, 745], 0.013)
+    for _ in range(40):
+        steps, tokens = rng.randint(1, 20), rng.choice([0, rng.randint(50, 2000)])
+        fit.learn([steps, tokens], (steps * 0.011 + tokens * 2e-4) * rng.uniform(0.9, 1.1))
+    assert fit.weights == pytest.approx([0.011, 2e-4], rel=0.1)
