@@ -1,24 +1,47 @@
 """Delivers one encoded OTLP request, over HTTP or gRPC."""
 
 import asyncio
+import contextlib
 import gzip
 import io
+import time
+from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 import aiohttp
+from google.protobuf.any_pb2 import Any as AnyMessage
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceResponse,
+)
 
 from tracing.destination import Destination
+
+# The OTLP specification names these. It adds RESOURCE_EXHAUSTED if that comes with a delay.
+_RETRYABLE_STATUSES = (429, 502, 503, 504)
+_RETRYABLE_CODES = frozenset(
+    {"CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
+)
+_MAX_REPLY_BYTES = 65_536
+# The numbers of `details` in google.rpc.Status, and of `retry_delay` in google.rpc.RetryInfo.
+_DETAILS_FIELD, _RETRY_DELAY_FIELD = 3, 1
 
 
 class Failure(NamedTuple):
     why: str
-    is_passing: bool
+    is_retryable: bool
+    retry_after_s: float | None = None
 
 
 class Collector(Protocol):
-    async def send(self, payload: bytes) -> Failure | None: ...
+    async def send(self, payload: bytes) -> Failure | ExportTracePartialSuccess:
+        """The failure, or else what the collector rejected, which is usually nothing."""
 
     async def close(self) -> None: ...
 
@@ -40,18 +63,19 @@ class _HttpCollector:
             timeout=aiohttp.ClientTimeout(total=destination.timeout_s),
         )
 
-    async def send(self, payload: bytes) -> Failure | None:
+    async def send(self, payload: bytes) -> Failure | ExportTracePartialSuccess:
         if self._destination.is_gzipped:
             payload = await asyncio.to_thread(gzip.compress, payload, 6)
         try:
             body = io.BytesIO(payload)  # written in parts, with the streams served in between
             async with self._session.post(self._destination.url, data=body) as reply:
-                await reply.read()
+                content = await _read_start(reply.content)
         except (aiohttp.ClientError, TimeoutError) as error:
-            return Failure(type(error).__name__, is_passing=True)
-        if reply.ok:
-            return None
-        return Failure(f"HTTP {reply.status}", is_passing=reply.status in (429, 502, 503, 504))
+            return Failure(type(error).__name__, is_retryable=True)
+        if 200 <= reply.status < 300:
+            return _rejected_in(content)
+        delay_s = _retry_after_s(reply.headers.get("retry-after", ""))
+        return Failure(f"HTTP {reply.status}", reply.status in _RETRYABLE_STATUSES, delay_s)
 
     async def close(self) -> None:
         await self._session.close()
@@ -78,16 +102,59 @@ class _GrpcCollector:
             "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
         )
 
-    async def send(self, payload: bytes) -> Failure | None:
+    async def send(self, payload: bytes) -> Failure | ExportTracePartialSuccess:
         import grpc
 
         metadata = [(name.lower(), value) for name, value in self._destination.headers.items()]
         try:
-            await self._export(payload, timeout=self._destination.timeout_s, metadata=metadata)
+            reply = await self._export(
+                payload, timeout=self._destination.timeout_s, metadata=metadata
+            )
         except grpc.aio.AioRpcError as error:
+            trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))
             code = error.code().name
-            return Failure(code, is_passing=code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED"))
-        return None
+            delay_s = _retry_delay_s(trailers.get("grpc-status-details-bin", b""))
+            is_throttled = code == "RESOURCE_EXHAUSTED" and delay_s is not None
+            return Failure(code, code in _RETRYABLE_CODES or is_throttled, delay_s)
+        return _rejected_in(reply)
 
     async def close(self) -> None:
         await self._channel.close()
+
+
+async def _read_start(content: aiohttp.StreamReader) -> bytes:
+    try:
+        return await content.readexactly(_MAX_REPLY_BYTES)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+
+
+def _rejected_in(reply: bytes) -> ExportTracePartialSuccess:
+    try:
+        return ExportTraceServiceResponse.FromString(reply).partial_success
+    except DecodeError:
+        return ExportTracePartialSuccess()
+
+
+def _retry_after_s(header: str) -> float | None:
+    """`Retry-After` is a number of seconds or a date."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if header.isdecimal():
+            return float(header)
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return None
+
+
+def _retry_delay_s(status: bytes) -> float | None:
+    """The delay of the RetryInfo in a google.rpc.Status, whose classes are in another package."""
+    with contextlib.suppress(DecodeError, TypeError):
+        for detail in map(AnyMessage.FromString, _fields_in(status, _DETAILS_FIELD)):
+            if detail.TypeName() == "google.rpc.RetryInfo":
+                delay = b"".join(_fields_in(detail.value, _RETRY_DELAY_FIELD))
+                return Duration.FromString(delay).ToNanoseconds() / 1e9
+    return None
+
+
+def _fields_in(message: bytes, number: int) -> list[bytes]:
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    return [field.data for field in fields if field.field_number == number]

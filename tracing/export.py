@@ -6,23 +6,30 @@ A batch of long answers bounded only by count outgrows what a collector takes, a
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter, deque
+from random import uniform
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceRequest,
+)
 from opentelemetry.sdk.resources import Resource
 
-from tracing.collectors import open_collector
+from tracing.collectors import Failure, open_collector
 from tracing.destination import Destination
 from tracing.otlp import EncodedSpans, set_attributes
 
 log = logging.getLogger("tokenlane.tracing")
 
 _RETRY_DELAYS_S = (0.5, 2.0, 8.0)
+_MAX_RETRY_AFTER_S = 300.0
+_TAKING = "is taking spans again"
 
 
 class ExportQueue:
     def __init__(self, destination: Destination, resource: Resource, traces: Counter[str]) -> None:
-        """`traces` counts what became of each: exported, failed, or dropped at a full queue."""
+        """`traces` counts what became of each: exported, rejected, failed, or dropped unsent."""
         self._destination = destination
         self._resource = resource
         self._traces = traces
@@ -30,7 +37,8 @@ class ExportQueue:
         self._pending: deque[EncodedSpans] = deque()
         self._num_spans = self._num_bytes = 0
         self._wake = asyncio.Event()
-        self._is_closing = self._is_failing = False
+        self._is_closing = False
+        self._state = _TAKING
         self._task = asyncio.create_task(self._run())
 
     def put(self, spans: EncodedSpans) -> None:
@@ -67,19 +75,18 @@ class ExportQueue:
             while num_due:
                 batch = self._take_batch(num_due)
                 num_due -= len(batch)
-                is_sent = await self._send(self._encode(batch))
-                self._traces["exported" if is_sent else "failed"] += len(batch)
+                await self._export(batch)
 
-    def _take_batch(self, max_traces: int) -> list[bytes]:
+    def _take_batch(self, max_traces: int) -> list[EncodedSpans]:
         limits = self._destination
-        batch: list[bytes] = []
+        batch: list[EncodedSpans] = []
         num_spans = num_bytes = 0
         while len(batch) < max_traces:
             spans = self._pending[0]
             num_spans, num_bytes = num_spans + spans.num_spans, num_bytes + len(spans.data)
             if batch and (num_spans > limits.batch_spans or num_bytes > limits.batch_bytes):
                 break
-            batch.append(self._pending.popleft().data)
+            batch.append(self._pending.popleft())
             self._num_spans -= spans.num_spans
             self._num_bytes -= len(spans.data)
         return batch
@@ -93,17 +100,38 @@ class ExportQueue:
         scope_spans.scope.name = "tokenlane"
         return request.SerializeToString()
 
-    async def _send(self, payload: bytes) -> bool:
+    async def _export(self, batch: list[EncodedSpans]) -> None:
+        try:
+            result = await self._send(self._encode([spans.data for spans in batch]))
+        except Exception as error:  # such as a header that cannot be sent
+            result = Failure(type(error).__name__, is_retryable=False)
+        if isinstance(result, Failure):
+            self._traces["failed"] += len(batch)
+            self._note_state(f"is not taking spans ({result.why})")
+            return
+        # The collector says how many spans it rejected, but not whose.
+        share = max(0, result.rejected_spans) / sum(spans.num_spans for spans in batch)
+        num_rejected = min(len(batch), math.ceil(share * len(batch)))
+        self._traces.update(exported=len(batch) - num_rejected, rejected=num_rejected)
+        if num_rejected:
+            self._note_state("is rejecting some spans", f": {result.error_message[:200]}")
+        else:
+            self._note_state(_TAKING)
+
+    async def _send(self, payload: bytes) -> Failure | ExportTracePartialSuccess:
         delays_s = iter(_RETRY_DELAYS_S)
-        while failure := await self._collector.send(payload):
-            if not self._is_failing:
-                self._is_failing = True
-                log.warning("the trace collector is not taking spans (%s)", failure.why)
+        while isinstance(result := await self._collector.send(payload), Failure):
+            self._note_state(f"is not taking spans ({result.why})")
             delay_s = next(delays_s, None)
-            if delay_s is None or not failure.is_passing or self._is_closing:
-                return False
-            await asyncio.sleep(delay_s)
-        if self._is_failing:
-            self._is_failing = False
-            log.info("the trace collector is taking spans again")
-        return True
+            if delay_s is None or not result.is_retryable or self._is_closing:
+                break
+            # The jitter keeps replicas from all coming back at once.
+            delay_s = max(delay_s * uniform(0.8, 1.2), result.retry_after_s or 0)
+            await asyncio.sleep(min(delay_s, _MAX_RETRY_AFTER_S))
+        return result
+
+    def _note_state(self, state: str, detail: str = "") -> None:
+        """Logs only changes."""
+        if state != self._state:
+            self._state, level = state, logging.INFO if state == _TAKING else logging.WARNING
+            log.log(level, "the trace collector %s%s", state, detail)

@@ -17,6 +17,8 @@ WAIT_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10,
 _TPOT_BOUNDS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 3, 10)
 
 Labels = tuple[str, ...]
+# The places of the two labels that every series has.
+_CLASS, _BACKEND = 0, 1
 
 
 class _Counter:
@@ -31,8 +33,8 @@ class _Counter:
             family.add_metric(labels, value)
         return family
 
-    def forget(self, backends: Collection[str]) -> None:
-        for labels in [labels for labels in self.values if labels[1] in backends]:
+    def forget(self, place: int, names: Collection[str]) -> None:
+        for labels in [labels for labels in self.values if labels[place] in names]:
             del self.values[labels]
 
 
@@ -71,8 +73,8 @@ class _Histogram:
             family.add_metric(labels, buckets, self._sums_s[labels])
         return family
 
-    def forget(self, backends: Collection[str]) -> None:
-        for labels in [labels for labels in self._counts if labels[1] in backends]:
+    def forget(self, place: int, names: Collection[str]) -> None:
+        for labels in [labels for labels in self._counts if labels[place] in names]:
             del self._counts[labels], self._sums_s[labels]
 
 
@@ -146,8 +148,14 @@ class RequestMetrics:
         unused = (name for name, at in self._used_at.items() if now - at > _KEPT_AFTER_REMOVAL_S)
         if gone := set(unused).difference(backends):
             for family in self._families:
-                family.forget(gone)
+                family.forget(_BACKEND, gone)
             self._used_at = {name: at for name, at in self._used_at.items() if name not in gone}
+
+    def keep_only_classes(self, classes: Collection[str]) -> None:
+        """Drops the series of classes that the config no longer has."""
+        if gone := {labels[_CLASS] for labels in self._requests.values} - {*classes, _NONE}:
+            for family in self._families:
+                family.forget(_CLASS, gone)
 
     def record(self, timeline: Timeline) -> None:
         for attempt in timeline.attempts:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import queue
 import threading
 from collections import Counter
@@ -91,14 +92,23 @@ class RecordLog:
                 self._file.close()
 
     def _write(self, line: bytes) -> None:
-        if self._file is None or self._file.tell() >= self.settings.max_file_mb * 2**20:
-            self._file = self._next_file()
-        if self._is_failing or not self._file.tell() or self.header != self._written_header:
+        size_bytes = self._size_bytes()
+        if not self._file or size_bytes is None or size_bytes >= self.settings.max_file_mb * 2**20:
+            self._file, size_bytes = self._next_file(), 0
+        if self._is_failing or not size_bytes or self.header != self._written_header:
             # A header may come again anywhere, and a failed write may have left half a line.
             self._written_header = self.header
             header = msgspec.json.encode(self._written_header) + b"\n"
-            line = (b"\n" if self._is_failing and self._file.tell() else b"") + header + line
+            line = (b"\n" if self._is_failing and size_bytes else b"") + header + line
         self._file.write(line)
+
+    def _size_bytes(self) -> int | None:
+        """The open file's size, or None if it has been moved or deleted, as by logrotate."""
+        with contextlib.suppress(FileNotFoundError):
+            found = self._path.stat()
+            if self._file and os.path.samestat(found, os.fstat(self._file.fileno())):
+                return found.st_size
+        return None
 
     def _next_file(self) -> BinaryIO:
         """An earlier run's file is moved aside like a full one."""

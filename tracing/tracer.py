@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.sampling import Decision, ParentBasedTraceIdRatio, Sampler
 from opentelemetry.trace import SpanContext, TraceFlags, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tracing.destination import Destination
 from tracing.export import ExportQueue
 from tracing.otlp import EncodedSpans, Trace, new_id
+from tracing.sampling import find_sampler
 from tracing.settings import TracingSettings
 from tracing.spans import encode_spans
 from tracing.timeline import Timeline
@@ -30,21 +29,20 @@ class Tracer:
         default_service: str = "tokenlane",
     ) -> None:
         self.settings = settings
-        self._sampler = _sampler(settings)
-        resource = _resource(settings, default_service)
-        self._queue = destination and ExportQueue(destination, resource, traces)
+        self._sampler = find_sampler(settings)
+        self._queue = destination and ExportQueue(
+            destination, _resource(settings, default_service), traces
+        )
 
     def begin(self, headers: Mapping[str, str]) -> Trace:
         """Continues the caller's trace if its `traceparent` is valid, and else starts one."""
-        context = parent = None
+        parent = None
         if "traceparent" in headers:
             context = _PROPAGATOR.extract(headers)
             if (caller := get_current_span(context).get_span_context()).is_valid:
                 parent = caller
-        trace_id, flags = parent.trace_id if parent else new_id(128), _NOT_SAMPLED
-        if self._queue:
-            verdict = self._sampler.should_sample(context, trace_id, "request")
-            flags = _SAMPLED if verdict.decision is Decision.RECORD_AND_SAMPLE else _NOT_SAMPLED
+        trace_id = parent.trace_id if parent else new_id(128)
+        flags = _SAMPLED if self._queue and self._sampler.takes(trace_id, parent) else _NOT_SAMPLED
         return Trace(SpanContext(trace_id, new_id(64), False, flags), parent)
 
     def traceparent(self, trace: Trace) -> str | None:
@@ -66,12 +64,6 @@ class Tracer:
     async def close(self) -> None:
         if self._queue:
             await self._queue.close(_LAST_EXPORT_S)
-
-
-def _sampler(settings: TracingSettings) -> Sampler:
-    if settings.sample_ratio is not None:
-        return ParentBasedTraceIdRatio(settings.sample_ratio)
-    return TracerProvider(shutdown_on_exit=False).sampler  # as OTEL_TRACES_SAMPLER says
 
 
 def _resource(settings: TracingSettings, default_service: str) -> Resource:

@@ -2,13 +2,18 @@
 
 import asyncio
 import ssl
+import time
 from array import array
 from collections import Counter
+from email.utils import formatdate
 from random import Random
 
 import grpc
 import pytest
 import trustme
+from google.protobuf.any_pb2 import Any
+from google.protobuf.duration_pb2 import Duration
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from proxy.config.reader import ConfigError
 from proxy.config.setup import Source
@@ -39,6 +44,10 @@ async def start_grpc(lab, collector):
         collector.keep(payload)
         return b""
 
+    return await serve_grpc(lab, export)
+
+
+async def serve_grpc(lab, export):
     server, service = grpc.aio.server(), "opentelemetry.proto.collector.trace.v1.TraceService"
     methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
@@ -123,18 +132,125 @@ async def test_the_standard_variables_are_followed(lab, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "message"),
+    ("name", "value"),
     [
-        ("OTEL_BSP_SCHEDULE_DELAY", "5s", "must be a whole number"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "must be http/protobuf or grpc"),
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "jaeger:4318", "must start with http"),
+        ("BSP_MAX_QUEUE_SIZE", "-1"),
+        ("EXPORTER_OTLP_TIMEOUT", "10s"),
+        ("EXPORTER_OTLP_TRACES_PROTOCOL", "http/json"),
+        ("EXPORTER_OTLP_COMPRESSION", "snappy"),
+        ("TRACES_SAMPLER", "jaeger_remote"),
+        ("TRACES_SAMPLER_ARG", "endpoint=a"),
+        ("TRACES_SAMPLER_ARG", "5"),
     ],
 )
-def test_a_variable_that_cannot_work_is_named(monkeypatch, name, value, message):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
-    monkeypatch.setenv(name, value)
-    with pytest.raises(ConfigError, match=message):
-        Source().load(b"{}", needs_backends=False)
+async def test_an_unusable_variable_is_named_and_its_default_used(
+    lab, monkeypatch, caplog, name, value
+):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv(f"OTEL_{name}", value)
+    proxy, collector = await lab.traced_proxy([await lab.server()])
+    assert await collector.trace_of(await proxy.ask())
+    assert f"OTEL_{name} is ignored" in caplog.text
+
+
+@pytest.mark.parametrize("endpoint", ["jaeger:4318", "http://[", "http://:1", "https://127.0.0.1"])
+def test_an_unusable_endpoint_in_a_variable_turns_the_export_off(monkeypatch, caplog, endpoint):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CERTIFICATE", "absent.pem")
+    assert Source().load(b"{}", needs_backends=False).span_destination is None
+    assert "no traces are exported" in caplog.text
+
+
+def test_an_unusable_endpoint_in_the_config_is_an_error():
+    with pytest.raises(ConfigError, match="must start with http"):
+        Source().load(b"tracing: {endpoint: 'jaeger:4318'}", needs_backends=False)
+
+
+async def test_variables_meant_for_other_sdks_do_not_stop_the_start(lab, monkeypatch):
+    collector = await lab.start(Collector())
+    for name in (
+        *("SPAN_ATTRIBUTE_COUNT_LIMIT", "ATTRIBUTE_VALUE_LENGTH_LIMIT", "PROPAGATORS"),
+        *("EXPERIMENTAL_RESOURCE_DETECTORS", "RESOURCE_ATTRIBUTES", "PYTHON_CONTEXT"),
+        *("EXPORTER_OTLP_HEADERS", "TRACES_EXPORTER"),
+    ):
+        monkeypatch.setenv(f"OTEL_{name}", "odd")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "0")
+    proxy = await lab.command("--backend", (await lab.server()).url)
+    assert await collector.trace_of(await proxy.ask())
+
+
+async def exported_once(url, protocol="http/protobuf", num_traces=1):
+    """What became of the traces of one batch."""
+    settings = TracingSettings(endpoint=url, protocol=protocol, schedule_delay_ms=1)
+    tracer = Tracer(settings, find_destination(settings), results := Counter())
+    for _ in range(num_traces):
+        tracer.end(tracer.begin({}), timeline(array("d", [1, 2])))
+    await eventually(lambda: results.total() == num_traces)
+    await tracer.close()
+    return +results
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("tracing.export._RETRY_DELAYS_S", (0.001,))
+
+
+@pytest.mark.parametrize("code", [304, 400, 408, 413, 429, 500, 501, 502, 503, 504])
+async def test_only_the_statuses_of_the_specification_are_retried(lab, quick_retries, code):
+    collector = await lab.server(status(code, b""))
+    assert await exported_once(collector.url) == {"failed": 1}
+    assert len(collector.calls) == (2 if code in (429, 502, 503, 504) else 1)
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+async def test_retry_after_is_honoured(lab, quick_retries, as_date):
+    due_at = int(time.time()) + 2 if as_date else time.time() + 1
+    header = formatdate(due_at, usegmt=True) if as_date else "1"
+    collector = await lab.server(status(429, **{"retry-after": header}))
+    await exported_once(collector.url)
+    assert len(collector.calls) == 2 and time.time() >= due_at - 0.01
+
+
+async def test_what_a_partial_success_rejects_is_counted_and_not_sent_again(lab, caplog):
+    reply = ExportTraceServiceResponse(
+        partial_success={"rejected_spans": 2, "error_message": "old"}
+    )
+    collector = await lab.server(status(200, reply.SerializeToString()))
+    assert await exported_once(collector.url, num_traces=5) == {"exported": 4, "rejected": 1}
+    assert len(collector.calls) == 1 and "rejecting some spans: old" in caplog.text
+
+
+def retry_info(delay_ms):
+    """A google.rpc.Status that holds a RetryInfo."""
+    delay = Duration(nanos=delay_ms * 10**6).SerializeToString()
+    info = b"\x0a%c%b" % (len(delay), delay)
+    detail = Any(type_url="type.googleapis.com/google.rpc.RetryInfo", value=info)
+    return b"\x08\x08\x1a%c%b" % (detail.ByteSize(), detail.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("code", "delay_ms", "num_tries"),
+    [
+        ("DATA_LOSS", 0, 2),
+        ("OUT_OF_RANGE", 0, 2),
+        ("CANCELLED", 0, 2),
+        ("INTERNAL", 0, 1),
+        ("RESOURCE_EXHAUSTED", 0, 1),
+        ("RESOURCE_EXHAUSTED", 200, 2),
+    ],
+)
+async def test_only_the_grpc_codes_of_the_specification_are_retried(
+    lab, quick_retries, code, delay_ms, num_tries
+):
+    async def refuse(payload, context):
+        times.append(time.monotonic())
+        details = [("grpc-status-details-bin", retry_info(delay_ms))] if delay_ms else []
+        await context.abort(grpc.StatusCode[code], "no", tuple(details))
+
+    times = []
+    assert await exported_once(await serve_grpc(lab, refuse), "grpc") == {"failed": 1}
+    assert len(times) == num_tries and times[-1] - times[0] >= delay_ms / 1000 - 0.01
 
 
 async def test_a_reload_can_move_the_export(lab):

@@ -96,3 +96,21 @@ async def test_a_file_that_cannot_be_written_costs_no_request(lab, caplog):
     await proxy.ask()
     await proxy.metric_reaches("records_total", 1, result="written")
     assert len(list(RecordReader([folder / "run.jsonl"]))) == 1
+
+
+def move_and_create(path):
+    path.rename(path.with_suffix(".old"))
+    path.touch()
+
+
+@pytest.mark.parametrize(
+    "rotate",
+    [lambda path: path.unlink(), move_and_create, lambda path: path.write_bytes(b"")],
+    ids=["deleted", "moved", "truncated"],
+)
+async def test_a_file_that_logrotate_takes_away_is_begun_again(lab, rotate):
+    rotate(path := await recorded(lab, [chat()] * 2))
+    [proxy] = lab.proxies
+    await proxy.ask()
+    await proxy.metric_reaches("records_total", 3, result="written")
+    assert len(list(RecordReader([path]))) == 1
