@@ -4,9 +4,15 @@
 FROM python:3.11-slim AS build
 # Such as [grpc], or [engine] for an image that can run the bundled engine.
 ARG EXTRAS=""
+# Where [engine] gets torch. This build is for CPUs; PyPI's brings gigabytes of CUDA libraries.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 WORKDIR /source
 COPY . .
 RUN python -m venv /venv \
+ && case "${EXTRAS}" in *engine*) \
+      /venv/bin/pip install --no-cache-dir --no-deps --constraint constraints.txt \
+        --index-url "${TORCH_INDEX}" torch;; \
+    esac \
  && /venv/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
 
 FROM python:3.11-slim

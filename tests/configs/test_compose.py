@@ -1,9 +1,11 @@
 import shutil
 import subprocess
 import tomllib
+from importlib.metadata import requires
 from pathlib import Path
 
 import yaml
+from packaging.requirements import Requirement
 
 from tests.support.commands import run
 from tests.support.waiting import program
@@ -47,3 +49,14 @@ def test_the_image_is_built_from_every_package():
     build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
     kept = (ROOT / ".dockerignore").read_text().split()
     assert {f"!{name}" for name in build["targets"]["wheel"]["packages"]} <= set(kept)
+
+
+def test_nothing_that_the_proxys_image_installs_needs_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted, found = project["dependencies"] + project["optional-dependencies"]["grpc"], set()
+    for needed in map(Requirement, wanted):
+        if needed.name not in found and (not needed.marker or needed.marker.evaluate()):
+            found.add(needed.name)
+            wanted += requires(needed.name) or []
+    assert {"aiohttp", "protobuf"} <= found and "torch" not in found
+    assert "args" not in SERVICES["proxy"]["build"]
