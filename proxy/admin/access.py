@@ -21,7 +21,7 @@ _WRONG_KEY = bad_request(
 def refusal(request: web.Request, config: Config, bound_host: str) -> RequestError | None:
     is_reading = request.method == "GET" or request.path == "/admin/explain"
     # The Host header counts too, or a web page could read this by rebinding its name to loopback.
-    if is_reading and is_loopback(bound_host) and is_loopback(request.url.host or ""):
+    if is_reading and is_loopback(bound_host) and _asks_for_loopback(request):
         return None
     if config.admin.key is None:
         return _NO_KEY_SET
@@ -32,3 +32,10 @@ def refusal(request: web.Request, config: Config, bound_host: str) -> RequestErr
         with contextlib.suppress(ValueError):
             key = b64decode(given).partition(b":")[2]
     return None if hmac.compare_digest(key, config.admin.key.strip().encode()) else _WRONG_KEY
+
+
+def _asks_for_loopback(request: web.Request) -> bool:
+    try:
+        return is_loopback(request.url.host or "")
+    except ValueError:  # the Host header is malformed
+        return False

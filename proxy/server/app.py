@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
+from policies.api.classes import UNMATCHED
 from proxy.admin import access
 from proxy.admin.control import Admin
 from proxy.admin.dashboard.routes import Dashboard
@@ -27,6 +28,11 @@ from proxy.server.service import Service
 from proxy.server.workers.merging import as_families, merged_metrics
 from proxy.server.workers.siblings import Worker
 
+# Codex falls back to HTTP at once on this status, and reconnects five times on any other.
+_NO_WEBSOCKET = errors.bad_request(
+    "websocket_not_supported", "WebSockets are not served. Send the request by HTTP POST.", 426
+)
+
 
 class Handlers:
     def __init__(self, service: Service) -> None:
@@ -34,6 +40,10 @@ class Handlers:
         self._registry = CollectorRegistry()
         self._registry.register(StateCollector(service.state))
         ProcessCollector(registry=self._registry)
+
+    async def root(self, request: web.Request) -> web.Response:
+        """Some clients check that this answers before they send anything."""
+        return web.Response(text="Tokenlane is running. Its API is under /v1.\n")
 
     async def health(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "alive"})
@@ -46,7 +56,7 @@ class Handlers:
 
     async def metrics(self, request: web.Request) -> web.Response:
         # The figures are read at one moment, but printing those of a large fleet takes a while.
-        metrics = list(self._registry.collect())
+        metrics = self._collect()
         if worker := self._service.worker:
             families = await worker.ask_others("GET", "/metrics")
             families[worker.number] = await asyncio.to_thread(as_families, metrics)
@@ -55,7 +65,13 @@ class Handlers:
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def own_metrics(self, request: web.Request) -> web.Response:
-        return json_reply(await asyncio.to_thread(as_families, list(self._registry.collect())))
+        return json_reply(await asyncio.to_thread(as_families, self._collect()))
+
+    def _collect(self) -> list[Metric]:
+        classes = [each.name for each in (*self._service.setup.rules.classes, UNMATCHED)]
+        self._service.recorder.flush()
+        self._service.recorder.metrics.keep_only_classes(classes)
+        return list(self._registry.collect())
 
     async def models(self, request: web.Request) -> web.Response:
         service = self._service
@@ -87,6 +103,10 @@ class Handlers:
             asked = request.headers.get("access-control-request-headers", "")
             cors |= {"access-control-allow-headers": asked, "access-control-max-age": "600"}
             return web.Response(status=204, headers=cors | {"access-control-allow-methods": "*"})
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            response = error_response(_NO_WEBSOCKET, api_of(request.path), cors)
+            response.force_close()
+            return response
         message = (
             f"{request.method} {request.rel_url.raw_path} is not a route of this proxy. Most "
             "start with /v1, and more can be listed under extra_routes in its config."
@@ -136,6 +156,7 @@ async def listen_to_siblings(service: Service, worker: Worker) -> web.AppRunner:
 
 async def listen(service: Service, bound: socket.socket | None = None) -> Listener:
     handlers, app = Handlers(service), web.Application()
+    app.router.add_get("/", handlers.root)
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/ready", handlers.ready)
     app.router.add_get("/metrics", handlers.metrics)

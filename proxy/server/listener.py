@@ -1,9 +1,10 @@
 """The socket that clients connect to, and what happens on it before a request exists."""
 
 import asyncio
+import contextlib
+import errno
 import logging
 import socket
-import ssl
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +14,13 @@ from aiohttp.http import HttpProcessingError
 from proxy.config.schema import Listen
 from proxy.lifecycle import errors
 from proxy.relay.error_replies import as_http
+from proxy.server.acceptor import Acceptor
+from proxy.server.certificate import Certificate
+from proxy.server.certificate import tls_context as tls_context
 
 BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536
+_MAX_TIMER_DELAY_S = 0.1
 
 _HEAD_TIMEOUT = errors.bad_request(
     "request_head_timeout", "The request's headers came too slowly.", 408
@@ -40,7 +45,7 @@ class _Connection(web.RequestHandler):
 
     head_timeout_s: Callable[[], float]
     _last_body: StreamReader | None = None
-    _is_serving = _has_sent = False
+    _is_serving = _has_sent = _has_had_grace = False
     _head_due_at: float | None = None
     _head_timer: asyncio.TimerHandle | None = None
 
@@ -64,6 +69,7 @@ class _Connection(web.RequestHandler):
 
     def note_request(self, body: StreamReader) -> None:
         self._is_serving, self._last_body, self._head_due_at = True, body, None
+        self._has_had_grace = False
 
     async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
         self._is_serving = False
@@ -79,6 +85,9 @@ class _Connection(web.RequestHandler):
         loop, self._head_timer = asyncio.get_running_loop(), None
         if self._head_due_at is None or self.transport is None:
             return
+        if loop.time() > self._head_due_at + _MAX_TIMER_DELAY_S and not self._has_had_grace:
+            # The loop ran late, so the head may be waiting unread.
+            self._head_due_at, self._has_had_grace = loop.time() + self.head_timeout_s(), True
         if loop.time() < self._head_due_at:
             self._head_timer = loop.call_at(self._head_due_at, self._check_head)
             return
@@ -88,16 +97,16 @@ class _Connection(web.RequestHandler):
 
 
 class Listener(NamedTuple):
-    server: asyncio.Server
+    acceptor: Acceptor
     runner: web.AppRunner
 
     @property
     def address(self) -> tuple[str, int]:
-        host, port = self.server.sockets[0].getsockname()[:2]
+        host, port = self.acceptor.sockets[0].getsockname()[:2]
         return host, port
 
     async def close(self) -> None:
-        self.server.close()
+        self.acceptor.close()
         await self.runner.cleanup()
 
 
@@ -134,20 +143,31 @@ async def open_listener(
         return connection
 
     try:
-        place: dict[str, Any] = {"host": settings.host, "port": settings.port}
-        place = {"sock": bound} if bound else place
-        tls = tls_context(settings)
-        server = await loop.create_server(new_connection, ssl=tls, backlog=BACKLOG, **place)
+        certificate = Certificate(settings)
+        sockets = [bound] if bound else _bind(settings)
     except OSError:
         await runner.cleanup()
         raise
-    return Listener(server, runner)
+    return Listener(Acceptor(sockets, new_connection, certificate), runner)
 
 
-def tls_context(settings: Listen) -> ssl.SSLContext | None:
-    if settings.tls_cert_file is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    # The empty password makes an encrypted key an error, where OpenSSL would prompt for it.
-    context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password="")
-    return context
+def _bind(settings: Listen) -> list[socket.socket]:
+    """A socket for each address of the host, leaving out those that this machine lacks."""
+    found = socket.getaddrinfo(
+        settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+    )
+    sockets, lacking = [], OSError("the host has no address")
+    with contextlib.ExitStack() as on_failure:
+        for family, *_, address in dict.fromkeys(found):
+            try:
+                listening = socket.create_server(address, family=family, backlog=BACKLOG)
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+                lacking = error
+            else:
+                sockets.append(on_failure.enter_context(listening))
+        on_failure.pop_all()
+    if not sockets:
+        raise lacking
+    return sockets

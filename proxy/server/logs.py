@@ -1,9 +1,8 @@
 """The log's format, and its line for a request."""
 
+import json
 import logging
 from datetime import UTC, datetime
-
-import msgspec
 
 from proxy.config.schema import LogSettings
 from tracing.timeline import Outcome, Timeline
@@ -24,10 +23,18 @@ class _Formatter(logging.Formatter):
         traceback = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         if self.is_json:
             head = {"time": moment, "level": record.levelname, "message": record.getMessage()}
-            return msgspec.json.encode(head | fields | traceback).decode()
+            return json.dumps(head | fields | traceback, separators=(",", ":"), default=str)
         pairs = [f"{name}={value}" for name, value in fields.items()]
-        line = " ".join([moment, record.levelname, record.getMessage(), *pairs])
-        return "\n".join([line, *traceback.values()])
+        lines = [" ".join([moment, record.levelname, record.getMessage(), *pairs])]
+        lines += [f"  {line}" for text in traceback.values() for line in text.split("\n")]
+        return "\n".join(map(_printable, lines))
+
+
+def _printable(text: str) -> str:
+    """Escapes line breaks and control characters, so that no text from outside forges a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 _formatter = _Formatter()
