@@ -50,12 +50,9 @@ async def test_a_connection_that_sends_only_blank_lines_is_closed(lab, before):
     proxy = await lab.proxy([await lab.server()], timeouts={"request_head_s": 0.1})
     _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
     writer.write(before)
-
-    async def is_closed():
-        writer.write(b"\r\n")
-        return writer.is_closing()
-
-    await eventually(is_closed)
+    await eventually(lambda: writer.write(b"\r\n") or writer.is_closing())
+    with contextlib.suppress(ConnectionError):
+        await writer.wait_closed()
 
 
 async def test_a_connection_that_sends_nothing_is_closed(lab):
