@@ -32,6 +32,9 @@ class Tokenizer(Protocol):
     def decoder(self, prompt: "array[int]") -> Callable[[int], str]:
         """Turns each next token into the whole characters that it completes."""
 
+    def decode(self, tokens: list[int]) -> str:
+        """Keeps special tokens."""
+
     def token_bytes(self, token: int) -> bytes: ...
 
     def compile_grammar(self, lark: str) -> Callable[[], Grammar]:

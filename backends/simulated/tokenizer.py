@@ -26,8 +26,11 @@ class ByteTokenizer:
     def decoder(self, prompt: "array[int]") -> Callable[[int], str]:
         return lambda token: " tok"
 
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
     def token_bytes(self, token: int) -> bytes:
-        return b"" if token == END else b" tok"
+        return {WORD: b" tok", END: b""}.get(token, array("I", [token]).tobytes())
 
     def compile_grammar(self, lark: str) -> Callable[[], Grammar]:
         raise ValueError("a simulated server has no model to constrain")

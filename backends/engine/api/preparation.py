@@ -2,11 +2,16 @@
 
 from array import array
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from backends.engine.api.fields import Json, RequestError
-from backends.engine.api.requests import MAX_CHOICES, GenerateRequest, TokenizeRequest, parse
+from backends.engine.api.requests import (
+    MAX_CHOICES,
+    GenerateRequest,
+    TokenizeRequest,
+    check_tokens,
+    parse,
+)
 from backends.engine.chat.conversation import Reasoning
 from backends.engine.chat.grammar import answer_grammar
 from backends.engine.chat.parser import AnswerParser
@@ -43,12 +48,26 @@ def prepare(fields: Json, engine: Engine) -> Prepared:
     transfer = request.kv_transfer_params
     if len(prompts) > 1 and (transfer.do_remote_decode or transfer.do_remote_prefill):
         raise RequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
+    answered = array("I")
+    if request.messages and (given := transfer.prompt_token_ids):
+        check_tokens(given, "kv_transfer_params", tokenizer.vocab_size)
+        [templated], prompts = prompts, [array("I", given)]
+        if prompts[0][: len(templated)] == templated:
+            answered = prompts[0][len(templated) :]
+    if answered and request.is_constrained:
+        raise RequestError("kv_transfer_params", "A constrained answer cannot be continued.")
     if request.wants_logprobs:
         tokenizer.token_bytes(0)  # the first call builds a table, which would stall the streams
     new_grammar = _compile(request, tokenizer, reasoning) if request.is_constrained else None
     tools, style = request.callable_tools, tokenizer.chat_format.tools
-    new_parser = partial(AnswerParser, style, tools, reasoning, request.allows_parallel_calls)
     is_plain = not tools and reasoning == "none"
+    text_so_far = "" if is_plain else tokenizer.decode(answered.tolist())
+
+    def new_parser() -> AnswerParser:
+        parser = AnswerParser(style, tools, reasoning, request.allows_parallel_calls)
+        parser.skip(text_so_far)
+        return parser
+
     return Prepared(request, sampling, prompts, new_grammar, None if is_plain else new_parser)
 
 
@@ -60,24 +79,27 @@ def tokenize(request: TokenizeRequest, tokenizer: Tokenizer, max_tokens: int) ->
         batch = prompt if is_batch and prompt else [prompt]
         if len(batch) > MAX_CHOICES:
             raise RequestError("prompt", f"`prompt` holds over {MAX_CHOICES} prompts.")
-        return Prompts([_tokens_of(each, tokenizer, max_tokens) for each in batch])
+        adds_special = request.add_special_tokens is not False
+        return Prompts([_tokens_of(each, tokenizer, max_tokens, adds_special) for each in batch])
     conversation = request.conversation().adapted_to(tokenizer.chat_format)
     try:
         text = tokenizer.render_chat(conversation)
     except ValueError as error:
         raise RequestError("messages", f"`messages` cannot be used: {error}.") from None
     _refuse_if_far_too_long(text, "messages", tokenizer, max_tokens)
-    if not (tokens := tokenizer.encode(text, add_special_tokens=False)):
+    if not (tokens := tokenizer.encode(text, bool(request.add_special_tokens))):
         raise RequestError("messages", "`messages` makes an empty prompt.")
     has_reasoning = tokenizer.chat_format.has_reasoning
     return Prompts([tokens], conversation.reasoning_after(text) if has_reasoning else "none")
 
 
-def _tokens_of(prompt: object, tokenizer: Tokenizer, max_tokens: int) -> "array[int]":
+def _tokens_of(
+    prompt: object, tokenizer: Tokenizer, max_tokens: int, add_special_tokens: bool
+) -> "array[int]":
     vocab_size = tokenizer.vocab_size
     if isinstance(prompt, str) and prompt:
         _refuse_if_far_too_long(prompt, "prompt", tokenizer, max_tokens)
-        tokens = tokenizer.encode(prompt)
+        tokens = tokenizer.encode(prompt, add_special_tokens)
     elif not prompt:
         tokens = array("I")
     elif isinstance(prompt, list) and all(type(t) is int and 0 <= t < vocab_size for t in prompt):

@@ -47,6 +47,8 @@ class StreamOptions(Struct, frozen=True):
 class _TransferSteps(Struct, frozen=True):
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
+    prompt_token_ids: list[_Token] | None = None
+    """As in vLLM, a chat runs on these and not on what its template makes."""
 
 
 class Part(Struct):
@@ -145,6 +147,8 @@ class TokenizeRequest(Struct, kw_only=True):
     messages: list[_Message] | None = None
     tools: list[_Tool] = []
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    add_special_tokens: bool | None = None
+    """By default a `prompt` gets them, and `messages` get only those of their template."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
@@ -257,12 +261,11 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def sampling(self, defaults: Sampling, vocab_size: int) -> Sampling:
-        for name in ("logit_bias", "stop_token_ids"):
-            tokens = map(str, getattr(self, name))
-            if not all(t.isdecimal() and len(t) < 12 and int(t) < vocab_size for t in tokens):
-                raise RequestError(name, f"`{name}` must hold token ids below {vocab_size}.")
+        biased = [int(key) if key.isdecimal() and len(key) < 12 else -1 for key in self.logit_bias]
+        check_tokens(biased, "logit_bias", vocab_size)
+        check_tokens(self.stop_token_ids, "stop_token_ids", vocab_size)
         given = without_nulls({name: getattr(self, name) for name in Sampling._fields})
-        given["logit_bias"] = tuple((int(token), bias) for token, bias in self.logit_bias.items())
+        given["logit_bias"] = tuple(zip(biased, self.logit_bias.values(), strict=True))
         given["top_k"] = max(0, given.get("top_k", defaults.top_k))
         if not isinstance(self.logprobs, bool):
             given["top_logprobs"] = self.logprobs
@@ -284,7 +287,17 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         return limit
 
 
-R = TypeVar("R", bound=TokenizeRequest)
+class DetokenizeRequest(Struct):
+    tokens: list[_Token]
+    model: str | None = None
+
+
+R = TypeVar("R", bound=TokenizeRequest | DetokenizeRequest)
+
+
+def check_tokens(tokens: list[int], param: str, vocab_size: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        raise RequestError(param, f"`{param}` must hold token ids below {vocab_size}.")
 
 
 def parse(fields: Json, kind: type[R], model_name: str) -> R:

@@ -22,7 +22,13 @@ from backends.engine.api.messages import MessagesReply
 from backends.engine.api.peers import Peers
 from backends.engine.api.preparation import tokenize
 from backends.engine.api.replies import Reply
-from backends.engine.api.requests import GenerateRequest, TokenizeRequest, parse
+from backends.engine.api.requests import (
+    DetokenizeRequest,
+    GenerateRequest,
+    TokenizeRequest,
+    check_tokens,
+    parse,
+)
 from backends.engine.api.telemetry import Telemetry
 from backends.engine.engine import Engine, EngineError
 from backends.engine.settings import KvSettings
@@ -43,6 +49,7 @@ class _Handlers:
         self._telemetry = telemetry
         self._events = events
         self._created = int(time.time())
+        self._max_counted_tokens = max(_MAX_COUNTED_TOKENS, 2 * engine.max_model_len)
 
     async def tokenize(self, http: web.Request) -> web.Response:
         request = parse(read_fields(await http.read()), TokenizeRequest, self._engine.model_name)
@@ -50,14 +57,22 @@ class _Handlers:
         limit = {"max_model_len": self._engine.max_model_len}
         return web.json_response({"count": len(tokens), **limit, "tokens": tokens.tolist()})
 
+    async def detokenize(self, http: web.Request) -> web.Response:
+        request = parse(read_fields(await http.read()), DetokenizeRequest, self._engine.model_name)
+        check_tokens(request.tokens, "tokens", self._engine.tokenizer.vocab_size)
+        if len(request.tokens) > self._max_counted_tokens:
+            raise RequestError("tokens", f"`tokens` holds over {self._max_counted_tokens} ids.")
+        text = await asyncio.to_thread(self._engine.tokenizer.decode, request.tokens)
+        return web.json_response({"prompt": text})
+
     async def count_tokens(self, http: web.Request) -> web.Response:
         fields = MessagesReply.translate(read_fields(await http.read()))
         tokens = await self._tokens_of(parse(fields, GenerateRequest, self._engine.model_name))
         return web.json_response({"input_tokens": len(tokens)})
 
     async def _tokens_of(self, request: TokenizeRequest) -> "array[int]":
-        limit = max(_MAX_COUNTED_TOKENS, 2 * self._engine.max_model_len)
-        prompts = await asyncio.to_thread(tokenize, request, self._engine.tokenizer, limit)
+        tokenizer, limit = self._engine.tokenizer, self._max_counted_tokens
+        prompts = await asyncio.to_thread(tokenize, request, tokenizer, limit)
         if len(prompts.tokens) > 1:
             raise RequestError("prompt", "`prompt` must be one prompt here.")
         return prompts.tokens[0]
@@ -118,6 +133,7 @@ async def listening(
     app.router.add_get(ROUTE, leases.read)
     app.router.add_delete(ROUTE, leases.release)
     app.router.add_post("/tokenize", handlers.tokenize)
+    app.router.add_post("/detokenize", handlers.detokenize)
     app.router.add_get("/v1/models", handlers.models)
     app.router.add_get("/health", handlers.health)
     app.router.add_get("/metrics", handlers.metrics)

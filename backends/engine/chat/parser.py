@@ -68,6 +68,11 @@ class AnswerParser:
             (state := self._state)()
         return self._deltas
 
+    def skip(self, text: str) -> None:
+        """Moves past the start of an answer that is being continued, and gives none of it."""
+        self.feed(text)
+        self._buffer = ""
+
     def _before_reasoning(self) -> None:
         begun = self._buffer.lstrip()
         if begun.startswith(THINK):

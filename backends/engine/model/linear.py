@@ -20,10 +20,14 @@ def make_linear(weight: Tensor, bias: Tensor | None, may_keep_twice: bool = Fals
     On a CPU in float32, FBGEMM is fastest for few tokens, because it reads weights of 16 bits,
     and oneDNN is fastest for many. The arithmetic of both is float32.
     """
-    if not (weight.is_cpu and weight.dtype == torch.float32 and fits_float16(weight)):
+    is_cpu_float32 = weight.is_cpu and weight.dtype == torch.float32
+    has_onednn = is_cpu_float32 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    if not (is_cpu_float32 and fits_float16(weight)):
+        if has_onednn:  # torch's default reads all the weights again for each of a few tokens
+            return _onednn(weight, bias)
         return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
     for_few = _fbgemm(weight, bias)
-    if not (may_keep_twice and torch.backends.mkldnn.is_available()):  # type: ignore[no-untyped-call]
+    if not (may_keep_twice and has_onednn):
         return for_few
     for_many = _onednn(weight, bias)
     return lambda inputs: for_few(inputs) if inputs.shape[0] < _MANY_TOKENS else for_many(inputs)

@@ -52,6 +52,9 @@ class ModelTokenizer:
             raise ValueError(f"the model's chat template refused them: {error}") from None
         return text
 
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))
+
     def token_bytes(self, token: int) -> bytes:
         return self._grammars.vocabulary().decode_bytes([token])
 

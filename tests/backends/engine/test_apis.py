@@ -186,6 +186,14 @@ async def test_token_ids_continue_an_answer_exactly(tiny_front):
     assert [choice.get("prompt_token_ids") for choice in rest] == [body["prompt"]] + [None] * 6
 
 
+async def test_detokenize_undoes_tokenize(tiny_front):
+    text = "海 <|im_end|> , sea"
+    tokens = (await tiny_front.ask({"prompt": text, "add_special_tokens": False}, "/tokenize")).json
+    reply = await tiny_front.ask({"model": "tiny", "tokens": tokens["tokens"]}, "/detokenize")
+    assert reply.json == {"prompt": text}
+    assert (await tiny_front.ask({"tokens": [2**40]}, "/detokenize")).status == 400
+
+
 async def test_a_final_message_is_continued_with_its_trailing_space(tiny_front):
     body = {"messages": [*QUESTION, {"role": "assistant", "content": "Red, "}], "max_tokens": 1}
     body |= {"continue_final_message": True, "add_generation_prompt": False}
@@ -234,7 +242,7 @@ async def test_min_tokens_outlasts_the_end_token_and_stop_strings(tiny_front):
 async def test_a_prompt_of_4_mb_is_refused_before_it_is_tokenized(tiny_front, monkeypatch, path):
     text, tokenizer, sizes = "the sea " * 500_000, tiny_front.engine.tokenizer, []
     encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda t, **o: sizes.append(len(t)) or encode(t, **o))
+    monkeypatch.setattr(tokenizer, "encode", lambda t, *a, **o: sizes.append(len(t)) or encode(t))
     fields = {"/v1/completions": {"prompt": text}, RESPONSES: {"input": text}}
     reply = await tiny_front.ask(
         fields.get(path, {"messages": [{"role": "user", "content": text}]}), path

@@ -232,3 +232,25 @@ async def test_each_api_gives_reasoning_apart(lab, tmp_path):
     output = (await model.front.ask({"input": "Go on."}, "/v1/responses")).json["output"]
     items = [(item["type"], item["content"][0]["text"]) for item in output]
     assert items == [("reasoning", "Hmm."), ("message", "Yes.")]
+
+
+@pytest.mark.parametrize(
+    ("begun", "rest", "expected"),
+    [
+        ("", "<think>a</think> b", {"reasoning": "a", "content": "b"}),
+        ("<think>\nSo", " then\n</think>\n\nNo", {"reasoning": " then", "content": "No"}),
+        ("<think>So</think>\n\nNo", " <think>", {"content": " <think>"}),
+    ],
+)
+async def test_a_chat_goes_on_from_the_state_of_its_given_tokens(
+    lab, tmp_path, begun, rest, expected
+):
+    model, body = await family(lab, tmp_path, "qwen3"), {"messages": MESSAGES, "tools": TOOLS}
+    scripted(model.front.engine, rest, model.tokenizer)
+    tokens = (await model.front.ask(body, "/tokenize")).json["tokens"] + model.tokenizer.encode(
+        begun
+    )
+    body |= {"kv_transfer_params": {"prompt_token_ids": tokens}, "return_token_ids": True}
+    reply = (await model.front.ask(body)).json
+    assert reply["prompt_token_ids"] == tokens
+    assert reply["choices"][0]["message"] == {"role": "assistant"} | expected
