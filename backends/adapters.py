@@ -1,10 +1,10 @@
-"""What differs between kinds of server: the names of their metrics, and how they tokenise."""
+"""What differs between kinds of server: their metrics, their tokenizer route and their ranks."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,8 +12,13 @@ from prometheus_client.samples import Sample
 
 from policies.api import EngineReport
 
-_Series = defaultdict[str, list[Sample]]
+MAX_RANKS = 256
+# Parsing is slow, so these bound the time that one page can take from the event loop.
+_MAX_LINES, _MAX_PARSED_BYTES = 32 * MAX_RANKS, 1 << 20
+_MAX_VALUE = 2.0**63
 _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?")
+
+_Series = defaultdict[str, list[Sample]]
 
 
 class Tokenizer(NamedTuple):
@@ -23,120 +28,219 @@ class Tokenizer(NamedTuple):
 
 class Adapter(NamedTuple):
     name: str
-    gauges: tuple[str, ...]
+    metrics: tuple[str, ...]
     """The first is the one by which this kind of server is known."""
-    read: Callable[[_Series], EngineReport]
+    read: Callable[[_Series], dict[int, EngineReport]]
     tokenizer: Tokenizer = Tokenizer()
+    rank_headers: tuple[str, ...] = ()
+    """The request headers that choose a data-parallel rank."""
 
 
-def _total(samples: list[Sample]) -> int:
+class Reading(NamedTuple):
+    """What one page of metrics says."""
+
+    adapter: Adapter
+    by_rank: Mapping[int, EngineReport]
+    is_asleep: bool
+
+    @property
+    def whole(self) -> EngineReport:
+        """All ranks as one. The server then picks the rank, so the fullest cache counts."""
+        reports = self.by_rank.values()
+        usages = [each.kv_usage for each in reports if each.kv_usage is not None]
+        return EngineReport(
+            num_running=sum(each.num_running for each in reports),
+            num_waiting=sum(each.num_waiting for each in reports),
+            kv_usage=max(usages, default=None),
+            kv_capacity_tokens=_sum_known(each.kv_capacity_tokens for each in reports),
+            caches_prefixes=all(each.caches_prefixes for each in reports),
+            output_tokens=_sum_known(each.output_tokens for each in reports),
+            offload_bytes=_sum_known(each.offload_bytes for each in reports),
+            cache_query_tokens=_sum_known(each.cache_query_tokens for each in reports),
+            cache_hit_tokens=_sum_known(each.cache_hit_tokens for each in reports),
+            offload_hit_tokens=_sum_known(each.offload_hit_tokens for each in reports),
+        )
+
+
+def _sum_known(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _total(samples: Collection[Sample]) -> int:
     return round(sum(sample.value for sample in samples))
 
 
-def _count(samples: list[Sample]) -> int | None:
+def _count(samples: Collection[Sample]) -> int | None:
     """The sum of a counter's series, or None if the server has no such counter."""
     return _total(samples) if samples else None
 
 
-def _label_number(labels: dict[str, str], name: str) -> float:
+def _largest(samples: Collection[Sample]) -> float | None:
+    return max((sample.value for sample in samples), default=None)
+
+
+def _labelled(samples: Iterable[Sample], label: str, value: str) -> list[Sample]:
+    return [sample for sample in samples if sample.labels.get(label) == value]
+
+
+def _label_number(labels: Mapping[str, str], name: str) -> float:
     """A setting from an info metric's labels, or 0 if it is not set."""
     return float(labels[name]) if _NUMBER.fullmatch(labels.get(name, "")) else 0.0
 
 
-def _fullest(samples: list[Sample]) -> float | None:
-    """The server picks the engine, so a request may land on the fullest."""
-    return max((sample.value for sample in samples), default=None)
+def _by_rank(series: _Series, label: str, load_gauge: str) -> dict[int, _Series]:
+    """The series of each rank that reports a load, or all as rank 0 if the label has no ranks."""
+    names = {sample.labels.get(label, "") for sample in series[load_gauge]}
+    if len(names) > MAX_RANKS or not all(name.isdecimal() for name in names):
+        return {0: series}
+    ranks: dict[str, _Series] = {name: defaultdict(list) for name in sorted(names, key=int)}
+    for metric, samples in series.items():
+        for sample in samples:
+            name = sample.labels.get(label, "" if len(names) > 1 else next(iter(names)))
+            if name in ranks:
+                ranks[name][metric].append(sample)
+    return {int(name): own for name, own in ranks.items()}
 
 
-def _read_vllm(series: _Series) -> EngineReport:
-    configs = [sample.labels for sample in series["cache_config_info"]]
+def _read_vllm(series: _Series) -> dict[int, EngineReport]:
+    engines = _by_rank(series, "engine", "num_requests_running").values()
 
-    def capacity_tokens(config: dict[str, str]) -> int:
-        in_blocks = _label_number(config, "num_gpu_blocks") * _label_number(config, "block_size")
-        return int(_label_number(config, "kv_cache_size_tokens") or in_blocks)
+    def report(own: _Series) -> EngineReport:
+        configs = own["cache_config_info"] or series["cache_config_info"]
+        config = configs[0].labels if configs else {}
+        # Each engine's series repeats the sum of all engines' blocks, but has its own tokens.
+        num_blocks = _label_number(config, "num_gpu_blocks") // len(engines)
+        in_blocks = num_blocks * _label_number(config, "block_size")
+        # The rest wait for an adapter or a transfer, which is no sign that the engine is full.
+        lacking_room = _labelled(own["num_requests_waiting_by_reason"], "reason", "capacity")
+        return EngineReport(
+            num_running=_total(own["num_requests_running"]),
+            num_waiting=_total(lacking_room or own["num_requests_waiting"]),
+            kv_usage=_largest(own["kv_cache_usage_perc"] or own["gpu_cache_usage_perc"]),
+            kv_capacity_tokens=int(_label_number(config, "kv_cache_size_tokens") or in_blocks)
+            or None,
+            caches_prefixes=config.get("enable_prefix_caching") != "False",
+            output_tokens=_total(own["generation_tokens_total"]) or None,
+            offload_bytes=round(_label_number(config, "kv_offloading_size") * 2**30) or None,
+            cache_query_tokens=_count(own["prefix_cache_queries_total"]),
+            cache_hit_tokens=_count(own["prefix_cache_hits_total"]),
+            offload_hit_tokens=_count(own["external_prefix_cache_hits_total"]),
+        )
 
-    offload_gib = sum(_label_number(config, "kv_offloading_size") for config in configs)
-    return EngineReport(
+    # A node's labels may start at 4, but its header counts its own engines from 0.
+    return dict(enumerate(map(report, engines)))
+
+
+def _read_sglang(series: _Series) -> dict[int, EngineReport]:
+    def figure(samples: list[Sample]) -> int:
+        """Tensor and pipeline ranks repeat it, and the series of each priority are parts of it."""
+        return round(_largest(samples) or 0)
+
+    return {
+        rank: EngineReport(
+            num_running=figure(own["num_running_reqs"]),
+            num_waiting=figure(own["num_queue_reqs"]),
+            kv_usage=_largest(own["token_usage"]),
+            kv_capacity_tokens=figure(own["max_total_num_tokens"]) or None,
+            # Its generation_tokens_total moves only when a request ends.
+            output_tokens=figure(_labelled(own["realtime_tokens_total"], "mode", "decode")) or None,
+        )
+        for rank, own in _by_rank(series, "dp_rank", "num_running_reqs").items()
+    }
+
+
+def _read_trtllm(series: _Series) -> dict[int, EngineReport]:
+    """Its token counter is left out, since that moves only when a request ends."""
+    block_tokens = _largest(series["kv_cache_tokens_per_block"]) or 0
+    report = EngineReport(
         num_running=_total(series["num_requests_running"]),
         num_waiting=_total(series["num_requests_waiting"]),
-        kv_usage=_fullest(series["kv_cache_usage_perc"] or series["gpu_cache_usage_perc"]),
-        kv_capacity_tokens=sum(map(capacity_tokens, configs)) or None,
-        caches_prefixes=all(config.get("enable_prefix_caching") != "False" for config in configs),
-        output_tokens=_total(series["generation_tokens_total"]) or None,
-        offload_bytes=round(offload_gib * 2**30) or None,
-        cache_query_tokens=_count(series["prefix_cache_queries_total"]),
-        cache_hit_tokens=_count(series["prefix_cache_hits_total"]),
-        offload_hit_tokens=_count(series["external_prefix_cache_hits_total"]),
+        kv_usage=_largest(series["kv_cache_utilization"]),
+        kv_capacity_tokens=round(_total(series["kv_cache_max_blocks"]) * block_tokens) or None,
     )
+    return {0: report}
 
 
-def _read_sglang(series: _Series) -> EngineReport:
-    def per_engine(gauge: str) -> list[Sample]:
-        """Tensor and pipeline ranks repeat the figures of their data-parallel rank."""
-        by_rank: dict[tuple[str | None, ...], Sample] = {}
-        for sample in sorted(series[gauge], key=lambda sample: sample.value):
-            by_rank[sample.labels.get("dp_rank"), sample.labels.get("model_name")] = sample
-        return list(by_rank.values())
-
-    return EngineReport(
-        num_running=_total(per_engine("num_running_reqs")),
-        num_waiting=_total(per_engine("num_queue_reqs")),
-        kv_usage=_fullest(series["token_usage"]),
-        kv_capacity_tokens=_total(per_engine("max_total_num_tokens")) or None,
-    )
+def _read_llamacpp(series: _Series) -> dict[int, EngineReport]:
+    running, waiting = series["requests_processing"], series["requests_deferred"]
+    return {0: EngineReport(_total(running), _total(waiting))}
 
 
-def _read_llamacpp(series: _Series) -> EngineReport:
-    return EngineReport(_total(series["requests_processing"]), _total(series["requests_deferred"]))
-
-
-_ADAPTERS = (
-    Adapter(
-        "vllm",
-        (
-            "num_requests_running",
-            "num_requests_waiting",
-            "kv_cache_usage_perc",
-            "gpu_cache_usage_perc",
-            "cache_config_info",
-            "generation_tokens_total",
-            "prefix_cache_queries_total",
-            "prefix_cache_hits_total",
-            "external_prefix_cache_hits_total",
-        ),
-        _read_vllm,
+VLLM = Adapter(
+    "vllm",
+    (
+        "num_requests_running",
+        "num_requests_waiting",
+        "num_requests_waiting_by_reason",
+        "kv_cache_usage_perc",
+        "gpu_cache_usage_perc",
+        "cache_config_info",
+        "generation_tokens_total",
+        "prefix_cache_queries_total",
+        "prefix_cache_hits_total",
+        "external_prefix_cache_hits_total",
+        "engine_sleep_state",
     ),
-    Adapter(
-        "sglang",
-        ("num_running_reqs", "num_queue_reqs", "token_usage", "max_total_num_tokens"),
-        _read_sglang,
-        Tokenizer(path="/v1/tokenize"),
+    _read_vllm,
+    rank_headers=("x-data-parallel-rank",),
+)
+SGLANG = Adapter(
+    "sglang",
+    (
+        "num_running_reqs",
+        "num_queue_reqs",
+        "token_usage",
+        "max_total_num_tokens",
+        "realtime_tokens_total",
     ),
-    Adapter(
-        "llamacpp",
-        ("requests_processing", "requests_deferred"),
-        _read_llamacpp,
-        Tokenizer(text_field="content"),
+    _read_sglang,
+    Tokenizer(path="/v1/tokenize"),
+    # Its OpenAI routes read the first, and /generate only the second.
+    rank_headers=("x-data-parallel-rank", "x-override-routed-dp-rank"),
+)
+_TRTLLM = Adapter(
+    "trtllm",
+    (
+        "num_requests_running",
+        "num_requests_waiting",
+        "kv_cache_utilization",
+        "kv_cache_max_blocks",
+        "kv_cache_tokens_per_block",
     ),
+    _read_trtllm,
+)
+_LLAMACPP = Adapter(
+    "llamacpp",
+    ("requests_processing", "requests_deferred"),
+    _read_llamacpp,
+    Tokenizer(text_field="content"),
 )
 
 
-def read_metrics(text: str) -> tuple[Adapter, EngineReport] | None:
+def read_metrics(text: str) -> Reading | None:
     """None if the page is from no known kind of server. Raises ValueError if it is malformed."""
-    for adapter in _ADAPTERS:
+    text = "\n" + text
+    for adapter in (VLLM, SGLANG, _TRTLLM, _LLAMACPP):
         # A page is some 70 KB of histograms, which would cost far more to parse than to skip.
-        wanted = rf"\n{adapter.name}[:_](?:{'|'.join(adapter.gauges)})[{{ ].*"
+        wanted = rf"\n{adapter.name}[:_](?:{'|'.join(adapter.metrics)})[{{ ].{{0,8192}}"
+        lines = [found[0] for found in islice(re.finditer(wanted, text), _MAX_LINES + 1)]
+        if len(lines) > _MAX_LINES or sum(map(len, lines)) > _MAX_PARSED_BYTES:
+            raise ValueError("the page has too many series")
         series: _Series = defaultdict(list)
-        for line in re.findall(wanted, "\n" + text):
-            for sample in _finite_samples(line):
+        for line in lines:
+            for sample in _usable_samples(line):
                 series[sample.name[len(adapter.name) + 1 :]].append(sample)
-        if series[adapter.gauges[0]]:
-            return adapter, adapter.read(series)
+        if series[adapter.metrics[0]]:
+            awake = _labelled(series["engine_sleep_state"], "sleep_state", "awake")
+            return Reading(adapter, adapter.read(series), not all(each.value for each in awake))
     return None
 
 
 @lru_cache(maxsize=2048)
-def _finite_samples(line: str) -> list[Sample]:
+def _usable_samples(line: str) -> list[Sample]:
     """Cached, since the longest line, the cache's configuration, never changes."""
     families = text_string_to_metric_families(line)
-    return [sample for each in families for sample in each.samples if math.isfinite(sample.value)]
+    return [
+        sample for each in families for sample in each.samples if 0 <= sample.value < _MAX_VALUE
+    ]

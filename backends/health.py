@@ -29,7 +29,7 @@ class Health:
     def probe_passed(self) -> None:
         self._num_passes, self._num_misses = self._num_passes + 1, 0
         if not self._backend.is_up and self._num_passes >= self.settings.up_after_probes:
-            log.info("%s is up", self._backend.name)
+            log.info("%s is up", self._backend.key)
             self.begin_slow_start()
             self._set_up(True)
 
@@ -41,13 +41,13 @@ class Health:
     def mark_down(self, why: str) -> None:
         self._num_passes = 0
         if self._backend.is_up or not self._is_judged:
-            log.warning("%s is down: %s", self._backend.name, why)
+            log.warning("%s is down: %s", self._backend.key, why)
             self._set_up(False)
 
     def request_succeeded(self) -> None:
         if self._num_faults and not self.is_ejected:
             if self._last_eject_s:
-                log.info("%s is serving again", self._backend.name)
+                log.info("%s is serving again", self._backend.key)
             self._num_faults, self._last_eject_s = 0, 0.0
 
     def request_faulted(self, why: str) -> None:
@@ -63,7 +63,7 @@ class Health:
         self._last_eject_s, self._num_faults = eject_s, self.settings.eject_after_faults
         self._backend.ejected_until = self._clock() + eject_s
         self.begin_slow_start()
-        log.warning("%s is ejected for %g s %s", self._backend.name, eject_s, why)
+        log.warning("%s is ejected for %g s %s", self._backend.key, eject_s, why)
         self._scheduler.run_pass()
 
     def begin_slow_start(self) -> None:
@@ -78,10 +78,10 @@ class Health:
             return
         backend.is_draining = is_draining
         if is_draining:
-            log.info("%s is draining its %d requests", backend.name, backend.num_in_flight)
+            log.info("%s is draining its %d requests", backend.key, backend.num_in_flight)
             self._scheduler.note_loss()
         else:
-            log.info("%s is no longer draining", backend.name)
+            log.info("%s is no longer draining", backend.key)
             self.begin_slow_start()
         self._scheduler.run_pass()
 

@@ -38,6 +38,7 @@ class BackendSettings(Settings, frozen=True):
     labels: dict[str, str] = {}
     models: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
     kv_events: bool | tuple[KvEventSource, ...] = False
+    ranks: bool = True
 
     def __post_init__(self) -> None:
         Address.parse(self.url)

@@ -20,18 +20,18 @@ class ChangingFleet(Fleet):
     _tls: Mapping[tuple[str, str | None], ssl.SSLContext] = {}
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
-        before = [server for server in self.monitors if server.name in self._discovered]
+        before = [each for each in self.endpoints if each.name in self._discovered]
         super().configure(backends, health)
         self._discovered = {
             backend.display_name: backend for backend in backends if isinstance(backend, Discovered)
         }
-        now, gone = self._clock(), [server for server in before if server not in self.monitors]
+        now, gone = self._clock(), [each for each in before if each not in self.endpoints]
         self._missed_until = {
             **{model: until for model, until in self._missed_until.items() if until > now},
             **{
                 model: now + _MISSED_FOR_S
-                for server in gone
-                for model in server.backend.models or ()
+                for endpoint in gone
+                for model in endpoint.models.accepted or ()
             },
         }
         self._check_certificates_by_name()
@@ -40,7 +40,7 @@ class ChangingFleet(Fleet):
         """Or is expected to again, so that its clients get a 503, which they retry, not a 404."""
         return (
             super().serves(model)
-            or not self.monitors
+            or not self.endpoints
             or self._missed_until.get(model or "", 0.0) > self._clock()
             or any(
                 not source.models or model in source.models or ANY_MODEL in source.models
@@ -48,14 +48,20 @@ class ChangingFleet(Fleet):
             )
         )
 
+    @property
+    def model_names(self) -> list[str]:
+        """With those of sources that are scaled to zero."""
+        awaited = {name for source in self.empty_sources for name in source.models or ()}
+        return sorted(awaited.union(super().model_names) - {ANY_MODEL})
+
     def _check_certificates_by_name(self) -> None:
         contexts: dict[tuple[str, str | None], ssl.SSLContext] = {}
-        for server in self.monitors:
-            if server.address.is_tls and (backend := self._discovered.get(server.name)):
+        for endpoint in self.endpoints:
+            if endpoint.address.is_tls and (backend := self._discovered.get(endpoint.name)):
                 if (key := (backend.tls_name, backend.ca_file)) not in contexts:
                     is_kept = key in self._tls and not backend.ca_file  # a file may have changed
                     contexts[key] = self._tls[key] if is_kept else _NamedContext.trusting(*key)
-                server.pool.tls = contexts[key]
+                endpoint.pool.tls = contexts[key]
         self._tls = contexts
 
 

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from backends.discovery.findings import Findings, Host
 from backends.discovery.settings import DiscoverySettings, DnsQuery, DnsSource, PodQuery, PodSource
 from backends.settings import BackendSettings
 from policies.api.backend import Role
+from tracing.tasks import supervise
 
 log = logging.getLogger("tokenlane.discovery")
 
@@ -85,7 +87,7 @@ class Discovery:
 
     def _start(self, query: DnsQuery | PodQuery) -> _Search:
         findings = Findings(self._update_soon)
-        task = asyncio.create_task(_follow(query, findings))
+        task = supervise("discovery", partial(_follow, query, findings))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return _Search(findings, task)

@@ -1,1 +1,1 @@
-"""Follows a backend's prefix cache through the KV events that vLLM publishes over ZMQ."""
+"""Follows a backend's prefix cache through the KV events that it publishes over ZMQ."""

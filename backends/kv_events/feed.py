@@ -1,19 +1,19 @@
-"""One backend's precise index, for as long as its `kv_events` key stays as it is."""
+"""One backend's precise index, while its `kv_events` key and its ranks stay as they are."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
-import aiohttp
-
-from backends.kv_events.sources import on_host, read_sources
+from backends.endpoint import CALL_ERRORS, describe
+from backends.kv_events.sources import ask_for_sources, on_host
 from backends.kv_events.token_source import TokenSource
-from backends.monitor import Monitor, describe
 from backends.server import Server
 from backends.settings import KvEventSource
 from policies.kv_cache.precise import PreciseCache
 from policies.kv_cache.token_blocks import Fallback
+from policies.scheduler.scheduler import Scheduler
+from tracing.tasks import supervise
 
 if TYPE_CHECKING:
     from backends.kv_events.subscriber import Subscriber
@@ -34,21 +34,28 @@ _EXPLANATIONS = {
 
 
 class Feed:
-    def __init__(self, server: Server, monitor: Monitor, clock: Callable[[], float]) -> None:
+    def __init__(self, server: Server, scheduler: Scheduler) -> None:
         self.server = server
-        self.settings = server.kv_events
         self.cache = server.backend.precise = PreciseCache()
-        self.tokens = TokenSource(monitor, clock)
-        self._monitor = monitor
-        self._clock = clock
+        self.tokens = TokenSource(server.endpoint, scheduler.clock)
+        self._scheduler = scheduler
+        self._clock = scheduler.clock
+        self._settings = server.endpoint.settings.kv_events
+        self._num_ranks = len(server.endpoint.servers)
         self._sources: tuple[KvEventSource, ...] = ()
         self._subscribers: dict[Subscriber, asyncio.Task[None]] = {}
-        self._source_error = "it has not been asked yet"
-        self._tasks = [asyncio.create_task(self._review())]
-        if isinstance(self.settings, tuple):
-            self._subscribe(self.settings)
+        self._source_error = "it has not been asked for its publishers yet"
+        self._tasks = [supervise("kv_events", self._review, server.name)]
+        if isinstance(self._settings, tuple):
+            self._subscribe(self._settings)
         else:
-            self._tasks.append(asyncio.create_task(self._watch_sources()))
+            self._tasks.append(supervise("kv_events", self._watch_sources, server.name))
+
+    @property
+    def is_current(self) -> bool:
+        endpoint = self.server.endpoint
+        has_same_ranks = self._num_ranks == len(endpoint.servers)
+        return has_same_ranks and self._settings == endpoint.settings.kv_events
 
     def stop(self) -> list[asyncio.Task[None]]:
         self.server.backend.precise = None
@@ -63,32 +70,27 @@ class Feed:
 
     def explain(self, fallback: Fallback) -> str:
         if fallback is Fallback.NO_SOURCE:
-            return f"/kv_event_sources: {self._source_error}"
+            return self._source_error
         if fallback is Fallback.PARTIAL:
             return next(rank.missing for rank in self.cache.ranks if rank.missing)
         errors = (each.error for each in self._subscribers if fallback is Fallback.DISCONNECTED)
         return next(filter(None, errors), _EXPLANATIONS[fallback])
 
     def adapter_of(self, model: str | None) -> str | None:
-        """The model, if it is a LoRA adapter. A backend that hides its cards shows it by events."""
-        cards = self.server.cards or ()
-        has_parent = any(card["id"] == model and card.get("parent") for card in cards)
-        return model if has_parent or (model and self.cache.adapters.get(model)) else None
+        """The LoRA adapter that the name asks for. A hidden list of models leaves only events."""
+        if model and self.cache.adapters.get(model):
+            return model
+        return model and self.server.endpoint.models.adapter_named(model)
 
     async def _watch_sources(self) -> None:
         """Again and again, since a restart may bring other ports, and scaling other ranks."""
         server = self.server
         while True:
             try:
-                status, reply = await self._monitor.call("/kv_event_sources")
-                if status != 200:
-                    raise ValueError(f"HTTP {status}; list the endpoints in kv_events")
-                self._subscribe(await read_sources(reply, server.address.host))
-            except (aiohttp.ClientError, OSError, RecursionError) as error:
-                self._source_error = describe(error)
-            except ValueError as error:
-                self._source_error = str(error)
-                if self.cache.fallback is Fallback.DISCONNECTED:
+                self._subscribe(await ask_for_sources(server.endpoint))
+            except CALL_ERRORS as error:
+                self._source_error = f"asking for its publishers failed: {describe(error)}"
+                if isinstance(error, ValueError) and self.cache.fallback is Fallback.DISCONNECTED:
                     self._subscribe(())
             due_at = self._clock() + server.health.settings.models_interval_s
             while self._clock() < due_at:
@@ -99,13 +101,21 @@ class Feed:
     def _subscribe(self, sources: tuple[KvEventSource, ...]) -> None:
         from backends.kv_events.subscriber import Subscriber  # loads ZMQ, which few set-ups need
 
+        if (rank := self.server.rank) is not None:
+            is_complete = len(sources) == self._num_ranks
+            if sources and not is_complete:
+                self._source_error = f"it has {self._num_ranks} ranks but {len(sources)} publishers"
+            sources = sources[rank : rank + 1] if is_complete else ()
         if sources == self._sources:
             return
         for task in self._subscribers.values():
             task.cancel()
-        name, host, self._sources = self.server.name, self.server.address.host, sources
-        subscribers = [Subscriber(name, on_host(source, host), self.cache) for source in sources]
-        self._subscribers = {each: asyncio.create_task(each.run()) for each in subscribers}
+        name, host, self._sources = self.server.backend.key, self.server.address.host, sources
+        on_reset = partial(self._scheduler.note_restart, self.server.backend)
+        subscribers = [
+            Subscriber(name, on_host(source, host), self.cache, on_reset) for source in sources
+        ]
+        self._subscribers = {each: supervise("kv_events", each.run, name) for each in subscribers}
         self.cache.ranks = [each.blocks for each in subscribers]
 
     async def _review(self) -> None:
@@ -122,4 +132,4 @@ class Feed:
                 basis = (
                     f"the approximate index ({self.explain(fallback)})" if fallback else "KV events"
                 )
-                log.info("%s is matched by %s", server.name, basis)
+                log.info("%s is matched by %s", server.backend.key, basis)

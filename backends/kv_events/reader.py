@@ -1,9 +1,17 @@
 """Applies one publisher's batches to the picture of its cache."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
-from backends.kv_events.wire import BlockRemoved, BlockStored, decode_event, split_batch
+from backends.kv_events.pages import BLOCK_TOKENS, Pages
+from backends.kv_events.wire import (
+    BlockRemoved,
+    BlockStored,
+    SaltedBlockStored,
+    decode_event,
+    split_batch,
+)
 from policies.kv_cache.announced_blocks import AnnouncedBlocks, BlockName
 from policies.kv_cache.precise import PreciseCache
 from policies.kv_cache.token_blocks import hash_tokens, mark_of, root_hash
@@ -16,7 +24,15 @@ _BLOCKS_PER_STEP = 256
 
 
 class Reader:
-    def __init__(self, cache: PreciseCache, blocks: AnnouncedBlocks) -> None:
+    def __init__(
+        self,
+        cache: PreciseCache,
+        blocks: AnnouncedBlocks,
+        on_reset: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_reset` is told when the engine empties its cache."""
+        self._on_reset = on_reset
+        self._pages = Pages()
         self._cache = cache
         self._blocks = blocks
         self._group: int | None = None
@@ -25,13 +41,16 @@ class Reader:
         """The engine may have come back with another model or block size."""
         self._blocks.clear("nothing has been heard")
         self._blocks.block_tokens, self._group = 0, None
+        self._pages.clear()
 
     def apply(self, payload: bytes, *, is_live: bool) -> Iterator[None]:
         """Yields after each small step. Raises ValueError if the batch is malformed."""
         blocks, cache, num_done = self._blocks, self._cache, 0
         for raw in split_batch(payload):
             for num_blocks in self._apply_event(decode_event(raw), is_live):
-                if blocks.memory_blocks * len(cache.ranks) > cache.max_blocks:
+                memory_blocks = blocks.memory_blocks + self._pages.memory_blocks
+                if memory_blocks * len(cache.ranks) > cache.max_blocks:
+                    self._pages.clear()
                     blocks.clear("its blocks outgrew their share of prefix_index.max_memory_mb")
                 if (num_done := num_done + num_blocks) >= _BLOCKS_PER_STEP:
                     num_done = 0
@@ -41,14 +60,26 @@ class Reader:
     def _apply_event(self, event: object, is_live: bool) -> Iterator[int]:
         yield 1
         if isinstance(event, BlockStored):
+            if self._is_in_pages(event):
+                event = self._pages.join(event)
             if self._follows(event):
                 yield from self._store(event, is_live)
         elif not isinstance(event, BlockRemoved):
             self._blocks.clear()
+            self._pages.clear()
+            if is_live:
+                self._on_reset()
         elif event.medium in _MAIN_MEDIA and event.group_idx in (None, self._group):
+            if self._pages.memory_blocks:
+                self._pages.remove(set(event.block_hashes))
             for start in range(0, len(event.block_hashes), _BLOCKS_PER_STEP):
                 self._blocks.remove(names := event.block_hashes[start : start + _BLOCKS_PER_STEP])
                 yield len(names)
+
+    def _is_in_pages(self, event: BlockStored) -> bool:
+        is_single = event.block_size == 1 and event.group_idx is None
+        may_join = self._blocks.block_tokens in (0, BLOCK_TOKENS)
+        return is_single and may_join and event.medium in _MAIN_MEDIA
 
     def _follows(self, event: BlockStored) -> bool:
         """Of a hybrid model's groups, one is followed, and only in its whole blocks."""
@@ -77,8 +108,10 @@ class Reader:
         for start in range(0, len(event.block_hashes), _BLOCKS_PER_STEP):
             end = start + _BLOCKS_PER_STEP
             names = event.block_hashes[start:end]
-            ids = array("I", event.token_ids[start * size : end * size]).tobytes()
+            ids = array("I", cast(list[int], event.token_ids[start * size : end * size])).tobytes()
             marks = _marks((event.extra_keys or [])[start:end], event.lora_name)
+            if parent is None and isinstance(event, SaltedBlockStored) and event.cache_salt:
+                marks = {0: mark_of([event.cache_salt])}
             link = root_hash(adapter) if parent is None else self._hash_of(parent, ids)
             if link is not None:
                 blocks.store(names, hash_tokens(link, ids, size, marks), are_new=are_new)

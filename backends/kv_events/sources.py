@@ -4,10 +4,12 @@ import asyncio
 
 import msgspec
 
+from backends.adapters import MAX_RANKS, VLLM
 from backends.address import is_loopback
+from backends.endpoint import Endpoint
+from backends.server_info import KvPublishers, read_server_info
 from backends.settings import TCP_ENDPOINT, KvEventSource
 
-_MAX_RANKS = 256
 _WILDCARDS = ("*", "0.0.0.0", "[::]")
 
 
@@ -16,13 +18,40 @@ class _Publisher(msgspec.Struct):
     replay_endpoint: str | None = None
 
 
+async def ask_for_sources(endpoint: Endpoint) -> tuple[KvEventSource, ...]:
+    """The publishers in the order of their ranks. Raises one of `CALL_ERRORS`."""
+    status, reply = await endpoint.call("/kv_event_sources")
+    if status == 200:
+        return await read_sources(reply, endpoint.address.host)
+    may_be_sglang = status == 404 and endpoint.adapter is not VLLM
+    if may_be_sglang and (described := (await read_server_info(endpoint)).kv_events):
+        return await _checked(_by_port(described), endpoint.address.host)
+    raise ValueError(f"/kv_event_sources gave HTTP {status}; list the endpoints in kv_events")
+
+
 async def read_sources(reply: bytes, host: str) -> tuple[KvEventSource, ...]:
     """From the reply to `/kv_event_sources`. Raises ValueError, or OSError if `host` is unknown."""
     publishers = msgspec.json.decode(reply, type=dict[int, _Publisher])
     if not publishers:
         raise ValueError("it lists no publisher; see vLLM's --kv-events-config")
-    if len(publishers) > _MAX_RANKS:
-        raise ValueError(f"it lists over {_MAX_RANKS} publishers")
+    if len(publishers) > MAX_RANKS:
+        raise ValueError(f"it lists over {MAX_RANKS} publishers")
+    return await _checked([publishers[rank] for rank in sorted(publishers)], host)
+
+
+def _by_port(described: KvPublishers) -> list[_Publisher]:
+    host = "*" if described.endpoint_host == "::" else described.endpoint_host
+    port, replay_port = described.endpoint_port_base, described.replay_endpoint_port_base
+    return [
+        _Publisher(
+            f"tcp://{host}:{port + rank}",
+            f"tcp://{host}:{replay_port + rank}" if replay_port else None,
+        )
+        for rank in range(described.dp_size)
+    ]
+
+
+async def _checked(publishers: list[_Publisher], host: str) -> tuple[KvEventSource, ...]:
     found = await asyncio.get_running_loop().getaddrinfo(host, None)
     addresses = {str(address[0]) for *_, address in found}
 
@@ -38,7 +67,7 @@ async def read_sources(reply: bytes, host: str) -> tuple[KvEventSource, ...]:
         KvEventSource(
             checked(each.endpoint), each.replay_endpoint and checked(each.replay_endpoint)
         )
-        for _, each in sorted(publishers.items())
+        for each in publishers
     )
     if len({source.endpoint for source in sources}) < len(sources):
         raise ValueError("its ranks share an endpoint; list their own in kv_events")

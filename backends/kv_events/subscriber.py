@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import cache
 
 import zmq
@@ -34,13 +34,19 @@ _SOCKET_OPTIONS = {
 
 
 class Subscriber:
-    def __init__(self, name: str, source: KvEventSource, precise: PreciseCache) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: KvEventSource,
+        precise: PreciseCache,
+        on_reset: Callable[[], None] = lambda: None,
+    ) -> None:
         self.blocks = AnnouncedBlocks()
         self.error: str | None = None
         """Why it has no socket."""
         self._name = name
         self._source = source
-        self._reader = Reader(precise, self.blocks)
+        self._reader = Reader(precise, self.blocks, on_reset)
         self._next_number = 0
         self._last_digest: int | None = None
 
@@ -50,7 +56,8 @@ class Subscriber:
                 await self._stay_connected()
             except* zmq.ZMQError as errors:
                 self.error = str(errors.exceptions[0])
-            self.blocks.link_fallback = Fallback.DISCONNECTED
+            finally:
+                self.blocks.link_fallback = Fallback.DISCONNECTED
             await asyncio.sleep(_RECONNECT_S)
 
     async def _stay_connected(self) -> None:
@@ -142,7 +149,7 @@ class Subscriber:
             try:
                 for _ in self._reader.apply(payload, is_live=is_live):
                     await asyncio.sleep(0)
-            except (ValueError, TypeError, RecursionError) as error:
+            except (ValueError, TypeError, OverflowError, RecursionError) as error:
                 self._distrust(f"a batch was malformed: {error}"[:200])
             self._last_digest = xxh3_64_intdigest(payload)
         # With messages waiting, receiving does not yield, and a burst would hold up every stream.

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
-from backends.monitor import Monitor
+from backends.endpoint import CALL_ERRORS, Endpoint
 from policies.kv_cache.token_blocks import Fallback
 
 _MAX_FAILURES = 3
 _TRIAL_INTERVAL_S = 1.0
+_MAX_REPLY_BYTES = 32 << 20
 _TEXT_BYTES_PER_STEP = 32_768
 # These speak of the request, so a client could otherwise turn tokenising off for everyone.
 _REFUSALS = (400, 413, 422)
@@ -23,12 +24,12 @@ class _Reply(msgspec.Struct):
 
 
 class TokenSource:
-    def __init__(self, monitor: Monitor, clock: Callable[[], float]) -> None:
+    def __init__(self, endpoint: Endpoint, clock: Callable[[], float]) -> None:
         self.num_waiting = self.num_calls = 0
         self.total_s = 0.0
         """That requests have waited for it."""
         self.last_failure = Fallback.TOKENIZE_FAILED
-        self._monitor = monitor
+        self._endpoint = endpoint
         self._clock = clock
         self._num_failures = 0
         self._trial: asyncio.Task[object] | None = None
@@ -68,7 +69,9 @@ class TokenSource:
                 payload = aiohttp.BytesIOPayload(
                     io.BytesIO(question), content_type="application/json", disposition=None
                 )
-                status, body = await self._monitor.call("/tokenize", data=payload)
+                status, body = await self._endpoint.call(
+                    "/tokenize", data=payload, max_bytes=_MAX_REPLY_BYTES
+                )
                 if status in _REFUSALS:
                     return Fallback.NOT_TOKENIZABLE
                 if status == 200 and (ids := await _read_ids(body)):
@@ -76,7 +79,7 @@ class TokenSource:
                     return ids
         except TimeoutError:
             failure = Fallback.TOKENIZE_TIMEOUT
-        except (aiohttp.ClientError, ValueError, OverflowError, RecursionError):
+        except (*CALL_ERRORS, OverflowError):
             pass
         self._num_failures += 1
         self.last_failure = failure

@@ -1,4 +1,4 @@
-"""vLLM's event batches. An event is a map, or in older versions an array of the same fields."""
+"""The event batches of vLLM and SGLang. An event is a map, or in older versions an array."""
 
 from typing import Annotated, Any
 
@@ -6,12 +6,16 @@ import msgspec
 
 # With a bound on a name, a bound on the number of blocks is one on memory.
 _Name = int | Annotated[bytes, msgspec.Meta(max_length=64)]
+_TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+# Not a tuple, whose bounded items in a union crash msgspec 0.23 at the next garbage collection.
+_Pair = Annotated[list[int], msgspec.Meta(min_length=2, max_length=2)]
 
 
 class BlockStored(msgspec.Struct, tag="BlockStored"):
     block_hashes: list[_Name]
     parent_block_hash: _Name | None
-    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    token_ids: list[_TokenId | _Pair]
+    """Under EAGLE, SGLang pairs each token with the next. `decode_event` leaves no pairs."""
     block_size: Annotated[int, msgspec.Meta(ge=0)]
     lora_id: int | None = None
     medium: str | None = None
@@ -34,6 +38,12 @@ class AllBlocksCleared(msgspec.Struct, tag="AllBlocksCleared"):
 Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
+class SaltedBlockStored(BlockStored, tag="BlockStored"):
+    """Only a map has SGLang's field for the salt, which vLLM puts among the extra keys."""
+
+    cache_salt: str | None = None
+
+
 class _StoredArray(BlockStored, array_like=True):
     pass
 
@@ -54,7 +64,7 @@ class _Batch(msgspec.Struct, array_like=True):
 
 
 _BATCHES = msgspec.msgpack.Decoder(_Batch)
-_MAPS = msgspec.msgpack.Decoder(Event)
+_MAPS = msgspec.msgpack.Decoder(SaltedBlockStored | BlockRemoved | AllBlocksCleared)
 _ARRAYS = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
 _ARRAY_OPENINGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
@@ -66,4 +76,6 @@ def split_batch(payload: bytes) -> list[msgspec.Raw]:
 
 def decode_event(raw: msgspec.Raw) -> Event:
     event: Event = (_ARRAYS if memoryview(raw)[0] in _ARRAY_OPENINGS else _MAPS).decode(raw)
+    if isinstance(event, BlockStored) and event.token_ids and isinstance(event.token_ids[0], list):
+        event.token_ids = [each[0] if isinstance(each, list) else each for each in event.token_ids]
     return event

@@ -1,7 +1,7 @@
 """What the scheduler knows about one backend."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -22,6 +22,8 @@ from policies.scheduler.knowledge import Knowledge
 class Backend:
     def __init__(self, name: str, labels: Mapping[str, str] | None = None) -> None:
         self.name = name
+        self.rank: int | None = None
+        """Its data-parallel rank. The ranks behind one URL are backends of the same name."""
         self.labels = labels or {}
         self.role: Role = "both"
         self.models: frozenset[str] | None = None
@@ -64,6 +66,11 @@ class Backend:
         self.inbound.cost = knowledge.transfer_cost
         if self.batch.model.fleet is not knowledge.costs:
             self.batch.learn_afresh(knowledge.costs)
+
+    @property
+    def key(self) -> str:
+        """Its name with its rank, which no other backend has."""
+        return self.name if self.rank is None else f"{self.name}/{self.rank}"
 
     @property
     def is_usable(self) -> bool:
@@ -158,3 +165,11 @@ class Backend:
 
     def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
         return risk_of(request, forecast, prefill_s, self._lengths)
+
+
+def ranks_by_name(backends: Iterable[Backend]) -> dict[str, list[Backend]]:
+    """The backends of each name: its data-parallel ranks, or the only one."""
+    found: dict[str, list[Backend]] = {}
+    for backend in backends:
+        found.setdefault(backend.name, []).append(backend)
+    return found

@@ -10,7 +10,7 @@ from aiohttp import web
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
 from proxy.admin.state import ProxyState
-from proxy.admin.status import Json, backend_status, json_reply, status_of
+from proxy.admin.status import Json, endpoint_status, json_reply, status_of
 from proxy.config.schema import Config
 from proxy.ingress.routes import Api
 from proxy.lifecycle.errors import RequestError, bad_request
@@ -56,10 +56,11 @@ class Admin:
         if (server := self._state.fleet.named(request.match_info["name"])) is None:
             return _error(_UNKNOWN_BACKEND)
         if action := request.match_info.get("action"):
-            server.health.set_draining(action == "drain")
+            for rank in server.endpoint.servers:
+                rank.health.set_draining(action == "drain")
             if self._state.replica:
                 self._state.replica.share_drain(server.backend)
-        status = backend_status(server)
+        status = endpoint_status(server.endpoint)
         if self._worker:  # directly, since Redis may be out of reach
             others = await self._worker.ask_others(request.method, request.path)
             status = with_all_in_flight([status, *others.values()])

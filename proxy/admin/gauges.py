@@ -1,6 +1,6 @@
 """Prometheus figures of the proxy's present state, read when /metrics is asked for."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,18 @@ from backends.kv_events.feed import Feed
 from backends.server import Server
 from policies.scheduler.demand import backends_needed
 from proxy.admin.state import ProxyState
+from tracing.tasks import failure_counts
 
 if TYPE_CHECKING:
     from proxy.replicas.replica import Replica
 
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "up": ("1 if the backend passes its probes", lambda server: server.backend.is_up),
+    "asleep": ("1 if the engine says that it is asleep", lambda server: server.endpoint.is_asleep),
+    "unlisted_models": (
+        "Models that the config gives the backend, and that it does not list",
+        lambda server: len(server.endpoint.models.unlisted),
+    ),
     "ejected": (
         "1 if the backend is ejected for faults in real traffic",
         lambda server: server.health.is_ejected,
@@ -60,16 +66,15 @@ class StateCollector:
         yield from state.recorder.metrics.collect()
         yield from state.recorder.usage.collect()
         for name, (description, read) in _BY_BACKEND.items():
-            values = {server.name: read(server) for server in state.fleet.servers}
-            yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
-        reports = {
-            server.name: server.backend.report
-            for server in state.fleet.servers
-            if server.backend.report
-        }
+            values = {server: read(server) for server in state.fleet.servers}
+            yield _backend_gauge(name, description, values)
+        reports = {server: server.backend.report for server in state.fleet.servers}
         for name, (field, description) in _REPORTED.items():
-            values = {backend: getattr(report, field) for backend, report in reports.items()}
-            yield _gauge(f"tokenlane_backend_{name}", description, "backend", values)
+            values = {server: getattr(each, field) for server, each in reports.items() if each}
+            yield _backend_gauge(name, description, values)
+        yield _counter(
+            "tokenlane_task_failures", "Times that a background task failed", "task", failure_counts
+        )
         yield from _fleet_metrics(state)
         if state.replica:
             yield from _redis_metrics(state.replica)
@@ -134,9 +139,14 @@ class StateCollector:
 
 
 def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
-    servers, sources = state.fleet.servers, state.discovery.status
-    needed = backends_needed(state.fleet.backends, state.scheduler.clock())
-    usable = Counter(server.backend.role for server in servers if server.backend.is_usable)
+    sources, now = state.discovery.status, state.scheduler.clock()
+    # An autoscaler counts servers, so each rank is its share of one.
+    needed: defaultdict[str, float] = defaultdict(float)
+    usable: Counter[str] = Counter()
+    for endpoint in state.fleet.endpoints:
+        ranks, role = [server.backend for server in endpoint.servers], endpoint.settings.role
+        needed[role] += backends_needed(ranks, now)[role] / len(ranks)
+        usable[role] += any(rank.is_usable for rank in ranks)
     yield _gauge(
         "tokenlane_backends_needed", "Backends that the present load calls for", "role", needed
     )
@@ -176,28 +186,36 @@ def _redis_metrics(replica: "Replica") -> Iterator[Metric]:
 
 
 def _feed_metrics(feeds: Collection[Feed]) -> Iterator[Metric]:
-    trusted = {feed.server.name: feed.cache.fallback is None for feed in feeds}
-    yield _gauge(
-        "tokenlane_backend_kv_events_trusted",
-        "1 if the backend's KV events are complete and current",
-        "backend",
-        trusted,
+    trusted = {feed.server: feed.cache.fallback is None for feed in feeds}
+    yield _backend_gauge(
+        "kv_events_trusted", "1 if the backend's KV events are complete and current", trusted
     )
     matches = CounterMetricFamily(
         "tokenlane_cache_lookups",
         "Dispatches matched on KV events, or why they fell back to the approximate index",
-        labels=["backend", "basis"],
     )
     waits = SummaryMetricFamily(
-        "tokenlane_tokenize_seconds",
-        "Time that requests waited for the backend's /tokenize",
-        labels=["backend"],
+        "tokenlane_tokenize_seconds", "Time that requests waited for the backend's /tokenize"
     )
     for feed in feeds:
+        labels = _labels_of(feed.server)
         for basis, count in feed.cache.dispatches.items():
-            matches.add_metric([feed.server.name, basis], count)
-        waits.add_metric([feed.server.name], feed.tokens.num_calls, feed.tokens.total_s)
+            matches.add_sample(f"{matches.name}_total", labels | {"basis": basis}, count)
+        waits.add_sample(f"{waits.name}_count", labels, feed.tokens.num_calls)
+        waits.add_sample(f"{waits.name}_sum", labels, feed.tokens.total_s)
     yield from (matches, waits)
+
+
+def _labels_of(server: Server) -> dict[str, str]:
+    return {"backend": server.name} | ({} if server.rank is None else {"rank": str(server.rank)})
+
+
+def _backend_gauge(name: str, description: str, values: Mapping[Server, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"tokenlane_backend_{name}", description)
+    for server, value in values.items():
+        if value is not None:
+            family.add_sample(family.name, _labels_of(server), value)
+    return family
 
 
 def _gauge(name: str, description: str, label: str, values: Mapping[Any, float | None]) -> Metric:

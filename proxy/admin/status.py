@@ -1,16 +1,32 @@
 """The proxy's present state, as JSON for the dashboard and the admin routes."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from backends.endpoint import Endpoint
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from backends.simulated.learnt_profile import learnt_profile
 from proxy.admin.state import ProxyState
 
 Json = dict[str, object]
+
+_STATES = ("up", "ejected", "down", "draining", "drained")
+_OVER_RANKS: Mapping[str, Callable[[list[Any]], object]] = {
+    "state": partial(min, key=_STATES.index),
+    "in_flight": sum,
+    "own_in_flight": sum,
+    "pending_prefill_tokens": sum,
+    "engine_waiting": sum,
+    "kv_usage": max,
+    "kv_capacity_tokens": sum,
+    "shadow_tokens": sum,
+}
 
 
 def status_of(state: ProxyState) -> Json:
@@ -23,8 +39,7 @@ def status_of(state: ProxyState) -> Json:
         "ready": state.is_ready,
         "saturated": state.recorder.loop_watch.is_saturated,
         "backends": [
-            backend_status(server) | {"kv_events": _feed_status(state.fleet.feeds.get(server))}
-            for server in state.fleet.servers
+            endpoint_status(endpoint, state.fleet.feeds) for endpoint in state.fleet.endpoints
         ],
         "queue": {
             "waiting": len(scheduler.waiting),
@@ -47,10 +62,29 @@ def status_of(state: ProxyState) -> Json:
     }
 
 
-def backend_status(server: Server) -> Json:
+def endpoint_status(endpoint: Endpoint, feeds: Mapping[Server, Feed] | None = None) -> Json:
+    """One backend. With data-parallel ranks, it has their sums, and each of them under `ranks`."""
+    ranks = [_backend_status(server) for server in endpoint.servers]
+    if feeds is not None:
+        for status, server in zip(ranks, endpoint.servers, strict=True):
+            status["kv_events"] = _feed_status(feeds.get(server))
+    status = ranks[0] | {
+        "name": endpoint.name,
+        "asleep": endpoint.is_asleep,
+        "unlisted_models": endpoint.models.unlisted,
+        "ranks": None,
+    }
+    if len(ranks) > 1:
+        for key, combine in _OVER_RANKS.items():
+            known = [each[key] for each in ranks if each[key] is not None]
+            status[key] = combine(known) if known else None
+        status["ranks"] = [{"rank": number} | each for number, each in enumerate(ranks)]
+    return status
+
+
+def _backend_status(server: Server) -> Json:
     report, costs = server.backend.report, server.backend.batch.model.costs
     return {
-        "name": server.name,
         "state": _state(server),
         "role": server.backend.role,
         "models": server.backend.models and sorted(server.backend.models),

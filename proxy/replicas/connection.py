@@ -1,6 +1,5 @@
 """A redis-py client for the settings. It connects at its first command."""
 
-import asyncio
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,11 +34,6 @@ def new_clients(settings: RedisSettings) -> list[Redis]:
     # The URL's host names the service, and `parse_url` has lower-cased it.
     service = urlsplit(settings.url).netloc.rpartition("@")[2].partition(":")[0]
     return [sentinel.master_for(service, **options, **common), *sentinel.sentinels]
-
-
-def is_cancelled() -> bool:
-    """redis-py writes through `wait_for`, which on Python 3.11 can swallow a cancellation."""
-    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
 
 
 def check_url(settings: RedisSettings) -> None:

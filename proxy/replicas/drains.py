@@ -1,26 +1,27 @@
 """Which backends an admin has drained, on whichever replica the order was given."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from backends.health import Health
-from policies.scheduler.backend import Backend
+from policies.scheduler.backend import Backend, ranks_by_name
 from proxy.replicas.messages import Drain
 
 
 class Drains:
     def __init__(self, health_of: Callable[[Backend], Health]) -> None:
         self._health_of = health_of
-        self._backends: Mapping[str, Backend] = {}
+        self._backends: Mapping[str, list[Backend]] = {}
         self._marks: dict[str, Drain] = {}
 
-    def configure(self, backends: Mapping[str, Backend]) -> None:
+    def configure(self, fleet: Iterable[Backend]) -> None:
         """A mark goes with its backend, and waits for one that is still to be discovered."""
+        backends = ranks_by_name(fleet)
         for name in self._backends.keys() - backends.keys():
             self._marks.pop(name, None)
         self._backends = backends
         for name in backends.keys() & self._marks.keys():
-            self._health_of(backends[name]).set_draining(self._marks[name].is_draining)
+            self._apply(self._marks[name])
 
     def marks(self) -> list[Drain]:
         return [mark for name, mark in self._marks.items() if name in self._backends]
@@ -35,5 +36,8 @@ class Drains:
     def hear(self, drain: Drain) -> None:
         if (last := self._marks.get(drain.backend)) is None or drain.unix_s > last.unix_s:
             self._marks[drain.backend] = drain
-            if backend := self._backends.get(drain.backend):
-                self._health_of(backend).set_draining(drain.is_draining)
+            self._apply(drain)
+
+    def _apply(self, drain: Drain) -> None:
+        for backend in self._backends.get(drain.backend, ()):
+            self._health_of(backend).set_draining(drain.is_draining)

@@ -30,6 +30,7 @@ class Start(_Message):
     class_name: str
     is_answering: bool
     """Only in a snapshot of all that is running."""
+    rank: int | None = None
 
 
 class Step(_Message):
@@ -64,6 +65,7 @@ class Owner(_Message):
     response_id: str
     backend: str
     tenant_name: str | None
+    rank: int | None = None
 
 
 class Signal(_Message):

@@ -4,12 +4,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import count
+from operator import attrgetter
 
 from cachetools import LRUCache
 
 from policies.api import BackendView, Request
 from policies.api.classes import UNMATCHED
-from policies.scheduler.backend import Backend
+from policies.scheduler.backend import Backend, ranks_by_name
 from policies.scheduler.lease import Lease, Usage
 from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.messages import Holds, Start, Step, Transition
@@ -53,27 +54,37 @@ class OwnLeases:
             request.expected_output_tokens,
             request.request_class.name,
             is_answering and request.stage != "prefill",
+            lease.backend.rank,
         )
 
 
 class Mirror:
     def __init__(self, scheduler: Scheduler) -> None:
         self.backends: Mapping[str, Backend] = {}
+        self._keys: Mapping[BackendView, str] = {}
+        self._ranks_by_name: Mapping[str, list[Backend]] = {}
         self._scheduler = scheduler
         self.held_prefill_s: Mapping[BackendView, float] = {}
         self._leases: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
         self._holds: dict[str, Mapping[str, float]] = {}
         self._missed: LRUCache[str, None] = LRUCache(_MAX_MISSED_BACKENDS)
 
+    def configure(self, by_key: Mapping[str, Backend]) -> None:
+        self.backends, self._keys = by_key, {backend.view: key for key, backend in by_key.items()}
+        self._ranks_by_name = ranks_by_name(by_key.values())
+
+    def key_of(self, view: BackendView) -> str:
+        return self._keys.get(view, view.name)
+
     def has_found_missed_backend(self) -> bool:
         """Whether a backend that another replica used first has now been discovered here too."""
-        if not any(name in self.backends for name in self._missed):
+        if not any(name in self._ranks_by_name for name in self._missed):
             return False
         self._missed.clear()
         return True
 
     def start(self, replica: str, start: Start) -> None:
-        leases, backend = self._leases[replica], self.backends.get(start.backend)
+        leases, backend = self._leases[replica], self._backend_of(start)
         if backend is None:
             self._missed[start.backend] = None
         elif start.lease not in leases:
@@ -120,6 +131,13 @@ class Mirror:
                 await asyncio.sleep(0)
         if not self._leases[replica]:
             del self._leases[replica]
+
+    def _backend_of(self, start: Start) -> Backend | None:
+        """A replica that knows no ranks leaves the choice to the engine, which takes the idlest."""
+        ranks = self._ranks_by_name.get(start.backend, [])
+        if start.rank is not None and 0 <= start.rank < len(ranks):
+            return ranks[start.rank]
+        return min(ranks, key=attrgetter("num_in_flight"), default=None)
 
     def _open(self, start: Start, backend: Backend) -> Lease:
         found = self._scheduler.policies.classes.get(start.class_name, UNMATCHED)

@@ -77,7 +77,7 @@ class Permits:
         limits: dict[str, int] = {}
         for named in rules.admission:
             if isinstance(policy := named.policy, Concurrency):
-                found = {f"backend:{backend.name}": policy.per_backend for backend in backends}
+                found = {f"backend:{backend.key}": policy.per_backend for backend in backends}
                 found |= {f"class:{name}": limit for name, limit in policy.per_class.items()}
                 for name, limit in (found | {_ALL: policy.limit}).items():
                     if limit:
@@ -185,7 +185,7 @@ class Permits:
         kinds = [
             {_ALL: in_flight.total},
             {f"class:{class_name}": in_flight.by_class[class_name]},
-            {f"backend:{backend.name}": backend.num_in_flight for backend in idlest},
+            {f"backend:{backend.key}": backend.num_in_flight for backend in idlest},
         ]
         reached = [kind for kind in kinds if all(map(self._is_reached, kind, kind.values()))]
         return [name for kind in reached or kinds for name in kind]
@@ -199,4 +199,4 @@ class Permits:
 
 def _scopes_of(request: Request, backend: Backend) -> list[str]:
     shared = [] if request.stage == "prefill" else [_ALL, f"class:{request.request_class.name}"]
-    return [*shared, f"backend:{backend.name}"]
+    return [*shared, f"backend:{backend.key}"]

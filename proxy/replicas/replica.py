@@ -21,7 +21,7 @@ from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Wait
-from proxy.replicas.connection import is_cancelled, new_clients
+from proxy.replicas.connection import new_clients
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Batch, Demand, Drain, Holds, Message, Owner, Signal, Start, Step
 from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
@@ -29,6 +29,7 @@ from proxy.replicas.permits import Permits
 from proxy.replicas.rates import SharedRateLimiter
 from proxy.replicas.settings import RedisSettings
 from proxy.replicas.snapshot import Snapshot
+from tracing.tasks import is_cancelled, supervise
 
 log = logging.getLogger("tokenlane.redis")
 
@@ -79,7 +80,7 @@ class Replica(Peers):
         self.snapshot = Snapshot(
             self._client, settings, scheduler.knowledge, self._drains, self._say
         )
-        self._task = asyncio.create_task(self._stay_connected())
+        self._task = supervise("redis", self._stay_connected)
 
     @property
     def num_replicas(self) -> int:
@@ -121,10 +122,11 @@ class Replica(Peers):
         self._say(self._own.step(lease, lease.ending or "release"))
 
     def configure(self, rules: Rules, backends: Collection[Backend]) -> None:
-        by_name = {backend.name: backend for backend in backends}
-        self._mirror.backends = self.snapshot.backends = by_name
-        self._permits.configure(rules, by_name.values())
-        self._drains.configure(by_name)
+        by_key = {backend.key: backend for backend in backends}
+        self._mirror.configure(by_key)
+        self.snapshot.backends = by_key
+        self._permits.configure(rules, backends)
+        self._drains.configure(backends)
         if self._mirror.has_found_missed_backend():
             self._say(Signal("ask_for_snapshot"))
         self._is_due.set()
@@ -255,7 +257,7 @@ class Replica(Peers):
         if is_snapshot:
             messages += [*self._own.snapshot(self._clock()), *self._drains.marks()]
         held = self._scheduler.held_prefill_s({}).items()
-        holds = Holds({view.name: round(prefill_s, 2) for view, prefill_s in held})
+        holds = Holds({self._mirror.key_of(view): round(prefill_s, 2) for view, prefill_s in held})
         if is_heartbeat or holds != self._told_holds:
             messages.append(holds)
             self._told_holds = holds

@@ -12,11 +12,11 @@ from redis.exceptions import OutOfMemoryError
 
 from policies.scheduler.backend import Backend
 from policies.scheduler.knowledge import Knowledge, Lessons
-from proxy.replicas.connection import is_cancelled
 from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Drain, Signal
 from proxy.replicas.settings import RedisSettings
 from proxy.waits import wait_at_most
+from tracing.tasks import is_cancelled
 
 log = logging.getLogger("tokenlane.redis")
 

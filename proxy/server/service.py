@@ -9,6 +9,8 @@ from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from backends.discovery.fleet import ChangingFleet
 from backends.discovery.sources import Discovery
 from backends.simulated.learnt_profile import backend_record
@@ -58,7 +60,7 @@ class Service:
             on_error=self._on_policy_error,
         )
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
-        self.fleet = ChangingFleet(self.scheduler)
+        self.fleet = ChangingFleet(self.scheduler, self._configure_fleet)
         self.recorder.usage.tenants.is_known = lambda name: name in self.setup.tenants.by_name
         self.recorder.usage.models.is_known = lambda name: any(
             name in (backend.models or ()) for backend in self.fleet.backends
@@ -130,13 +132,16 @@ class Service:
 
     def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
+        self.fleet.needs_cache_salt = self.config.auth.cache_salt_per_tenant
         self.fleet.configure(self.discovery.backends, self.config.health)
         self.scheduler.configure(self.setup.rules, self.fleet.backends)
         names = [server.name for server in self.fleet.servers]
         self.recorder.metrics.keep_only(names, self.scheduler.clock())
 
     def _recorded_fleet(self) -> list[BackendRecord]:
-        return [backend_record(each) for each in self.fleet.backends if each.is_usable]
+        """A replay simulates each data-parallel rank as a server with a name of its own."""
+        usable = [each for each in self.fleet.backends if each.is_usable]
+        return [replace(backend_record(each), name=each.key.replace("/", ":")) for each in usable]
 
     def _join_replicas(self, config: Config) -> "Replica | None":
         if config.redis is None:

@@ -15,7 +15,8 @@ vllm:num_requests_running{engine="0"} 2.0
 vllm:num_requests_running{engine="1"} 5.0
 vllm:num_requests_waiting{engine="0"} 0.0
 vllm:num_requests_waiting{engine="1"} 50.0
-vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 50.0
+vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 45.0
+vllm:num_requests_waiting_by_reason{engine="1",reason="deferred"} 5.0
 vllm:kv_cache_usage_perc{engine="0"} 0.1
 vllm:kv_cache_usage_perc{engine="1"} 0.9
 vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="None",num_gpu_blocks="10"} 1
@@ -29,6 +30,17 @@ sglang:num_queue_reqs{dp_rank="0",tp_rank="0"} 2.0
 sglang:token_usage{dp_rank="0",tp_rank="0"} 0.28
 sglang:token_usage{dp_rank="1",tp_rank="2"} NaN
 sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1.6e+05
+sglang:generation_tokens_total{model_name="m"} 11.0
+sglang:realtime_tokens_total{dp_rank="0",tp_rank="0",mode="decode"} 70.0
+sglang:realtime_tokens_total{dp_rank="0",tp_rank="1",mode="decode"} 70.0
+sglang:realtime_tokens_total{dp_rank="0",tp_rank="0",mode="prefill_compute"} 900.0
+"""
+TRTLLM = """\
+trtllm_num_requests_running{engine_type="pytorch"} 8.0
+trtllm_num_requests_waiting{engine_type="pytorch"} 2.0
+trtllm_kv_cache_utilization{engine_type="pytorch"} 0.6
+trtllm_kv_cache_max_blocks{engine_type="pytorch"} 100.0
+trtllm_kv_cache_tokens_per_block{engine_type="pytorch"} 32.0
 """
 
 
@@ -41,15 +53,16 @@ sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1.6e+05
             EngineReport(0, 0, 0.0, 11648, True, 125, None, 1753, 384, 0),
         ),
         (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False)),
-        (TWO_ENGINES, "vllm", EngineReport(7, 50, 0.9, 360)),
-        (SGLANG, "sglang", EngineReport(5, 2, 0.28, 160_000)),
+        (TWO_ENGINES, "vllm", EngineReport(7, 45, 0.9, 280)),
+        (SGLANG, "sglang", EngineReport(5, 2, 0.28, 160_000, output_tokens=70)),
+        (TRTLLM, "trtllm", EngineReport(8, 2, 0.6, 3200)),
         (fixture("llamacpp_metrics.txt").decode(), "llamacpp", EngineReport(0, 0)),
     ],
-    ids=["vllm", "old vllm", "two engines", "sglang", "llama.cpp"],
+    ids=["vllm", "old vllm", "two engines", "sglang", "tensorrt-llm", "llama.cpp"],
 )
 def test_load_and_capacity_are_read(page, kind, report):
-    adapter, found = read_metrics(page)
-    assert (adapter.name, found) == (kind, report)
+    reading = read_metrics(page)
+    assert (reading.adapter.name, reading.whole, reading.is_asleep) == (kind, report, False)
 
 
 def test_the_cpu_tier_is_read():
@@ -60,8 +73,7 @@ vllm:prefix_cache_hits_total{engine="0"} 0.0
 vllm:external_prefix_cache_hits_total{engine="0"} 512.0
 vllm:cache_config_info{engine="0",kv_offloading_size="1.5"} 1.0
 """
-    _, report = read_metrics(page)
-    assert report == EngineReport(
+    assert read_metrics(page).whole == EngineReport(
         0,
         0,
         offload_bytes=3 << 29,
@@ -74,3 +86,25 @@ vllm:cache_config_info{engine="0",kv_offloading_size="1.5"} 1.0
 @pytest.mark.parametrize("page", ["", "<html></html>", "process_open_fds 7\n"])
 def test_a_page_of_no_known_kind_means_unknown(page):
     assert read_metrics(page) is None
+
+
+def test_a_nodes_engines_are_counted_from_zero_and_share_the_summed_blocks():
+    page = "".join(
+        f'vllm:num_requests_running{{engine="{engine}"}} {engine}\n'
+        f'vllm:cache_config_info{{engine="{engine}",block_size="16",num_gpu_blocks="30"}} 1\n'
+        for engine in (10, 8, 9)
+    )
+    assert read_metrics(page).by_rank == {
+        rank: EngineReport(8 + rank, 0, kv_capacity_tokens=160) for rank in range(3)
+    }
+
+
+@pytest.mark.parametrize("value", ["-1", "1e308", "+Inf"])
+def test_an_impossible_figure_is_left_out(value):
+    page = "vllm:num_requests_running 1\n" + f"vllm:num_requests_waiting {value}\n" * 2
+    assert read_metrics(page).whole == EngineReport(1, 0)
+
+
+def test_a_page_of_too_many_series_is_not_parsed():
+    with pytest.raises(ValueError, match="too many series"):
+        read_metrics("vllm:num_requests_running 1\n" * 10_000)

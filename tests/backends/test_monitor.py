@@ -1,6 +1,7 @@
 """Finding backends, and judging them by their probes."""
 
 import asyncio
+import gzip
 import ssl
 
 import pytest
@@ -123,3 +124,73 @@ async def test_metrics_that_hang_mean_unknown_and_stop_nothing(lab):
     server.pages["/metrics"] = silence
     await proxy.metric_reaches("backend_reporting", 0)
     assert (await proxy.ask()).is_ok
+
+
+async def endless(call):
+    while True:
+        await call.send(b" " * 2**20)
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (status(200, b'{"data":[{"id":"m","x":%b}]}' % (b"[" * 5000 + b"]" * 5000)), "recursion"),
+        (status(200, b'{"data":[{"id":"m","x":%b}]}' % (b"[" * 500 + b"]" * 500)), "too many"),
+        (status(200, b'{"data":[{"id":"\xff"}]}'), "UTF-8"),
+        (status(200, gzip.compress(bytes(9 << 20)), **{"content-encoding": "gzip"}), "over 4 MiB"),
+        (endless, "over 4 MiB"),
+    ],
+    ids=["deep", "too deep to show", "not text", "compressed", "endless"],
+)
+async def test_a_garbled_list_keeps_the_last_and_the_probes_go_on(lab, caplog, script, reason):
+    server = await lab.server()
+    proxy = await lab.proxy([server], health=QUICK_HEALTH | {"models_interval_s": 0.01})
+    server.pages["/v1/models"] = script
+    await eventually(lambda: "gives no model list" in caplog.text and reason in caplog.text)
+    assert [card["id"] for card in (await proxy.get("/v1/models")).json["data"]] == ["tiny"]
+    server.pages["/health"] = status(503)
+    await proxy.metric_reaches("backend_up", 0)
+
+
+async def test_a_task_that_fails_is_logged_once_counted_and_started_again(lab, monkeypatch):
+    server, lab.expected_tracebacks = await lab.server(), 1
+    proxy = await lab.proxy([server], health=QUICK_HEALTH)
+    before = await proxy.metric("task_failures_total", task="probes")
+    errors = [ZeroDivisionError(), asyncio.CancelledError()]
+
+    def fail_twice(max_idle_s=0):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(proxy.service.fleet.named("a").pool, "close_idle", fail_twice)
+    await proxy.metric_reaches("task_failures_total", before + 2, task="probes")
+    server.pages["/health"] = status(503)
+    await proxy.metric_reaches("backend_up", 0)
+
+
+async def test_a_sleeping_engine_is_down_from_the_start_and_until_it_wakes(lab):
+    sleeper, other = await lab.servers(None, None)
+
+    def set_awake(awake):
+        page = (
+            f'vllm:num_requests_running 0\nvllm:engine_sleep_state{{sleep_state="awake"}} {awake}'
+        )
+        sleeper.pages["/metrics"] = status(200, page.encode(), "text/plain")
+
+    set_awake(0)
+    proxy = await lab.proxy([sleeper, other], wait=False, health=QUICK_HEALTH)
+    await proxy.metric_reaches("backend_asleep", 1)
+    assert {(await proxy.ask(chat(text(400, seed)))).backend for seed in range(4)} == {"b"}
+    set_awake(1)
+    await proxy.all_up()
+    set_awake(0)
+    await proxy.metric_reaches("backend_up", 0, backend="a")
+    assert (await proxy.get("/admin/backends/a")).json["asleep"]
+
+
+async def test_tensorrt_llms_metrics_are_found_at_their_own_path(lab):
+    server = await lab.server()
+    server.pages["/metrics"] = status(200, b"[]")
+    server.pages["/prometheus/metrics"] = status(200, b"trtllm_num_requests_running 3\n")
+    proxy = await lab.proxy([server], health=QUICK_HEALTH)
+    await proxy.metric_reaches("backend_engine_running", 3)

@@ -29,7 +29,7 @@ async def proxy_for(lab, kv_events):
     await eventually(lambda: server.report)
     if kv_events:
         await eventually(lambda: server.precise.fallback in (None, "partial", "no_events"))
-    return proxy, collector, server.cards[0]["id"]
+    return proxy, collector, proxy.service.fleet.model_names[0]
 
 
 async def reset_cache(proxy):

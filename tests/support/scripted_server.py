@@ -110,7 +110,7 @@ class ScriptedServer:
         if path == "/v1/models":
             cards = [{"id": name, "object": "model", "max_model_len": 8192} for name in self.models]
             return web.json_response({"object": "list", "data": cards})
-        if path in ("/health", "/metrics", "/tokenize"):
+        if path in ("/health", "/metrics", "/tokenize", "/prometheus/metrics", "/server_info"):
             return web.Response(status=404)
         self.calls.append(call)
         self.num_active += 1

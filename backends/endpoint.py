@@ -1,0 +1,147 @@
+"""One URL of the fleet, and the calls that the proxy makes to it off the request path.
+
+These calls use a client of their own, so they never wait behind streams.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import aiohttp
+from yarl import URL
+
+from backends.adapters import Adapter
+from backends.models import ModelCard, Models
+from backends.pool import Pool
+from backends.server import Server
+from backends.settings import BackendSettings, HealthSettings
+from policies.scheduler.scheduler import Scheduler
+
+log = logging.getLogger("tokenlane.backends")
+
+CALL_ERRORS = (aiohttp.ClientError, OSError, ValueError, RecursionError)
+"""What can go wrong with a call, or with decoding its reply."""
+
+_MAX_REPLY_BYTES = 4 << 20
+_MAX_LOGGED_LENGTH = 1000
+
+
+class Endpoint:
+    def __init__(
+        self, settings: BackendSettings, scheduler: Scheduler, session: aiohttp.ClientSession
+    ) -> None:
+        self.settings = settings
+        self.address = settings.address
+        self.pool = Pool(self.address, None, scheduler.clock)
+        self.models = Models(None, settings.models)
+        self.adapter: Adapter | None = None
+        """The kind of server, once its metrics have shown it."""
+        self.is_asleep = False
+        self.tokens_counted_at = 0.0
+        self.servers: list[Server] = []
+        """One for each data-parallel rank, or one for the whole URL."""
+        self._scheduler = scheduler
+        self._session = session
+        self._logged: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        return self.settings.display_name
+
+    @property
+    def is_up(self) -> bool:
+        return any(server.backend.is_up for server in self.servers)
+
+    @property
+    def num_in_flight(self) -> int:
+        return sum(server.backend.num_in_flight for server in self.servers)
+
+    def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
+        self.settings, self.health_settings = settings, health
+        key = settings.api_key and settings.api_key.strip()
+        self.auth_headers = {"authorization": f"Bearer {key}"} if key else {}
+        if self.address.is_tls:
+            self.pool.tls = _tls_context(settings.ca_file)
+        if settings.models != self.models.configured:
+            self.models = Models(self.models.cards, settings.models)
+        self.set_num_ranks(max(1, len(self.servers)) if settings.ranks else 1)
+
+    def set_num_ranks(self, num_ranks: int) -> None:
+        """The ranks that stay keep their state, and a new one is drained if the others are."""
+        del self.servers[num_ranks:]
+        while len(self.servers) < num_ranks:
+            self.servers.append(server := Server(self, self._scheduler))
+            server.backend.is_draining = self.servers[0].backend.is_draining
+        for rank, server in enumerate(self.servers):
+            server.backend.rank = rank if num_ranks > 1 else None
+            server.backend.name, server.health.settings = self.name, self.health_settings
+            server.backend.labels, server.backend.role = self.settings.labels, self.settings.role
+        self._share_models()
+
+    def take_cards(self, cards: Sequence[ModelCard]) -> None:
+        if cards != self.models.cards:
+            self.models = Models(cards, self.settings.models)
+            self._share_models()
+
+    def _share_models(self) -> None:
+        accepted, context_tokens = self.models.accepted, self.models.context_tokens
+        for server in self.servers:
+            server.backend.models, server.backend.context_tokens = accepted, context_tokens
+        names = ", ".join(self.models.unlisted)
+        warning = f"is given models that it does not list, which are not advertised: {names}"
+        self.log_change("unlisted", warning if names else "", logging.WARNING)
+
+    def mark_down(self, why: str) -> None:
+        for server in self.servers:
+            server.health.mark_down(why)
+
+    async def call(
+        self,
+        path: str,
+        json: object = None,
+        credentials: Mapping[str, str] | None = None,
+        data: aiohttp.Payload | None = None,
+        max_bytes: int = _MAX_REPLY_BYTES,
+    ) -> tuple[int, bytes]:
+        """The reply's status and body, within a time and a size. Raises one of `CALL_ERRORS`."""
+        async with (
+            asyncio.timeout(self.health_settings.probe_timeout_s),
+            self._session.request(
+                "GET" if json is None and data is None else "POST",
+                URL(self.address.root + path, encoded=True),
+                json=json,
+                data=data,
+                headers=self.auth_headers or credentials,
+                ssl=self.pool.tls or True,
+                allow_redirects=False,
+            ) as reply,
+        ):
+            body = bytearray()
+            async for part in reply.content.iter_any():
+                body += part
+                if len(body) > max_bytes:
+                    raise ValueError(f"the reply is over {max_bytes >> 20} MiB")
+            return reply.status, bytes(body)
+
+    def log_change(self, topic: str, state: str, level: int = logging.INFO) -> None:
+        """Logs what is so of the endpoint, unless it is what was last logged on that topic."""
+        state = state[:_MAX_LOGGED_LENGTH]
+        if state and self._logged.get(topic) != state:
+            log.log(level, "%s %s", self.name, state)
+        self._logged[topic] = state
+
+
+def describe(error: Exception) -> str:
+    return "no answer in time" if isinstance(error, TimeoutError) else str(error)
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    """Shared, since loading the system's certificates takes tens of milliseconds."""
+    return ssl.create_default_context()
