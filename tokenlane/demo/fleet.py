@@ -22,6 +22,8 @@ from rich.console import Console
 from tokenlane.demo.chats import show_chats
 
 _NUM_ENGINES = 2
+# A GPU's default blocks are longer than the demo's chats, so nothing would show as cached.
+_ENGINE_FLAGS = ("--port=0", "--block-tokens=16")
 _POLL_S = 0.1
 _EXIT_WAIT_S = 5
 
@@ -98,7 +100,7 @@ async def _run(
             flags, environment = _share_of_machine(number)
             if is_split:
                 flags += [f"--kv-peer={await prefiller.url()}" for prefiller in engines]
-            command = ["engine", folder, f"--served-name={model}", "--port=0", *flags]
+            command = ["engine", folder, f"--served-name={model}", *_ENGINE_FLAGS, *flags]
             child = _child(workspace / f"engine-{number}.log", command, environment)
             engines.append(await stack.enter_async_context(child))
         config = workspace / "config.yaml"

@@ -48,6 +48,7 @@ def load_engine(settings: EngineSettings) -> Engine:
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
 
+    torch.cuda.empty_cache()  # of the weights as they were before fusing
     token_budget = settings.token_budget or _TOKEN_BUDGETS[device]
     runner, block_tokens = _new_runner(transformer, settings.block_tokens)
     thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")

@@ -4,10 +4,12 @@ A small model's step is mostly the overhead of torch calls, so this makes as few
 A step's tokens lie end to end, and only attention tells the sequences apart.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import rms_norm
 
 from backends.engine.model.attention import Attention
@@ -29,7 +31,7 @@ class Transformer:
         self._layers = [
             _Layer(body.layers.pop(0), config, is_small) for _ in range(self.num_layers)
         ]
-        self._norm = _Norm(body.norm.weight, config)
+        self._norm = _rms_norm(body.norm.weight, config)
         self._head = make_linear(model.lm_head.weight, None)
         self._frequencies: Tensor = body.rotary_emb.inv_freq.float()
         self._rotary_scale: float = body.rotary_emb.attention_scaling
@@ -53,12 +55,13 @@ class Transformer:
         return self._head(self._norm(hidden))
 
 
-class _Norm:
-    def __init__(self, weight: Tensor, config: Any) -> None:
-        self._arguments = weight.shape, weight.data, config.rms_norm_eps
-
-    def __call__(self, values: Tensor) -> Tensor:
-        return rms_norm(values, *self._arguments)
+def _rms_norm(weight: Tensor, config: Any) -> Callable[[Tensor], Tensor]:
+    width, epsilon = len(weight), config.rms_norm_eps
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return lambda values: rms_norm(values, (width,), weight, epsilon)
+    # A CPU has no fused kernel, and this form takes half the calls of torch's own.
+    floor, scale = torch.tensor((epsilon * width) ** 0.5), weight * width**0.5
+    return lambda values: values.div(vector_norm(values, 2, -1, True).hypot_(floor)).mul_(scale)
 
 
 class _Layer:
@@ -76,11 +79,11 @@ class _Layer:
         for module in (attention.q_proj, attention.k_proj, *head_norms):
             for parameter in module.parameters():
                 parameter.data = _in_rotary_pairs(parameter.data, width)
-        self._head_norms = [_Norm(norm.weight, config) for norm in head_norms]
-        self._attention_norm = _Norm(layer.input_layernorm.weight, config)
+        self._head_norms = [_rms_norm(norm.weight, config) for norm in head_norms]
+        self._attention_norm = _rms_norm(layer.input_layernorm.weight, config)
         self._query_key_value = fused(attention.q_proj, attention.k_proj, attention.v_proj)
         self._output = fused(attention.o_proj)
-        self._mlp_norm = _Norm(layer.post_attention_layernorm.weight, config)
+        self._mlp_norm = _rms_norm(layer.post_attention_layernorm.weight, config)
         self._gate_and_up = fused(mlp.gate_proj, mlp.up_proj)
         self._activation = mlp.act_fn.forward
         self._down = fused(mlp.down_proj)
