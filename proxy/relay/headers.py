@@ -64,6 +64,8 @@ class ReplyHeaders:
         timeline, headers = self.timeline, {**self.from_policies, **self.cors}
         headers["x-request-id"] = timeline.request_id
         headers["x-tokenlane-trace-id"] = f"{self.trace_id:032x}"
+        if timeline.streamed:
+            headers["x-accel-buffering"] = "no"  # or nginx would hold tokens back
         if timeline.class_name:
             headers["x-tokenlane-class"] = timeline.class_name
         if timeline.attempts:

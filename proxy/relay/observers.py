@@ -3,6 +3,7 @@
 An event that cannot be read is relayed all the same.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from proxy.ingress.routes import Api
 from proxy.relay import usage
-from proxy.relay.sse import event_data
+from proxy.relay.sse import Fragment, ends_event, event_data
 from proxy.relay.usage import Summary
 from tracing.timeline import Answer
 
@@ -159,8 +160,23 @@ class _ResponseEvent(Struct):
     code: Any = None
 
 
+_CLOSING_NAME = re.compile(rb'(?:event: ?|"type": ?")response\.(completed|incomplete|failed)\b')
+_EDGE_BYTES = 256
+
+
 class ResponsesObserver(Observer):
     _decode = msgspec.json.Decoder(_ResponseEvent).decode
+    _is_closing = False
+
+    def read(self, event: bytes, now: float) -> bool:
+        if not isinstance(event, Fragment):
+            return super().read(event, now)
+        # A closing event repeats the whole answer. If it is too large to parse, its name must do.
+        if named := _CLOSING_NAME.search(event[:_EDGE_BYTES] + event[-_EDGE_BYTES:]):
+            self._is_closing = True
+            self.error_status = 500 if named[1] == b"failed" else None
+        self.has_begun, self.has_ended = True, self._is_closing and ends_event(event)
+        return False
 
     def _read_data(self, data: bytes, now: float) -> bool:
         event = self._decode(data)

@@ -2,11 +2,15 @@
 
 import re
 
-MAX_EVENT_BYTES = 4 << 20
+MAX_EVENT_BYTES = 16 << 20
 
 # The second alternative is how CRLF CRLF ends.
 _BLANK_LINE = re.compile(rb"\n\n|\n\r\n|\r\r")
 _LONGEST_PARTIAL_MATCH = 2
+
+
+class Fragment(bytes):
+    """A part of an event that was too large to hold."""
 
 
 class EventSplitter:
@@ -28,20 +32,25 @@ class EventSplitter:
         search_from = max(0, len(tail) - _LONGEST_PARTIAL_MATCH)
         tail += data
         for end in [match.end() for match in _BLANK_LINE.finditer(tail, search_from)]:
-            events.append(bytes(tail[start:end]))
+            events.append((Fragment if self.is_mid_event else bytes)(tail[start:end]))
             start, self.is_mid_event = end, False
         if len(tail) - start > MAX_EVENT_BYTES:
-            events.append(bytes(tail[start:-_LONGEST_PARTIAL_MATCH]))
+            events.append(Fragment(tail[start:-_LONGEST_PARTIAL_MATCH]))
             start, self.is_mid_event = len(tail) - _LONGEST_PARTIAL_MATCH, True
         del tail[:start]
         return events
 
     @property
     def tail(self) -> bytes:
-        return bytes(self._tail)
+        """What has come of an unfinished event."""
+        return (Fragment if self.is_mid_event else bytes)(self._tail)
+
+
+def ends_event(data: bytes) -> bool:
+    return data.endswith((b"\n\n", b"\n\r\n", b"\r\r"))
 
 
 def event_data(event: bytes) -> bytes | None:
-    """None for an event with no data, such as a comment."""
+    """The data of an event, or None if it has none, as a comment does."""
     lines = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines).strip() if lines else None

@@ -96,7 +96,7 @@ async def test_an_event_is_not_kept_waiting_for_the_next(lab, first):
 
 
 async def test_events_and_replies_beyond_every_buffer_arrive_whole(lab):
-    stream = ROLE + WORD + delta(content="x" * 9_000_000) + STOP
+    stream = ROLE + WORD + delta(content="x" * 17_000_000) + STOP
     whole = json.dumps({"data": "x" * 9_000_000}).encode()
 
     async def script(call):
@@ -240,3 +240,9 @@ async def test_a_reader_that_stalls_is_dropped(lab):
     await proxy.metric_reaches("requests_total", 1, outcome="client_stalled")
     await eventually(lambda: server.num_active == 0)
     writer.close()
+
+
+async def test_a_stream_asks_nginx_not_to_buffer_it(lab):
+    proxy = await lab.proxy([await lab.server()])
+    assert (await proxy.ask()).headers["x-accel-buffering"] == "no"
+    assert "x-accel-buffering" not in (await proxy.ask(chat(stream=False))).headers

@@ -8,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from proxy.ingress.routes import Api
+from proxy.relay import sse
 from proxy.relay.token_shortcut import TokenShortcut
 from proxy.relay.usage import note_whole_reply
 from tests.support.offline_relay import chunked, relay_reads
@@ -114,6 +115,34 @@ def test_an_event_that_cannot_be_read_is_relayed_all_the_same():
     )
     result = relay_reads([chunked(stream)])
     assert (result.body, result.answer.num_events) == (stream, 1)
+
+
+def with_long_closing_event(size_bytes):
+    start, mark, end = fixture("responses_stream.sse").rpartition(b"Hugging Face:")
+    return start + mark + b"a" * size_bytes + end
+
+
+def test_a_closing_event_of_megabytes_is_read_like_any_other():
+    stream = with_long_closing_event(5_000_000)
+    reads = map(chunked, cut(stream, range(0, len(stream), 65_536)))
+    result = relay_reads(reads, Api.RESPONSES)
+    assert (result.body == stream, result.error, result.answer.output_tokens) == (True, None, 5)
+
+
+@given(read_bytes=st.integers(1, 3000), missing_bytes=st.sampled_from([0, 0, 10, 3000]))
+def test_a_closing_event_too_large_to_hold_ends_the_stream_once_it_is_whole(
+    read_bytes, missing_bytes
+):
+    stream = with_long_closing_event(9000)
+    stream = stream[: len(stream) - missing_bytes]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sse, "MAX_EVENT_BYTES", 2000)
+        reads = map(chunked, cut(stream, range(0, len(stream), read_bytes)))
+        result = relay_reads(reads, Api.RESPONSES)
+    if missing_bytes:
+        assert result.error.code == "backend_broke_off"
+    else:
+        assert (result.body, result.error) == (stream, None)
 
 
 def test_a_stream_with_one_of_two_choices_finished_is_broken():
