@@ -47,7 +47,9 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "tokenlane.loop_lag_ms": total_ms(timeline.loop_lags) or None,
         "tokenlane.estimated_prompt_tokens": timeline.estimated_prompt_tokens,
         "tokenlane.expected_output_tokens": timeline.expected_output_tokens,
-        "tokenlane.retries": max(0, len(timeline.attempts) - 1) or None,
+        "tokenlane.retries": max(0, len(timeline.attempts) - 1 - len(timeline.breaks)) or None,
+        "tokenlane.breaks": len(timeline.breaks) or None,
+        "tokenlane.not_resumed": timeline.not_resumed,
     }
     if (num_tokens := answer.num_tokens) is not None:
         attributes["tokenlane.output_tokens"] = num_tokens

@@ -7,7 +7,7 @@ from tracing.attributes import gap_attributes, request_attributes
 from tracing.otlp import EncodedSpans, SpanWriter, Trace
 from tracing.settings import TracingSettings
 from tracing.stalls import worst_stalls
-from tracing.timeline import Outcome, Timeline, UpstreamCall
+from tracing.timeline import Break, Outcome, Timeline, UpstreamCall
 
 # Keeps one span well inside any collector's request limit. The gaps themselves are never cut.
 MAX_TOKEN_EVENTS = 50_000
@@ -29,7 +29,8 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
         error=None if timeline.outcome in _NOT_OUR_FAILURE else timeline.outcome.value,
     )
     upload_ms: float | None = timeline.upload_s * 1000
-    for attempt in timeline.attempts:
+    broken = {each.attempt_index: each for each in timeline.breaks}
+    for index, attempt in enumerate(timeline.attempts):
         waited = {
             "tokenlane.held_by": attempt.held_by,
             "tokenlane.hold_reason": attempt.hold_reason,
@@ -38,21 +39,55 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
         spans.child("queue", attempt.queued_at, attempt.decided_at, waited)
         upload_ms = None
         for call in attempt.calls:
-            _add_leg(spans, timeline, call, settings)
+            if index in broken and call.stage != "prefill":
+                _add_part(spans, call, broken[index])
+            else:
+                _add_call(spans, timeline, call, settings)
+    for each in timeline.breaks:
+        _add_break(spans, timeline, each)
+    break_gaps = {each.num_events - 1 for each in timeline.breaks}
     for stall in worst_stalls(timeline, settings.stall_ms):
         found = {"tokenlane.stall.cause": stall.cause, "tokenlane.stall.gap_index": stall.gap_index}
-        spans.child("stall", stall.start, stall.end, found)
+        if stall.gap_index not in break_gaps:
+            spans.child("stall", stall.start, stall.end, found)
     return spans.encode()
 
 
-def _add_leg(
-    spans: SpanWriter, timeline: Timeline, call: UpstreamCall, settings: TracingSettings
-) -> None:
-    attributes: dict[str, object] = {
+def _add_break(spans: SpanWriter, timeline: Timeline, broken: Break) -> None:
+    """Adds the gap from the last token before a break to the first after it, if one came."""
+    times, count = timeline.answer.token_times.get(0, ()), broken.num_events
+    start = times[count - 1] if count else broken.at
+    end = times[count] if count < len(times) else timeline.ended_at
+    attributes = {
+        "tokenlane.backend": broken.backend,
+        "tokenlane.break.cause": broken.cause,
+        "tokenlane.break.gap_index": count - 1 if 0 < count < len(times) else None,
+    }
+    spans.child("break", start, end, attributes)
+
+
+def _where(call: UpstreamCall) -> dict[str, object]:
+    return {
         "tokenlane.backend": call.backend,
         "server.address": call.host,
         "server.port": call.port,
     }
+
+
+def _add_part(spans: SpanWriter, call: UpstreamCall, broken: Break) -> None:
+    """Adds a call that streamed part of an answer, and then broke off."""
+    attributes = _where(call) | {"tokenlane.routing_reason": call.reason}
+    if times := broken.answer.token_times.get(0):
+        spans.child("prefill", call.dispatched_at, times[0], attributes)
+        spans.child("decode", times[0], call.ended_at, _where(call), call.error)
+    else:
+        spans.child("attempt", call.dispatched_at, call.ended_at, attributes, call.error)
+
+
+def _add_call(
+    spans: SpanWriter, timeline: Timeline, call: UpstreamCall, settings: TracingSettings
+) -> None:
+    attributes = _where(call)
     is_prefill = call is timeline.prefill_call
     if not (is_prefill or call is timeline.last_call):
         attributes["tokenlane.routing_reason"] = call.reason
@@ -66,6 +101,9 @@ def _add_leg(
         return
     name = "transfer" if call.stage == "decode" else "prefill"
     first_token_at, last_token_at = timeline.first_token_at, timeline.last_token_at
+    if timeline.breaks:
+        own_times = timeline.answer.token_times.get(0, ())[timeline.breaks[-1].num_events :]
+        first_token_at = own_times[0] if own_times else None
     if first_token_at is None or last_token_at is None:
         # Without a stream there is no telling where decode begins.
         name = name if timeline.streamed else "backend"

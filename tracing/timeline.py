@@ -101,6 +101,20 @@ class Attempt:
     calls: list[UpstreamCall] = field(default_factory=list)
 
 
+class Break(NamedTuple):
+    """The moment when a backend stopped streaming an answer, which was then to be resumed."""
+
+    at: float
+    backend: str
+    cause: str
+    """The code of the error."""
+    num_events: int
+    """The output events before it, from all backends."""
+    attempt_index: int
+    answer: Answer
+    """What was seen of that backend's part."""
+
+
 @dataclass(kw_only=True)
 class Timeline:
     request_id: str
@@ -132,6 +146,9 @@ class Timeline:
 
     attempts: list[Attempt] = field(default_factory=list)
     answer: Answer = field(default_factory=Answer)
+    breaks: list[Break] = field(default_factory=list)
+    not_resumed: str | None = None
+    """Why a stream that broke off was not carried on, if resuming is enabled."""
     client_waits: list[Interval] = field(default_factory=list)
     """When the backend went unread because the client was not keeping up."""
     loop_lags: list[Interval] = field(default_factory=list)
@@ -142,6 +159,14 @@ class Timeline:
     outcome: Outcome = Outcome.OK
     status: int | None = None
     error: str | None = None
+
+    def join_answers(self) -> None:
+        """Makes one answer of the parts that several backends gave."""
+        if self.breaks:
+            parts = [*(each.answer for each in self.breaks), self.answer]
+            times = array("d", [at for part in parts for at in part.token_times.get(0, ())])
+            self.answer.token_times = {0: times} if times else {}
+            self.answer.id, self.answer.model = parts[0].id, parts[0].model
 
     @property
     def last_call(self) -> UpstreamCall | None:
@@ -188,8 +213,11 @@ class Timeline:
         return self.queue_ms_at(math.inf) if self.attempts else None
 
     def queue_ms_at(self, now: float) -> float:
-        """The time in the queue so far, with a wait that is still going on."""
-        return total_ms([(each.queued_at, min(each.decided_at, now)) for each in self.attempts])
+        """The time in the queue so far. The wait of a resumption is part of a gap instead."""
+        attempts = self.attempts
+        if self.breaks:
+            attempts = attempts[: self.breaks[0].attempt_index + 1]
+        return total_ms([(each.queued_at, min(each.decided_at, now)) for each in attempts])
 
     @cached_property
     def ttft_ms(self) -> float | None:

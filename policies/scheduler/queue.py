@@ -7,6 +7,7 @@ blocked, and each pass offers a few of those again: the best placed, and the nex
 """
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -25,6 +26,8 @@ _NUM_TURNS_RENEWED = 16
 Decision = Lease | SplitLeases | Refusal
 Order = tuple[float, ...]
 
+_FIRST: Order = (-math.inf,)
+
 
 @dataclass(slots=True, eq=False)
 class Ticket:
@@ -34,6 +37,8 @@ class Ticket:
     avoid: frozenset[Backend] = frozenset()
     only: Backend | None = None
     """The backend that holds state to which the request refers."""
+    is_resumption: bool = False
+    """Whether it is for the rest of an answer that broke off, which goes before new work."""
     on_decision: Callable[[], None] | None = None
     queued_at: float = 0.0
     wait: Wait | None = None
@@ -79,7 +84,7 @@ class Queue:
         self._entries: OrderedDict[Ticket, tuple[_Entry, Hashable]] = OrderedDict()
         self._flow_of: dict[Ticket, _Flow] = {}
         self._groups: dict[Hashable, _Group] = {}
-        self._by_priority: dict[int, dict[Tenant, dict[Ticket, None]]] = {}
+        self._by_priority: dict[float, dict[Tenant, dict[Ticket, None]]] = {}
         self._to_renew: OrderedDict[_Flow, None] = OrderedDict()
         self._serials = count()
 
@@ -98,6 +103,7 @@ class Queue:
         return sum([len(group.blocked) for group in self._groups.values()])
 
     def add(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
+        rank = _FIRST if ticket.is_resumption else rank
         self._entries[ticket] = (rank, next(self._serials), ticket), flow_key
         flow = self._join_flow(ticket)
         ticket.wait = ticket.wait or flow.blocked_by or flow.group.wait
@@ -177,7 +183,7 @@ class Queue:
     def _join_flow(self, ticket: Ticket) -> _Flow:
         request, (entry, key) = ticket.request, self._entries[ticket]
         demands = request.model, request.may_split, ticket.avoid, ticket.only
-        group_key = request.request_class.name, request.priority, *demands
+        group_key = request.request_class.name, request.priority, ticket.is_resumption, *demands
         if (group := self._groups.get(group_key)) is None:
             group = self._groups[group_key] = _Group(group_key)
         if (flow := group.flows.get(key)) is None:
@@ -188,7 +194,7 @@ class Queue:
         if flow.head is ticket:
             self._file(flow, flow.blocked_by)
         self._flow_of[ticket] = flow
-        tenants = self._by_priority.setdefault(request.priority, {})
+        tenants = self._by_priority.setdefault(_shedding_priority(ticket), {})
         tenants.setdefault(request.tenant, {})[ticket] = None
         return flow
 
@@ -202,12 +208,12 @@ class Queue:
             self._to_renew.pop(flow, None)
             if not flow.group.flows:
                 del self._groups[flow.group.key]
-        tenants = self._by_priority[request.priority]
+        tenants = self._by_priority[priority := _shedding_priority(ticket)]
         del tenants[request.tenant][ticket]
         if not tenants[request.tenant]:
             del tenants[request.tenant]
             if not tenants:
-                del self._by_priority[request.priority]
+                del self._by_priority[priority]
 
     def _file(self, flow: _Flow, blocked_by: Wait | None) -> None:
         """Puts the flow in its place among its group's ready or blocked flows."""
@@ -218,5 +224,10 @@ class Queue:
         flow.place, flow.blocked_by = None, blocked_by
         if flow.entries:
             rank, serial, head = flow.entries[0]
-            flow.place = self._turn(head.request) if self._turn else (), rank, serial, flow
+            turn = self._turn(head.request) if self._turn and not head.is_resumption else ()
+            flow.place = turn, rank, serial, flow
             insort(group.blocked if blocked_by else group.ready, flow.place)
+
+
+def _shedding_priority(ticket: Ticket) -> float:
+    return math.inf if ticket.is_resumption else ticket.request.priority

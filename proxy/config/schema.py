@@ -67,6 +67,11 @@ class Limits(Settings, frozen=True):
     max_buffered_mb: PositiveFloat = 4096.0
 
 
+class Resume(Settings, frozen=True):
+    enabled: bool = False
+    max_resumptions: PositiveInt = 2
+
+
 class TenantSettings(Settings, frozen=True):
     name: Name
     keys: tuple[_Key, ...] = ()
@@ -109,6 +114,7 @@ class Config(Settings, frozen=True):
     disaggregation: Disaggregation = Disaggregation()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+    resume: Resume = Resume()
     health: HealthSettings = HealthSettings()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
     redis: RedisSettings | None = None

@@ -62,6 +62,15 @@ NO_HANDOVER = _fault("no_handover", "The prefill backend gave no kv_transfer_par
 STALE_SOCKET = RequestError(
     "stale_socket", 502, Outcome.BACKEND_ERROR, BROKEN.message, retry=Retry.ANYWHERE
 )
+ABORTED = RequestError(
+    "backend_aborted", 502, Outcome.BACKEND_ERROR, "The backend gave up.", retry=Retry.ELSEWHERE
+)
+DRAINED = RequestError(
+    "backend_drained", 502, Outcome.BACKEND_ERROR, "The backend was drained.", retry=Retry.ELSEWHERE
+)
+NOT_CONTINUED = RequestError(
+    "not_continued", 502, Outcome.BACKEND_ERROR, "The answer cannot be continued exactly."
+)
 FIRST_BYTE_TIMEOUT = _timeout("first_byte_timeout", "The backend did not start to answer in time.")
 IDLE_TIMEOUT = _timeout("idle_timeout", "The backend went silent in the middle of the answer.")
 REPLY_TIMEOUT = _timeout("whole_reply_timeout", "The backend did not answer in time.")

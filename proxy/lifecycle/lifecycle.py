@@ -19,6 +19,7 @@ from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Verdict
 from proxy.lifecycle import errors, notes
 from proxy.lifecycle.errors import RequestError
+from proxy.lifecycle.resumptions import Resumptions
 from proxy.lifecycle.retries import Retries, RetryBudget
 from tracing.timeline import Answer, Attempt, Timeline, UpstreamCall
 
@@ -69,6 +70,8 @@ class Lifecycle:
         self.error: RequestError | None = None
         """How the steps ended, once `is_done`."""
         self.is_done = False
+        self.resumptions: Resumptions | None = None
+        """Set by a driver that can carry a broken stream on, before it calls `begin`."""
         self._scheduler, self._budget, self._health_of = shared
         self._clock = shared.scheduler.clock
         self._wake = wake
@@ -97,7 +100,7 @@ class Lifecycle:
             raise
 
     def note_reply_started(self) -> None:
-        """Notes that the client has had part of a backend's reply, which rules out a retry."""
+        """Notes that the client has had part of a reply, which can only be resumed from now on."""
         self._has_replied = True
 
     def note_first_token(self) -> None:
@@ -106,8 +109,11 @@ class Lifecycle:
 
     def will_retry(self, error: RequestError) -> bool:
         """Whether the request would be tried again if the present call ended with that error."""
-        is_final = self._has_replied or self._is_cut_short or self._lease is None
-        return not is_final and self._retries.avoid_after(error) is not None
+        if self._is_cut_short or self._lease is None:
+            return False
+        if self._has_replied:
+            return self.resumptions is not None and self.resumptions.allows(error)
+        return self._retries.avoid_after(error) is not None
 
     def end(self, error: RequestError | None, status: int | None) -> None:
         """Completes the timeline. A step that is still under way gets `error` as its result."""
@@ -132,8 +138,15 @@ class Lifecycle:
                 error = (yield from self._wait(ticket)) or (yield from self._relay(ticket))
             finally:
                 self._scheduler.close(ticket)
+            if error and self._has_replied and self.resumptions:
+                if not (resumption := self.resumptions.take_ticket()):
+                    return self.resumptions.give_up(error, was_routed=self._lease is not None)
+                ticket = resumption
+                continue
             if error is None or not self.will_retry(error):
                 return error
+            if self.resumptions:
+                self.resumptions.note_retry(error)
             avoid = self._retries.claim(error)
             ticket = Ticket(replace(self.request, may_split=False), avoid, only)
 
@@ -156,7 +169,8 @@ class Lifecycle:
         timeline.attempts.append(Attempt(queued_at))
         if len(timeline.attempts) > 1:
             timeline.answer = Answer()
-        self._scheduler.submit(ticket)
+        if not ticket.is_resumption:  # which is in the queue already
+            self._scheduler.submit(ticket)
         if ticket.decision is None:
             ticket.on_decision = self._wake
             error = yield Idle.UNTIL_WOKEN
@@ -211,6 +225,8 @@ class Lifecycle:
             # Health hears first, so that the freed place is not given to a backend just ejected.
             if error.is_fault and not self._is_from_handover(lease, error):
                 self._health_of(lease.backend).request_faulted(error.code)
+            if self.resumptions and self._has_replied and self.will_retry(error):
+                self.resumptions.submit(lease, error)  # or new work would take the freed place
             lease.fail()
         return error
 

@@ -25,7 +25,7 @@ def note_decision(timeline: Timeline, ticket: Ticket, now: float) -> None:
     attempt.decided_at = now
     if wait := ticket.wait:
         attempt.held_by, attempt.hold_reason = wait.held_by, wait.reason
-    if ticket.on_decision:
+    if ticket.on_decision and not ticket.is_resumption:
         note_class(timeline, ticket.request)
 
 
@@ -34,7 +34,7 @@ def start_call(timeline: Timeline, lease: Lease, now: float) -> UpstreamCall:
     call = UpstreamCall(lease.backend.name, "", 0, lease.reason, lease.cached_tokens, now)
     call.stage = lease.request.stage
     timeline.attempts[-1].calls.append(call)
-    if lease.forecast:
+    if lease.forecast and not timeline.breaks:
         call.predicted_ttft_ms = (now - timeline.arrived_at + lease.forecast.ttft_s) * 1000
     return call
 
@@ -44,6 +44,7 @@ def note_end(
 ) -> None:
     """`status` is the one that the client has been sent, if any."""
     timeline.ended_at, timeline.status = now, status
+    timeline.join_answers()
     if error:
         timeline.outcome, timeline.error = error.outcome, error.code
         timeline.status = status or error.status

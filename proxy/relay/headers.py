@@ -30,9 +30,12 @@ def request_head(
     body_bytes: int,
     own: Mapping[str, str],
     has_tenants: bool,
+    path: str | None = None,
 ) -> bytes:
+    """The head of a call on the client's behalf: to its own route, unless `path` names another."""
     address, query = server.address, request.rel_url.raw_query_string
-    target = f"{address.prefix}{request.path}?{query}" if query else address.prefix + request.path
+    target = address.prefix + (path or request.path)
+    target = f"{target}?{query}" if query and not path else target
     start = (
         f"{request.method} {target} HTTP/1.1\r\nhost: {address.authority}\r\n"
         f"content-length: {body_bytes}\r\naccept-encoding: identity\r\n"

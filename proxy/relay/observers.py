@@ -30,7 +30,7 @@ class Observer:
         self.num_choices = num_choices
         self.has_begun = False
         """Past the events that only announce an answer."""
-        self.has_comment = False
+        self.has_comment = self.has_tool_call = self.is_aborted = False
         self.has_ended = False
         """The API's closing event has come."""
         self.error_status: int | None = None
@@ -58,12 +58,16 @@ class Observer:
         raise NotImplementedError
 
     def _note_error(self, error: object) -> None:
-        fields = error if isinstance(error, dict) else {}
-        code = fields.get("code")
-        if isinstance(code, int) and 400 <= code < 600:
-            self.error_status = code
-        else:
-            self.error_status = _STATUS_BY_ERROR_TYPE.get(str(fields.get("type")), 500)
+        self.error_status = status_of_error(error)
+
+
+def status_of_error(error: object) -> int:
+    """The HTTP status that the error in an event stands for."""
+    fields = error if isinstance(error, dict) else {}
+    code = fields.get("code")
+    if isinstance(code, int) and 400 <= code < 600:
+        return code
+    return _STATUS_BY_ERROR_TYPE.get(str(fields.get("type")), 500)
 
 
 class _Delta(Struct, gc=False):
@@ -132,10 +136,13 @@ class ChunkObserver(Observer):
             ):
                 answer.note_token(choice.index, now)
                 self.has_begun = has_token = True
+                if delta.tool_calls or delta.function_call:
+                    self.has_tool_call = True
             elif not delta.role:
                 self.has_begun = True
             if choice.finish_reason:
                 usage.note_finish(answer, choice.finish_reason)
+                self.is_aborted |= choice.finish_reason == "abort"
         if chunk.system_fingerprint:
             usage.note_fingerprint(answer, chunk.system_fingerprint)
         if chunk.usage:
@@ -186,12 +193,13 @@ class ResponsesObserver(Observer):
         ):
             self.answer.note_token(0, now)
             self.has_begun = True
+            self.has_tool_call |= kind not in ("output_text.delta", "reasoning_text.delta")
             return True
         if kind == "created":
             usage.note_identity(self.answer, event.response.id, event.response.model)
         elif kind in ("completed", "incomplete"):
             usage.note_summary(self.answer, event.response)
-            self.has_ended = True
+            self.has_ended, self.is_aborted = True, event.response.status == "cancelled"
         elif kind in ("failed", "error") or event.error:
             self._note_error(event.error or event.response.error or {"code": event.code})
         elif kind not in ("queued", "in_progress", "output_item.added", "content_part.added"):
@@ -225,6 +233,7 @@ class MessagesObserver(Observer):
         if delta.text or delta.thinking or delta.partial_json or is_tool_call:
             answer.note_token(0, now)
             self.has_begun = True
+            self.has_tool_call |= is_tool_call
             return True
         if kind == "message_start":
             usage.note_summary(answer, event.message)
@@ -232,6 +241,7 @@ class MessagesObserver(Observer):
         elif kind == "message_delta":
             usage.note_usage(answer, event.usage)
             usage.note_finish(answer, delta.stop_reason)
+            self.is_aborted = delta.stop_reason is None  # which is how vLLM spells it here
         elif kind == "message_stop":
             self.has_ended = True
         elif kind == "error" or event.error:

@@ -15,6 +15,8 @@ from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
 from proxy.relay.headers import reply_headers
 from proxy.relay.observers import OBSERVERS, Observer
+from proxy.relay.resume.splice import Splice
+from proxy.relay.resume.transcript import Transcript
 from proxy.relay.sse import EventSplitter
 from proxy.relay.token_shortcut import TokenShortcut
 from proxy.relay.usage import note_whole_reply
@@ -35,6 +37,10 @@ class Job(NamedTuple):
     on_reply_started: Callable[[], None]
     on_first_token: Callable[[], None]
     will_retry: Callable[[RequestError], bool]
+    transcript: Transcript | None = None
+    """Keeps what is sent, if the stream may have to be resumed."""
+    splice: Splice | None = None
+    """Translates the reply, if it is the rest of an answer that broke off."""
 
 
 class Relay:
@@ -52,7 +58,7 @@ class Relay:
         self._hider = UsageHider() if job.hides_usage else None
         self._held = bytearray()
         self._started_at = self._resumed_at = clock()
-        self._awaits_first_token = True
+        self._awaits_first_token, self._is_resumption = True, client.has_begun
         self._is_paused = self._is_done = False
         self.error: RequestError | None = None
 
@@ -73,7 +79,13 @@ class Relay:
 
     @property
     def can_add_event(self) -> bool:
-        return self._observer is not None and not self._splitter.is_mid_event
+        is_stream = self._observer is not None or self._is_resumption
+        return is_stream and not self._splitter.is_mid_event
+
+    def move(self) -> None:
+        """Leaves a backend that is being drained, if another can take the request over."""
+        if self._job.will_retry(errors.DRAINED):
+            self._break_off(errors.DRAINED)
 
     # Called by the connection.
 
@@ -96,22 +108,39 @@ class Relay:
             self._stop(self.error or errors.BROKEN)
 
     def on_body(self, data: bytes, now: float) -> None:
-        observer, token = self._observer, None
+        observer, token, transcript = self._observer, None, self._job.transcript
         if observer:
             events = self._splitter.feed(data)
-            for event in events:
-                token = event if observer.read(event, now) else None
+            if transcript:
+                events, token = self._transcribe(events, observer, transcript, now)
+                if self._is_done:
+                    return
+            else:
+                for event in events:
+                    token = event if observer.read(event, now) else None
             data = b"".join(self._hider.filter(events) if self._hider else events)
         if self._awaits_first_token:
             self._on_early_body(data)
         elif self._client.write(data):
             self._pause()
-        if token and data.endswith(token) and not self._splitter.tail:
+        if self._job.splice:
+            if self._job.splice.has_ended_early:
+                self._break_off(errors.BROKEN)
+        elif token and (transcript or data.endswith(token)) and not self._splitter.tail:
             self._offer_shortcut(token)
 
     def on_end(self) -> None:
         observer, last = self._observer, b""
-        if observer:
+        if observer and (transcript := self._job.transcript):
+            tail = [self._splitter.tail] if self._splitter.tail else []
+            events, _ = self._transcribe(tail, observer, transcript, self._clock())
+            if self._is_done or not (observer.is_whole or observer.error_status):
+                self._stop(errors.BROKEN)
+                return
+            events += transcript.release(self._clock(), is_final=True)
+            last = b"".join(self._hider.filter(events) if self._hider else events)
+            last += self._hider.flush() if self._hider else b""
+        elif observer:
             if last := self._splitter.tail:
                 observer.read(last, self._clock())
             if not observer.is_whole and not observer.error_status:
@@ -126,6 +155,26 @@ class Relay:
 
     def on_broken(self) -> None:
         self._break_off(errors.STALE_SOCKET if self._connection.was_stale else errors.BROKEN)
+
+    def _transcribe(
+        self, events: list[bytes], observer: Observer, transcript: Transcript, now: float
+    ) -> tuple[list[bytes], bytes | None]:
+        """The events that can go out now, and the last of them if it is a token."""
+        splice, token = self._job.splice, None
+        for event in splice.translate(events) if splice else events:
+            token = event if observer.read(event, now) else None
+            transcript.add(event, token is not None, observer)
+        error = errors.ABORTED if observer.is_aborted else self._stream_error()
+        if splice and splice.error:
+            self._stop(splice.error)
+        elif error and self._job.will_retry(error):
+            self._stop(error)
+        if self._is_done:
+            return [], None
+        events = transcript.release(now, is_final=observer.has_ended or error is not None)
+        if error:
+            transcript.obstacle = transcript.obstacle or "passed_on"
+        return events, None if transcript.is_holding else token
 
     def _on_early_body(self, data: bytes) -> None:
         observer = self._observer
@@ -167,7 +216,8 @@ class Relay:
         transport, choices = self._client.chunked_transport, self._job.timeline.answer.token_times
         if transport and len(choices) == 1 and not self._is_done:
             [times] = choices.values()
-            self._connection.shortcut = TokenShortcut.like(token, times, transport)
+            like = self._job.transcript.shortcut if self._job.transcript else TokenShortcut.like
+            self._connection.shortcut = like(token, times, transport)
 
     # Back-pressure and time limits.
 
@@ -223,4 +273,6 @@ class Relay:
         if not self._is_done:
             self._connection.close()
             self.error, self._is_done = error, True
+            if self._job.transcript:
+                self._job.transcript.drop_held()
             self._wake.set()

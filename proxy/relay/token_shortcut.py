@@ -15,6 +15,8 @@ _TEXT = re.compile(
     rb'"(?:content|reasoning|reasoning_content|text|thinking|arguments|partial_json)": ?"(%b)"'
     % _IN_STRING.pattern
 )
+_TOKEN_IDS = re.compile(rb'"token_ids": ?(\[[^\]]+\])')
+_QUOTE = ord('"')
 _MAX_READ_BYTES = 1024
 _MAX_UNSENT_BYTES = 16_384
 
@@ -66,3 +68,69 @@ class TokenShortcut:
             self._times.append(now)
             return True
         return False
+
+
+class KeepingShortcut:
+    """The same for a stream that may be resumed. It keeps each token's text and ids."""
+
+    def __init__(
+        self,
+        parts: tuple[bytes, bytes, bytes],
+        times: "array[float]",
+        transport: asyncio.Transport,
+        hides_ids: bool,
+    ) -> None:
+        """`parts` are the bytes around the text and the ids. With no ids, the second is empty."""
+        self._before, self._between, after = parts
+        self._after = after + b"\r\n"
+        is_hiding = hides_ids and self._between
+        self._shown_after = self._between[:-1] + b"null" + after[1:] if is_hiding else None
+        self._texts = bytearray()
+        self._ids: list[bytes] = []
+        self._times = times
+        self._transport = transport
+
+    @classmethod
+    def like(
+        cls, event: bytes, times: "array[float]", transport: asyncio.Transport, hides_ids: bool
+    ) -> Self | None:
+        if len(event) > _MAX_READ_BYTES or not (text := _TEXT.search(event)):
+            return None
+        before, between, after = event[: text.start(1)], b"", event[text.end(1) :]
+        if ids := _TOKEN_IDS.search(after):
+            between, after = after[: ids.start(1) + 1], after[ids.end(1) - 1 :]
+        if b'token_ids":[' in (before + between[:-1] + after).replace(b" ", b""):
+            return None
+        return cls((before, between, after), times, transport, hides_ids)
+
+    def take(self, data: bytes, now: float) -> bool:
+        size_line, transport, before = _SIZE_LINES.get(len(data)), self._transport, self._before
+        if not (size_line and data.startswith(size_line + before) and data.endswith(self._after)):
+            return False
+        text, ids = data[len(size_line) + len(before) : -len(self._after)], b""
+        if self._between:
+            text, _, ids = text.rpartition(self._between)
+        if (
+            not text
+            or (_QUOTE in text and not _IN_STRING.fullmatch(text))
+            or (self._between and (not ids or _QUOTE in ids))
+            or transport.is_closing()
+            or transport.get_write_buffer_size() >= _MAX_UNSENT_BYTES
+        ):
+            return False
+        if after := self._shown_after:
+            size = len(before) + len(text) + len(after)
+            data = b"%x\r\n%b%b%b\r\n" % (size, before, text, after)
+        transport.write(data)
+        self._times.append(now)
+        self._texts += text
+        self._ids.append(ids)
+        return True
+
+    def as_events(self) -> list[bytes]:
+        """The tokens that it took, in one event. A second has the ids of the last read."""
+        parts = [(bytes(self._texts), b",".join(self._ids[:-1]))] if self._texts else []
+        if not self._between:
+            return [self._before + text + self._after[:-2] for text, _ in parts]
+        parts += [(b"", ids) for ids in self._ids[-1:]]
+        return [self._before + text + self._between + ids + self._after[:-2] for text, ids in parts]

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import msgspec
 from aiohttp import web
 
 from backends.connection import Connection
@@ -21,11 +23,14 @@ from proxy.relay.client import Client
 from proxy.relay.handshake import Handshake
 from proxy.relay.headers import request_head
 from proxy.relay.relay import Job, Relay
+from proxy.relay.resume.continuation import Continuation, Resumable
+from proxy.relay.resume.seams import CannotResume
+from proxy.relay.resume.writer import Json
 from proxy.relay.usage import note_whole_reply
 from proxy.relay.whole_call import WholeCall
 from proxy.replicas.messages import Owner
 from tracing.tasks import Background
-from tracing.timeline import Answer
+from tracing.timeline import Answer, Outcome
 
 
 class Egress(NamedTuple):
@@ -46,6 +51,11 @@ class _Prefilled(NamedTuple):
     decoder: Server
 
 
+class _CallError(Exception):
+    def __init__(self, error: RequestError) -> None:
+        self.error = error
+
+
 @dataclass(slots=True)
 class Upstream:
     egress: Egress
@@ -56,6 +66,7 @@ class Upstream:
     lifecycle: Lifecycle
     own_request_headers: dict[str, str]
     own_reply_headers: Callable[[], dict[str, str]]
+    resumable: Resumable | None = None
 
     result_if_cancelled: RequestError | None = errors.CLIENT_LEFT
     """How the call that was cancelled had ended. A client may leave after a whole answer."""
@@ -68,6 +79,10 @@ class Upstream:
     def is_between_events(self) -> bool:
         return self._relay.can_add_event if self._relay else self._ended_between_events
 
+    @property
+    def _body(self) -> bytes:
+        return (self.resumable or self.intake).body
+
     async def call(self, call: Call) -> RequestError | None:
         fleet = self.egress.fleet
         server = fleet.server_of(call.lease.backend)
@@ -78,7 +93,9 @@ class Upstream:
             if call.lease.request.stage == "decode":
                 return await self._answer(server, self._decode_body)
             self._prefilled = None
-            return await self._answer(server, self.intake.body)
+            if self.resumable and self.client.has_begun:
+                return await self._resume(call, server, self.resumable)
+            return await self._answer(server, self._body)
         except asyncio.CancelledError:
             if self._prefilled:
                 self.egress.background.start(self._release(self._prefilled))
@@ -86,7 +103,9 @@ class Upstream:
 
     # The call whose reply goes to the client.
 
-    async def _answer(self, server: Server, body: bytes) -> RequestError | None:
+    async def _answer(
+        self, server: Server, body: bytes, rest: Continuation | None = None
+    ) -> RequestError | None:
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         lifecycle, self._prefilled = self.lifecycle, None
@@ -104,10 +123,12 @@ class Upstream:
             lifecycle.note_reply_started,
             on_first_token,
             lifecycle.will_retry,
+            self.resumable.transcript if self.resumable else None,
+            rest.splice if rest else None,
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
         try:
-            return await relay.run(self._head(server, body), body)
+            return await relay.run(self._head(server, body, rest.path if rest else None), body)
         except asyncio.CancelledError:
             self.result_if_cancelled = relay.error
             raise
@@ -126,10 +147,35 @@ class Upstream:
         if self.route.api is Api.RESPONSES and (response_id := timeline.answer.id):
             self.egress.stored_responses.note(Owner(response_id, server.name, timeline.tenant))
 
+    # The rest of an answer that broke off.
+
+    async def _resume(
+        self, call: Call, server: Server, resumable: Resumable
+    ) -> RequestError | None:
+        context_tokens = server.backend.context_tokens.get(call.lease.request.model)
+        try:
+            rest = await resumable.continuation(partial(self._ask, server), context_tokens)
+        except _CallError as failed:
+            return failed.error
+        except CannotResume as obstacle:
+            resumable.rule_out(str(obstacle))
+            return errors.NOT_CONTINUED
+        error = await self._answer(server, rest.body if rest else self._body, rest)
+        if error is errors.NOT_CONTINUED:
+            resumable.rule_out("token_ids_ignored")
+        return error
+
+    async def _ask(self, server: Server, path: str, question: Json) -> Any:
+        reply, timeout_s = WholeCall(), self.egress.config.timeouts.first_byte_s
+        error = await self._fetch(server, msgspec.json.encode(question), reply, timeout_s, path)
+        if error and error.outcome is not Outcome.CLIENT_ERROR:
+            raise _CallError(error)
+        return None if error else msgspec.json.decode(reply.body)
+
     # The prefill of a disaggregated request.
 
     async def _prefill(self, call: Call, server: Server, decoder: Server) -> RequestError | None:
-        handshake, reply = Handshake(self.intake.body), WholeCall()
+        handshake, reply = Handshake(self._body), WholeCall()
         self._prefilled = _Prefilled(handshake, reply, decoder)
         timeout_s = self.egress.config.timeouts.first_byte_s
         if error := await self._fetch(server, handshake.prefill_body(), reply, timeout_s):
@@ -147,12 +193,17 @@ class Upstream:
             await self._fetch(prefilled.decoder, body, WholeCall(), timeout_s)
 
     async def _fetch(
-        self, server: Server, body: bytes, reply: WholeCall, timeout_s: float
+        self,
+        server: Server,
+        body: bytes,
+        reply: WholeCall,
+        timeout_s: float,
+        path: str | None = None,
     ) -> RequestError | None:
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         try:
-            return await reply.run(connection, self._head(server, body), body, timeout_s)
+            return await reply.run(connection, self._head(server, body, path), body, timeout_s)
         finally:
             server.pool.put_back(connection)
 
@@ -169,6 +220,6 @@ class Upstream:
                 server.health.mark_down("it refused a connection")
             return errors.from_connect_error(error)
 
-    def _head(self, server: Server, body: bytes) -> bytes:
-        has_tenants = bool(self.egress.config.tenants)
-        return request_head(self.http, server, len(body), self.own_request_headers, has_tenants)
+    def _head(self, server: Server, body: bytes, path: str | None) -> bytes:
+        own, has_tenants = self.own_request_headers, bool(self.egress.config.tenants)
+        return request_head(self.http, server, len(body), own, has_tenants, path)

@@ -14,9 +14,11 @@ from proxy.ingress.routes import Route
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared
+from proxy.lifecycle.resumptions import Resumptions
 from proxy.relay.client import Client
 from proxy.relay.error_replies import error_event, error_response
 from proxy.relay.headers import ReplyHeaders, cors_headers, reply_headers
+from proxy.relay.resume.continuation import Resumable
 from proxy.relay.upstream import Egress, Upstream
 from proxy.server.logs import RequestLog
 from proxy.server.shutdown import Shutdown
@@ -102,6 +104,12 @@ class Exchange:
         self._upstream = upstream = self._new_upstream(intake)
         if intake.request.streamed and self._route.generates:
             self._schedule_heartbeat()
+            if (settings := self._config.resume).enabled:
+                upstream.resumable = resumable = Resumable(self._route, intake)
+                scheduler = self._pipeline.lifecycle.scheduler
+                lifecycle.resumptions = Resumptions(
+                    scheduler, self._timeline, settings.max_resumptions, resumable.obstacle
+                )
         step = lifecycle.begin(intake.request, intake.only)
         while step:
             if isinstance(step, Call):

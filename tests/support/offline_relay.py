@@ -40,48 +40,50 @@ class Tape(asyncio.Transport):
         self.is_closed = True
 
 
-def relay_reads(reads, api=Api.OPENAI, num_choices=1, hides_usage=False):
-    """The clock reads 1 at the first of `reads`, 2 at the second, and so on."""
-    timeline = Timeline(
-        request_id="r",
-        method="POST",
-        route="/",
-        operation="chat",
-        arrived_at=0,
-        arrived_unix_ns=0,
-        streamed=True,
-        num_choices=num_choices,
-    )
-    to_client, now = Tape(), 0
-    request = SimpleNamespace(
-        protocol=SimpleNamespace(writing_paused=False), keep_alive=True, version=HttpVersion11
-    )
+class Offline:
+    """One client, and the relays that write to it."""
 
-    async def run():
-        nonlocal now
-        connection = Connection(lambda: now, on_closed=lambda _: None)
-        connection.connection_made(Tape())
-        route = Route("/", api, "chat")
-        job = Job(
-            route,
-            timeline,
-            Timeouts(),
-            {},
-            hides_usage,
-            lambda: None,
-            lambda: None,
-            lambda _: False,
+    def __init__(self, route, num_choices=1):
+        self.route, self.now, self._tape = route, 0, Tape()
+        self.timeline = Timeline(
+            request_id="r",
+            method="POST",
+            route="/",
+            operation="chat",
+            arrived_at=0,
+            arrived_unix_ns=0,
+            streamed=True,
+            num_choices=num_choices,
         )
-        relay = Relay(job, connection, Client(request, to_client), lambda: 0)
+        request = SimpleNamespace(
+            protocol=SimpleNamespace(writing_paused=False), keep_alive=True, version=HttpVersion11
+        )
+        self.client = Client(request, self._tape)
+
+    async def relay(self, reads, hides_usage=False, will_retry=False, **more):
+        """The clock reads 1 at the first of `reads`, 2 at the second, and so on."""
+        connection = Connection(lambda: self.now, on_closed=lambda _: None)
+        connection.connection_made(Tape())
+        callbacks = lambda: None, lambda: None, lambda _: will_retry
+        job = Job(self.route, self.timeline, Timeouts(), {}, hides_usage, *callbacks, **more)
+        relay = Relay(job, connection, self.client, lambda: 0)
         running = asyncio.create_task(relay.run(b"", b""))
         await asyncio.sleep(0)
-        for data in [HEAD, *reads, chunked(b"")]:
+        for data in [HEAD, *reads]:
             connection.data_received(data)
-            now += 1
+            self.now += 1
         connection.connection_lost(None)
-        await running
-        return relay.error
+        return await running
 
-    error, parts = asyncio.run(run()), []
-    httptools.HttpResponseParser(SimpleNamespace(on_body=parts.append)).feed_data(to_client.written)
-    return SimpleNamespace(body=b"".join(parts), error=error, answer=timeline.answer)
+    @property
+    def body(self):
+        parts = []
+        parser = httptools.HttpResponseParser(SimpleNamespace(on_body=parts.append))
+        parser.feed_data(self._tape.written)
+        return b"".join(parts)
+
+
+def relay_reads(reads, api=Api.OPENAI, num_choices=1, hides_usage=False):
+    offline = Offline(Route("/", api, "chat"), num_choices)
+    error = asyncio.run(offline.relay([*reads, chunked(b"")], hides_usage))
+    return SimpleNamespace(body=offline.body, error=error, answer=offline.timeline.answer)

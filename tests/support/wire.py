@@ -20,6 +20,11 @@ def sse(payload):
     )
 
 
+def events_of(stream):
+    """The data of each event that has some, apart from [DONE]."""
+    return [json.loads(line[5:]) for line in stream.splitlines() if line.startswith(b"data: {")]
+
+
 def delta(finish_reason=None, index=0, **fields):
     choice = {"index": index, "delta": fields, "finish_reason": finish_reason}
     return sse({"id": "answer-1", "model": "tiny", "choices": [choice]})

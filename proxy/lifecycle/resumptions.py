@@ -1,0 +1,103 @@
+"""Decides whether an answer that broke off is carried on by another backend."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from policies.scheduler.backend import Backend
+from policies.scheduler.lease import Lease
+from policies.scheduler.queue import Ticket
+from policies.scheduler.scheduler import Scheduler
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from tracing.timeline import Break, Outcome, Timeline
+
+# These say nothing against the request, which the backend never ran or was told to give up.
+_BLAMELESS = (errors.UNREACHABLE, errors.STALE_SOCKET, errors.DRAINED)
+_MAX_BLAMELESS_TRIES = 8
+_RESUMABLE = (Outcome.BACKEND_ERROR, Outcome.TIMEOUT, Outcome.BUSY)
+
+
+class Resumptions:
+    """The resumptions of one request."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        timeline: Timeline,
+        max_resumptions: int,
+        obstacle: Callable[[], str | None],
+    ) -> None:
+        """`obstacle` gives the reason why this answer cannot be continued, if there is one."""
+        self._scheduler = scheduler
+        self._timeline = timeline
+        self._obstacle = obstacle
+        self._num_left = max_resumptions
+        self._num_blameless_left = _MAX_BLAMELESS_TRIES
+        self._failed = frozenset[Backend]()
+        self._cause: RequestError | None = None
+        self._ticket: Ticket | None = None
+
+    def note_retry(self, error: RequestError) -> None:
+        """Counts a break before the first token, since the request may be what kills backends."""
+        self._num_left -= error is errors.BROKEN
+
+    def allows(self, error: RequestError) -> bool:
+        return error.outcome in _RESUMABLE and self._why_not(error) is None
+
+    def submit(self, lease: Lease, error: RequestError) -> None:
+        """Notes the break, and queues the rest of the answer."""
+        timeline, request, now = self._timeline, lease.request, self._scheduler.clock()
+        if _is_blameless(error):
+            self._num_blameless_left -= 1
+        else:
+            self._num_left -= 1
+        if timeline.answer.token_times or not timeline.breaks:
+            num_events = timeline.answer.num_events
+            num_events += timeline.breaks[-1].num_events if timeline.breaks else 0
+            place = num_events, len(timeline.attempts) - 1
+            timeline.breaks.append(
+                Break(now, lease.backend.name, error.code, *place, timeline.answer)
+            )
+            self._cause = error
+        num_delivered = timeline.answer.num_events
+        request = replace(
+            request,
+            model=request.model or timeline.breaks[0].answer.model,
+            arrived_at=now,
+            may_split=False,
+            stage="whole",
+            prompt_tokens=request.prompt_tokens + num_delivered,
+            expected_output_tokens=max(1, request.expected_output_tokens - num_delivered),
+        )
+        self._failed |= {lease.backend}
+        # With no other backend left, one that failed may be well again or be back soon.
+        choices = self._failed, frozenset([lease.backend])
+        avoid = next((each for each in choices if self._scheduler.candidates(request, each)), None)
+        self._ticket = Ticket(request, avoid or frozenset(), is_resumption=True)
+        self._scheduler.submit(self._ticket)
+
+    def take_ticket(self) -> Ticket | None:
+        """The ticket that was submitted for the last break, if one was."""
+        ticket, self._ticket = self._ticket, None
+        return ticket
+
+    def give_up(self, error: RequestError, was_routed: bool) -> RequestError:
+        """Notes why the answer ends here, and returns the error that the client is to get."""
+        if error.is_interruption or error is errors.CLIENT_STALLED:
+            return error
+        if not was_routed:
+            self._timeline.not_resumed = "no_backend"
+        else:
+            self._timeline.not_resumed = self._why_not(error) or "refused"
+        is_own_break = was_routed and self._timeline.answer.token_times
+        return error if is_own_break else self._cause or error
+
+    def _why_not(self, error: RequestError) -> str | None:
+        num_left = self._num_blameless_left if _is_blameless(error) else self._num_left
+        is_over_limit = num_left <= 0 and error is not errors.NOT_CONTINUED
+        return "limit" if is_over_limit else self._obstacle()
+
+
+def _is_blameless(error: RequestError) -> bool:
+    return error in _BLAMELESS or error.outcome is Outcome.BUSY

@@ -1,0 +1,122 @@
+"""Finds the tokens from which a broken answer goes on, with the help of a backend's tokenizer."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from proxy.relay.resume.splice import Seam
+from proxy.relay.resume.writer import Json, Text, Writer
+
+Ask = Callable[[str, Json], Awaitable[Any]]
+"""Posts to a route of the backend. It gives the reply, or None if the backend refuses."""
+
+_MAX_CHARACTER_BYTES = 4
+_MARKER_START = re.compile(r"[<\[{]")
+_TEMPLATE_FIELDS = ("model", "messages", "tools", "chat_template_kwargs")
+_SOME_REASONING, _SOME_TEXT = "someThoughts", "someWords"
+
+
+class CannotResume(Exception):  # noqa: N818
+    """The answer cannot be continued without a guess. Its argument is the reason."""
+
+
+async def seam_from_ids(writer: Writer, chat: Json, ask: Ask) -> Seam:
+    """The seam of a stream that gave its token ids. They can be ahead of its text."""
+    blocks, ids = writer.blocks, writer.answer_ids
+    if not (writer.prompt_ids and ids):
+        raise CannotResume("no_token_ids")
+    is_parsed = bool(chat.get("tools")) or any(block.kind == "reasoning" for block in blocks)
+    holds_text = is_parsed or bool(chat.get("stop"))
+    if not holds_text and writer.num_last_ids == 1:  # that token was sent whole
+        return Seam(writer.prompt_ids, ids)
+    for end in range(len(ids), max(0, len(ids) - _MAX_CHARACTER_BYTES), -1):
+        text = await _detokenize(ids[:end], chat, ask)
+        unsent = None if text is None else _text_after(blocks, text)
+        if unsent is None or (is_parsed and _MARKER_START.search(unsent)):
+            break
+        if not unsent.endswith("\N{REPLACEMENT CHARACTER}"):  # else they end inside a character
+            return Seam(writer.prompt_ids, ids[:end], unsent, min(end, writer.reasoning_tokens))
+    if holds_text:
+        raise CannotResume("held_text")
+    return Seam(writer.prompt_ids, ids)
+
+
+def _text_after(blocks: list[Text], text: str) -> str | None:
+    """What follows the blocks in the text, or None unless there is only one way to place them."""
+    start = found = 0
+    for _, block in blocks:
+        # Some tokenizers drop the space at the start of a text.
+        sought = block if block in text else block.lstrip()
+        if (found := text.find(sought, start)) < 0:
+            return None
+        start = found + len(sought)
+    is_certain = found == 0 or text.find(sought, found + 1) < 0
+    return text[start:] if is_certain else None
+
+
+async def seam_from_text(writer: Writer, chats: list[Json], ask: Ask) -> tuple[Json, Seam]:
+    """The seam of a stream without token ids, and the one of `chats` that gives its prompt."""
+    for chat in chats:
+        prompt_ids = await _tokenize(_template_fields(chat), ask)
+        if len(prompt_ids) == writer.prompt_tokens:
+            break
+    else:
+        raise CannotResume("prompt_differs")
+    reasoning, text = await _as_generated(writer.blocks, chat, prompt_ids, ask)
+    answer_ids = await _tokenize_answer(reasoning + text, chat, ask)
+    reasoning_tokens = len(await _tokenize_answer(reasoning, chat, ask)) if reasoning else 0
+    return chat, Seam(prompt_ids, answer_ids, reasoning_tokens=reasoning_tokens)
+
+
+async def _as_generated(
+    blocks: list[Text], chat: Json, prompt_ids: list[int], ask: Ask
+) -> tuple[str, str]:
+    """The reasoning with its markers, which the chat template shows, and the text after it."""
+    kinds = [block.kind for block in blocks]
+    if kinds == ["text"]:
+        return "", blocks[0].text
+    turn = {"role": "assistant", "content": _SOME_TEXT}
+    turn |= dict.fromkeys(["reasoning", "reasoning_content"], _SOME_REASONING)
+    sample = {"messages": [*chat["messages"], turn], "add_generation_prompt": False}
+    ids = await _tokenize(_template_fields(chat) | sample, ask)
+    written = await _detokenize(ids[len(prompt_ids) :], chat, ask) or ""
+    markers = re.match(f"(.*){_SOME_REASONING}(.+){_SOME_TEXT}", written, re.DOTALL)
+    if markers and ids[: len(prompt_ids)] == prompt_ids:
+        opened = markers[1] + blocks[0].text.lstrip()
+        if kinds == ["reasoning"]:
+            return opened, ""
+        if kinds == ["reasoning", "text"]:
+            closed = opened.rstrip() + markers[2].rstrip()
+            return closed, markers[2][len(markers[2].rstrip()) :] + blocks[1].text.lstrip()
+    raise CannotResume("reasoning")
+
+
+async def _tokenize_answer(text: str, chat: Json, ask: Ask) -> list[int]:
+    # Newlines at the end of a text can merge into one token, which before a word they do not.
+    word = "a" if text.endswith("\n") else ""
+    question = {"model": chat["model"], "prompt": text + word, "add_special_tokens": False}
+    ids = await _tokenize(question, ask)
+    return ids[:-1] if word else ids
+
+
+def _template_fields(chat: Json) -> Json:
+    fields = {name: chat[name] for name in _TEMPLATE_FIELDS if chat.get(name)}
+    if effort := chat.get("reasoning_effort"):  # /tokenize does not pass it on to the template
+        options = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        fields["chat_template_kwargs"] = options | fields.get("chat_template_kwargs", {})
+    names = "add_generation_prompt", "continue_final_message"
+    return fields | {name: chat[name] for name in names if name in chat}
+
+
+async def _tokenize(question: Json, ask: Ask) -> list[int]:
+    match await ask("/tokenize", question):
+        case {"tokens": [int(), *_] as ids}:
+            return list(ids)
+    raise CannotResume("no_tokenizer")
+
+
+async def _detokenize(ids: list[int], chat: Json, ask: Ask) -> str | None:
+    match await ask("/detokenize", {"model": chat["model"], "tokens": ids}):
+        case {"prompt": str(text)}:
+            return text
+    return None

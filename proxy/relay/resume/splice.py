@@ -1,0 +1,132 @@
+"""Turns the chunks of a continuation into the rest of the client's stream."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from backends.engine.api.stop_strings import StopStrings
+from proxy.lifecycle import errors
+from proxy.lifecycle.errors import RequestError
+from proxy.relay.observers import status_of_error
+from proxy.relay.resume.chunks import delta_in, prompt_ids_in
+from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
+from proxy.relay.sse import event_data
+from proxy.relay.usage import note_usage
+from tracing.timeline import Answer
+
+
+@dataclass(frozen=True)
+class Seam:
+    """Where an answer broke off, in tokens."""
+
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    unsent: str = ""
+    """The end of those tokens' text, which the backend that broke off was still holding back."""
+    reasoning_tokens: int = 0
+
+
+class Splice:
+    def __init__(self, writer: Writer, seam: Seam, stops: list[str], is_spent: bool) -> None:
+        """`is_spent` says that the answer has reached its cap, and lacks only its ending."""
+        self.error: RequestError | None = None
+        self.has_ended_early = False
+        """Whether the answer ended here, while the backend would go on."""
+        self._writer, self._seam, self._is_spent = writer, seam, is_spent
+        self._kind, sent = writer.blocks[-1]
+        sent = sent[-max(map(len, stops), default=1) :]
+        (trial := StopStrings(stops)).release(sent + seam.unsent)
+        self.matches_stops = bool(trial.held)
+        """Whether a stop string may straddle the break, where no backend could see it whole."""
+        self._num_sent_held = max(0, len(trial.held) - len(seam.unsent))
+        self._stops = StopStrings(stops if self.matches_stops else [])
+        self._stops.held = max(trial.held, seam.unsent, key=len)
+        self._num_tokens = 0
+        self._is_checked = False
+        self._finish: tuple[str, str | int | None, Delta] | None = None
+        self._reported = Answer()
+
+    def translate(self, events: list[bytes]) -> list[bytes]:
+        written: list[bytes] = []
+        for event in events:
+            if self.error or self.has_ended_early:
+                break
+            try:
+                written += self._translate(event)
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                self.error = errors.BROKEN
+        return written
+
+    def _translate(self, event: bytes) -> list[bytes]:
+        if (data := event_data(event)) is None:
+            return [event]
+        if data == b"[DONE]":
+            return self._end()
+        chunk = msgspec.json.decode(data, type=Json)
+        if chunk.get("error"):
+            self.error = errors.from_backend_status(status_of_error(chunk["error"]))
+            return []
+        if not self._has_our_prompt(chunk):
+            self.error = errors.NOT_CONTINUED
+            return []
+        if chunk.get("usage"):
+            note_usage(self._reported, chunk["usage"])
+        self._reported.fingerprint = chunk.get("system_fingerprint") or self._reported.fingerprint
+        return [each for choice in chunk["choices"] for each in self._take_choice(choice)]
+
+    def _has_our_prompt(self, chunk: Json) -> bool:
+        """A server that ignored the token ids would answer again from the start."""
+        was_checked, self._is_checked = self._is_checked, True
+        return was_checked or prompt_ids_in(chunk) == self._seam.prompt_ids + self._seam.answer_ids
+
+    def _take_choice(self, choice: Json) -> list[bytes]:
+        reason, stop = choice.get("finish_reason"), choice.get("stop_reason")
+        if reason in ("abort", "error"):
+            self.error = errors.ABORTED
+            return []
+        delta = Delta() if self._is_spent else delta_in(choice)
+        self._num_tokens += len(delta.token_ids)
+        delta.texts = [each for text in delta.texts for each in self._release(text)]
+        if self._stops.reached or self._is_spent:
+            self.has_ended_early = True
+            reason, stop = "length" if self._is_spent else "stop", self._stops.reached
+        if delta.tool_calls or reason:
+            delta.texts += self._flush(is_before_marker=bool(delta.tool_calls))
+        if not reason:
+            return self._writer.write(delta, self._usage())
+        self._finish = reason, stop, delta
+        return self._end() if self.has_ended_early else []
+
+    def _release(self, piece: Text) -> list[Text]:
+        if self._stops.reached:
+            return []
+        before = self._flush(is_before_marker=True) if piece.kind != self._kind else []
+        self._kind = piece.kind
+        return before + self._unsent_part(self._stops.release(piece.text))
+
+    def _flush(self, is_before_marker: bool) -> list[Text]:
+        """Gives up the held text. Parsers drop the whitespace before a marker, and so does this."""
+        held, self._stops.held = self._stops.held, ""
+        texts = self._unsent_part(held)
+        return [each for each in texts if each.text.strip() or not is_before_marker]
+
+    def _unsent_part(self, text: str) -> list[Text]:
+        unsent = text[self._num_sent_held :]
+        self._num_sent_held -= len(text) - len(unsent)
+        return [Text(self._kind, unsent)] if unsent else []
+
+    def _end(self) -> list[bytes]:
+        if self._finish is None:
+            self.error = errors.BROKEN
+            return []
+        return self._writer.end(Ending(*self._finish, self._usage(), self._reported.fingerprint))
+
+    def _usage(self) -> Usage:
+        seam, reported = self._seam, self._reported
+        prompt_tokens, cached_tokens = len(seam.prompt_ids), reported.cached_tokens
+        return Usage(
+            prompt_tokens,
+            len(seam.answer_ids) + self._num_tokens,
+            cached_tokens and min(cached_tokens, prompt_tokens),
+            seam.reasoning_tokens + (reported.reasoning_tokens or 0),
+        )

@@ -1,0 +1,190 @@
+"""When a stream that broke off is carried on, when it is not, and what is recorded."""
+
+import asyncio
+
+import pytest
+
+from tests.support.collector import attributes_of, gaps_us
+from tests.support.counting_server import PROMPT_IDS, CountingServer, counted, text_of
+from tests.support.scripted_server import status
+from tests.support.waiting import eventually
+from tests.support.wire import DONE, ROLE, WORD, chat, delta, error_event, events_of
+
+ON = {"enabled": True}
+QUESTION = chat(user="u", max_tokens=8)
+WHOLE = counted("u", 8)
+
+
+async def dies(call):
+    await asyncio.sleep(0.01)  # so that the tokens before it are read apart from the trouble
+    call.cut()
+
+
+async def hangs(call):
+    await asyncio.Event().wait()
+
+
+def says(*events):
+    async def fault(call):
+        await asyncio.sleep(0.01)
+        await call.send(*events)
+
+    return fault
+
+
+def at(fault, *numbers):
+    """Trouble that comes once before each of these tokens."""
+    left = list(numbers)
+
+    async def trouble(call, number):
+        if is_due := number in left:
+            left.remove(number)
+            await fault(call)
+        return is_due
+
+    return trouble
+
+
+async def fleet(lab, trouble, size=2):
+    return [await lab.start(CountingServer(trouble)) for _ in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (dies, "backend_broke_off"),
+        (says(), "backend_broke_off"),
+        (hangs, "idle_timeout"),
+        (says(delta("abort"), DONE), "backend_aborted"),
+        (says(error_event(500), DONE), "backend_500"),
+    ],
+)
+async def test_a_break_is_one_gap_in_one_answer(lab, fault, cause):
+    servers = await fleet(lab, at(fault, 3))
+    timeouts = {"idle_s": 0.3} if fault is hangs else {}
+    proxy, collector = await lab.traced_proxy(servers, resume=ON, timeouts=timeouts)
+    reply = await proxy.ask(QUESTION | {"stream_options": {"include_usage": True}})
+
+    events = events_of(reply.body)
+    assert reply.is_ok and text_of(reply) == WHOLE and b'token_ids":[' not in reply.body
+    assert len({event["id"] for event in events}) == 1
+    assert events[-1]["usage"] == {"prompt_tokens": 3, "completion_tokens": 8, "total_tokens": 11}
+    [_], [rest] = sorted((server.calls for server in servers), key=lambda calls: calls[0].path)
+    assert (rest.json["prompt"], rest.json["max_tokens"]) == ([*PROMPT_IDS, 0, 1, 2], 5)
+
+    trace = await collector.trace_of(reply)
+    [broken] = map(attributes_of, trace.children("break"))
+    assert broken == {
+        "tokenlane.backend": reply.backend,
+        "tokenlane.break.cause": cause,
+        "tokenlane.break.gap_index": 2,
+    }
+    assert len(gaps_us(trace.attributes)) == 7 and len(trace.children("decode")) == 2
+    assert trace.attributes["gen_ai.usage.output_tokens"] == 8
+    assert await proxy.metric("requests_total", outcome="ok") == 1
+    await proxy.settled()
+
+
+async def test_a_request_that_kills_backends_is_not_carried_through_the_fleet(lab):
+    servers = await fleet(lab, at(dies, *[3] * 6), size=6)
+    proxy, collector = await lab.traced_proxy(servers, resume=ON)
+    reply = await proxy.ask(QUESTION)
+    assert (reply.code, reply.is_whole) == ("backend_broke_off", False)
+    assert sorted(len(server.calls) for server in servers) == [0, 0, 0, 1, 1, 1]
+    assert (await collector.trace_of(reply)).attributes["tokenlane.not_resumed"] == "limit"
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"n": 2}, "several_choices"),
+        ({"echo": True}, "echo"),
+        ({"response_format": {"type": "json_object"}}, "structured_output"),
+        ({"tool_choice": "required"}, "structured_output"),
+        ({"frequency_penalty": 0.5}, "penalties"),
+        ({"response_format": 7}, "parameter"),
+        ({"stop": ["never"]}, "held_text"),
+    ],
+)
+async def test_what_cannot_be_exact_ends_with_an_error_and_a_reason(lab, fields, reason):
+    servers = await fleet(lab, at(dies, 3))
+    for server in servers:
+        server.pages["/detokenize"] = status(404)
+    proxy, collector = await lab.traced_proxy(servers, resume=ON)
+    reply = await proxy.ask(QUESTION | fields)
+    assert (reply.code, reply.is_whole) == ("backend_broke_off", False)
+    assert text_of(reply) == counted("u", 3) and sum(len(each.calls) for each in servers) == 1
+    assert (await collector.trace_of(reply)).attributes["tokenlane.not_resumed"] == reason
+    await proxy.settled()
+
+
+async def test_a_backend_that_gives_no_token_ids_is_not_guessed_at(lab):
+    server = await lab.server(lambda call: call.send(ROLE, WORD))
+    proxy, collector = await lab.traced_proxy([server], resume=ON)
+    reply = await proxy.ask(QUESTION)
+    assert (reply.code, len(server.calls)) == ("backend_broke_off", 1)
+    assert (await collector.trace_of(reply)).attributes["tokenlane.not_resumed"] == "no_token_ids"
+
+
+async def test_a_backend_that_would_start_the_answer_again_is_found_out(lab):
+    """An older vLLM ignores the token ids of a chat."""
+    proxy, collector = await lab.traced_proxy(await fleet(lab, at(dies, 3)), resume=ON)
+    reply = await proxy.ask(QUESTION | {"logprobs": True})
+    assert (reply.code, text_of(reply)) == ("backend_broke_off", counted("u", 3))
+    attributes = (await collector.trace_of(reply)).attributes
+    assert attributes["tokenlane.not_resumed"] == "token_ids_ignored"
+
+
+async def test_with_no_backend_of_its_model_left_the_stream_ends_with_its_own_error(lab):
+    first, other = await fleet(lab, at(hangs, 3))
+    other.models = ["another"]
+    options = {"resume": ON, "queue": {"no_backend_wait_s": 0.1}}
+    proxy, collector = await lab.traced_proxy([first, other], **options)
+    asking = proxy.start(QUESTION)
+    await eventually(lambda: first.calls and first.calls[0].stream)
+    await asyncio.sleep(0.1)
+    await first.stop()
+    reply = await asking
+    assert (reply.code, other.calls) == ("backend_broke_off", [])
+    assert (await collector.trace_of(reply)).attributes["tokenlane.not_resumed"] == "no_backend"
+
+
+async def test_a_tenant_is_charged_once(lab):
+    limit = {"policy": "rate_limit", "requests_per_minute": 1}
+    proxy = await lab.proxy(await fleet(lab, at(dies, 2, 5)), resume=ON, admission=[limit])
+    assert text_of(await proxy.ask(QUESTION)) == WHOLE
+    assert (await proxy.ask(QUESTION)).code == "rate_limited"
+
+
+async def test_a_client_that_asked_for_token_ids_gets_them_all(lab):
+    proxy = await lab.proxy(await fleet(lab, at(dies, 3)), resume=ON)
+    events = events_of((await proxy.ask(QUESTION | {"return_token_ids": True})).body)
+    assert [id for event in events for id in event["choices"][0]["token_ids"]] == list(range(8))
+    assert events[0]["prompt_token_ids"] == PROMPT_IDS
+
+
+@pytest.mark.parametrize("policy", ["fifo", "fair", "deadline"])
+async def test_a_resumption_goes_before_the_requests_that_wait(lab, policy):
+    go = asyncio.Event()
+
+    async def dies_when_told(call):
+        await go.wait()
+        await dies(call)
+
+    [server] = await fleet(lab, at(dies_when_told, 3), size=1)
+    limit = {"policy": "concurrency", "limit": 1}
+    proxy = await lab.proxy([server], resume=ON, admission=[limit], queue={"policy": policy})
+    asking = [proxy.start(QUESTION)]
+    await eventually(lambda: server.calls)
+    asking += [proxy.start(QUESTION | {"user": "new"}) for _ in range(3)]
+    await proxy.queue_holds(3)
+    go.set()
+    assert all(reply.is_ok for reply in await asyncio.gather(*asking))
+    assert [call.json["user"] for call in server.calls] == ["u", "u", "new", "new", "new"]
+
+
+async def test_with_resuming_off_the_body_and_the_error_are_as_they_were(lab):
+    servers = await fleet(lab, at(dies, 3))
+    proxy = await lab.proxy(servers)
+    assert (await proxy.ask(QUESTION)).code == "backend_broke_off"
+    assert [call.json for server in servers for call in server.calls] == [QUESTION]
