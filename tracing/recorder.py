@@ -42,6 +42,7 @@ class Recorder:
         self.trace_counts: Counter[str] = Counter(exported=0, failed=0, dropped=0)
         self.record_counts: Counter[str] = Counter(written=0, failed=0, dropped=0)
         self.tracer = Tracer(settings, destination, self.trace_counts)
+        self.started_unix_s = time.time()
         self._clock = clock
         self._closing = Background()
         self.metrics = RequestMetrics()
@@ -109,8 +110,9 @@ class Recorder:
             try:
                 self.metrics.record(timeline)
                 self.tracer.end(trace, timeline)
-                self.usage.add(timeline, result_of(timeline.outcome, timeline.is_good))
-                self.recent.add(timeline)
+                result = result_of(timeline.outcome, timeline.is_good)
+                self.usage.add(timeline, result)
+                self.recent.add(trace.span.trace_id, timeline, result)
                 if self.record_log:
                     self.record_log.put(timeline)
             except Exception:

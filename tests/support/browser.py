@@ -10,15 +10,27 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 
 
 @contextlib.asynccontextmanager
-async def browser_page(only_from, **options):
-    """No script may fail, and nothing may be loaded from anywhere but `only_from`."""
-    executable, errors, urls = program("chromium"), [], []
+async def chromium():
+    executable = program("chromium")
     async with async_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--no-first-run", *_OFFLINE]
         browser = await playwright.chromium.launch(executable_path=executable, args=flags)
-        page = await browser.new_page(**options)
+        yield browser
+        await browser.close()
+
+
+@contextlib.asynccontextmanager
+async def page_in(browser, only_from, **options):
+    """No script may fail, and nothing may be loaded from anywhere but `only_from`."""
+    errors, urls = [], []
+    async with await browser.new_page(**options) as page:
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: urls.append(request.url))
         yield page
-        await browser.close()
-    assert not errors and all(url.startswith(only_from) for url in urls)
+    assert not errors and all(url.startswith(only_from) for url in urls), errors
+
+
+@contextlib.asynccontextmanager
+async def browser_page(only_from, **options):
+    async with chromium() as browser, page_in(browser, only_from, **options) as page:
+        yield page

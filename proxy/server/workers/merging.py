@@ -1,5 +1,7 @@
 """Makes one view of what each worker has seen."""
 
+import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,9 +9,29 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.samples import Sample
 
+from proxy.server.workers.siblings import Worker
+
+SIBLING_WAIT_S = 1.5
+
 Json = dict[str, Any]
 Family = tuple[str, str, str, list[tuple[str, dict[str, str], str]]]
 """Name, description, type and samples. Values are text, as JSON has no NaN."""
+
+
+async def ask_promptly(
+    worker: Worker | None, path: str, wait_s: float = SIBLING_WAIT_S
+) -> list[Any]:
+    """Each sibling's reply, or None for one that gives none in time."""
+    if worker is None:
+        return []
+
+    async def ask(number: int) -> Any:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(worker.ask(number, "GET", path), wait_s)
+        return None
+
+    others = [number for number in range(worker.num_workers) if number != worker.number]
+    return await asyncio.gather(*map(ask, others))
 
 
 def as_families(metrics: Iterable[Metric]) -> list[Family]:
@@ -40,6 +62,11 @@ def merged_status(own: Json, others: Sequence[Json]) -> Json:
     return own | {
         "workers": len(everyone),
         "saturated": any(each["saturated"] for each in everyone),
+        "last_reload": max(
+            filter(None, (each["last_reload"] for each in everyone)),
+            key=lambda reload: reload["unix_s"],
+            default=None,
+        ),
         "queue": {
             "waiting": sum(queue["waiting"] for queue in queues),
             "held": sum(queue["held"] for queue in queues),
@@ -47,32 +74,16 @@ def merged_status(own: Json, others: Sequence[Json]) -> Json:
         },
         "classes": [
             with_all_in_flight(alike) | {"waiting": sum(each["waiting"] for each in alike)}
-            for alike in _grouped([each["classes"] for each in everyone], "name")
+            for alike in grouped([each["classes"] for each in everyone], "name")
         ],
         "backends": [
             with_all_in_flight(alike)
-            for alike in _grouped([each["backends"] for each in everyone], "name")
+            for alike in grouped([each["backends"] for each in everyone], "name")
         ],
     }
 
 
-def merged_history(histories: Sequence[list[Json]]) -> list[Json]:
-    """Connections are dealt at random, so each worker's percentile estimates the same figure."""
-    points = []
-    for alike in _grouped(histories, "ago_s", "class"):
-        point = alike[0] | {key: sum(each[key] for each in alike) for key in ("requests", "good")}
-        for figure in ("ttft", "tpot"):
-            if known := [each for each in alike if figure in each]:
-                total = sum(each["requests"] for each in known)
-                point[figure] = [
-                    round(sum(each[figure][rank] * each["requests"] for each in known) / total, 1)
-                    for rank in range(2)
-                ]
-        points.append(point)
-    return sorted(points, key=lambda point: -point["ago_s"])
-
-
-def _grouped(lists: Iterable[list[Json]], *keys: str) -> Iterable[list[Json]]:
+def grouped(lists: Iterable[list[Json]], *keys: str) -> Iterable[list[Json]]:
     groups = defaultdict(list)
     for item in (item for each in lists for item in each):
         groups[tuple(item[key] for key in keys)].append(item)

@@ -1,0 +1,127 @@
+// The list of requests, with its search, filters and order.
+
+import { SEARCH_TIMEOUT_MS, get } from "./api.js";
+import { badge, byId, element, isInUse, note, offer, setPaused, show, table } from "./dom.js";
+import { duration, number, time, tokens } from "./format.js";
+
+const [FIRST_LIMIT, MAX_LIMIT] = [25, 800];
+const MIN_LEFT_OUT = 12;
+
+const [form, list] = [byId("search"), byId("requests")];
+let [searched, limit, numAsked, numPending, leftOut] = ["", FIRST_LIMIT, 0, 0, null];
+
+export const linkTo = (request) => `#${new URLSearchParams({ request: request.id, at: request.arrived_unix_ms })}`;
+
+export function resultBadge({ result, error }) {
+  return badge(error ?? result, { client: "idle", refused: "bad", failed: "bad" }[result]);
+}
+
+export function searchFor(text) {
+  form.reset();
+  form.elements.q.value = text;
+  form.requestSubmit();
+  form.elements.q.focus();
+}
+
+/** Pods' names differ only at the end, so the list leaves out a long start that all of them share. */
+function sharedStart(names) {
+  const parts = names[0]?.match(/[^-._]*[-._]/g) ?? [];
+  const starts = parts.map((_, index) => parts.slice(0, index + 1).join(""));
+  return starts.findLast((start) => start.length >= MIN_LEFT_OUT && names.every((name) => name.startsWith(start)));
+}
+
+function backendsOf({ backends }) {
+  const shortened = (name) => (leftOut && name.startsWith(leftOut) ? `…${name.slice(leftOut.length)}` : name);
+  return backends.length ? element("span", { title: backends.join(" → ") }, backends.map(shortened).join(" → ")) : null;
+}
+
+function requestTable(requests) {
+  const sortable = (name, key, format = duration) => {
+    const isChosen = form.elements.sort.value === key;
+    const heading = element("button", { type: "button", "data-sort": key, "aria-pressed": String(isChosen) }, name);
+    return { name, heading, show: (r) => format(r[key]) };
+  };
+  const ifAny = (name, read) => requests.some(read) && { name, text: true, show: read };
+  const columns = [
+    { name: "request", text: true, show: (r) => element("a", { href: linkTo(r) }, r.id) },
+    sortable("arrived", "arrived_unix_ms", time),
+    { name: "result", text: true, show: resultBadge },
+    ifAny("tenant", (r) => r.tenant),
+    ifAny("model", (r) => r.model),
+    ifAny("class", (r) => r.class),
+    ifAny("backend", backendsOf),
+    requests.some((r) => r.turn !== null) && { name: "turn", show: (r) => number(r.turn) },
+    { name: "prompt", show: (r) => tokens(r.prompt_tokens, r.tokens_estimated) },
+    { name: "cached", show: (r) => number(r.cached_tokens) },
+    { name: "output", show: (r) => tokens(r.output_tokens, r.tokens_estimated) },
+    sortable("queue", "queue_ms"),
+    sortable("TTFT", "ttft_ms"),
+    sortable("TPOT", "tpot_ms"),
+    sortable("total", "total_ms"),
+  ];
+  return table(columns, requests, (r) => ({ "data-key": linkTo(r) }));
+}
+
+/** Rows move as requests arrive, so the list holds still while one of them is in use. */
+function whyPaused() {
+  const rows = list.querySelector("tbody");
+  if (rows && isInUse(rows)) return "Paused while a row has the focus or selected text.";
+  return rows?.matches(":hover") && matchMedia("(hover: hover)").matches && "Paused while you point at it.";
+}
+
+async function load(isAskedFor) {
+  const turn = ++numAsked;
+  const query = { ...Object.fromEntries(new FormData(form)), q: searched, limit };
+  if (searched) show(byId("requests-note"), "searching…");
+  numPending++;
+  const listing = await get("requests", query, searched ? SEARCH_TIMEOUT_MS : undefined).catch((error) => ({ error }));
+  numPending--;
+  if (turn !== numAsked) return;
+  if (listing.error) {
+    if (isAskedFor) show(list, note(listing.error.message));
+    if (searched) show(byId("requests-note"), "the search failed");
+    else setPaused(list, `Not updated. ${listing.error.message}`);
+    return;
+  }
+  const remarks = [
+    searched ? `found at ${time(Date.now())}` : "slow and failed ones are kept longer than good ones",
+    !listing.complete && "incomplete: a worker did not answer, or time ran out in the record files",
+  ];
+  show(byId("requests-note"), remarks.filter(Boolean).join("; "));
+  if (!isAskedFor && whyPaused()) return setPaused(list, whyPaused());
+  if (isAskedFor && list.querySelector("tbody")) list.querySelector("tbody").replaceChildren();
+  show(list, listing.requests.length ? requestTable(listing.requests) : note("No request matches."));
+  byId("more").hidden = listing.requests.length < limit || limit >= MAX_LIMIT;
+}
+
+/** A search reads files, so it is not repeated unasked. */
+export function refreshRequests({ classes, backends, usage }) {
+  const namesOf = (items) => items.map((each) => each.name).filter((name) => !["(none)", "(other)"].includes(name));
+  const choices = { class: classes, backend: backends, tenant: usage.tenant, model: usage.model };
+  for (const [key, items] of Object.entries(choices)) offer(form.elements[key], namesOf(items));
+  leftOut = backends.length > 1 && sharedStart(namesOf(backends));
+  if (!searched && !numPending) load(false);
+}
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  [searched, limit] = [form.elements.q.value.trim(), FIRST_LIMIT];
+  load(true);
+};
+form.oninput = ({ target }) => (target !== form.elements.q || !target.value) && form.requestSubmit();
+byId("to-search").onclick = () => form.elements.q.focus();
+byId("more").onclick = () => {
+  limit *= 2;
+  load(true);
+};
+list.onclick = ({ target, detail: numClicks }) => {
+  const row = target.closest("tbody tr");
+  if (target.dataset.sort) {
+    form.elements.sort.value = target.dataset.sort;
+    form.requestSubmit();
+  } else if (target.closest("a")) {
+    if (numClicks) target.blur(); // only the keyboard needs its place kept
+  } else if (row && getSelection().isCollapsed) {
+    location.hash = row.dataset.key;
+  }
+};

@@ -1,0 +1,91 @@
+// The tables of classes, backends and usage.
+
+import { swatch } from "./chart.js";
+import { badge, byId, element, note, show, table } from "./dom.js";
+import { duration, number, percent, time, tokens } from "./format.js";
+import { seriesOf } from "./history.js";
+
+const keyed = ({ name }) => ({ "data-key": name });
+const alarming = (isSo) => isSo && "alarming";
+
+export function showClasses({ queue, classes }) {
+  const longest = queue.waiting ? `, the longest for ${duration(queue.longest_wait_ms)}` : "";
+  show(byId("queue"), `${number(queue.waiting)} waiting in the proxy, ${number(queue.held)} of them on hold${longest}`);
+  const columns = [
+    { name: "class", text: true, show: (c) => [swatch(seriesOf(c.name)), c.name] },
+    {
+      name: "within target",
+      hint: "Of the requests that ended in the last minute or are running past a target",
+      show: (c) => (c.share === null ? null : badge(percent(c.share), c.level)),
+    },
+    { name: "last minute", hint: "Requests that ended in the last minute", show: (c) => number(c.ended) },
+    { name: "waiting", show: (c) => number(c.waiting) },
+    { name: "in flight", show: (c) => number(c.in_flight) },
+    { name: "running past target", show: (c) => number(c.overdue), tone: (c) => alarming(c.overdue) },
+  ];
+  show(byId("classes"), table(columns, classes, keyed));
+}
+
+function gauge(share, text = `${number(share * 100)}%`) {
+  const fill = element("span", { class: share >= 0.9 && "is-full", style: { width: `${Math.min(100, share * 100)}%` } });
+  return [element("span", { class: "gauge" }, fill), text];
+}
+
+export function showBackends({ backends }) {
+  const has = (key) => backends.some((b) => b[key] !== null && b[key] !== undefined);
+  const differsIn = (figure) => (b) => alarming(b.unlike?.figure === figure);
+  const isSilent = (b) => b.state === "up" && b.unlike?.figure === "silent";
+  const columns = [
+    {
+      name: "name",
+      text: true,
+      show: (b) => [b.name, b.unlike && element("div", { class: "remark" }, b.unlike.text)],
+    },
+    { name: "state", text: true, show: (b) => badge(isSilent(b) ? "silent" : b.state) },
+    backends.some((b) => b.role !== "both") && { name: "pool", text: true, show: (b) => b.role },
+    { name: "in flight", show: (b) => number(b.in_flight) },
+    { name: "past target", show: (b) => number(b.overdue), tone: (b) => alarming(b.overdue) },
+    { name: "good calls", show: (b) => (b.calls ? `${b.good} of ${b.calls}` : null), tone: differsIn("failed") },
+    { name: "TTFT", hint: "From dispatch to this backend", show: (b) => duration(b.ttft_ms), tone: differsIn("ttft") },
+    { name: "TPOT", show: (b) => duration(b.tpot_ms), tone: differsIn("tpot") },
+    { name: "tokens to prefill", show: (b) => number(b.pending_prefill_tokens) },
+    has("engine_waiting") && { name: "engine queue", show: (b) => number(b.engine_waiting) },
+    has("kv_usage") && { name: "KV in use", show: (b) => (b.kv_usage === null ? null : gauge(b.kv_usage)) },
+    { name: "tokens cached", show: (b) => number(b.shadow_tokens) },
+  ];
+  const isTroubled = (b) => Boolean(b.unlike) || ["down", "ejected"].includes(b.state);
+  const ordered = backends.toSorted((a, b) => isTroubled(b) - isTroubled(a));
+  const rows = (b) => ({ ...keyed(b), class: isTroubled(b) && "is-troubled" });
+  show(byId("backends"), backends.length ? table(columns, ordered, rows) : note("There are no backends."));
+}
+
+function usageTable(kind, rows) {
+  const counted = (u) => u.good + u.slow + u.refused + u.failed;
+  const withEstimate = (name) => ({
+    name: `${name} tokens`,
+    show: (u) => tokens(u[`${name}_tokens`] + u[`estimated_${name}_tokens`], u[`estimated_${name}_tokens`]),
+  });
+  const columns = [
+    { name: kind, text: true, show: (u) => u.name },
+    { name: "requests", show: (u) => number(counted(u) + u.client) },
+    { name: "within target", show: (u) => percent(counted(u) ? u.good / counted(u) : null) },
+    { name: "errors", show: (u) => number(u.failed) },
+    { name: "refusals", show: (u) => number(u.refused) },
+    { name: "ended by client", hint: "The client left, or sent a bad request", show: (u) => number(u.client) },
+    withEstimate("prompt"),
+    { name: "cached tokens", show: (u) => (u.prompt_tokens ? number(u.cached_tokens) : null) },
+    withEstimate("output"),
+  ];
+  return table(columns, rows, keyed);
+}
+
+export function showUsage({ usage, started_unix_s: startedS }) {
+  const hasEstimates = usage.model.some((u) => u.estimated_prompt_tokens || u.estimated_output_tokens);
+  const legend = hasEstimates ? "; ≈ includes estimates, where a backend gave no usage" : "";
+  show(byId("usage-note"), `since the proxy started at ${time(startedS * 1000)}${legend}`);
+  show(
+    byId("usage"),
+    usage.tenant.some((u) => u.name !== "(none)") && usageTable("tenant", usage.tenant),
+    usage.model.length ? usageTable("model", usage.model) : note("No request has ended yet."),
+  );
+}

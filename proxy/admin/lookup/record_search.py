@@ -1,0 +1,64 @@
+"""Finds requests in the record files, without parsing the lines that cannot match."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from tracing.records import Header, Record
+from tracing.settings import RecordSettings
+
+MAX_SEARCH_S = 5.0
+# The search holds the GIL for one block at a time, so a small one keeps streams flowing.
+_BLOCK_BYTES = 256 * 1024
+_KEYS = b'"id":', b'"trace_id":', b'"session":'
+
+
+class Found(NamedTuple):
+    records: list[tuple[Record, float]]
+    """Each with the Unix time at which its run started."""
+    is_complete: bool
+    """False if time ran out before the oldest file was read."""
+
+
+def search(
+    settings: RecordSettings,
+    values: Collection[str],
+    admits: Callable[[Record, float], bool],
+    limit: int,
+) -> Found:
+    """The newest records with one of `values` as their id, trace id or session. It blocks."""
+    found: list[tuple[Record, float]] = []
+    needles = [msgspec.json.encode(value) for value in values]
+    deadline = time.monotonic() + MAX_SEARCH_S
+    for suffix in ["", *(f".{number}" for number in range(1, settings.max_files))]:
+        newest: deque[tuple[Record, float]] = deque(maxlen=limit - len(found))
+        with (
+            contextlib.suppress(OSError, msgspec.DecodeError),
+            Path(f"{settings.path}{suffix}").open("rb") as file,
+        ):
+            # A run never appends to another's file, so the first header dates every record.
+            started_unix_s = msgspec.json.decode(file.readline(), type=Header).started_unix_s
+            for record in _records_with(needles, file, deadline):
+                if admits(record, started_unix_s):
+                    newest.append((record, started_unix_s))
+        found += newest
+        if time.monotonic() > deadline:
+            return Found(found, False)
+        if len(found) == limit:
+            break
+    return Found(found, True)
+
+
+def _records_with(needles: list[bytes], file: BinaryIO, deadline: float) -> Iterator[Record]:
+    while time.monotonic() <= deadline and (block := file.read(_BLOCK_BYTES) + file.readline()):
+        if not any(needle in block for needle in needles):
+            continue
+        for line in block.splitlines():
+            if any(key + needle in line for needle in needles if needle in line for key in _KEYS):
+                with contextlib.suppress(msgspec.DecodeError):  # a failed write leaves half a line
+                    yield msgspec.json.decode(line, type=Record)

@@ -1,0 +1,107 @@
+"""Divides a request's whole time into phases, from its arrival to its end."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tracing.records import AttemptRecord, LegRecord, Record
+
+# A shorter moment between two phases is counted with its neighbour.
+_MIN_PHASE_MS = 1.0
+
+Kind = Literal["overhead", "queue", "prefill", "transfer", "decode", "fault"]
+
+
+class Phase(Struct):
+    name: str
+    kind: Kind
+    start_ms: float
+    end_ms: float
+
+
+class Waterfall:
+    """Each phase starts where the one before it ends, so no time goes unaccounted for."""
+
+    def __init__(self, record: Record, upload_ms: float, is_running: bool) -> None:
+        self.phases: list[Phase] = []
+        self._record, self._is_running, self._at_ms = record, is_running, 0.0
+        self._add_if_long("receiving the request", "overhead", upload_ms)
+        self._add_if_long("tokenizing", "overhead", self._at_ms + (record.tokenize_ms or 0))
+        for attempt in record.attempts:
+            self._add_attempt(attempt)
+        if record.attempts:
+            self._add_if_long("sending the rest to the client", "overhead", record.ended_ms)
+        elif record.error:
+            self._add(f"checking the request, then {record.error}", "fault", record.ended_ms)
+        else:
+            self._add("receiving and checking the request", "overhead", record.ended_ms)
+        self.phases[-1].end_ms = record.ended_ms
+
+    def _add(self, name: str, kind: Kind, until_ms: float) -> None:
+        until_ms = max(self._at_ms, min(until_ms, self._record.ended_ms))
+        self.phases.append(Phase(name, kind, self._at_ms, until_ms))
+        self._at_ms = until_ms
+
+    def _add_if_long(self, name: str, kind: Kind, until_ms: float) -> None:
+        if until_ms - self._at_ms >= _MIN_PHASE_MS:
+            self._add(name, kind, until_ms)
+
+    def _add_attempt(self, attempt: AttemptRecord) -> None:
+        name = "queue"
+        if attempt.held_by == "cache_room":
+            name = "waiting for cache room"
+        elif attempt.held_by:
+            name = f"queue, held by {attempt.held_by}"
+        if not attempt.legs and self._record.error:
+            self._add(f"{name}, then {self._record.error}", "fault", self._record.ended_ms)
+        else:
+            self._add(name, "queue", attempt.decided_ms)
+        for leg in attempt.legs:
+            self._add_leg(leg)
+
+    def _add_leg(self, leg: LegRecord) -> None:
+        record, backend = self._record, leg.backend
+        tokens_ms = [ms for ms in self._tokens_ms() if leg.dispatched_ms <= ms <= leg.ended_ms]
+        if tokens_ms and leg.stage != "prefill":
+            self._add_first_token(leg, min(tokens_ms))
+            self._add(f"decode on {backend}", "decode", max(tokens_ms))
+            if leg.error:
+                self._add(f"no token from {backend}, then {leg.error}", "fault", leg.ended_ms)
+            elif self._is_running:
+                self._add_if_long(f"waiting for a token from {backend}", "decode", leg.ended_ms)
+            else:
+                self._add_if_long(f"end of the reply from {backend}", "decode", leg.ended_ms)
+        elif leg.error:
+            self._add(f"waiting for {backend}, then {leg.error}", "fault", leg.ended_ms)
+        elif leg.stage == "prefill":
+            self._add(f"prefill on {backend}", "prefill", leg.ended_ms)
+        elif self._is_running and record.streamed:
+            self._add(f"waiting for the first token from {backend}", "prefill", leg.ended_ms)
+        else:
+            self._add(f"whole reply from {backend}", "decode", leg.ended_ms)
+
+    def _add_first_token(self, leg: LegRecord, first_ms: float) -> None:
+        record, backend = self._record, leg.backend
+        if leg.stage == "decode":
+            admitted_ms = first_ms - (record.decode_admission_ms or 0)
+            self._add(f"transfer to {backend}", "transfer", admitted_ms)
+            self._add_if_long(f"admission to decode on {backend}", "queue", first_ms)
+            return
+        # The engine's own times are those of the last call.
+        if leg in record.attempts[-1].legs and "queue" in record.engine_ms:
+            queue_ms = record.engine_ms["queue"]
+            prefill_ms = record.engine_ms.get("prefill", first_ms - leg.dispatched_ms - queue_ms)
+            started_ms = first_ms - prefill_ms
+            self._add_if_long(
+                f"transport and intake on {backend}", "overhead", started_ms - queue_ms
+            )
+            self._add_if_long(f"queue inside {backend}", "queue", started_ms)
+        self._add(f"prefill on {backend}", "prefill", first_ms)
+
+    def _tokens_ms(self) -> list[float]:
+        """The times of the first and last tokens, and of those on both sides of each stall."""
+        record = self._record
+        if record.ttft_ms is None or record.last_token_ms is None:
+            return []
+        stalls = [(stall.start_ms, stall.start_ms + stall.gap_ms) for stall in record.stalls]
+        return [record.ttft_ms, record.last_token_ms, *(ms for pair in stalls for ms in pair)]
