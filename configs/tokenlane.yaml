@@ -26,7 +26,10 @@ admission:
   - {policy: kv_pressure, max_usage: 0.9}
   # - {policy: slo}    # under overload, refuses what would miss its targets or break others'
 
-queue: {policy: deadline, max_waiting: 10000, max_wait_s: 60}
+queue: {policy: deadline, max_waiting: 10000}
+
+# When agents' sessions outgrow the caches, a turn that is not cached waits up to this long.
+sessions: {max_wait_s: 120}
 
 # `tokenlane policies` lists the others.
 routing: {policy: slo}

@@ -136,6 +136,10 @@ class Timeline:
     num_choices: int = 1
     tenant: str | None = None
     class_name: str | None = None
+    session: str | None = None
+    turn: int | None = None
+    room_wait_ms: float = 0.0
+    """The part of its time in the queue that it waited for cache room."""
     estimated_prompt_tokens: int | None = None
     expected_output_tokens: int | None = None
     prefix: Callable[[], tuple[list[int], list[int]]] = lambda: ([], [])

@@ -5,7 +5,7 @@ routing: {policy: ./plugins/same_zone.py:SameZone, header: x-zone, max_hold_ms: 
 
 from collections.abc import Sequence
 
-from tokenlane import BackendView, Choice, Context, Hold, Request, SloRouting
+from tokenlane import BackendView, Choice, Context, Defer, Hold, Request, SloRouting
 
 
 class SameZone(SloRouting):
@@ -15,7 +15,7 @@ class SameZone(SloRouting):
 
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Choice | Hold:
+    ) -> Choice | Hold | Defer:
         zone = request.headers.get(self.header)
         near = [each for each in backends if zone and each.labels.get("zone") == zone]
         return super().choose(request, near or backends, context)

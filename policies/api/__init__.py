@@ -2,9 +2,10 @@
 
 from policies.api.backend import BackendView, EngineReport, Forecast, Interference
 from policies.api.classes import RequestClass, Targets
-from policies.api.decisions import Choice, Hold, Pending, Refusal
+from policies.api.decisions import Choice, Defer, Hold, Pending, Refusal
 from policies.api.policy import (
     AdmissionPolicy,
+    CacheLoad,
     Classifier,
     Context,
     QueuePolicy,
@@ -12,14 +13,16 @@ from policies.api.policy import (
     RoutingPolicy,
 )
 from policies.api.rates import RateLimiter, Rates, Reservation
-from policies.api.request import Request, Tenant
+from policies.api.request import Request, Session, Tenant
 
 __all__ = [
     "AdmissionPolicy",
     "BackendView",
+    "CacheLoad",
     "Choice",
     "Classifier",
     "Context",
+    "Defer",
     "EngineReport",
     "Forecast",
     "Hold",
@@ -34,6 +37,7 @@ __all__ = [
     "Reservation",
     "Result",
     "RoutingPolicy",
+    "Session",
     "Targets",
     "Tenant",
 ]

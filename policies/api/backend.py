@@ -54,7 +54,7 @@ class Forecast(Struct, frozen=True, gc=False):
     prefill_token_s: float
     """The backend's time for one prompt token, by which unlike backends can be compared."""
     transfer_s: float = 0.0
-    """The time to pull a disaggregated request's KV blocks. `ttft_s` includes it."""
+    """The time to pull KV blocks from a prefill backend or the CPU tier. `ttft_s` includes it."""
 
 
 class Interference(NamedTuple):
@@ -117,7 +117,20 @@ class BackendView:
         """Whether it has no requests, and is about as fast as the rest of the fleet."""
         return not (self.load or self._backend.batch.model.is_unlike_fleet)
 
+    @property
+    def cache_tokens(self) -> int | None:
+        """The size of its cache, or of its CPU tier if it has one. None if that is unknown."""
+        return self._backend.cache_tokens
+
+    def room_left_after(self, request: Request, now: float) -> float:
+        """The tokens that its cache could still take with this request, and evict no live session.
+
+        It is negative if the request itself would evict one, and infinite if it has none.
+        """
+        return self._backend.room_left_after(request, now)
+
     def cached_tokens(self, request: Request) -> int:
+        """How much of the prompt it need not compute, because it is in one of its caches."""
         return self._backend.cached_tokens(request)
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:

@@ -38,6 +38,15 @@ class Hold(NamedTuple):
     """What happens at once if the queue's limits leave no room to hold it."""
 
 
+class Defer(NamedTuple):
+    """Makes a request wait for cache room, outside the queue's time limit.
+
+    It is asked about again twice a second, in the queue's order, until `request.may_defer_until`.
+    """
+
+    reason: str
+
+
 @dataclass(slots=True)
 class Pending:
     """An answer that is on its way from outside the process."""

@@ -1,6 +1,6 @@
 """The four kinds of policy. A policy's fields are its options, and it decides in one method."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from random import Random
 from typing import Any, ClassVar
@@ -9,9 +9,24 @@ from msgspec import Struct
 
 from policies.api.backend import BackendView
 from policies.api.classes import RequestClass
-from policies.api.decisions import Choice, Hold, Pending, Refusal
+from policies.api.decisions import Choice, Defer, Hold, Pending, Refusal
 from policies.api.rates import RateLimiter
-from policies.api.request import Request
+from policies.api.request import Request, Tenant
+
+
+class CacheLoad(Struct, frozen=True):
+    """What live sessions ask of the caches of the backends in service, over all replicas."""
+
+    cache_tokens: int
+    """The size of the caches, as far as it is known."""
+    num_live: int
+    """The sessions that are running, are expected back soon, or wait for room."""
+    live_tokens: int
+    num_waiting: int
+    resident_tokens: Mapping[Tenant, int]
+    """The tokens of those that do not wait, by tenant. A key's `priority` includes the class's."""
+    prefill_share: float
+    """The share of the backends' recent time that went on prefill."""
 
 
 class Context(Struct, frozen=True):
@@ -29,6 +44,8 @@ class Context(Struct, frozen=True):
     long_prefill_share: float
     """The share of the backends' recent time that went on prefills long enough to interfere."""
     rate_limiter: RateLimiter
+    cache_load: Callable[[], CacheLoad]
+    """Gives the load that sessions put on the caches, as of the last quarter second."""
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -121,6 +138,6 @@ class QueuePolicy(Policy):
 class RoutingPolicy(Policy):
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Choice | BackendView | Hold:
+    ) -> Choice | BackendView | Hold | Defer:
         """One of `backends`, which come longest unused first, so that `min` rotates ties."""
         raise NotImplementedError

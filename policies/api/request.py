@@ -41,6 +41,19 @@ class Tenant(NamedTuple):
 NOBODY = Tenant()
 
 
+class Session(NamedTuple):
+    """The conversation that a request belongs to."""
+
+    id: str
+    """A hash of the name that the client gave it, or else an id of the proxy's making."""
+    turn: int
+    is_named: bool = False
+    kept_tokens: int = 0
+    """How much of the prompt was in the turn that this one continues. It is 0 if there is none."""
+    pause_s: float | None = None
+    """The time between the end of that turn and the arrival of this one."""
+
+
 class Request(Struct, frozen=True, kw_only=True):
     id: str = ""
     """Its `x-request-id`. A client may choose that, so it need not be unique."""
@@ -70,6 +83,9 @@ class Request(Struct, frozen=True, kw_only=True):
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
     targets: Targets = Targets(None, None, None)
+    session: Session | None = None
+    may_defer_until: float = 0.0
+    """The moment until which a routing policy may make it wait for cache room."""
     flow: int = 0
     """A hash of the queue policy's flow key."""
     stage: Stage = "whole"
@@ -82,6 +98,12 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def expected_tokens(self) -> int:
         return self.prompt_tokens + self.expected_output_tokens * self.num_choices
+
+    @property
+    def own_tokens(self) -> int:
+        """The prompt's tokens without the tools and the system prompt, which sessions share."""
+        shared_share = self.prompt.system_bytes / (self.prompt.key_bytes or 1)
+        return round(self.prompt_tokens * (1 - shared_share))
 
     @property
     def tpot_allowance_s(self) -> float | None:

@@ -2,15 +2,19 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from itertools import count
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat, takewhile
 
-from policies.api.request import Prompt, Request
-from policies.kv_cache.prefix_hashes import BLOCK_BYTES, BLOCK_OFFSETS
+from policies.api.request import Request
+from policies.kv_cache.capacity import Capacity
+from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
-# An OrderedDict entry with its key and value, when the table is at its emptiest.
+# A dict entry with its key and its place in a run, when the table is at its emptiest.
 _BYTES_PER_BLOCK = 320
+# In a burst, more is pinned than an engine can hold. This bounds the work of one eviction.
+_MAX_PINS_PASSED = 8
 
 
 class PrefixIndexSettings(Settings, frozen=True):
@@ -23,26 +27,59 @@ class PrefixIndexSettings(Settings, frozen=True):
         return int(self.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
 
 
-class ApproximateCache:
-    """Evicts as the engine does: least recently used first, and a prompt's tail before its head.
+@dataclass(slots=True, eq=False)
+class Run:
+    """The consecutive blocks that one request was the last to use."""
 
+    blocks: Sequence[int]
+    depth: int
+    """The number of blocks that come before its first."""
+    tokens_per_byte: float
+    other_tokens: int
+    """What takes room but cannot be matched: the end of the prompt, and the answer."""
+    used_at: float
+    pinned_for: Request | None = None
+    kind: Hashable = None
+    """What sort of turn it was, until a later turn takes it over."""
+    tokens: int = 0
+
+    def count_tokens(self) -> int:
+        size_bytes = BLOCK_OFFSETS[self.depth + len(self.blocks)] - BLOCK_OFFSETS[self.depth]
+        return int(size_bytes * self.tokens_per_byte) + self.other_tokens
+
+
+class ApproximateCache:
+    """A model of one cache, which evicts as an engine does.
+
+    The least recently used run goes first, from its tail, and running requests are pinned.
     A block therefore never outlives the one before it, which lets a match be a binary search.
     """
 
     def __init__(self) -> None:
-        self.capacity_tokens: int | None = None
+        self.capacity = Capacity()
         self.num_tokens = 0
-        self.newest: Prompt | None = None
-        self.tokens_by_block: OrderedDict[Hashable, int] = OrderedDict()
+        self.version = 0
+        """It changes whenever the content does."""
+        self._owners: dict[int, Run] = {}
+        self._runs: OrderedDict[Run, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self.tokens_by_block)
+        """Its memory, in blocks. A run takes as much as one."""
+        return len(self._owners) + len(self._runs)
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._owners
+
+    @property
+    def runs(self) -> Iterator[Run]:
+        """The runs, least recently used first."""
+        return iter(self._runs)
 
     def cached_blocks(self, request: Request) -> int:
-        blocks, held = request.prompt.blocks, self.tokens_by_block
-        if not blocks or blocks[0] not in held:
+        blocks, owners = request.prompt.blocks, self._owners
+        if not blocks or blocks[0] not in owners:
             return 0
-        return bisect_left(blocks, True, key=lambda block: block not in held)
+        return bisect_left(blocks, True, key=lambda block: block not in owners)
 
     def cached_tokens(self, request: Request) -> int:
         if not (num_blocks := self.cached_blocks(request)):
@@ -54,92 +91,184 @@ class ApproximateCache:
         prompt = request.prompt
         key_bytes = (num_tokens + 1) * prompt.key_bytes / request.prompt_tokens
         index = bisect_left(BLOCK_OFFSETS, key_bytes) - 1
-        return 0 <= index < len(prompt.blocks) and prompt.blocks[index] in self.tokens_by_block
+        return 0 <= index < len(prompt.blocks) and prompt.blocks[index] in self._owners
 
-    def evict_down_to(self, capacity_tokens: int) -> None:
-        num_tokens, pop = self.num_tokens, self.tokens_by_block.popitem
-        while num_tokens > capacity_tokens:
-            num_tokens -= pop(False)[1]
-        self.num_tokens = num_tokens
+    def deepest_run(self, request: Request) -> Run | None:
+        """The run in which the request's match ends."""
+        num_blocks = self.cached_blocks(request)
+        return self._owners[request.prompt.blocks[num_blocks - 1]] if num_blocks else None
 
-    def evict_oldest(self) -> None:
-        self.num_tokens -= self.tokens_by_block.popitem(last=False)[1]
+    def tokens_outliving(self, run: Run) -> int:
+        """The tokens that would be evicted only after the run: the newer ones, and the pinned."""
+        older = takewhile(lambda each: each is not run, self._runs)
+        return (
+            self.num_tokens
+            - run.tokens
+            - sum([each.tokens for each in older if not each.pinned_for])
+        )
+
+    # `PrefixIndex` calls the rest, since it counts the memory.
+
+    def pin(self, request: Request, now: float) -> Run:
+        prompt = request.prompt
+        tail_tokens = request.prompt_tokens - request.tokens_in_blocks(len(prompt.blocks))
+        run = Run((), 0, request.prompt_tokens / prompt.key_bytes, tail_tokens, now, request)
+        self._touch(run, prompt.blocks, now)
+        return run
+
+    def unpin(self, run: Run, output_tokens: int, now: float) -> None:
+        """An engine holds a request's blocks while it runs, so they start to age only now."""
+        if (request := run.pinned_for) and run in self._runs:
+            run.other_tokens += output_tokens
+            run.pinned_for = None
+            self._touch(run, request.prompt.blocks, now)
+
+    def retract(self, run: Run, num_blocks_kept: int) -> None:
+        """Takes back the part of a prompt that the backend turned out not to compute."""
+        if run in self._runs:
+            run.pinned_for = None
+            self._cut_tail(run, max(0, num_blocks_kept - run.depth))
+
+    def evict(self, now: float) -> None:
+        num_pins_passed, capacity_tokens = 0, self.capacity.tokens
+        while (excess := self.num_tokens - capacity_tokens) > 0:
+            run = next(iter(self._runs))
+            if run.pinned_for:
+                if (num_pins_passed := num_pins_passed + 1) > _MAX_PINS_PASSED:
+                    return
+                # Later runs may have taken over its first blocks, so it takes them back.
+                self._touch(run, run.pinned_for.prompt.blocks, now)
+            elif excess >= run.tokens or not run.tokens_per_byte:
+                self._cut_tail(run, 0)
+            else:
+                end = BLOCK_OFFSETS[run.depth] + (run.tokens - excess) / run.tokens_per_byte
+                self._cut_tail(run, max(0, bisect_left(BLOCK_OFFSETS, end) - 1 - run.depth))
+
+    def drop_oldest(self) -> None:
+        self._cut_tail(next(iter(self._runs)), 0)
+
+    def clear(self) -> None:
+        self._owners.clear()
+        self._runs.clear()
+        self.num_tokens, self.version = 0, self.version + 1
+
+    def saved(self) -> tuple[list[int], list[int]]:
+        """Its blocks in the order of eviction, and the tokens of each. -1 cannot be matched."""
+        blocks, tokens = [], []
+        for run in self._runs:
+            each = (run.tokens - run.other_tokens) // (len(run.blocks) or 1)
+            blocks += [-1, *reversed(run.blocks)]
+            tokens += [run.tokens - each * len(run.blocks), *repeat(each, len(run.blocks))]
+        return blocks, tokens
+
+    def restore(self, blocks: Sequence[int], tokens: Sequence[int]) -> None:
+        """Takes in what another process saved, as older than all that is here."""
+        for block, size in zip(reversed(blocks), reversed(tokens), strict=True):
+            if size and block not in self._owners:
+                run = Run([block] if block >= 0 else (), 0, 0.0, size, used_at=0.0)
+                self._owners.update(zip(run.blocks, repeat(run)))
+                self._runs[run] = None
+                self._runs.move_to_end(run, last=False)
+                self._recount(run)
+
+    def _touch(self, run: Run, blocks: Sequence[int], now: float) -> None:
+        """Makes the run the newest, and the owner of all these blocks."""
+        if run.blocks is not blocks:
+            depth, owners = 0, self._owners
+            while depth < len(blocks) and (owner := owners.get(blocks[depth])) and owner is not run:
+                depth += self._take_head(owner, blocks, depth)
+            owners.update(zip(blocks, repeat(run)))
+            run.blocks, run.depth = blocks, 0
+        run.used_at, self._runs[run] = now, None
+        self._runs.move_to_end(run)
+        self._recount(run)
+
+    def _take_head(self, owner: Run, blocks: Sequence[int], depth: int) -> int:
+        """Takes from the run the blocks that it shares with a prompt, and returns their number."""
+        own, most = owner.blocks, min(len(owner.blocks), len(blocks) - depth)
+        num_shared = bisect_left(range(most), True, key=lambda i: own[i] != blocks[depth + i])
+        owner.blocks, owner.depth = own[num_shared:], owner.depth + num_shared
+        if len(owner.blocks) < num_shared / 4:
+            owner.kind = None
+        if not (owner.tokens_per_byte or owner.blocks):  # it was restored, and is that one block
+            self._cut_tail(owner, 0)
+        else:
+            self._recount(owner)
+        return num_shared or 1
+
+    def _cut_tail(self, run: Run, num_blocks_kept: int) -> None:
+        owners = self._owners
+        for block in run.blocks[num_blocks_kept:]:
+            if owners.get(block) is run:
+                del owners[block]
+        run.blocks, run.other_tokens = run.blocks[:num_blocks_kept], 0
+        self._recount(run)
+        if not run.blocks:
+            del self._runs[run]
+
+    def _recount(self, run: Run) -> None:
+        tokens = run.count_tokens()
+        self.num_tokens += tokens - run.tokens
+        run.tokens, self.version = tokens, self.version + 1
 
 
 class PrefixIndex:
-    """Writes to every approximate cache, so that one memory cap holds over them all."""
+    """Makes all changes to the approximate caches, so that one memory cap holds over them."""
 
     def __init__(self) -> None:
-        self._settings = PrefixIndexSettings()
-        self._caches: set[ApproximateCache] = set()
-        self._filler_ids = count(-1, -1)  # block hashes are never negative
+        self._max_blocks = PrefixIndexSettings().max_blocks
+        self._sizes: dict[ApproximateCache, int] = {}
         self.num_blocks = 0
 
     def configure(self, settings: PrefixIndexSettings, caches: set[ApproximateCache]) -> None:
-        for removed in self._caches - caches:
-            self.clear(removed)
-        self._settings, self._caches = settings, caches
+        for removed in self._sizes.keys() - caches:
+            removed.clear()
+        for cache in caches:
+            cache.capacity.default_tokens = settings.default_cache_tokens
+        self._max_blocks, self._sizes = settings.max_blocks, {each: len(each) for each in caches}
+        self.num_blocks = sum(self._sizes.values())
         self._enforce_memory_cap()
 
-    def store(self, cache: ApproximateCache, request: Request, output_tokens: int = 0) -> None:
-        """Marks the prompt as just used. Its answer takes room too, but cannot be matched."""
-        prompt, held = request.prompt, cache.tokens_by_block
-        if cache not in self._caches or not prompt.key_bytes:
-            return
-        blocks_before, added_tokens = len(held), output_tokens
-        if output_tokens:
-            held[next(self._filler_ids)] = output_tokens
-        tokens_per_byte = request.prompt_tokens / prompt.key_bytes
-        # If nothing was stored since its dispatch, it is still there and still the newest.
-        is_newest, cache.newest = cache.newest is prompt, prompt
-        blocks = () if is_newest else prompt.blocks
-        for block, size_bytes in zip(blocks[::-1], BLOCK_BYTES[: len(blocks)][::-1], strict=True):
-            if block in held:
-                held.move_to_end(block)
-            else:
-                held[block] = tokens = int(size_bytes * tokens_per_byte + 0.5)
-                added_tokens += tokens
-        cache.num_tokens += added_tokens
+    def pin(self, cache: ApproximateCache, request: Request, now: float) -> Run | None:
+        """Stores the prompt of a request that starts to run."""
+        if cache not in self._sizes or not (request.prompt.key_bytes and cache.capacity.tokens):
+            return None
+        run = cache.pin(request, now)
+        cache.evict(now)
+        self._note_change(cache)
+        return run
 
-        capacity_tokens = cache.capacity_tokens
-        if capacity_tokens is None:
-            capacity_tokens = self._settings.default_cache_tokens
-        cache.evict_down_to(capacity_tokens)
-        self.num_blocks += len(held) - blocks_before
-        self._enforce_memory_cap()
+    def unpin(self, cache: ApproximateCache, run: Run, output_tokens: int, now: float) -> None:
+        cache.unpin(run, output_tokens, now)
+        cache.evict(now)
+        self._note_change(cache)
+
+    def retract(self, cache: ApproximateCache, run: Run, num_blocks_kept: int) -> None:
+        cache.retract(run, num_blocks_kept)
+        self._note_change(cache)
 
     def restore(
         self, cache: ApproximateCache, blocks: Sequence[int], tokens: Sequence[int]
     ) -> None:
-        """Takes another process's snapshot, oldest first, as older than all that is there."""
-        held = cache.tokens_by_block
-        if cache not in self._caches:
-            return
-        for saved, size in zip(reversed(blocks), reversed(tokens), strict=True):
-            if (block := saved if saved >= 0 else next(self._filler_ids)) not in held:
-                held[block] = size
-                held.move_to_end(block, last=False)
-                cache.num_tokens += size
-                self.num_blocks += 1
-        self._enforce_memory_cap()
-
-    def retract(self, cache: ApproximateCache, request: Request, keep_blocks: int) -> None:
-        """Takes back the part of a prompt that the backend turned out not to compute."""
-        cache.newest = None
-        for block in request.prompt.blocks[keep_blocks:]:
-            if block in cache.tokens_by_block:
-                cache.num_tokens -= cache.tokens_by_block.pop(block)
-                self.num_blocks -= 1
+        if cache in self._sizes:
+            cache.restore(blocks, tokens)
+            self._note_change(cache)
 
     def clear(self, cache: ApproximateCache) -> None:
-        self.num_blocks -= len(cache)
-        cache.tokens_by_block.clear()
-        cache.num_tokens, cache.newest = 0, None
+        cache.clear()
+        self._note_change(cache)
+
+    def _note_change(self, cache: ApproximateCache) -> None:
+        if cache in self._sizes:
+            self._count(cache)
+            self._enforce_memory_cap()
+
+    def _count(self, cache: ApproximateCache) -> None:
+        self.num_blocks += len(cache) - self._sizes[cache]
+        self._sizes[cache] = len(cache)
 
     def _enforce_memory_cap(self) -> None:
-        max_blocks = self._settings.max_blocks
-        while (excess := self.num_blocks - max_blocks) > 0:
-            largest = max(self._caches, key=len)
-            for _ in range(min(excess, len(largest) // 2 + 1)):
-                largest.evict_oldest()
-                self.num_blocks -= 1
+        while self.num_blocks > self._max_blocks:
+            largest = max(self._sizes, key=self._sizes.__getitem__)
+            largest.drop_oldest()
+            self._count(largest)

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from policies.api.backend import Forecast
 from policies.api.request import Request
 from policies.predict.cost_model import CostModel, Costs, Estimate
-from policies.predict.in_flight import InFlightRequest, Reading, attention_pairs
+from policies.predict.in_flight import InFlightRequest, Reading
 from policies.predict.sampler import Sampler
 
 # A line of prompts that never empties is cut into samples of this many.
@@ -62,8 +62,7 @@ class BatchState:
             return None
         prompt_tokens, answer_tokens = request.prompt_tokens, request.expected_output_tokens
         tokens = prompt_tokens - cached_tokens
-        prefill_s = tokens * costs.prefill_token_s
-        prefill_s += attention_pairs(tokens, prompt_tokens) * costs.attention_pair_s
+        prefill_s = costs.prefill_s(tokens, prompt_tokens)
         prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
         step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
@@ -201,6 +200,7 @@ class BatchState:
             self.sampler.whole_reply(
                 sequence, self._read(), max(1, output_tokens / request.num_choices)
             )
+        self.sampler.settle()
         del self.decoding[sequence]
         self._num_decoding -= request.num_choices
         made = (self.steps - sequence.steps_before) * request.num_choices
@@ -262,6 +262,8 @@ class BatchState:
         self._waiting_tokens -= sequence.request.prompt_tokens
         self.prefill_tokens -= sequence.prefill_tokens
         self._prefills += 1
+        if sequence.guess:
+            self.sampler.note_prefill(sequence.guess)
         self._prefill_tokens += sequence.prefill_tokens
         self._attention_pairs += sequence.attention_pairs
         self._add_to_batch(sequence, now)
@@ -306,3 +308,4 @@ class BatchState:
         if self._stretch_start and self.decoding:
             self.sampler.stretch(self._stretch_start, reading, self.decoding, ends_in_first_token)
         self._stretch_start = reading
+        self.sampler.begin_stretch()

@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from policies.predict.fit import Fit, Sums
+from policies.predict.in_flight import attention_pairs
 
 
 class Work(NamedTuple):
@@ -29,6 +30,11 @@ class Costs(NamedTuple):
     prefill_token_s: float
     attention_pair_s: float
     step_budget: float
+
+    def prefill_s(self, num_tokens: int, prompt_tokens: int) -> float:
+        """The time to compute the last `num_tokens` of a prompt."""
+        pairs = attention_pairs(num_tokens, prompt_tokens)
+        return num_tokens * self.prefill_token_s + pairs * self.attention_pair_s
 
 
 _DOUBTS = Work(0.1, 0.002, 0.05, 0.02, 0.002, 0.1)

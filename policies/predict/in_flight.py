@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from policies.api.request import Request
+from policies.kv_cache.guesses import Guess
 
 
 class Reading(NamedTuple):
@@ -38,6 +39,7 @@ class InFlightRequest:
     first_token_at: float | None = None
     """When the first token was seen, or else when it was predicted."""
     steps_before: float = 0.0
+    guess: Guess | None = None
     is_remote: bool = False
     """Another replica relays it, so its tokens never show here."""
 

@@ -5,9 +5,11 @@ of the time went on steps and how much on prefill, even if a prompt sat in the e
 """
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import islice, pairwise
 
+from policies.kv_cache.guesses import Guess
 from policies.predict.cost_model import CostModel, Work
 from policies.predict.in_flight import InFlightRequest, Reading
 
@@ -18,6 +20,9 @@ _MAX_LAG_SHARE = 0.1
 # Once the fleet has this many samples, a backend gives one of each kind in this time at most.
 _ENOUGH_SAMPLES = 32
 _SAMPLE_INTERVAL_S = 0.1
+_MAX_UNCHECKED = 16
+
+_Sample = tuple[Work, float, float, float | None]
 
 
 class Sampler:
@@ -26,6 +31,28 @@ class Sampler:
         self._sampled_at = dict.fromkeys(("prefill", "decode", "whole"), float("-inf"))
         self._num_tokens = self._num_events = 1.0
         self.tokens_per_event = 1.0
+        self._guesses: list[Guess] = []
+        self._unchecked: deque[tuple[list[Guess], _Sample]] = deque(maxlen=_MAX_UNCHECKED)
+
+    def begin_stretch(self) -> None:
+        self._guesses = []
+
+    def note_prefill(self, guess: Guess) -> None:
+        """Notes a prefill of this stretch. Its length is only as sure as its cached tokens."""
+        if (guess.is_open or guess.spoils_timing) and len(self._guesses) < _MAX_UNCHECKED:
+            self._guesses.append(guess)
+
+    def settle(self) -> None:
+        """Learns from the samples whose guesses have proved right, and drops the wrong ones."""
+        for _ in range(len(self._unchecked)):
+            guesses, sample = self._unchecked.popleft()
+            if any(guess.is_open for guess in guesses):
+                self._unchecked.append((guesses, sample))
+            elif not any(guess.spoils_timing for guess in guesses):
+                try:
+                    self._model.learn(_corrected(sample[0], guesses), *sample[1:])
+                except Exception as error:  # the batch state is in mid-update, and must finish it
+                    self._model.fleet.on_error(error)
 
     def count_events(self, num_tokens: int, num_events: int) -> None:
         self._num_tokens = 0.95 * self._num_tokens + num_tokens
@@ -56,7 +83,8 @@ class Sampler:
 
     def whole_reply(self, sequence: InFlightRequest, end: Reading, num_tokens: float) -> None:
         """Samples a reply that was not streamed, whose usage tells how many steps it took."""
-        if self._is_due("whole", end.at):
+        is_misjudged = sequence.guess and sequence.guess.spoils_timing
+        if self._is_due("whole", end.at) and not is_misjudged:
             work = _work(
                 sequence.at_dispatch, end, 1, num_tokens + self._full_steps(sequence.prefill_tokens)
             )
@@ -78,10 +106,9 @@ class Sampler:
         if duration_s <= 0 or fleet.lag_s(now - duration_s, now) >= _MAX_LAG_SHARE * duration_s:
             return
         self._sampled_at[kind] = now
-        try:
-            self._model.learn(work, duration_s, now, step_budget)
-        except Exception as error:  # the batch state is in mid-update, and must finish it
-            fleet.on_error(error)
+        guesses = self._guesses if kind == "prefill" else []
+        self._unchecked.append((guesses, (work, duration_s, now, step_budget)))
+        self.settle()
 
     def _full_steps(self, prefill_tokens: float) -> float:
         costs = self._model.costs
@@ -100,6 +127,15 @@ class Sampler:
         if num_slow > 1:
             return work.prefill_tokens / ((num_slow - 0.5) * self.tokens_per_event)
         return work.prefill_tokens if num_slow and work.prefill_tokens > costs.step_budget else None
+
+
+def _corrected(work: Work, guesses: list[Guess]) -> Work:
+    """The work, with the number of prompt tokens that were really computed."""
+    tokens = work.prefill_tokens + sum([each.more_computed_tokens for each in guesses])
+    pairs = sum([each.more_computed_tokens * each.cached_tokens for each in guesses])
+    return work._replace(
+        prefill_tokens=max(0, tokens), attention_pairs=max(0, work.attention_pairs + pairs)
+    )
 
 
 def _witnessed(answers: Iterable[InFlightRequest], start: float, end: float) -> Sequence[float]:

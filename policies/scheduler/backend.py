@@ -8,7 +8,11 @@ from msgspec.structs import replace
 from policies.api.backend import BackendView, EngineReport, Forecast, Interference, Role
 from policies.api.request import Request
 from policies.kv_cache.approximate import ApproximateCache
+from policies.kv_cache.cpu_tier import CpuTier
+from policies.kv_cache.guesses import HitCounters
 from policies.kv_cache.precise import PreciseCache
+from policies.kv_cache.room import Room
+from policies.kv_cache.sessions import Kind, Sessions
 from policies.predict.batch_state import BatchState
 from policies.predict.busy_share import BusyShare
 from policies.predict.cost_model import Estimate
@@ -48,6 +52,8 @@ class Backend:
 
         # The observers of leases keep these.
         self.approximate = ApproximateCache()
+        self.cpu_tier = CpuTier()
+        self.hit_counters = HitCounters()
         self.precise: PreciseCache | None = None
         self.batch = BatchState(Estimate())
         self.prefill_share = BusyShare()
@@ -58,12 +64,14 @@ class Backend:
         self.num_reports = 0
         self.slots = Slots()
         self._lengths: Mapping[str, LengthDistribution] = defaultdict(LengthDistribution)
+        self._sessions = Sessions()
+        self._room = Room(self.keep_s)
         self._clock: Callable[[], float] = lambda: 0.0
 
     def join(self, knowledge: Knowledge, clock: Callable[[], float]) -> None:
         """Makes it share what the fleet has learnt."""
         self._lengths, self._clock = knowledge.length_distributions, clock
-        self.inbound.cost = knowledge.transfer_cost
+        self.inbound.cost, self._sessions = knowledge.transfer_cost, knowledge.sessions
         if self.batch.model.fleet is not knowledge.costs:
             self.batch.learn_afresh(knowledge.costs)
 
@@ -86,6 +94,29 @@ class Backend:
         if batch.prefilling and not batch.prefilling[0].request.streamed:
             batch.advance(self._clock())  # no first token will show that its prefill has ended
         return batch.prefill_tokens
+
+    @property
+    def tiers(self) -> tuple[ApproximateCache, ...]:
+        """The models of its caches, of which the last is the largest."""
+        return (self.approximate, self.cpu_tier.cache) if self.cpu_tier else (self.approximate,)
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """How many tokens of sessions it can keep, if that is known."""
+        return self.tiers[-1].capacity.known_tokens
+
+    def keep_s(self, kind: Kind) -> float:
+        """For how long a session is worth its room here after such a turn."""
+        costs, returns = self.batch.model.costs, self._sessions.returns.get(kind)
+        if not (costs and returns and (cache_tokens := self.cache_tokens)):
+            return 0.0
+        tokens = min(kind.typical_tokens, cache_tokens)
+        return returns.keep_s(costs.prefill_s(tokens, tokens) * cache_tokens / tokens)
+
+    def gpu_cached_tokens(self, request: Request) -> int:
+        if self.precise and (tokens := self.precise.cached_tokens(request)) is not None:
+            return tokens
+        return self.approximate.cached_tokens(request)
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
@@ -113,22 +144,26 @@ class Backend:
             self.slots.take_report(report.num_running, report.num_waiting, report.kv_usage)
             self.batch.take_report(report.num_running, report.output_tokens, now)
             capacity_tokens = report.kv_capacity_tokens if report.caches_prefixes else 0
-            self.approximate.capacity_tokens = capacity_tokens
+            self.approximate.capacity.reported_tokens = capacity_tokens
+            self.cpu_tier.set_size(report.offload_bytes)
+            self.hit_counters.take_report(report)
 
     # `BackendView` describes the rest.
 
     def cached_tokens(self, request: Request) -> int:
-        if self.precise and (tokens := self.precise.cached_tokens(request)) is not None:
-            return tokens
-        return self.approximate.cached_tokens(request)
+        tokens = self.gpu_cached_tokens(request)
+        return max(tokens, self.cpu_tier.cache.cached_tokens(request)) if self.cpu_tier else tokens
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:
         if self.precise:
             return self.cached_tokens(request) > num_tokens
-        return self.approximate.has_more_cached(request, num_tokens)
+        return self.tiers[-1].has_more_cached(request, num_tokens)
+
+    def room_left_after(self, request: Request, now: float) -> float:
+        return self._room.left_after(request, self.tiers[-1], now)
 
     def num_sharing(self, request: Request) -> int:
-        if not (depth := self.approximate.cached_blocks(request)):
+        if not (depth := self.tiers[-1].cached_blocks(request)):
             return 0
         last = request.prompt.blocks[depth - 1]
         prompts = [sequence.request.prompt.blocks for sequence in self.batch.sequences]
@@ -148,7 +183,12 @@ class Backend:
         cached_tokens = self.cached_tokens(request)
         if request.stage != "decode":
             cache_tokens = self.report.kv_capacity_tokens if self.report else None
-            return self.batch.forecast(request, cached_tokens, cache_tokens, now)
+            forecast = self.batch.forecast(request, cached_tokens, cache_tokens, now)
+            if not (forecast and self.cpu_tier):
+                return forecast
+            reload_tokens = cached_tokens - self.gpu_cached_tokens(request)
+            reload_s = self.cpu_tier.reload_s(reload_tokens, forecast.prefill_token_s)
+            return replace(forecast, ttft_s=forecast.ttft_s + reload_s, transfer_s=reload_s)
         # It has only the last token to compute, and its wait is over before the prefill is.
         alone = self.batch.forecast(request, request.prompt_tokens - 1, None, now)
         transfer_s = self.inbound.transfer_s(request.prompt_tokens - cached_tokens, now)

@@ -10,6 +10,7 @@ from policies.api import (
     BackendView,
     Choice,
     Context,
+    Defer,
     Hold,
     Pending,
     QueuePolicy,
@@ -22,7 +23,7 @@ from policies.api.classes import UNMATCHED
 from policies.api.policy import Policy
 from policies.builtin import Fifo, FirstMatch, PrefixLoad
 from policies.scheduler.rules import Named, Rules
-from policies.scheduler.verdicts import Pause, Scope, Wait
+from policies.scheduler.verdicts import CACHE_ROOM, Pause, Scope, Wait
 
 _MIN_HOLD_S = 0.005
 _HEADER = re.compile(r"x-[a-z0-9-]+: [ -~]*")
@@ -116,13 +117,17 @@ class GuardedPolicies:
             backends = tuple(backend for backend in backends if backend in allowed)
         return list(backends)
 
-    def choose(self, request: Request, backends: Views, context: Context) -> Choice | Pause:
+    def choose(self, request: Request, backends: Views, context: Context) -> Choice | Pause | Wait:
         routing = self.rules.pool_routing.get(request.stage, self.rules.routing)
         name = routing.name
         try:
             answer = routing.policy.choose(request, backends, context)
             if isinstance(answer, Hold):
                 return _pause(answer, name, backends)
+            if isinstance(answer, Defer):
+                if context.now >= request.may_defer_until:
+                    raise ValueError("it deferred a request past its may_defer_until")
+                return Wait(CACHE_ROOM, str(answer.reason), Scope.REQUEST)
             return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)
         except Exception as error:
             self.on_error(name, error)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from policies.kv_cache.approximate import PrefixIndex
+from policies.kv_cache.sessions import Sessions
 from policies.predict.cost_model import Estimate
 from policies.predict.fit import Sums
 from policies.predict.length_distribution import LengthDistribution
@@ -27,6 +28,7 @@ class Lessons(Struct):
 @dataclass
 class Knowledge:
     prefix_index: PrefixIndex = field(default_factory=PrefixIndex)
+    sessions: Sessions = field(default_factory=Sessions)
     prompt_lengths: PromptLengths = field(default_factory=PromptLengths)
     output_lengths: OutputLengths = field(default_factory=OutputLengths)
     costs: Estimate = field(default_factory=Estimate)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from policies.api.backend import Forecast
 from policies.api.request import Request
+from policies.kv_cache.guesses import Guess
 from policies.predict.in_flight import InFlightRequest
 from policies.scheduler.backend import Backend
 
@@ -91,6 +92,8 @@ class Lease:
         self.usage = Usage()
         self.sequence: InFlightRequest | None = None
         """Its entry in the backend's batch state, which an observer makes."""
+        self.guess: Guess | None = None
+        """The prediction of its cached tokens, which an observer makes and checks."""
         self._ledger = ledger
         self._num_reports: int | None = None
 

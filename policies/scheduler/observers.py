@@ -1,6 +1,6 @@
 """The observers that keep the scheduler's knowledge up to date as leases come and go."""
 
-from policies.kv_cache.approximate import PrefixIndex
+from policies.scheduler.cache_observer import CacheObserver, SessionObserver
 from policies.scheduler.knowledge import Knowledge
 from policies.scheduler.lease import Lease, LeaseObserver
 
@@ -13,6 +13,7 @@ def observers_for(knowledge: Knowledge) -> list[LeaseObserver]:
     return [
         LengthObserver(knowledge),
         TransferObserver(),
+        SessionObserver(knowledge.sessions),
         CacheObserver(knowledge.prefix_index),
         BatchObserver(knowledge),
     ]
@@ -68,49 +69,6 @@ class TransferObserver(LeaseObserver):
             cost.learn(tokens, max(0.0, taken_s), now)
 
 
-class CacheObserver(LeaseObserver):
-    """Keeps the approximate and the precise index of each backend's prefix cache."""
-
-    def __init__(self, index: PrefixIndex) -> None:
-        self._index = index
-        self._blocks_before: dict[Lease, int] = {}
-
-    def on_arrival(self, lease: Lease, now: float) -> None:
-        """Stores the prompt at once, so that a burst with one prefix follows its first request."""
-        backend, request = lease.backend, lease.request
-        self._blocks_before[lease] = backend.approximate.cached_blocks(request)
-        self._index.store(backend.approximate, request)
-        if backend.precise and not lease.is_remote:
-            lease.reason += f"; {backend.precise.expect(request)}"
-
-    def on_first_token(self, lease: Lease, now: float) -> None:
-        if lease.backend.precise and lease.request.stage != "decode":
-            lease.backend.precise.note_computed(lease.request, now)
-
-    def on_end(self, lease: Lease, now: float) -> None:
-        backend, request = lease.backend, lease.request
-        blocks_before = self._blocks_before.pop(lease, None)
-        if lease.ending == "finish":
-            # An engine holds a request's blocks while it runs, so they start to age only now.
-            self._index.store(backend.approximate, request, lease.usage.output_tokens or 0)
-            if backend.precise:
-                backend.precise.note_computed(request, now)
-        elif blocks_before is not None and not _was_computed(lease, now):
-            self._index.retract(backend.approximate, request, blocks_before)
-        if backend.precise:
-            backend.precise.withdraw(request)
-
-
-def _was_computed(lease: Lease, now: float) -> bool:
-    """Whether the backend finished the prefill of a request that ended early."""
-    if lease.token_times is not None:
-        return True
-    if lease.ending == "fail" or lease.request.streamed:
-        return False
-    lease.backend.batch.advance(now)
-    return lease.is_decoding
-
-
 class BatchObserver(LeaseObserver):
     """Keeps each backend's batch state, from which the cost model learns."""
 
@@ -123,7 +81,7 @@ class BatchObserver(LeaseObserver):
             lease.sequence = backend.batch.take_over(request, lease.token_times or {}, now)
         else:
             lease.sequence = backend.batch.start(request, lease.cached_tokens, forecast, now)
-        lease.sequence.is_remote = lease.is_remote
+        lease.sequence.is_remote, lease.sequence.guess = lease.is_remote, lease.guess
         if forecast and request.stage != "decode":
             backend.prefill_share.add(forecast.prefill_s, now)
             if request.stage == "prefill":

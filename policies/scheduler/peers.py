@@ -22,6 +22,11 @@ class Peers(LeaseObserver):
         """The prefill time of their held requests, by the backend that each is waiting for."""
         return {}
 
+    @property
+    def deferred_tokens(self) -> tuple[int, int]:
+        """The number of their turns that wait for cache room, and the tokens of those."""
+        return 0, 0
+
     def configure(self, rules: Rules, backends: Collection[Backend]) -> None:
         """The policies or the fleet are about to change."""
 
@@ -30,4 +35,4 @@ class Peers(LeaseObserver):
         return backends
 
     def on_hold(self) -> None:
-        """A request has been put on hold here."""
+        """A request has been put on hold or deferred here."""

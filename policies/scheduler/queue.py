@@ -41,6 +41,9 @@ class Ticket:
     """Whether it is for the rest of an answer that broke off, which goes before new work."""
     on_decision: Callable[[], None] | None = None
     queued_at: float = 0.0
+    deferred_at: float | None = None
+    """When it was last made to wait for cache room. The queue's time limit counts from then."""
+    first_deferred_at: float | None = None
     wait: Wait | None = None
     """Why it, or those ahead of it, last had to wait."""
     held_for: tuple[BackendView, float] | None = None
@@ -80,6 +83,8 @@ class Queue:
     def __init__(self, turn: Callable[[Request], Order] | None) -> None:
         self.held_until: dict[Ticket, float] = {}
         """The tickets that have stepped out of their flow for a while."""
+        self.deferred: dict[Ticket, None] = {}
+        """The tickets that have stepped out until the next look for cache room."""
         self._turn = turn
         self._entries: OrderedDict[Ticket, tuple[_Entry, Hashable]] = OrderedDict()
         self._flow_of: dict[Ticket, _Flow] = {}
@@ -95,12 +100,20 @@ class Queue:
         return ticket in self._entries
 
     def __iter__(self) -> Iterator[Ticket]:
-        """The tickets, longest waiting first."""
+        """The tickets, in the order in which their time runs out."""
         return iter(self._entries)
 
     @property
     def num_blocked(self) -> int:
         return sum([len(group.blocked) for group in self._groups.values()])
+
+    @property
+    def num_in_line(self) -> int:
+        """The number of tickets that are neither on hold nor deferred."""
+        return len(self._flow_of)
+
+    def is_in_line(self, ticket: Ticket) -> bool:
+        return ticket in self._flow_of
 
     def add(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
         rank = _FIRST if ticket.is_resumption else rank
@@ -109,13 +122,25 @@ class Queue:
         ticket.wait = ticket.wait or flow.blocked_by or flow.group.wait
 
     def remove(self, ticket: Ticket) -> None:
-        if self.held_until.pop(ticket, None) is None:
+        if ticket in self._flow_of:
             self._leave_flow(ticket)
+        self.held_until.pop(ticket, None)
+        self.deferred.pop(ticket, None)
         del self._entries[ticket]
 
     def hold(self, ticket: Ticket, until: float) -> None:
         self._leave_flow(ticket)
         self.held_until[ticket] = until
+
+    def defer(self, ticket: Ticket) -> None:
+        self._leave_flow(ticket)
+        self._entries.move_to_end(ticket)
+        self.deferred[ticket] = None
+
+    def end_deferrals(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        for ticket in deferred:
+            self._join_flow(ticket)
 
     def end_holds(self, now: float) -> None:
         for ticket in [ticket for ticket, until in self.held_until.items() if until <= now]:

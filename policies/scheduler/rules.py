@@ -16,6 +16,7 @@ from policies.api.policy import (
 )
 from policies.api.request import Stage
 from policies.kv_cache.approximate import PrefixIndexSettings
+from policies.kv_cache.sessions import NAMING_FIELD, SessionSettings
 from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
 P = TypeVar("P", bound=Policy, covariant=True)
@@ -52,6 +53,7 @@ class Rules:
     classes: Sequence[RequestClass] = DEFAULT_CLASSES
     limits: QueueLimits = QueueLimits()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
+    sessions: SessionSettings = SessionSettings()
 
     @cached_property
     def policies(self) -> list[Named[Policy]]:
@@ -60,8 +62,9 @@ class Rules:
 
     @cached_property
     def body_fields(self) -> tuple[str, ...]:
-        """The keys of a body that any policy asks for."""
-        return tuple({key: None for named in self.policies for key in named.policy.body_fields})
+        """The keys of a body that any policy asks for, and the one that can name a session."""
+        asked = (key for named in self.policies for key in named.policy.body_fields)
+        return tuple(dict.fromkeys([NAMING_FIELD, *asked]))
 
     def inherit_state(self, earlier: "Rules") -> None:
         """Hands each policy the `state` of the one that had its name and class before."""

@@ -3,6 +3,7 @@
 Nothing here awaits, so no other request can come between choosing a backend and reserving it.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import islice
@@ -22,8 +23,10 @@ from policies.scheduler.observers import observers_for
 from policies.scheduler.peers import Peers
 from policies.scheduler.placement import Placement
 from policies.scheduler.queue import Decision, Queue, Ticket
+from policies.scheduler.residency import Residency
 from policies.scheduler.rules import Rules
 from policies.scheduler.verdicts import (
+    CACHE_ROOM,
     NO_BACKEND,
     QUEUE_FULL,
     QUEUE_TIMEOUT,
@@ -39,6 +42,10 @@ _MAX_HELD = 64
 # After this many a pass goes on from a timer, so that running streams get their turn.
 _MAX_OFFERS_PER_PASS = 128
 _SWEEP_INTERVAL_S = 0.01
+# All deferred requests are asked about together, and with many of them less often.
+_MAX_DEFERRED = 2000
+_LOOK_INTERVAL_S = 0.5
+_DEFERRED_OFFERS_PER_S = 500
 
 
 class Scheduler:
@@ -62,6 +69,8 @@ class Scheduler:
         self._set_timer = set_timer
         self._timer_at: float | None = None
         self._num_unswept = 0
+        self._look_for_room_at = math.inf
+        self.residency = Residency(self.knowledge.sessions, clock)
         self._expects_backend_until = 0.0
         self._on_error = on_error
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
@@ -78,7 +87,8 @@ class Scheduler:
 
     def work_with(self, peers: Peers) -> None:
         """Makes this one of several replicas. It must come before the first request."""
-        self.peers, remote = peers, self._remote_ledger
+        self.peers = self.residency.peers = peers
+        remote = self._remote_ledger
         self._ledger = remote._replace(
             observers=[*remote.observers, peers], on_change=self.run_pass, is_remote=False
         )
@@ -97,7 +107,9 @@ class Scheduler:
             backend.join(self.knowledge, self.clock)
         has_pools = any(backend.role != "both" for backend in fleet)
         self._placement = Placement(self.policies, self.peers, has_pools)
-        self.knowledge.prefix_index.configure(rules.prefix_index, {b.approximate for b in fleet})
+        caches = {cache for b in fleet for cache in (b.approximate, b.cpu_tier.cache)}
+        self.knowledge.prefix_index.configure(rules.prefix_index, caches)
+        self.knowledge.sessions.settings, self.residency.backends = rules.sessions, fleet
         share_memory(rules.prefix_index, [backend.precise for backend in fleet if backend.precise])
         turn = self._turn if self.policies.takes_turns else None
         tickets, self.waiting = self.waiting, Queue(turn)
@@ -113,18 +125,26 @@ class Scheduler:
 
     def note_restart(self, backend: Backend) -> None:
         """Forgets the cache of a backend that has restarted, or that is likely to."""
-        self.knowledge.prefix_index.clear(backend.approximate)
+        for cache in backend.tiers:
+            self.knowledge.prefix_index.clear(cache)
+            cache.capacity.forget()
 
     # The steps of a request.
 
     def classify(self, request: Request) -> Request:
-        """The request with its estimated lengths, its class and its flow."""
+        """The request with its estimated lengths, its session, its class and its flow."""
         prompt_tokens = self.knowledge.prompt_lengths.estimate(request.model, request.prompt)
         if request.tokenized:
             prompt_tokens = request.tokenized.num_tokens or prompt_tokens
         output_tokens = self.knowledge.output_lengths.expect(request)
         request = replace(
             request, prompt_tokens=prompt_tokens, expected_output_tokens=output_tokens
+        )
+        max_wait_s = self.rules.sessions.max_wait_s
+        request = replace(
+            request,
+            session=self.knowledge.sessions.identify(request),
+            may_defer_until=max_wait_s and request.arrived_at + max_wait_s,
         )
         up = [view for view, backend in self._backends.items() if backend.is_up]
         found = self.policies.classify(request, up, self.context())
@@ -143,14 +163,14 @@ class Scheduler:
         else:
             self._renew_timer(now)
         waiting = self.waiting
-        is_blocked = ticket.decision is None and ticket not in waiting.held_until
-        if is_blocked and len(waiting) - len(waiting.held_until) > self.rules.limits.max_waiting:
+        if waiting.is_in_line(ticket) and waiting.num_in_line > self.rules.limits.max_waiting:
             self._announce([self._decide(waiting.first_to_shed(ticket), QUEUE_FULL)])
 
     def close(self, ticket: Ticket) -> None:
         """Gives up whatever the ticket still has: its place in the queue, or its leases."""
         if ticket.decision is None:
             self.waiting.remove(ticket)
+            self.residency.note_gone(ticket)
             self.run_pass()
         elif not isinstance(ticket.decision, Refusal):
             ticket.decision.release()
@@ -198,6 +218,7 @@ class Scheduler:
             self.held_prefill_s(self.peers.held_prefill_s),
             self.knowledge.long_prefills.busy_backends(now) / (len(self._backends) or 1),
             self.peers.rate_limiter,
+            self.residency.recent_load,
         )
 
     def held_prefill_s(self, plus: Mapping[BackendView, float]) -> dict[BackendView, float]:
@@ -226,6 +247,9 @@ class Scheduler:
     def _match(self) -> None:
         now, waiting, decided, num_offers = self.clock(), self.waiting, [], 0
         waiting.end_holds(now)
+        if now >= self._look_for_room_at:
+            self._look_for_room_at = math.inf
+            waiting.end_deferrals()
         for ticket in islice(waiting.heads(), _MAX_OFFERS_PER_PASS):
             num_offers += 1
             if decision := self._offer(ticket, now):
@@ -239,6 +263,11 @@ class Scheduler:
     def _offer(self, ticket: Ticket, now: float) -> Decision | None:
         """The decision on the ticket. Without one, it is left waiting or on hold."""
         verdict = self.consider(ticket)
+        if isinstance(verdict, Wait) and verdict.held_by == CACHE_ROOM:
+            if self._defer(ticket, verdict, now):
+                return None
+            ticket.request = replace(ticket.request, may_defer_until=now)
+            verdict = self.consider(ticket)
         if isinstance(verdict, Wait):
             ticket.wait = verdict
             self._enqueue(ticket)
@@ -277,6 +306,23 @@ class Scheduler:
         self.peers.on_hold()
         return True
 
+    def _defer(self, ticket: Ticket, wait: Wait, now: float) -> bool:
+        """Sets the ticket aside until the next look for room, unless too many are already."""
+        num_deferred = len(self.waiting.deferred)
+        if num_deferred >= min(_MAX_DEFERRED, self.rules.limits.max_waiting):
+            return False
+        if ticket.deferred_at is None:
+            ticket.first_deferred_at = now
+            self.residency.note_deferred(ticket)
+            self.peers.on_hold()
+        ticket.wait, ticket.deferred_at = wait, now
+        self._enqueue(ticket)
+        interval_s = max(_LOOK_INTERVAL_S, len(self.waiting) / _DEFERRED_OFFERS_PER_S)
+        look_at = min(now + interval_s, ticket.request.may_defer_until, self._expires_at(ticket))
+        self._look_for_room_at = min(self._look_for_room_at, look_at)
+        self.waiting.defer(ticket)
+        return True
+
     def _forecast(self, request: Request, backend: Backend) -> Forecast | None:
         try:
             return backend.forecast(request, self.clock())
@@ -295,6 +341,7 @@ class Scheduler:
 
     def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
         moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
+        moments.append(self._look_for_room_at)
         if now < self._expects_backend_until:
             moments.append(self._expects_backend_until)
         if self._num_unswept > 0:
@@ -308,6 +355,7 @@ class Scheduler:
         if ticket in self.waiting:
             self.waiting.remove(ticket)
         ticket.decision = decision
+        self.residency.note_gone(ticket)
         return ticket
 
     def _announce(self, decided: Iterable[Ticket]) -> None:
@@ -317,4 +365,4 @@ class Scheduler:
                 ticket.on_decision()
 
     def _expires_at(self, ticket: Ticket) -> float:
-        return ticket.queued_at + self.rules.limits.max_wait_s
+        return (ticket.deferred_at or ticket.queued_at) + self.rules.limits.max_wait_s

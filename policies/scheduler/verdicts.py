@@ -51,4 +51,6 @@ QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue'
 
 WAIT_FOR_BACKEND = Wait(NO_BACKEND.code)
 WAIT_FOR_DECODE_ROOM = Wait("decode_room")
+CACHE_ROOM = "cache_room"
+"""What a request that a routing policy has deferred is held by."""
 WAIT_FOR_PERMIT = Wait("concurrency")

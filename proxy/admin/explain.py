@@ -53,6 +53,7 @@ class Explain:
             {
                 "class": request.request_class.name,
                 "tenant": tenant.name,
+                "session": request.session and request.session.id,
                 "prompt_tokens": request.prompt_tokens,
                 "expected_output_tokens": request.expected_output_tokens,
                 "targets": request.targets._asdict(),

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from policies.scheduler.demand import backends_needed
+from policies.scheduler.residency import Residency
 from proxy.admin.state import ProxyState
 from tracing.tasks import failure_counts
 
@@ -76,6 +77,7 @@ class StateCollector:
             "tokenlane_task_failures", "Times that a background task failed", "task", failure_counts
         )
         yield from _fleet_metrics(state)
+        yield from _session_metrics(scheduler.residency)
         if state.replica:
             yield from _redis_metrics(state.replica)
         if state.fleet.feeds:
@@ -136,6 +138,25 @@ class StateCollector:
             "result",
             state.recorder.record_counts,
         )
+
+
+def _session_metrics(residency: Residency) -> Iterator[Metric]:
+    load, num_waiting = residency.load(), residency.own_deferred_tokens[0]
+    for name, description, value in [
+        ("sessions_live", "Sessions that run, wait for room or are due back", load.num_live),
+        ("session_tokens", "Tokens of the live sessions, over all replicas", load.live_tokens),
+        ("cache_tokens", "Tokens that the usable backends' caches hold", load.cache_tokens),
+        ("room_waiting", "Turns that wait for cache room in this proxy", num_waiting),
+    ]:
+        yield GaugeMetricFamily(f"tokenlane_{name}", description, value)
+    yield CounterMetricFamily(
+        "tokenlane_room_waits", "Turns that waited for room", residency.num_waits
+    )
+    yield CounterMetricFamily(
+        "tokenlane_room_waits_at_bound",
+        "Turns whose wait for room reached sessions.max_wait_s",
+        residency.num_waits_at_bound,
+    )
 
 
 def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:

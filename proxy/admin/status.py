@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from operator import attrgetter
 
 import msgspec
 from aiohttp import web
@@ -12,6 +13,7 @@ from backends.endpoint import Endpoint
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from backends.simulated.learnt_profile import learnt_profile
+from policies.scheduler.residency import Residency
 from proxy.admin.state import ProxyState
 
 Json = dict[str, object]
@@ -32,7 +34,7 @@ _OVER_RANKS: Mapping[str, Callable[[list[Any]], object]] = {
 def status_of(state: ProxyState) -> Json:
     scheduler, now = state.scheduler, state.scheduler.clock()
     waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
-    oldest = next(iter(scheduler.waiting), None)
+    oldest = min(scheduler.waiting, key=attrgetter("queued_at"), default=None)
     in_flight, rules = scheduler.in_flight.by_class, scheduler.rules
     names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
     return {
@@ -51,6 +53,7 @@ def status_of(state: ProxyState) -> Json:
             | {"own_in_flight": in_flight[name] - scheduler.in_flight.remote_by_class[name]}
             for name in names
         ],
+        "sessions": _session_status(scheduler.residency),
         "policies": {
             "admission": [each.name for each in rules.admission],
             "queue": rules.queue.name,
@@ -95,6 +98,8 @@ def _backend_status(server: Server) -> Json:
         "kv_usage": report and report.kv_usage,
         "kv_capacity_tokens": report and report.kv_capacity_tokens,
         "shadow_tokens": server.backend.approximate.num_tokens,
+        "cache_tokens": server.backend.cache_tokens,
+        "reload_tokens_per_s": (token_s := server.backend.cpu_tier.reload_token_s) and 1 / token_s,
         "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
         "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
         "profile": learnt_profile(server.backend),
@@ -103,6 +108,19 @@ def _backend_status(server: Server) -> Json:
 
 def json_reply(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def _session_status(residency: Residency) -> Json:
+    load, (num_waiting, waiting_tokens) = residency.load(), residency.own_deferred_tokens
+    return {
+        "live": load.num_live,
+        "live_tokens": load.live_tokens,
+        "cache_tokens": load.cache_tokens,
+        "waiting": num_waiting,
+        "waiting_tokens": waiting_tokens,
+        "waits": residency.num_waits,
+        "waits_at_bound": residency.num_waits_at_bound,
+    }
 
 
 def _redis_status(state: ProxyState) -> Json | None:

@@ -8,6 +8,7 @@ from backends.discovery.settings import DiscoverySettings
 from backends.settings import BackendSettings, HealthSettings
 from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.kv_cache.approximate import PrefixIndexSettings
+from policies.kv_cache.sessions import SessionSettings
 from policies.scheduler.rules import SplitMode
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from proxy.replicas.settings import RedisSettings
@@ -117,6 +118,7 @@ class Config(Settings, frozen=True):
     resume: Resume = Resume()
     health: HealthSettings = HealthSettings()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
+    sessions: SessionSettings = SessionSettings()
     redis: RedisSettings | None = None
     tracing: TracingSettings = TracingSettings()
     records: RecordSettings = RecordSettings()

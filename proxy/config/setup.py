@@ -56,6 +56,7 @@ class Setup(NamedTuple):
             "queue": rules.queue.name,
             "routing": rules.routing.name,
             "disaggregation": rules.split_mode,
+            "sessions_max_wait_s": rules.sessions.max_wait_s,
             "config": without_secrets(msgspec.to_builtins(self.config)),
         }
 
@@ -184,6 +185,9 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         "prefill": config.disaggregation.prefill_routing,
         "decode": config.disaggregation.decode_routing,
     }
+    queue_limits, sessions = convert(limits, QueueLimits, "queue"), config.sessions
+    if limits.get("max_wait_s") is not None:
+        sessions = replace(sessions, max_wait_s=min(sessions.max_wait_s, queue_limits.max_wait_s))
     return Rules(
         classes=config.classes,
         classifier=loader.build(Classifier, config.classifier, "classifier"),
@@ -199,6 +203,7 @@ def _build_rules(config: Config, folder: Path) -> Rules:
             for stage, section in pools.items()
             if section is not None
         },
-        limits=convert(limits, QueueLimits, "queue"),
+        limits=queue_limits,
+        sessions=sessions,
         prefix_index=config.prefix_index,
     )

@@ -13,6 +13,8 @@ from tracing.timeline import Outcome, Timeline, UpstreamCall
 
 def note_class(timeline: Timeline, request: Request) -> None:
     timeline.class_name = request.request_class.name
+    if session := request.session:
+        timeline.session, timeline.turn = session.id, session.turn
     timeline.estimated_prompt_tokens = request.prompt_tokens
     timeline.prefix = partial(_prefix_of, request.prompt, request.prompt_tokens)
     timeline.expected_output_tokens = request.expected_output_tokens
@@ -25,6 +27,8 @@ def note_decision(timeline: Timeline, ticket: Ticket, now: float) -> None:
     attempt.decided_at = now
     if wait := ticket.wait:
         attempt.held_by, attempt.hold_reason = wait.held_by, wait.reason
+    if ticket.first_deferred_at is not None:
+        timeline.room_wait_ms += (now - ticket.first_deferred_at) * 1000
     if ticket.on_decision and not ticket.is_resumption:
         note_class(timeline, ticket.request)
 

@@ -66,6 +66,7 @@ class Resumptions:
             model=request.model or timeline.breaks[0].answer.model,
             arrived_at=now,
             may_split=False,
+            may_defer_until=0.0,
             stage="whole",
             prompt_tokens=request.prompt_tokens + num_delivered,
             expected_output_tokens=max(1, request.expected_output_tokens - num_delivered),

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from policies.api.request import Prompt, Stage, Tenant
+from policies.api.request import Prompt, Session, Stage, Tenant
 
 Transition = Literal["hand_over", "first_token", "finish", "fail", "release"]
 
@@ -31,6 +31,7 @@ class Start(_Message):
     is_answering: bool
     """Only in a snapshot of all that is running."""
     rank: int | None = None
+    session: Session | None = None
 
 
 class Step(_Message):
@@ -38,12 +39,15 @@ class Step(_Message):
     transition: Transition
     prompt_tokens: int | None
     output_tokens: int | None
+    cached_tokens: int | None = None
 
 
 class Holds(_Message):
-    """The prefills that are on hold, so that all keep new answers off their backends."""
+    """The prefills that are on hold, so that all keep new requests off their backends."""
 
     prefill_s_by_backend: dict[str, float]
+    deferred_tokens: tuple[int, int] = (0, 0)
+    """The number of turns that wait for cache room, and their tokens."""
 
 
 class Demand(_Message):

@@ -7,6 +7,7 @@ from itertools import count
 from operator import attrgetter
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from policies.api import BackendView, Request
 from policies.api.classes import UNMATCHED
@@ -31,7 +32,7 @@ class OwnLeases:
 
     def step(self, lease: Lease, transition: Transition) -> Step:
         number = self._numbers.pop(lease) if lease.ending else self._numbers[lease]
-        return Step(number, transition, lease.usage.prompt_tokens, lease.usage.output_tokens)
+        return Step(number, transition, *lease.usage[:3])
 
     def snapshot(self, now: float) -> list[Start]:
         return [self._start(lease, now, lease.is_decoding) for lease in self._numbers]
@@ -55,6 +56,7 @@ class OwnLeases:
             request.request_class.name,
             is_answering and request.stage != "prefill",
             lease.backend.rank,
+            session=request.session,
         )
 
 
@@ -66,7 +68,8 @@ class Mirror:
         self._scheduler = scheduler
         self.held_prefill_s: Mapping[BackendView, float] = {}
         self._leases: defaultdict[str, dict[int, Lease]] = defaultdict(dict)
-        self._holds: dict[str, Mapping[str, float]] = {}
+        self._holds: dict[str, Holds] = {}
+        self.deferred_tokens = (0, 0)
         self._missed: LRUCache[str, None] = LRUCache(_MAX_MISSED_BACKENDS)
 
     def configure(self, by_key: Mapping[str, Backend]) -> None:
@@ -102,17 +105,21 @@ class Mirror:
             case "first_token":
                 lease.mark_first_token({})
             case "finish":
-                leases.pop(step.lease).finish(Usage(step.prompt_tokens, step.output_tokens))
+                leases.pop(step.lease).finish(
+                    Usage(step.prompt_tokens, step.output_tokens, step.cached_tokens)
+                )
             case "fail":
                 leases.pop(step.lease).fail()
             case "release":
                 leases.pop(step.lease).release()
 
     def hold(self, replica: str, holds: Holds) -> None:
-        self._holds[replica] = holds.prefill_s_by_backend
-        self._holds = {name: each for name, each in self._holds.items() if each}
+        self._holds[replica] = holds
+        self._holds = {name: each for name, each in self._holds.items() if each != Holds({})}
+        deferred = [each.deferred_tokens for each in self._holds.values()]
+        self.deferred_tokens = sum(n for n, _ in deferred), sum(tokens for _, tokens in deferred)
         totals: defaultdict[BackendView, float] = defaultdict(float)
-        for each in self._holds.values():
+        for each in (told.prefill_s_by_backend for told in self._holds.values()):
             for name in each.keys() & self.backends.keys():
                 totals[self.backends[name].view] += each[name]
         self.held_prefill_s = totals
@@ -157,4 +164,5 @@ class Mirror:
             # An answer that began unseen joins its backend as a split one does, with no prefill.
             stage="decode" if start.is_answering else start.stage,
         )
-        return self._scheduler.mirror(request, backend)
+        session = start.session or self._scheduler.knowledge.sessions.identify(request)
+        return self._scheduler.mirror(replace(request, session=session), backend)

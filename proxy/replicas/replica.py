@@ -60,7 +60,7 @@ class Replica(Peers):
         self._owners = owners
         self._num_workers = num_workers
         self._heard_at: dict[str, float] = {}
-        self._told_holds = Holds({})
+        self._told_holds = Holds({}, self._scheduler.residency.own_deferred_tokens)
         self._outbox: list[Message] = []
         self._unsaved_owners: deque[Owner] = deque(maxlen=_MAX_UNSAVED_OWNERS)
         self._is_due = asyncio.Event()
@@ -100,6 +100,10 @@ class Replica(Peers):
     @property
     def held_prefill_s(self) -> Mapping[BackendView, float]:
         return self._mirror.held_prefill_s
+
+    @property
+    def deferred_tokens(self) -> tuple[int, int]:
+        return self._mirror.deferred_tokens
 
     def permitted(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend] | Wait:
         return self._permits.narrow(request, backends) or WAIT_FOR_PERMIT
@@ -257,7 +261,10 @@ class Replica(Peers):
         if is_snapshot:
             messages += [*self._own.snapshot(self._clock()), *self._drains.marks()]
         held = self._scheduler.held_prefill_s({}).items()
-        holds = Holds({self._mirror.key_of(view): round(prefill_s, 2) for view, prefill_s in held})
+        holds = Holds(
+            {self._mirror.key_of(view): round(prefill_s, 2) for view, prefill_s in held},
+            self._scheduler.residency.own_deferred_tokens,
+        )
         if is_heartbeat or holds != self._told_holds:
             messages.append(holds)
             self._told_holds = holds

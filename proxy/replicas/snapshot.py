@@ -87,13 +87,9 @@ class Snapshot:
             approximate = backend.approximate
             if backend not in self._loaded and time.monotonic() < self._loads_until:
                 continue
-            state = approximate.newest, len(approximate), time.monotonic() // (_TTL_S / 2)
+            state = approximate.version, time.monotonic() // (_TTL_S / 2)
             if saved.get(backend) != state:
-                blocks = (
-                    list(approximate.tokens_by_block),
-                    list(approximate.tokens_by_block.values()),
-                )
-                await self._set(blocks, "shadow", name)
+                await self._set(approximate.saved(), "shadow", name)
             self._saved[backend] = state
 
     async def _load_fleet(self) -> None:

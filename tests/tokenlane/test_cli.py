@@ -33,7 +33,7 @@ def example_configs():
 @pytest.mark.parametrize("example", list(example_configs()))
 def test_every_example_config_passes_check(example, tmp_path, monkeypatch):
     if isinstance(text := example, str):
-        manual = (CONFIGS.parent / "docs/policies.md").read_text()
+        manual = (CONFIGS.parent / "docs/plugins.md").read_text()
         (tmp_path / "edge.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
         (example := tmp_path / "example.yaml").write_text(text)
     for name in re.findall(r"\$\{(\w+)}", example.read_text()):

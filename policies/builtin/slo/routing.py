@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from policies.api import BackendView, Choice, Context, Hold, Request, RoutingPolicy
+from policies.api import BackendView, Choice, Context, Defer, Hold, Request, RoutingPolicy
 from policies.builtin.prefix_load import PrefixLoad
 from policies.builtin.slo.holding import MaxHold, next_hold_s
 from policies.builtin.slo.pricing import Option, price, with_interference
+from policies.builtin.slo.residency import with_room
 
 # The expected misses for which a request is worth holding.
 _NOTABLE_INTERFERENCE = 0.03
@@ -21,7 +22,10 @@ class SloRouting(RoutingPolicy):
 
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
-    ) -> Choice | Hold:
+    ) -> Choice | Hold | Defer:
+        if isinstance(roomy := with_room(request, backends, context), Defer):
+            return roomy
+        backends = roomy
         if not context.held and all(backend.is_idle_and_typical for backend in backends):
             warmest = max(backends, key=lambda backend: backend.cached_tokens(request))
             return Choice(warmest, "all are idle, and none has more of the prompt cached")

@@ -46,13 +46,36 @@ def test_answers_take_room_in_the_cache():
     assert cached(fleet, key) == 0
 
 
+def test_a_running_request_keeps_its_prompt_and_the_prefix_that_it_shares():
+    fleet, shared = with_cache(4000), prompt_of(500, "shared")
+    fleet.start(running := shared + prompt_of(1000, "running"), max_tokens=1)
+    fleet.serve(other := shared + prompt_of(1000, "other"), max_tokens=1)
+    for seed in range(9):
+        fleet.serve(prompt_of(1000, seed), max_tokens=1)
+    assert cached(fleet, running) > 1400 and cached(fleet, other) <= 500
+
+
+def test_what_is_saved_is_restored_in_the_same_order_of_eviction():
+    first, second = with_cache(2500), with_cache(2500)
+    keys = [prompt_of(1000, seed) for seed in range(3)]
+    for key in keys[:2]:
+        first.serve(key, max_tokens=1)
+    source, target = first.backends[0].approximate, second.backends[0].approximate
+    second.scheduler.knowledge.prefix_index.restore(target, *source.saved())
+    assert target.num_tokens == source.num_tokens
+    second.serve(keys[0] + prompt_of(100, "more"), max_tokens=1)
+    second.serve(keys[2], max_tokens=1)
+    assert cached(second, keys[0]) > 930 and 100 < cached(second, keys[1]) < 500
+
+
 def test_nothing_is_expected_of_an_engine_that_caches_no_prefixes():
     fleet, key = with_cache(2500, caches_prefixes=False), prompt_of(1000, 0)
     fleet.serve(key)
     assert cached(fleet, key) == 0
 
 
-def test_one_cap_holds_the_real_memory_of_all_backends():
+def test_one_cap_holds_the_real_memory_of_all_backends(monkeypatch):
+    monkeypatch.setattr("policies.kv_cache.sessions._MAX_SESSIONS", 1)  # they have their own bound
     fleet = VirtualFleet(20, prefix_index={"max_memory_mb": 1}, routing={"policy": "round_robin"})
     shared = prompt_of(500, "shared")
     tracemalloc.start()
@@ -78,5 +101,5 @@ def test_the_binary_search_finds_what_a_walk_would(history, path):
     for choices in history:
         fleet.serve(key(choices))
     approximate, probe = fleet.backends[0].approximate, request(key(path))
-    walked = list(takewhile(approximate.tokens_by_block.__contains__, probe.prompt.blocks))
+    walked = list(takewhile(approximate.__contains__, probe.prompt.blocks))
     assert approximate.cached_blocks(probe) == len(walked) and approximate.num_tokens <= 900

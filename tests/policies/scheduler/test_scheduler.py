@@ -184,7 +184,7 @@ class AnyHistory(RuleBasedStateMachine):
         for backend in self.fleet.backends:
             assert backend.num_in_flight == by_backend[backend] == len([*backend.view.requests])
             assert backend.approximate.num_tokens == sum(
-                backend.approximate.tokens_by_block.values()
+                run.tokens for run in backend.approximate.runs
             )
 
     def teardown(self):
@@ -195,6 +195,7 @@ class AnyHistory(RuleBasedStateMachine):
         assert in_flight.total == 0 and not any(in_flight.by_class.values())
         for backend in self.fleet.backends:
             assert backend.num_in_flight == 0
+            assert not any(run.pinned_for for run in backend.approximate.runs)
             assert (backend.pending_prefill_tokens, backend.unreported_tokens) == (0, 0)
 
 

@@ -205,3 +205,15 @@ async def test_fleets_are_kept_apart(lab, replicas, by):
     await eventually(lambda: backends_of(other)[0].batch.decoding)
     assert (backends_of(apart)[0].num_in_flight, await apart.metric("replicas")) == (0, 1)
     stream.cancel()
+
+
+async def test_replicas_see_the_same_sessions_and_the_same_caches(lab, replicas):
+    one, other = await replicas.start(2, [await lab.server()])
+    turns = [text(8000, seed) for seed in range(3)]
+    for proxy, count in (one, 1), (other, 3):
+        await proxy.ask(chat(*turns[:count]))
+        await eventually(lambda: cached_tokens(one) == cached_tokens(other) > 0)
+        await asyncio.gather(one.settled(), other.settled())
+    body = chat(*turns, "more", "and more")
+    seen = [(await proxy.ask(body, "/admin/explain")).json["session"] for proxy in (one, other)]
+    assert seen[0] == seen[1]

@@ -1,0 +1,170 @@
+"""Sessions: which requests continue one another, and which are live.
+
+A session's name comes from the client if it gives one. What takes room in a cache is a context:
+a prompt that its next turn will extend. Contexts are found by prefix alone, so a subagent, a fork
+or a compacted history gets one of its own, whatever name it carries.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cachetools import LRUCache
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from policies.api.request import Request, Session, Tenant
+from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
+from policies.kv_cache.returns import Returns
+from policies.settings import Name, NonNegativeFloat, Settings
+
+NAMING_FIELD = "prompt_cache_key"
+# Each is a header that names a session, and one that sets apart a subagent or a thread of it.
+_NAMING_HEADERS = (
+    ("x-claude-code-session-id", "x-claude-code-agent-id"),
+    ("session-id", "thread-id"),
+    ("session_id", "thread-id"),
+    ("x-session-id", ""),
+    ("x-smg-routing-key", ""),
+)
+_MAX_SESSIONS = 20_000
+# A turn continues a context if it has that much of the context's own part. Clients edit the end.
+_ANCHOR_SHARES = (1.0, 0.95, 0.85)
+
+
+class SessionSettings(Settings, frozen=True):
+    max_wait_s: NonNegativeFloat = 120.0
+    header: Name | None = None
+
+
+class Kind(NamedTuple):
+    """Turns of one kind are taken to be followed by like pauses."""
+
+    is_first: bool
+    size: int
+    """The prompt's length, in steps of four times."""
+
+    @classmethod
+    def of(cls, request: Request) -> "Kind":
+        is_first = not (request.session and request.session.kept_tokens)
+        return cls(is_first, request.prompt_tokens.bit_length() // 2)
+
+    @property
+    def typical_tokens(self) -> int:
+        return 1 << 2 * self.size
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    """The latest turn of a conversation."""
+
+    session: Session
+    tenant: Tenant
+    """Its tenant, with the request's whole priority."""
+    kind: Kind
+    tokens: int
+    anchors: list[int]
+    """The keys by which its next turn finds it."""
+    ended_at: float | None = None
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.settings = SessionSettings()
+        self.returns: dict[Kind, Returns] = {}
+        self._by_anchor: dict[int, Context] = {}
+        self._running: dict[Context, None] = {}
+        self._idle: OrderedDict[Context, None] = OrderedDict()
+        self._turns: LRUCache[str, int] = LRUCache(_MAX_SESSIONS)
+
+    def identify(self, request: Request) -> Session:
+        """The session that a sized request belongs to. Nothing is noted."""
+        earlier, depth = self._find(request)
+        kept_tokens, pause_s = request.tokens_in_blocks(depth), None
+        if earlier and earlier.ended_at is not None:
+            pause_s = max(0.0, request.arrived_at - earlier.ended_at)
+        if name := self._name_of(request):
+            hashed = hashed_name(name, request.tenant.name)
+            return Session(hashed, self._turns.get(hashed, 0) + 1, True, kept_tokens, pause_s)
+        if earlier and pause_s is not None and not earlier.session.is_named:
+            return Session(
+                earlier.session.id, earlier.session.turn + 1, False, kept_tokens, pause_s
+            )
+        unique = f"{request.id} {request.arrived_at}".encode(errors="replace")
+        return Session(xxh3_64_hexdigest(unique), 1, False, kept_tokens, pause_s)
+
+    def begin_turn(self, request: Request, session: Session) -> Context:
+        """Notes a dispatch. The turn takes over the idle context that it continues, if any."""
+        earlier, _ = self._find(request)
+        if earlier and earlier.ended_at is not None:
+            self.returns[earlier.kind].note_return(request.arrived_at - earlier.ended_at)
+            self._forget(earlier)
+        if session.is_named:
+            self._turns[session.id] = session.turn
+        blocks, seed = request.prompt.blocks, _seed_of(request.tenant.name)
+        num_shared = min(len(blocks), bisect_left(BLOCK_OFFSETS, request.prompt.system_bytes))
+        depths = {num_shared + int((len(blocks) - num_shared) * each) for each in _ANCHOR_SHARES}
+        anchors = [blocks[depth - 1] ^ seed for depth in depths if depth > num_shared]
+        kind, tokens = Kind.of(request), request.own_tokens
+        context = Context(
+            session, request.tenant._replace(priority=request.priority), kind, tokens, anchors
+        )
+        self._running[context] = None
+        self._by_anchor.update(dict.fromkeys(anchors, context))
+        return context
+
+    def end_turn(self, context: Context, was_served: bool, now: float) -> None:
+        del self._running[context]
+        context.ended_at, self._idle[context] = now, None
+        self._by_anchor.update(dict.fromkeys(context.anchors, context))
+        returns = self.returns.get(context.kind) or self.returns.setdefault(context.kind, Returns())
+        returns.note_end()
+        if not was_served:
+            context.tokens = 0
+        if len(self._idle) > _MAX_SESSIONS:
+            self._forget(next(iter(self._idle)))
+
+    def live(self, keep_s: Callable[[Kind], float], now: float) -> Iterator[Context]:
+        """The contexts that are running, or are idle and expected back soon."""
+        kept_s = {kind: keep_s(kind) for kind in self.returns}
+        yield from (context for context in self._running if kept_s.get(context.kind))
+        longest_s = max(kept_s.values(), default=0.0)
+        for context in reversed(self._idle):
+            if (idle_s := now - (context.ended_at or 0.0)) >= longest_s:
+                return
+            if idle_s < kept_s[context.kind]:
+                yield context
+
+    def _find(self, request: Request) -> tuple[Context | None, int]:
+        """The context that the request continues, and the number of blocks that they share."""
+        blocks, seed, known = request.prompt.blocks, _seed_of(request.tenant.name), self._by_anchor
+        for depth in range(len(blocks), 0, -1):
+            if (anchor := blocks[depth - 1] ^ seed) in known:
+                return known[anchor], depth
+        return None, 0
+
+    def _forget(self, context: Context) -> None:
+        del self._idle[context]
+        for anchor in context.anchors:
+            if self._by_anchor.get(anchor) is context:
+                del self._by_anchor[anchor]
+
+    def _name_of(self, request: Request) -> str | None:
+        headers = request.headers
+        if self.settings.header and (name := headers.get(self.settings.header)):
+            return name
+        for header, sub_header in _NAMING_HEADERS:
+            if header in headers:
+                return "\n".join(filter(None, [headers[header], headers.get(sub_header)]))
+        return key if isinstance(key := request.fields.get(NAMING_FIELD), str) else None
+
+
+def hashed_name(name: str, tenant_name: str | None) -> str:
+    """The id of the session that a tenant's client calls by that name."""
+    return xxh3_64_hexdigest(name.encode(errors="replace"), _seed_of(tenant_name))
+
+
+def _seed_of(tenant_name: str | None) -> int:
+    """Keeps one tenant's names and prefixes from ever meeting another's."""
+    return xxh3_64_intdigest(tenant_name.encode()) if tenant_name else 0
