@@ -11,6 +11,8 @@ Attributes = dict[str, object]
 
 # Some trace stores index attribute values and refuse long ones.
 _MAX_GAPS_TEXT_BYTES = 30_000
+# The conventions name the provider whose API was spoken, even if another server is behind it.
+_PROVIDERS = {"/v1/messages": "anthropic", "/inference/v1/generate": "vllm", "/generate": "sglang"}
 
 
 def request_attributes(timeline: Timeline) -> Attributes:
@@ -21,6 +23,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "http.response.status_code": timeline.status,
         "error.type": timeline.error,
         "gen_ai.operation.name": timeline.operation,
+        "gen_ai.provider.name": timeline.operation and _PROVIDERS.get(timeline.route, "openai"),
         "gen_ai.request.model": timeline.model,
         "gen_ai.request.stream": timeline.streamed,
         "gen_ai.request.max_tokens": timeline.max_tokens or None,

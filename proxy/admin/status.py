@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 from aiohttp import web

@@ -43,6 +43,8 @@ INSPECTED = (
     Route("/v1/responses", Api.RESPONSES, "chat"),
     Route("/v1/messages", Api.ANTHROPIC, "chat"),
     Route("/v1/embeddings", Api.OPENAI, "embeddings"),
+    Route("/inference/v1/generate", Api.VLLM_TOKENS, "text_completion"),
+    Route("/generate", Api.SGLANG_TOKENS, "text_completion"),
 )
 
 _RELAYED = (

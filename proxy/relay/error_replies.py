@@ -34,7 +34,7 @@ def error_event(error: RequestError, api: Api) -> bytes:
     if api is Api.RESPONSES:
         # The event's schema is flat, yet the SDK raises only on a nested `error`.
         body |= {"type": "error", "code": error.code, "message": error.message, "param": None}
-    name = b"" if api is Api.OPENAI else b"event: error\n"
+    name = b"event: error\n" if api in (Api.RESPONSES, Api.ANTHROPIC) else b""
     return b"%bdata: %b\n\n" % (name, msgspec.json.encode(body))
 
 

@@ -14,10 +14,11 @@ from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
 from proxy.relay.headers import reply_headers
-from proxy.relay.observers import OBSERVERS, Observer
+from proxy.relay.observers import Observer
 from proxy.relay.resume.splice import Splice
 from proxy.relay.resume.transcript import Transcript
 from proxy.relay.sse import EventSplitter
+from proxy.relay.token_observers import ALL_OBSERVERS
 from proxy.relay.token_shortcut import TokenShortcut
 from proxy.relay.usage import note_whole_reply
 from proxy.relay.usage_hider import UsageHider
@@ -102,7 +103,7 @@ class Relay:
         self._length = int(fields[b"content-length"]) if b"content-length" in fields else None
         self._is_json = b"json" in content_type and b"ndjson" not in content_type
         if status == 200 and route.generates and is_plain and b"event-stream" in content_type:
-            self._observer = OBSERVERS[route.api](timeline.answer, timeline.num_choices)
+            self._observer = ALL_OBSERVERS[route.api](timeline.answer, timeline.num_choices)
             self._length = None
         elif self._client.status:  # a heartbeat has promised a stream
             self._stop(self.error or errors.BROKEN)

@@ -43,6 +43,16 @@ class _Finish(Struct):
     finish_reason: Any = None
 
 
+class MetaInfo(Struct):
+    """What SGLang's /generate says of an answer."""
+
+    id: Any = None
+    finish_reason: Any = None
+    prompt_tokens: _Count = None
+    cached_tokens: _Count = None
+    completion_tokens: _Count = None
+
+
 class Summary(Struct):
     """A whole reply of any API, less its text."""
 
@@ -56,6 +66,7 @@ class Summary(Struct):
     stop_reason: Any = None
     status: Any = None
     error: Any = None
+    meta_info: MetaInfo | None = None
 
 
 def note_whole_reply(answer: Answer, body: bytes) -> None:
@@ -71,6 +82,16 @@ def note_summary(answer: Answer, summary: Summary) -> None:
     reasons = [choice.finish_reason for choice in summary.choices or ()]
     for reason in reasons or [summary.stop_reason or summary.status]:
         note_finish(answer, reason)
+    if summary.meta_info:
+        note_meta_info(answer, summary.meta_info)
+
+
+def note_meta_info(answer: Answer, info: MetaInfo) -> None:
+    note_identity(answer, info.id, None)
+    answer.prompt_tokens, answer.cached_tokens = info.prompt_tokens, info.cached_tokens
+    answer.output_tokens = info.completion_tokens
+    if isinstance(info.finish_reason, dict):
+        note_finish(answer, info.finish_reason.get("type"))
 
 
 def note_identity(answer: Answer, response_id: object, model: object) -> None:

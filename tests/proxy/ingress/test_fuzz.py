@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from proxy.ingress.preparation import Order, prepare
 from proxy.ingress.routes import INSPECTED
 from proxy.lifecycle.errors import RequestError
-from proxy.relay.observers import OBSERVERS
 from proxy.relay.sse import EventSplitter
+from proxy.relay.token_observers import ALL_OBSERVERS
 from proxy.relay.usage import note_whole_reply
 from proxy.relay.usage_hider import UsageHider
 from tests.support.virtual_fleet import VirtualFleet
@@ -19,7 +19,8 @@ from tracing.timeline import Answer
 
 STREAMS = [path.read_bytes() for path in sorted(Path(__file__).parents[2].glob("fixtures/*.sse"))]
 NAMES = """model messages content role type prompt input system tools text source image_url n stream
-max_tokens stream_options cache_salt choices delta index usage error code response metrics id"""
+max_tokens stream_options cache_salt choices delta index usage error code response metrics id
+token_ids input_ids sampling_params meta_info completion_tokens"""
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just("\ud800"),
     lambda inner: (
@@ -59,7 +60,7 @@ def read_stream(data):
     assert b"".join(events) + splitter.tail == data
     UsageHider().filter(events)
     note_whole_reply(Answer(), data.removeprefix(b"data: "))
-    for kind in OBSERVERS.values():
+    for kind in ALL_OBSERVERS.values():
         observer = kind(Answer(), 1)
         assert sum(observer.read(event, 0.0) for event in events) <= observer.answer.num_events
 
