@@ -10,6 +10,8 @@ _TOO_FRESH = 0.15
 _MAX_CHANGE = 0.15
 # A hit near the end of the cache adds this share, so that an estimate that is too low recovers.
 _NEAR_THE_END, _GROWTH = 0.7, 0.004
+# A miss may have another cause, so it wears down only this share of what hits have proved.
+_DOUBT = 0.02
 _TRUST_SAMPLES = 32
 
 
@@ -22,6 +24,7 @@ class Capacity:
         self.hit_share = 1.0
         """Of the recent prompts that were taken to be cached, the share that were."""
         self._learnt_tokens: float | None = None
+        self._proved_tokens = 0.0
 
     @property
     def tokens(self) -> int:
@@ -40,6 +43,7 @@ class Capacity:
     def note_hit(self, depth_tokens: int) -> None:
         """A prompt was still cached with that many tokens stored since, its own included."""
         self.hit_share += (1 - self.hit_share) / _TRUST_SAMPLES
+        self._proved_tokens = max(self._proved_tokens, depth_tokens)
         if self._learnt_tokens is not None and depth_tokens > _NEAR_THE_END * self.tokens:
             self._learnt_tokens = max(depth_tokens, self.tokens * (1 + _GROWTH))
 
@@ -47,7 +51,9 @@ class Capacity:
         """A prompt was gone from that depth on, while the index held `stored_tokens`."""
         self.hit_share -= self.hit_share / _TRUST_SAMPLES
         if depth_tokens > _TOO_FRESH * (held_tokens := min(stored_tokens, self.tokens)):
-            self._learnt_tokens = max(depth_tokens, held_tokens * (1 - _MAX_CHANGE))
+            self._proved_tokens *= 1 - _DOUBT
+            least_tokens = max(self._proved_tokens, held_tokens * (1 - _MAX_CHANGE))
+            self._learnt_tokens = max(depth_tokens, least_tokens)
 
     def note_surprise(self, num_tokens: int) -> None:
         """So many tokens were cached that the index had evicted."""
@@ -55,7 +61,7 @@ class Capacity:
             self._learnt_tokens = self.tokens + min(num_tokens, _MAX_CHANGE * self.tokens)
 
     def forget(self) -> None:
-        self._learnt_tokens, self.hit_share = None, 1.0
+        self._learnt_tokens, self._proved_tokens, self.hit_share = None, 0.0, 1.0
 
     @property
     def _limit(self) -> int:

@@ -14,7 +14,7 @@ _WARM_SHARE = 0.8
 _SHORT_SHARE = 0.02
 # Waiting begins when live sessions take this share of the caches, and prefill this share of time.
 _CROWDED_SHARE = 1.0
-_BUSY_PREFILL_SHARE = 0.6
+_BUSY_PREFILL_SHARE = 0.7
 # A tenant need not wait while its sessions take less than this part of its share of the caches.
 _ENTITLED_SHARE = 0.7
 

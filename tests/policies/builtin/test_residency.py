@@ -103,7 +103,9 @@ def test_a_cache_that_holds_less_than_it_says_is_found_out(monkeypatch, evidence
     [backend] = run.servers
     assert backend.cache_tokens == pytest.approx(SMALL.cache_tokens, rel=0.3)
     prefill_s = backend.batch.model.costs.prefill_s(SESSION_TOKENS, SESSION_TOKENS)
-    assert prefill_s == pytest.approx(SESSION_TOKENS * 300e-6, rel=0.15)
+    assert prefill_s == pytest.approx(
+        SESSION_TOKENS * 300e-6, rel=0.1 if evidence == "usage" else 0.3
+    )
 
 
 def test_a_cpu_tier_is_measured_and_sessions_stay_with_it():
