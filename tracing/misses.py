@@ -3,6 +3,7 @@
 It also reads requests that are still running, so it uses none of a timeline's cached figures.
 """
 
+from array import array
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ def overdue_target(timeline: Timeline, now: float) -> str | None:
     age_ms = (now - timeline.arrived_at) * 1000
     if not timeline.streamed:
         return "total" if _exceeds(age_ms, _whole_reply_allowance_ms(timeline)) else None
-    choices = timeline.answer.token_times.values()
+    choices = token_times(timeline).values()
     first_at = min([times[0] for times in choices], default=now)
     if _exceeds((first_at - timeline.arrived_at) * 1000, timeline.ttft_target_ms):
         return "ttft"
@@ -79,23 +80,40 @@ def overdue_target(timeline: Timeline, now: float) -> str | None:
     return "total" if _exceeds(age_ms, timeline.total_target_ms) else None
 
 
+def token_times(timeline: Timeline) -> dict[int, "array[float]"]:
+    """When its events came, with those before a break, which are joined only at the end."""
+    if timeline.ended_at or not timeline.breaks:
+        return timeline.answer.token_times
+    times = array("d")
+    for part in (*(each.answer for each in timeline.breaks), timeline.answer):
+        times.extend(part.token_times.get(0, ()))
+    return {0: times} if times else {}
+
+
 def last_output_at(timeline: Timeline) -> float:
     """When its last token came, or 0 if none has."""
-    return max([times[-1] for times in timeline.answer.token_times.values()], default=0.0)
+    return max([times[-1] for times in token_times(timeline).values()], default=0.0)
 
 
 def explain(timeline: Timeline, target: str, now: float) -> Miss:
     """Blames the longest phase among those that count toward the target."""
-    first_at = min([times[0] for times in timeline.answer.token_times.values()], default=now)
+    choices = token_times(timeline)
+    first_at = min([times[0] for times in choices.values()], default=now)
     start = first_at if target == "tpot" else timeline.arrived_at
     end = first_at if target == "ttft" else now
-    client_s = total_ms(clip(timeline.client_waits, start, end)) / 1000
-    phases = [] if target == "tpot" else _phases_before(timeline, first_at)
-    if target != "ttft" and (call := timeline.last_call):
-        phases.append((end - first_at - client_s, "decode", None, call.backend))
-    phases.append((client_s, "client", None, None))
     if total_ms(clip(timeline.loop_lags, start, end)) / 1000 > (end - start) / 2:
         return Miss(target, "proxy")
+    client_s = total_ms(clip(timeline.client_waits, start, end)) / 1000
+    phases = [] if target == "tpot" else _phases_before(timeline, first_at)
+    if target != "ttft":
+        call, decode_s = timeline.last_call, end - first_at - client_s
+        for broken in timeline.breaks:
+            if broken.num_events:
+                before, after, *_ = *choices[0][broken.num_events - 1 : broken.num_events + 1], end
+                phases.append((after - before, "retry", broken.cause, broken.backend))
+                decode_s -= after - before
+        phases.append((decode_s, "decode", None, call.backend if call else None))
+    phases.append((client_s, "client", None, None))
     return Miss(target, *max(phases, key=lambda phase: phase[0])[1:])
 
 
@@ -110,14 +128,15 @@ def _phases_before(
         queued_at = max(attempt.queued_at, timeline.arrived_at + timeline.upload_s)
         phases.append((min(attempt.decided_at, end) - queued_at, "queue", attempt.held_by, None))
         for call in attempt.calls:
-            if call.error:
+            error = call.error if call.ended_at <= end else None
+            if error:
                 cause = "retry"
             elif call.stage != "prefill" and not timeline.streamed:
                 cause = "reply"
             else:
                 cause = "transfer" if call.stage == "decode" else "prefill"
             length_s = min(call.ended_at or end, end) - call.dispatched_at
-            phases.append((length_s, cause, call.error, call.backend))
+            phases.append((length_s, cause, error, call.backend))
     return phases
 
 

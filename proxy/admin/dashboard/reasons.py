@@ -45,7 +45,7 @@ def reason_for(misses: list[Json], state: Json) -> str:
     if cause == "error":
         return f"They end with {detail}{where}. {explain_error(detail or '')}".rstrip()
     if cause == "retry":
-        return f"They lose time on a try that ends with {detail}{where}."
+        return f"They lose time on a call that ends with {detail}{where}, and is made again."
     is_running = any(miss["running"] for miss in misses)
     silent = [each for each in state["backends"] if each["silent_s"] >= SILENT_S]
     # Requests also queue in the proxy behind those that hang on a backend.

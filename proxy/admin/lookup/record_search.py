@@ -1,6 +1,7 @@
 """Finds requests in the record files, without parsing the lines that cannot match."""
 
 import contextlib
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +16,8 @@ from tracing.settings import RecordSettings
 MAX_SEARCH_S = 5.0
 # The search holds the GIL for one block at a time, so a small one keeps streams flowing.
 _BLOCK_BYTES = 256 * 1024
-_KEYS = b'"id":', b'"trace_id":', b'"session":'
+# The first is also the end of `trace_id`. A pattern that starts with plain text is found quickly.
+_KEYS = b'id":', b'session":'
 
 
 class Found(NamedTuple):
@@ -33,7 +35,8 @@ def search(
 ) -> Found:
     """The newest records with one of `values` as their id, trace id or session. It blocks."""
     found: list[tuple[Record, float]] = []
-    needles = [msgspec.json.encode(value) for value in values]
+    any_value = b"|".join(re.escape(msgspec.json.encode(value)) for value in values)
+    patterns = [re.compile(b"%b(?:%b)" % (key, any_value)) for key in _KEYS]
     deadline = time.monotonic() + MAX_SEARCH_S
     for suffix in ["", *(f".{number}" for number in range(1, settings.max_files))]:
         newest: deque[tuple[Record, float]] = deque(maxlen=limit - len(found))
@@ -43,7 +46,7 @@ def search(
         ):
             # A run never appends to another's file, so the first header dates every record.
             started_unix_s = msgspec.json.decode(file.readline(), type=Header).started_unix_s
-            for record in _records_with(needles, file, deadline):
+            for record in _records_with(patterns, file, deadline):
                 if admits(record, started_unix_s):
                     newest.append((record, started_unix_s))
         found += newest
@@ -54,11 +57,11 @@ def search(
     return Found(found, True)
 
 
-def _records_with(needles: list[bytes], file: BinaryIO, deadline: float) -> Iterator[Record]:
+def _records_with(
+    patterns: list[re.Pattern[bytes]], file: BinaryIO, deadline: float
+) -> Iterator[Record]:
     while time.monotonic() <= deadline and (block := file.read(_BLOCK_BYTES) + file.readline()):
-        if not any(needle in block for needle in needles):
-            continue
-        for line in block.splitlines():
-            if any(key + needle in line for needle in needles if needle in line for key in _KEYS):
-                with contextlib.suppress(msgspec.DecodeError):  # a failed write leaves half a line
-                    yield msgspec.json.decode(line, type=Record)
+        places = [match.start() for pattern in patterns for match in pattern.finditer(block)]
+        for start in sorted({block.rfind(b"\n", 0, place) + 1 for place in places}):
+            with contextlib.suppress(msgspec.DecodeError):  # a failed write leaves half a line
+                yield msgspec.json.decode(block[start : block.find(b"\n", start)], type=Record)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from msgspec import Struct, field
 
 from proxy.admin.lookup.query import backends_of
-from tracing.misses import overdue_target, result_of
+from tracing.misses import overdue_target, result_of, token_times
 from tracing.records import Brief
 from tracing.timeline import Timeline
 
@@ -52,7 +52,8 @@ def as_of(timeline: Timeline, now: float) -> Timeline:
         )
         for attempt in timeline.attempts
     ]
-    return replace(timeline, ended_at=now, attempts=attempts)
+    answer = replace(timeline.answer, token_times=token_times(timeline))
+    return replace(timeline, ended_at=now, attempts=attempts, answer=answer)
 
 
 def row_of_timeline(trace_id: int, timeline: Timeline, now: float) -> Row:

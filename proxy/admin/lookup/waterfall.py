@@ -1,5 +1,6 @@
 """Divides a request's whole time into phases, from its arrival to its end."""
 
+from itertools import accumulate
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from tracing.records import AttemptRecord, LegRecord, Record
 
 # A shorter moment between two phases is counted with its neighbour.
 _MIN_PHASE_MS = 1.0
+_ROUNDING_MS = 0.1
 
 Kind = Literal["overhead", "queue", "prefill", "transfer", "decode", "fault"]
 
@@ -25,6 +27,8 @@ class Waterfall:
     def __init__(self, record: Record, upload_ms: float, is_running: bool) -> None:
         self.phases: list[Phase] = []
         self._record, self._is_running, self._at_ms = record, is_running, 0.0
+        self._has_streamed = False
+        self._tokens_ms = _tokens_ms(record)
         self._add_if_long("receiving the request", "overhead", upload_ms)
         self._add_if_long("tokenizing", "overhead", self._at_ms + (record.tokenize_ms or 0))
         for attempt in record.attempts:
@@ -47,7 +51,7 @@ class Waterfall:
             self._add(name, kind, until_ms)
 
     def _add_attempt(self, attempt: AttemptRecord) -> None:
-        name = "queue"
+        name = "queue for resumption" if self._has_streamed else "queue"
         if attempt.held_by == "cache_room":
             name = "waiting for cache room"
         elif attempt.held_by:
@@ -61,14 +65,21 @@ class Waterfall:
 
     def _add_leg(self, leg: LegRecord) -> None:
         record, backend = self._record, leg.backend
-        tokens_ms = [ms for ms in self._tokens_ms() if leg.dispatched_ms <= ms <= leg.ended_ms]
+        tokens_ms = [
+            ms for ms in self._tokens_ms if leg.dispatched_ms <= ms <= leg.ended_ms + _ROUNDING_MS
+        ]
         if tokens_ms and leg.stage != "prefill":
             self._add_first_token(leg, min(tokens_ms))
             self._add(f"decode on {backend}", "decode", max(tokens_ms))
-            if leg.error:
+            self._has_streamed = True
+            if leg.error and leg not in record.attempts[-1].legs:
+                self._add(f"break on {backend}: {leg.error}", "fault", leg.ended_ms)
+            elif leg.error:
                 self._add(f"no token from {backend}, then {leg.error}", "fault", leg.ended_ms)
             elif self._is_running:
-                self._add_if_long(f"waiting for a token from {backend}", "decode", leg.ended_ms)
+                self._add_if_long(
+                    f"waiting for the next token from {backend}", "decode", leg.ended_ms
+                )
             else:
                 self._add_if_long(f"end of the reply from {backend}", "decode", leg.ended_ms)
         elif leg.error:
@@ -76,12 +87,16 @@ class Waterfall:
         elif leg.stage == "prefill":
             self._add(f"prefill on {backend}", "prefill", leg.ended_ms)
         elif self._is_running and record.streamed:
-            self._add(f"waiting for the first token from {backend}", "prefill", leg.ended_ms)
+            which = "next" if self._has_streamed else "first"
+            self._add(f"waiting for the {which} token from {backend}", "prefill", leg.ended_ms)
         else:
             self._add(f"whole reply from {backend}", "decode", leg.ended_ms)
 
     def _add_first_token(self, leg: LegRecord, first_ms: float) -> None:
         record, backend = self._record, leg.backend
+        if self._has_streamed:
+            self._add(f"resuming on {backend}", "prefill", first_ms)
+            return
         if leg.stage == "decode":
             admitted_ms = first_ms - (record.decode_admission_ms or 0)
             self._add(f"transfer to {backend}", "transfer", admitted_ms)
@@ -98,10 +113,11 @@ class Waterfall:
             self._add_if_long(f"queue inside {backend}", "queue", started_ms)
         self._add(f"prefill on {backend}", "prefill", first_ms)
 
-    def _tokens_ms(self) -> list[float]:
-        """The times of the first and last tokens, and of those on both sides of each stall."""
-        record = self._record
-        if record.ttft_ms is None or record.last_token_ms is None:
-            return []
-        stalls = [(stall.start_ms, stall.start_ms + stall.gap_ms) for stall in record.stalls]
-        return [record.ttft_ms, record.last_token_ms, *(ms for pair in stalls for ms in pair)]
+
+def _tokens_ms(record: Record) -> list[float]:
+    """When the first and last tokens came, or every token if the stream was resumed."""
+    if record.ttft_ms is None or record.last_token_ms is None:
+        return []
+    if record.ttft_ms < record.attempts[-1].queued_ms:
+        return list(accumulate((us / 1000 for us in record.gaps_us), initial=record.ttft_ms))
+    return [record.ttft_ms, record.last_token_ms]

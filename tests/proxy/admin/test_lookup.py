@@ -11,6 +11,7 @@ import pytest
 
 from proxy.admin.lookup import record_search
 from tests.proxy.lifecycle.test_disaggregation import pools
+from tests.proxy.lifecycle.test_resumptions import QUESTION, dies, fleet
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat
@@ -97,6 +98,32 @@ async def test_refusals_retries_and_splits_have_their_phases(lab):
     split, *_ = await pools(lab)
     await split.ask(**named("split"))
     assert {"prefill on a", "transfer to b"} <= (await detail(split, "split"))["lengths"].keys()
+
+
+async def test_a_resumed_stream_is_one_answer_with_its_break_in_the_waterfall(lab):
+    gate, troubles = asyncio.Event(), []
+
+    async def breaks_and_waits(call, number):
+        if number == 3:
+            troubles.append(call)
+            await (dies(call) if len(troubles) == 1 else gate.wait())
+        return number == 3 and len(troubles) == 1
+
+    servers, strict = await fleet(lab, breaks_and_waits), LAX | {"tpot_ms": 1}
+    routing = {"policy": "round_robin"}
+    proxy = await lab.proxy(servers, resume={"enabled": True}, classes=[strict], routing=routing)
+    running = proxy.start(QUESTION, **named("it"))
+    await eventually(lambda: len(troubles) == 2)
+    found = await detail(proxy, "it")
+    assert found["request"]["output_tokens"] == 3 and "next token from b" in found["summary"]
+    await asyncio.sleep(0.5)
+    gate.set()
+    assert (await running).is_ok
+
+    lengths = (await detail(proxy, "it"))["lengths"]
+    assert {"break on a: backend_broke_off", "queue for resumption", "decode on b"} <= set(lengths)
+    assert lengths["resuming on b"] > 450
+    assert "backend_broke_off on a" in (await proxy.get("/ui/state")).json["verdict"]["reason"]
 
 
 async def test_search_filters_and_order(lab):

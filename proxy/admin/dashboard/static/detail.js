@@ -12,6 +12,7 @@ const STALL_NAMES = {
   client: "stall: the client was not reading",
   proxy: "stall in the proxy",
   held_back: "stall: the engine held tokens back",
+  resumed: "gap from the break to the resumption",
 };
 
 const [dialog, body] = [byId("detail"), byId("detail-body")];
