@@ -11,6 +11,7 @@ from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
 from tokenlane.report.diagnosis.misses import in_ms, listed
 from tokenlane.report.diagnosis.peers import SLOW_RATIO
 from tokenlane.report.replay.scenario import Scenario
+from tracing.timeline import Outcome
 
 # Evidence this weak is worth a replay, and this strong is believed without one.
 POSSIBLE_WASTE_PCT, NOTABLE_WASTE_PCT = 10, 40
@@ -34,7 +35,8 @@ def refusing_backends(case: Case) -> Suspect | None:
         tried[each.rows] = True
     advice = f"Find out from the log of {_names(failing)} why it fails, and restart or replace it."
     remedy = Remedy(advice, tuple(f"replace={name}" for name in failing))
-    failed = tried & case.misses.failed
+    # A replay reproduces refusals, but not timeouts or broken streams.
+    failed = tried & case.misses.failed & ~case.run.has_outcome(Outcome.BUSY)
     tied = tried & case.misses.missed
     return Suspect("a backend refuses", evidence, tied, [remedy], proven=failed, is_fault=True)
 

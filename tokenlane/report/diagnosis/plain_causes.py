@@ -35,6 +35,8 @@ _ADVICE_BY_OUTCOME: dict[str, str] = {
 
 def errors(case: Case, left: Mask) -> Suspect | None:
     run, failed = case.run, left & case.misses.failed
+    for backend in case.peers.failing.values():  # those have a cause of their own
+        failed[backend.rows] = False
     if not failed.any():
         return None
     evidence = [f"Their errors are {case.misses.codes(failed)}."]

@@ -56,7 +56,12 @@ class Removal:
         doubled = _backends(min(2 * self._size, MAX_BACKENDS))
         self._replays.run_all([doubled, *(each.changes for s in suspects for each in s.removals)])
         best = {s: max(s.removals, key=self._saved_alone) for s in suspects}
-        helpful = {s: each for s, each in best.items() if self._saved_alone(each) > -self._matters}
+        # Removing a real cause alone can do harm, by loading the next bottleneck.
+        helpful = {
+            s: each
+            for s, each in best.items()
+            if s.is_fault or self._is_evident(s) or self._saved_alone(each) > -self._matters
+        }
         causes = self._needed(helpful, (), self._matters)
         left = self._misses(_joined(causes) + self._other_steps)
         if left >= self._allowed + self._matters or left > self._base - self._matters:
@@ -69,8 +74,8 @@ class Removal:
         """Puts each back in turn: first those with little against them, then the least specific."""
 
         def is_weak(suspect: Suspect) -> bool:
-            is_evident = suspect.tied[self._replays.sample.rows].sum() >= self._large
-            return not is_evident and self._saved_alone(removed[suspect]) < self._large
+            saved = self._saved_alone(removed[suspect])
+            return saved < self._large and not self._is_evident(suspect)
 
         needed = dict(removed)
         if not growth and self._misses(_joined(needed)) > self._base - self._matters:
@@ -133,6 +138,9 @@ class Removal:
         pays_alone = self._saved_alone(remedy) >= min(saved, max(self._matters, saved / 2))
         changes = remedy.changes if pays_alone else _joined(causes | {suspect: remedy})
         return Tested(suspect, saved / max(1, self._base), remedy, changes)
+
+    def _is_evident(self, suspect: Suspect) -> bool:
+        return bool(suspect.tied[self._replays.sample.rows].sum() >= self._large)
 
     def _saved_alone(self, remedy: Remedy) -> int:
         return self._base - self._misses(remedy.changes)
