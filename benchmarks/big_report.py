@@ -37,6 +37,7 @@ def main() -> None:
             "report",
             str(path),
             f"--html={folder}/r.html",
+            "--no-replay",
         ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         print(

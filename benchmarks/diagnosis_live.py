@@ -75,11 +75,15 @@ async def measure(name: str, folder: Path) -> None:
     before = await served(CASES[name], folder)
     verdict, good_pct = before.verdict, before.periods["steady"].good_pct
     named = ", ".join(f"{each.cause} {each.misses}" for each in verdict.causes) or "no cause"
-    print(f"{name}: {good_pct:.0f}% good; {verdict.cause} ({named}), by {verdict.basis}", flush=True)
+    print(
+        f"{name}: {good_pct:.0f}% good; {verdict.cause} ({named}), by {verdict.basis}", flush=True
+    )
     if verdict.cause != "healthy" and (step := verdict.causes[0].step).changes:
         after = await served(CASES[name].changed(*step.changes), folder)
         good_pct = after.periods["steady"].good_pct
-        print(f"{name}: {good_pct:.0f}% good with {' '.join(step.changes)}. {step.gain}", flush=True)
+        print(
+            f"{name}: {good_pct:.0f}% good with {' '.join(step.changes)}. {step.gain}", flush=True
+        )
 
 
 def main() -> None:

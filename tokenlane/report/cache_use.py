@@ -46,10 +46,11 @@ def find_repeats(run: Columns, phases: Phases) -> Repeats:
     seen_anywhere: set[int] = set()
     seen_on: defaultdict[float, set[int]] = defaultdict(set)
     evicted, elsewhere = np.zeros(len(run)), np.zeros(len(run))
+    hits = np.nan_to_num(run["prompt_tokens"]) - phases.uncached_tokens
     for row in rows[np.argsort(run["arrived_s"][rows])]:
         hashes, tokens = run.prefixes[row]
         seen_here = seen_on[run["prefill_backend"][row]]
-        cached = np.nan_to_num(run["prompt_tokens"][row]) - phases.uncached_tokens[row]
+        cached = hits[row]
         # Hashes are chained, so those that were seen are always the first ones.
         here, anywhere = (
             max(

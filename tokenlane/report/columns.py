@@ -32,7 +32,7 @@ NONE = "none"
 
 _BATCH_RECORDS = 2000
 # After this many, the gaps are read from an ever thinner sample.
-_WHOLE_RECORDS = 20_000
+_WHOLE_RECORDS, _THINNING = 20_000, 4
 _MAX_ANSWERS = 200_000
 
 _FIGURES = (
@@ -148,7 +148,7 @@ def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
                 run.prefixes.append((record.prefix_hashes, record.prefix_tokens))
         if len(rows) == _BATCH_RECORDS:
             tables.append(_table(rows))
-            rows, stride = [], 1 + len(run) // _WHOLE_RECORDS
+            rows, stride = [], 1 + len(run) // _WHOLE_RECORDS * _THINNING
         reader.is_brief = rng.random() * stride >= 1
     if not run:
         raise LabError(f"{run.name}: it holds no records")
@@ -160,8 +160,9 @@ def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
 
 
 def _table(rows: list[tuple[float | None, ...]]) -> dict[str, Floats]:
-    columns = zip((*_FIGURES, *_DERIVED), zip(*rows, strict=True), strict=True)
-    return {name: np.array(values, dtype=np.float64) for name, values in columns}
+    """Each column is a copy, so that it can be freed once it has been joined to the others."""
+    columns = zip((*_FIGURES, *_DERIVED), np.array(rows, dtype=np.float64).T, strict=True)
+    return {name: values.copy() for name, values in columns}
 
 
 _figures_of = attrgetter(*_FIGURES)

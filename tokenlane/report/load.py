@@ -56,7 +56,9 @@ class Level:
 
 def rows_by_backend(backends: Floats) -> Iterator[tuple[float, Rows]]:
     known = np.flatnonzero(~np.isnan(backends))
-    order = known[np.argsort(backends[known].astype(np.int32), kind="stable")]
+    # numpy sorts 16-bit numbers in linear time.
+    numbers = backends[known].astype(np.int16 if backends[known].max(initial=0) < 2**15 else int)
+    order = known[np.argsort(numbers, kind="stable")]
     for rows in np.split(order, np.flatnonzero(np.diff(backends[order])) + 1):
         if len(rows):
             yield float(backends[rows[0]]), rows

@@ -130,6 +130,13 @@ def test_a_replay_that_does_not_reproduce_the_run_is_not_believed(tmp_path):
     assert verdict["basis"] == "replay" and good_pct_by(verdict["causes"][0]["step"]) > 90
 
 
+def test_a_wait_that_was_learnt_as_a_cost_of_prefill_is_not_taken_for_one(tmp_path):
+    path = recorded(tmp_path, CHAT, fleet(1, classes=FAST), "max_running=2")
+    learnt = {"step_ms": 6, "max_running": 2, "prefill_token_us": 9000, "attention_pair_ns": 400}
+    verdict = report(rewritten(path, {"profiles": [learnt]}), "--json")["verdict"]
+    assert (verdict["cause"], verdict["basis"]) == ("engine slots", "replay")
+
+
 def test_a_recorded_plugin_is_never_run(tmp_path):
     path = recorded(tmp_path, CHAT, fleet(2, classes=FAST), "max_running=2")
     rewritten(path, {"config": {"routing": {"policy": "./mine.py:Mine"}}})

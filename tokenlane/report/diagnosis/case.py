@@ -43,7 +43,7 @@ class Case:
         sessions = find_sessions(run, phases, repeats, misses.judged, options.profile)
         slowdowns = {name: each.ratio for name, each in peers.slow.items()}
         error_shares = {name: each.share for name, each in peers.failing.items()}
-        recorded = recorded_scenario(run, options, slowdowns, error_shares)
+        recorded = recorded_scenario(run, phases, options, slowdowns, error_shares)
         return cls(run, phases, load, misses, repeats, pools, sessions, peers, recorded)
 
     @property
@@ -128,12 +128,9 @@ class Case:
             rates = (self.phases.prefill / uncached)[self.phases.served & (uncached > 1)]
             own_ms: Floats = self.phases.prefill * tokens / uncached
             return own_ms.clip(max=tokens * (np.median(rates) if len(rates) else np.inf))
-        profile = self.scenario.fastest.profile
-        pairs = tokens * (np.nan_to_num(self.run["prompt_tokens"]) - tokens / 2).clip(0)
-        work_ms: Floats = (
-            tokens * profile.prefill_token_us / 1e3 + pairs * profile.attention_pair_ns / 1e6
+        return self.scenario.fastest.idle_prefill_ms(
+            tokens, np.nan_to_num(self.run["prompt_tokens"])
         )
-        return profile.step_ms + work_ms
 
     @cached_property
     def idle_step_ms(self) -> float:

@@ -4,15 +4,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from backends.simulated.profile import Profile
 from policies.api.backend import Role
 from proxy.config.reader import ConfigError, parse_yaml
 from proxy.config.recorded import recorded_config
 from proxy.config.setup import Source
 from tokenlane.report.columns import Columns
-from tokenlane.report.replay.scenario import Scenario, Server
+from tokenlane.report.phases import Phases
+from tokenlane.report.replay.scenario import PREFILL_COSTS, Scenario, Server
 
 _UNLEARNT_RATIO = 1.25
+# A prefill that took less than this share of what its profile says disproves the profile.
+_DISPROVING_SHARE = 0.5
 
 
 class ReplayOptions(NamedTuple):
@@ -34,6 +39,7 @@ class Recorded(NamedTuple):
 
 def recorded_scenario(
     run: Columns,
+    phases: Phases,
     options: ReplayOptions,
     slowdowns: Mapping[str, float],
     error_shares: Mapping[str, float],
@@ -54,6 +60,8 @@ def recorded_scenario(
         names = ", ".join(f"`{name}`" for name in left_out)
         doubts.append(f"the records do not hold the policy {names} (give it with `--config`)")
     servers = _servers(run, options.profile)
+    if not (options.profile or run.fleet.is_guess):
+        servers = tuple(_without_waits(server, run, phases) for server in servers)
     scenario = Scenario(config, servers, options.config, setup.get("tokens_per_event", 1))
     try:
         scenario.setup()
@@ -77,3 +85,17 @@ def _servers(run: Columns, given: Profile | None) -> tuple[Server, ...]:
         for name, role, labels, models, profile, *_ in run.fleet.backends
     ]
     return tuple(servers or [Server("server", given or Profile())])
+
+
+def _without_waits(server: Server, run: Columns, phases: Phases) -> Server:
+    """If an engine is always full, the proxy may learn the wait for it as a cost of prefill.
+
+    No prompt is quicker than it would be on an idle backend, so the quickest ones correct that.
+    """
+    own = run.has("backend", server.name) & (run["cached_tokens"] >= 0) & (run["ttft_ms"] > 0)
+    if (own := own & ~phases.split).sum() < 2:
+        return server
+    idle_ms = server.idle_prefill_ms(phases.uncached_tokens[own], run["prompt_tokens"][own])
+    shares = (run["ttft_ms"] - phases.proxy_queue)[own] / idle_ms
+    share = float(np.partition(shares, 1)[1])  # the very quickest could be a fluke
+    return server.slowed(share, PREFILL_COSTS) if 0 < share < _DISPROVING_SHARE else server

@@ -18,8 +18,9 @@ from proxy.config.setup import Setup, Source
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.search import MAX_BACKENDS
 from tokenlane.lab.simulation import Fleet
+from tokenlane.report.columns import Floats
 
-PREFILL_COSTS = "prefill_token_us", "attention_pair_ns"
+PREFILL_COSTS = "request_ms", "prefill_token_us", "attention_pair_ns"
 DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms"
 
 # The sizes at which two profiles are compared.
@@ -48,9 +49,19 @@ class Server(NamedTuple):
     def renewed(self, profile: Profile) -> "Server":
         return self._replace(profile=profile, error_share=0.0)
 
-    def slowed(self, factor: float) -> "Server":
-        costs = {key: getattr(self.profile, key) * factor for key in PREFILL_COSTS + DECODE_COSTS}
-        return self._replace(profile=replace(self.profile, **costs))
+    def idle_prefill_ms(self, computed_tokens: Floats, prompt_tokens: Floats) -> Floats:
+        """The time to the first token with nothing else to do, however small the token budget."""
+        each, pairs = self.profile, computed_tokens * (prompt_tokens - computed_tokens / 2).clip(0)
+        work_ms = (
+            computed_tokens * each.prefill_token_us / 1e3 + pairs * each.attention_pair_ns / 1e6
+        )
+        return each.request_ms + each.step_ms + work_ms
+
+    def slowed(
+        self, factor: float, costs: Sequence[str] = PREFILL_COSTS + DECODE_COSTS
+    ) -> "Server":
+        scaled = {key: getattr(self.profile, key) * factor for key in costs}
+        return self._replace(profile=replace(self.profile, **scaled))
 
 
 class Scenario(NamedTuple):
