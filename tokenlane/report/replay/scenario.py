@@ -52,7 +52,7 @@ class Server(NamedTuple):
     def idle_prefill_ms(self, computed_tokens: Floats, prompt_tokens: Floats) -> Floats:
         """The time to the first token with nothing else to do, however small the token budget."""
         each, pairs = self.profile, computed_tokens * (prompt_tokens - computed_tokens / 2).clip(0)
-        work_ms = (
+        work_ms: Floats = (
             computed_tokens * each.prefill_token_us / 1e3 + pairs * each.attention_pair_ns / 1e6
         )
         return each.request_ms + each.step_ms + work_ms
