@@ -8,6 +8,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from random import Random
@@ -33,6 +34,7 @@ NONE = "none"
 _BATCH_RECORDS = 2000
 # After this many, the gaps are read from an ever thinner sample.
 _WHOLE_RECORDS, _THINNING = 20_000, 4
+_FLEET_STRIDE = 8
 _MAX_ANSWERS = 200_000
 
 _FIGURES = (
@@ -135,10 +137,11 @@ def read_columns(paths: Sequence[Path], only_model: str | None = None) -> Column
 
 
 def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
-    """Fills in the columns, and passes every record on."""
+    """Fills in the columns, and passes on the records that it takes to tell the fleet."""
     tables, rows, stride, rng = [], [], 1, Random(0)
     for record in reader:
-        yield record
+        if stride == 1 or record.fleet or not len(rows) % _FLEET_STRIDE:
+            yield record
         if run.only_model and record.model != run.only_model:
             continue
         rows.append(_row(record, run))
@@ -161,8 +164,9 @@ def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
 
 def _table(rows: list[tuple[float | None, ...]]) -> dict[str, Floats]:
     """Each column is a copy, so that it can be freed once it has been joined to the others."""
-    columns = zip((*_FIGURES, *_DERIVED), np.array(rows, dtype=np.float64).T, strict=True)
-    return {name: values.copy() for name, values in columns}
+    names = *_FIGURES, *_DERIVED
+    cells = np.fromiter(chain.from_iterable(rows), np.float64, len(rows) * len(names))
+    return {name: cells[place :: len(names)].copy() for place, name in enumerate(names)}
 
 
 _figures_of = attrgetter(*_FIGURES)
