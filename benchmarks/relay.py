@@ -31,32 +31,56 @@ class Workload(NamedTuple):
     requests_each: int
     prompt_bytes: int
     num_tokens: int
+    is_agent: bool = False
 
 
 CHATS = Workload(num_clients=200, requests_each=2, prompt_bytes=4_000, num_tokens=200)
 LONG_PROMPTS = Workload(num_clients=8, requests_each=150, prompt_bytes=64_000, num_tokens=1)
+AGENT_TURNS = Workload(4, requests_each=100, prompt_bytes=1_000, num_tokens=1, is_agent=True)
 ONE_BY_ONE = Workload(num_clients=1, requests_each=500, prompt_bytes=4_000, num_tokens=1)
 
 
 class Figures(NamedTuple):
     cpu_ms_per_chat: float
     cpu_ms_per_long_prompt: float
+    cpu_ms_per_agent_turn: float
     added_latency_ms: float
 
 
+def _words(size_bytes: int) -> str:
+    return random.randbytes(size_bytes // 2).hex()
+
+
+def agent_history() -> dict[str, list[object]]:
+    """The 30 tools and 200 messages, of about 300 KB, that an agent sends again with each turn."""
+    schema = {"type": "object", "properties": {"path": {"type": "string"}}}
+    tools: list[object] = [
+        {"function": {"name": f"tool{number}", "description": _words(900), "parameters": schema}}
+        | {"type": "function"}
+        for number in range(30)
+    ]
+    messages: list[object] = []
+    for number in range(100):
+        function = {"name": "tool0", "arguments": json.dumps({"path": _words(40)})}
+        call = {"id": str(number), "type": "function", "function": function}
+        output = "\n".join(_words(70) for _ in range(32))
+        messages.append({"role": "assistant", "content": _words(200), "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": str(number), "content": output})
+    return {"tools": tools, "messages": messages}
+
+
 async def drive(port: int, workload: Workload) -> list[float]:
-    """Each request's duration in seconds. Every prompt is new, the worst case for an index."""
+    """Each request's duration in seconds. Every last message is new, the worst for an index."""
 
     async def client() -> list[float]:
         reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
         durations_s = []
+        history = agent_history() if workload.is_agent else {"messages": []}
         for _ in range(workload.requests_each):
-            message = {
-                "role": "user",
-                "content": random.randbytes(workload.prompt_bytes // 2).hex(),
-            }
+            message = {"role": "user", "content": _words(workload.prompt_bytes)}
             fields = {"model": "bench", "stream": True, "max_tokens": workload.num_tokens}
-            body = json.dumps(fields | {"messages": [message]}).encode()
+            messages = [*history["messages"], message]
+            body = json.dumps({**fields, **history, "messages": messages}).encode()
             head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\n"
             head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
             started_at = time.perf_counter()
@@ -112,9 +136,8 @@ async def measure(name: str, core: int) -> Figures:
         direct_s = statistics.median(await drive(ports[0], ONE_BY_ONE))
         added_ms = (statistics.median(await drive(port, ONE_BY_ONE)) - direct_s) * 1000
         await asyncio.sleep(0.5)
-        figures = Figures(
-            await cpu_ms_per_request(CHATS), await cpu_ms_per_request(LONG_PROMPTS), added_ms
-        )
+        chat_ms, prompt_ms = await cpu_ms_per_request(CHATS), await cpu_ms_per_request(LONG_PROMPTS)
+        figures = Figures(chat_ms, prompt_ms, await cpu_ms_per_request(AGENT_TURNS), added_ms)
     pacing.cancel()
     for listener in listeners:
         listener.close()

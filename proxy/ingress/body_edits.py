@@ -18,7 +18,7 @@ _TRANSFER_FIELDS = (
 )
 # vLLM reads the same parameters from inside these objects too.
 _HOLDERS = ("vllm_xargs", "sampling_params", "extra_args")
-CONTROL_FIELDS = (*_TRANSFER_FIELDS, *_HOLDERS)
+CONTROL_FIELDS = frozenset({*_TRANSFER_FIELDS, *_HOLDERS})
 # LMCache takes a request's options, such as tags and a TTL, from among the transfer parameters.
 _HARMLESS_PREFIX = "lmcache."
 _MAX_HOLDER_DEPTH = 2
@@ -47,7 +47,7 @@ def has_transfer_params(body: object, depth: int = 0) -> bool:
     """Whether the body has control fields that a client may not set, or an unread part might."""
     if not isinstance(body, dict):
         return isinstance(body, msgspec.Raw)
-    for name in body.keys() & CONTROL_FIELDS:
+    for name in CONTROL_FIELDS.intersection(body):
         if name in _HOLDERS:
             if depth < _MAX_HOLDER_DEPTH and has_transfer_params(body[name], depth + 1):
                 return True

@@ -77,7 +77,7 @@ def inspect(
         streamed=body.get("stream") is True,
         max_tokens=next(caps, None) if route.generates else 0,
         num_choices=num_choices,
-        fields={name: body[name] for name in fields if name in body and not _is_raw(body[name])},
+        fields=_decoded_fields(body, fields) if fields else {},
         may_split=decoded.is_editable and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
@@ -125,8 +125,8 @@ def _is_model_name(model: object) -> bool:
     )
 
 
-def _is_raw(value: object) -> bool:
-    return type(value) is Raw
+def _decoded_fields(body: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: body[name] for name in names if name in body and type(body[name]) is not Raw}
 
 
 def _sampling_of(body: dict[str, Any]) -> dict[str, Any]:

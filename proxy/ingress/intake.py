@@ -8,6 +8,8 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
+from backends.adapters import SGLANG
+from backends.endpoint import Endpoint
 from backends.fleet import Fleet
 from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
@@ -16,7 +18,7 @@ from proxy.config.setup import Setup
 from proxy.ingress.body_memory import Buffer
 from proxy.ingress.forms import boundary_of
 from proxy.ingress.preparation import Order, Preparer
-from proxy.ingress.routes import Route, stored_response_id
+from proxy.ingress.routes import Api, Route, stored_response_id
 from proxy.ingress.stored_responses import StoredResponses
 from proxy.ingress.tokenizing import tokenize
 from proxy.lifecycle import errors
@@ -67,6 +69,8 @@ class Ingress:
         order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
         if not route.operation:
             order = order._replace(form_boundary=boundary_of(http.headers.get("content-type", "")))
+        elif route.api is Api.ANTHROPIC and all(map(_is_sglang, self.fleet.endpoints)):
+            order = order._replace(keeps_billing_line=True)
         if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
             return prepared
         look = prepared.look
@@ -102,6 +106,10 @@ def order_for(
     salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
     wants_usage, fields = config.tracing.ask_for_usage, setup.rules.body_fields
     return Order(route, arrived_at, salt_for, wants_usage, wants_tokens, fields)
+
+
+def _is_sglang(endpoint: Endpoint) -> bool:
+    return endpoint.adapter is SGLANG or endpoint.models.is_owned_by("sglang")
 
 
 async def _read_body(

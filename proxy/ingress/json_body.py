@@ -19,8 +19,10 @@ SMALL_BODY_BYTES = 2 << 20
 
 _MAX_VALUES = 500_000
 # A string, an opening bracket, or a few numbers, since token ids are cheaper than other values.
-_VALUE = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[{tfn]|\d[\d, ]{0,15}', re.DOTALL)
+# A string need not close, or each quote inside one that does not would start a new search.
+_VALUE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[{tfn]|\d[\d, ]{0,15}', re.DOTALL)
 _MARKS = (b",", b"[", b"{")
+_MIN_LAZY_OBJECTS = 9
 _MAX_SKIMMED_BYTES = 65_536
 _CONVERSATION: dict[str, object] = {
     "messages": list[Raw] | str | None,
@@ -45,6 +47,8 @@ def decode_object(data: bytes, names: tuple[str, ...], lazy_names: tuple[str, ..
         fields = _decoder(names, lazy_names, Raw)(data)
         small = {name: decode(raw) for name, raw in fields.items() if len(raw) < _MAX_SKIMMED_BYTES}
         return Decoded(fields | small, is_editable=False, is_skimmed=True)
+    if not _has_many_objects(data):
+        lazy_names = ()  # with so few messages, reading the bytes twice would gain nothing
     try:
         return Decoded(_decoder(names, lazy_names, Any)(data), is_editable=True)
     except ValueError:
@@ -71,6 +75,11 @@ def is_crowded(data: bytes) -> bool:
         and sum(map(data.count, _MARKS)) > _MAX_VALUES // 2
         and any(islice(_VALUE.finditer(data), _MAX_VALUES, None))
     )
+
+
+def _has_many_objects(data: bytes) -> bool:
+    place = 0
+    return all(place := data.find(b"{", place) + 1 for _ in range(_MIN_LAZY_OBJECTS))
 
 
 def estimate_values(data: bytes) -> int:

@@ -83,7 +83,8 @@ class Preparer:
     async def prepare(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
         if sum(map(len, parts)) <= SMALL_BODY_BYTES:
             parts = [body := b"".join(parts)]
-            if len(body) <= _MAX_INLINE_VALUES or estimate_values(body) <= _MAX_INLINE_VALUES:
+            is_short = len(body) <= 2 * _MAX_INLINE_VALUES  # a value takes two bytes at least
+            if is_short or estimate_values(body) <= _MAX_INLINE_VALUES:
                 return prepare(order, body)
         return await asyncio.wrap_future(self._threads.submit(self._prepare_apart, order, parts))
 

@@ -60,7 +60,10 @@ class Key(Struct, gc=False):
         return data
 
     def digest_from(self, first_part: int) -> int:
-        return xxh3_64_intdigest(b"\n".join(self.parts[first_part:]))
+        digest = 0
+        for part in self.parts[first_part:]:
+            digest = xxh3_64_intdigest(part, digest)
+        return digest
 
     def add_tools(self, tools: object) -> None:
         """Templates print tools as JSON, in the order given."""
@@ -82,15 +85,14 @@ class Key(Struct, gc=False):
                 if not value:
                     return
             self.parts.append(value.encode(errors="replace"))
-        elif not value and isinstance(value, dict | list | None):
-            pass
         elif type(value) is dict:
-            self._add_object(value)
+            if value:
+                self._add_object(value)
         elif type(value) is list:
-            if not (type(value[0]) is int and self._add_token_ids(value)):
+            if not (value and type(value[0]) is int and self._add_token_ids(value)):
                 for item in value:
                     self.add(item)
-        else:
+        elif value is not None:
             self.parts.append(str(value).encode())
 
     def _add_object(self, fields: dict[str, object]) -> None:

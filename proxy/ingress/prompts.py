@@ -47,15 +47,13 @@ def read_prompt(body: dict[str, Any], keeps_billing_line: bool = False) -> tuple
     turns, system_hash = turns[num_system:], system.digest_from(0)
 
     names = [body.get("model"), body.get("cache_salt")]
-    names += [[name, body[name]] for name in _NAMESPACE_FIELDS if body.get(name)]
+    if not body.keys().isdisjoint(_NAMESPACE_FIELDS):
+        names += map(body.get, _NAMESPACE_FIELDS)
     if keeps_billing_line and system.billing_line:
         names.append(system.billing_line)
-    namespace = msgspec.json.encode(names)
-    ids = _checkpoint_ids(turns, body.get("tools"), namespace, system_hash)
-    if found := next((count for count in reversed(ids) if ids[count] in _checkpoints), 0):
-        key, num_read = _checkpoints[ids[found]].copy(), found
-    else:
-        key, num_read = _begin_key(decode(body.get("tools")), system, opening), 1
+    namespace, tools = msgspec.json.encode(names), body.get("tools")
+    ids = _checkpoint_ids(turns, tools, namespace, system_hash)
+    key, num_read = _last_checkpoint(ids) or (_begin_key(decode(tools), system, opening), 1)
     for count in list(ids)[-_NUM_KEPT:]:
         if count > num_read:
             for turn in turns[num_read:count]:
@@ -96,6 +94,14 @@ def _begin_key(tools: object, system: Key, opening: object) -> Key:
         key.add(opening)
         key.opening_hash = key.digest_from(first_part)
     return key
+
+
+def _last_checkpoint(ids: dict[int, int]) -> tuple[Key, int] | None:
+    """The key at the last checkpoint that is known, and the number of messages in it."""
+    for count in reversed(ids):
+        if ids[count] in _checkpoints:
+            return _checkpoints[ids[count]].copy(), count
+    return None
 
 
 def _checkpoint_ids(

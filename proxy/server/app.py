@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Awaitable
 from typing import Any
 
 from aiohttp import web
@@ -16,7 +17,7 @@ from proxy.admin.dashboard.routes import Dashboard
 from proxy.admin.explain import Explain
 from proxy.admin.gauges import StateCollector
 from proxy.admin.status import json_reply
-from proxy.ingress.routes import Api, api_of
+from proxy.ingress.routes import Api, Route, api_of
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
@@ -92,10 +93,20 @@ class Handlers:
         route = self._service.setup.routes.find(request.method, request.path)
         if route is None:
             return self._off_route(request)
+        return await self._exchange(request, route)
+
+    def shortcut(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse] | None:
+        """Serves an inference request without aiohttp's router, unless it needs a 100 Continue."""
+        route = self._service.setup.routes.find(request.method, request.path)
+        if route and route.operation and "expect" not in request.headers:
+            return self._exchange(request, route)
+        return None
+
+    def _exchange(self, request: web.BaseRequest, route: Route) -> Awaitable[web.StreamResponse]:
         if request.transport is None:
             raise asyncio.CancelledError
         client = Client(request, request.transport)
-        return await Exchange(self._service.pipeline, request, client, route).run()
+        return Exchange(self._service.pipeline, request, client, route).run()
 
     def _off_route(self, request: web.Request) -> web.Response:
         cors = cors_headers(request, self._service.config.cors_origins)
@@ -166,5 +177,5 @@ async def listen(service: Service, bound: socket.socket | None = None) -> Listen
         app.router.add_route(route.method, route.path, _for_admins(service, route.handler))
     app.router.add_route("*", "/{path:.*}", handlers.relay)
     return await open_listener(
-        app, service.bound, lambda: service.config.timeouts.request_head_s, bound
+        app, handlers.shortcut, service.bound, lambda: service.config.timeouts.request_head_s, bound
     )

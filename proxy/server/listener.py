@@ -5,7 +5,7 @@ import contextlib
 import errno
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from aiohttp import StreamReader, web
@@ -112,10 +112,12 @@ class Listener(NamedTuple):
 
 async def open_listener(
     app: web.Application,
+    shortcut: Callable[[web.BaseRequest], Awaitable[web.StreamResponse] | None],
     settings: Listen,
     head_timeout_s: Callable[[], float],
     bound: socket.socket | None = None,
 ) -> Listener:
+    """`shortcut` is offered each request before the app's router is."""
     runner, loop = (
         web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1),
         asyncio.get_running_loop(),
@@ -129,6 +131,8 @@ async def open_listener(
         return make_request(message, body, connection, *more)
 
     runner.server.request_factory = new_request
+    by_router = runner.server.request_handler
+    runner.server.request_handler = lambda request: shortcut(request) or by_router(request)
 
     def new_connection() -> _Connection:
         assert runner.server

@@ -1,7 +1,11 @@
 """What real clients send, beyond a plain JSON request."""
 
+import asyncio
 import gzip
 import json
+import multiprocessing
+import os
+import signal
 import sys
 
 import aiohttp
@@ -11,6 +15,7 @@ import pytest
 from proxy.ingress.forms import boundary_of, form_fields
 from tests.proxy.server.test_listener import reply_to
 from tests.support.scripted_server import status
+from tests.support.waiting import eventually
 from tests.support.wire import CHAT, chat, text
 
 if sys.version_info >= (3, 14):
@@ -86,3 +91,34 @@ async def test_counting_tokens_spends_none_of_a_rate_limit(lab):
     proxy = await lab.proxy([await lab.server(OK)], admission=limit)
     for _ in range(3):
         assert (await proxy.ask(chat(text(100_000, 0)), "/v1/messages/count_tokens")).is_ok
+
+
+@pytest.mark.parametrize(("owner", "is_cached"), [("vllm", True), ("sglang", False)])
+async def test_no_cache_is_promised_behind_a_billing_line_that_stays(lab, owner, is_cached):
+    server = await lab.server(OK)
+    cards = {"data": [{"id": "tiny", "owned_by": owner}]}
+    server.pages["/v1/models"] = status(200, json.dumps(cards).encode())
+    proxy = await lab.proxy([server])
+    for serial in range(2):
+        system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={serial};"}]
+        await proxy.ask(chat(text(5000, 0), stream=False) | {"system": system}, "/v1/messages")
+    assert (await proxy.metric("predicted_cached_tokens_total") > 0) == is_cached
+
+
+async def test_a_client_that_waits_for_100_continue_gets_it(lab):
+    proxy = await lab.proxy([await lab.server()])
+    assert (await proxy.ask(headers={"expect": "100-continue"})).is_ok
+
+
+async def test_large_bodies_do_not_queue_for_one_helper(lab):
+    before, body = set(multiprocessing.active_children()), chat(text(3_000_000, 0))
+    proxy = await lab.proxy([await lab.server()])
+    await proxy.ask(body)
+    [helper] = set(multiprocessing.active_children()) - before
+    os.kill(helper.pid, signal.SIGSTOP)
+    asks = [proxy.start(body), proxy.start({"model": "tiny", "messages": [{}] * 300_000})]
+    try:
+        await eventually(lambda: any(ask.done() for ask in asks))
+    finally:
+        os.kill(helper.pid, signal.SIGCONT)
+    assert all(reply.status == 200 for reply in await asyncio.gather(*asks))

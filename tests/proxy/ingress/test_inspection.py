@@ -227,6 +227,11 @@ def test_a_long_text_is_read_however_many_commas_it_has():
     assert prompt(chat('{"a":[1,2]},' * 300_000)).blocks
 
 
+def test_a_string_that_never_closes_is_searched_only_once():
+    body = b'{"a":"' + b'\\",' * 1_000_000
+    assert inspect(RouteTable().find("POST", CHAT), body, 0.0).code == "invalid_json"
+
+
 def forwarded(body, path=CHAT):
     order = Order(RouteTable().find("POST", path), 0.0, None, False)
     return prepare(order, json.dumps(body).encode())

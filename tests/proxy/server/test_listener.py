@@ -50,7 +50,7 @@ async def test_a_connection_that_sends_only_blank_lines_is_closed(lab, before):
     proxy = await lab.proxy([await lab.server()], timeouts={"request_head_s": 0.1})
     _, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
     writer.write(before)
-    await eventually(lambda: writer.write(b"\r\n") or writer.is_closing())
+    await eventually(lambda: writer.is_closing() or writer.write(b"\r\n"))
     with contextlib.suppress(ConnectionError):
         await writer.wait_closed()
 
