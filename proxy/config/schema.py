@@ -41,6 +41,9 @@ class Listen(Settings, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
     tls_cert_file: str | None = None
     tls_key_file: str | None = None
+    handover_socket: Annotated[str, Meta(pattern=r"\A/", description="an absolute path")] | None = (
+        None
+    )
 
     def __post_init__(self) -> None:
         if self.tls_key_file and not self.tls_cert_file:

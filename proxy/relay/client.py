@@ -28,6 +28,9 @@ class Client:
         """The socket, if a ready-made HTTP chunk may be written to it."""
         return self._transport if self._is_chunked else None
 
+    def close_after_reply(self) -> None:
+        self._keeps_alive = False
+
     def start(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
         self.has_begun = True
         if self.status is None:

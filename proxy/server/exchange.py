@@ -78,6 +78,8 @@ class Exchange:
     async def run(self) -> web.StreamResponse:
         cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
         error: RequestError | None = errors.CLIENT_LEFT
+        if self._pipeline.shutdown.closes_connections:
+            self._client.close_after_reply()
         try:
             async with cutoff:
                 cutoffs.add(cutoff)
@@ -93,7 +95,7 @@ class Exchange:
                 log.exception("request %s failed", self._timeline.request_id)
             error = errors.SHUTDOWN if cutoff.expired() else errors.PROXY_ERROR
         finally:
-            cutoffs.discard(cutoff)
+            self._pipeline.shutdown.note_end(cutoff)
             self._end(error)
         return self._conclude(error)
 
@@ -181,7 +183,7 @@ class Exchange:
         client, api = self._client, self._route.api
         if error and client.status is None:
             response = error_response(error, api, self._headers.now())
-            if self._pipeline.shutdown.is_draining:
+            if self._pipeline.shutdown.closes_connections:
                 response.force_close()
             return response
         if error and self._can_add_event:

@@ -1,4 +1,4 @@
-"""The life of the serving process: start, reload on SIGHUP, drain on SIGTERM."""
+"""The life of the serving process: start, reload on SIGHUP, drain on SIGTERM or upgrade."""
 
 import asyncio
 import contextlib
@@ -22,8 +22,10 @@ from proxy.config.reader import ConfigError
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.server.app import listen, listen_to_siblings
+from proxy.server.handover import Handover
 from proxy.server.logs import configure_logging, start_logging
 from proxy.server.service import Service
+from proxy.server.shutdown import Shutdown, close_listening, stop_accepting
 from proxy.server.workers.siblings import Worker
 from proxy.server.workers.supervisor import Supervisor, open_sockets
 
@@ -39,14 +41,21 @@ def serve(source: Source) -> None:
     """Returns after a drain. Raises ConfigError if it cannot start."""
     raise_open_file_limit()
     setup = source.load(content := source.read())
-    if source.num_workers == 1:
-        uvloop.run(_serve(source, content, setup))
-        return
+    settings = setup.config.listen
     with _listening():
-        sockets = open_sockets(setup.config.listen, source.num_workers)
+        handover = Handover(settings, source.num_workers) if settings.handover_socket else None
+        if source.num_workers == 1 and not handover:
+            sockets = []
+        else:
+            sockets = (handover and handover.inherit()) or open_sockets(
+                settings, source.num_workers
+            )
+    if source.num_workers == 1:
+        uvloop.run(_serve(source, content, setup, None, next(iter(sockets), None), handover))
+        return
     configure_logging(setup.config.log)
     _announce(setup, sockets[0].getsockname()[:2])
-    supervisor = Supervisor(partial(_run_worker, source, setup.config), sockets)
+    supervisor = Supervisor(partial(_run_worker, source, setup.config), sockets, handover)
     if not asyncio.run(supervisor.run(content)):
         raise ConfigError("", "a worker cannot start; the log has its reason")
 
@@ -68,33 +77,62 @@ async def _serve(
     setup: Setup,
     worker: Worker | None = None,
     bound: socket.socket | None = None,
+    handover: Handover | None = None,
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         service = Service(setup, worker=worker)
         stack.push_async_callback(service.close)
-        reloader, stop = service.new_reloader(source, content), asyncio.Event()
+        reloader, orders = service.new_reloader(source, content), _Orders(service.shutdown)
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
-        loop.add_signal_handler(signal.SIGTERM, stop.set)
-        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGTERM, orders.stop_or_hurry)
+        loop.add_signal_handler(signal.SIGINT, orders.stop_or_hurry)
         if worker:
+            _follow_the_supervisor(orders)
             stack.push_async_callback((await listen_to_siblings(service, worker)).cleanup)
-            _stop_with_the_supervisor(service, stop)
-            # Its share of the connections waits, where a first probe would turn it away.
+        if worker or (handover and handover.has_predecessor):
+            # Connections wait or go to the old process, where a first probe would turn them away.
             await _until_ready(service)
         with _listening():
             listener = await listen(service, bound)
         stack.push_async_callback(listener.close)
+        orders.sockets = listener.acceptor.sockets
         if source.path:
             service.reloads.now = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(asyncio.create_task(reloader.watch()).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
         gc.set_threshold(_GC_ALLOCATIONS)
+        if handover:
+            stack.callback(handover.take_over(orders.sockets, orders.hand_over).cancel)
         if not worker:
             _announce(setup, listener.address)
-        await stop.wait()
-        stop.clear()
-        await service.shutdown.drain(service.config.timeouts, stop)
+        await orders.stopping.wait()
+        await service.shutdown.drain(service.config.timeouts, orders.hurrying)
+        await stop_accepting(orders.sockets)
+
+
+class _Orders:
+    """The orders that end a process, which come from signals or from its successor."""
+
+    def __init__(self, shutdown: Shutdown) -> None:
+        self.stopping, self.hurrying = asyncio.Event(), asyncio.Event()
+        self.sockets: list[socket.socket] = []
+        self._shutdown = shutdown
+        self._was_signalled = False
+
+    def stop(self) -> None:
+        self._was_signalled = True
+        self.stopping.set()
+
+    def stop_or_hurry(self) -> None:
+        if self._was_signalled:
+            self.hurrying.set()
+        self.stop()
+
+    def hand_over(self) -> None:
+        self._shutdown.is_handed_over = True
+        close_listening(self.sockets)
+        self.stopping.set()
 
 
 @contextlib.contextmanager
@@ -110,17 +148,17 @@ def _announce(setup: Setup, address: tuple[str, int]) -> None:
     log.info("listening on %s://%s:%d (%s)", scheme, *address, setup.summary)
 
 
-def _stop_with_the_supervisor(service: Service, stop: asyncio.Event) -> None:
+def _follow_the_supervisor(orders: _Orders) -> None:
     """Only SIGINT hurries a worker, since systemd sends it a SIGTERM beside the supervisor's."""
 
-    def begin_drain() -> None:
+    def stop() -> None:
         loop.remove_reader(parent.sentinel)
-        if not service.shutdown.is_draining:
-            stop.set()
+        orders.stop()
 
     loop, parent = asyncio.get_running_loop(), cast(BaseProcess, multiprocessing.parent_process())
-    loop.add_reader(parent.sentinel, begin_drain)
-    loop.add_signal_handler(signal.SIGTERM, begin_drain)
+    loop.add_reader(parent.sentinel, stop)
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    loop.add_signal_handler(signal.SIGUSR2, orders.hand_over)
 
 
 async def _until_ready(service: Service) -> None:

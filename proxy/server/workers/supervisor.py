@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from proxy.config.schema import Listen
+from proxy.server.handover import Handover
 from proxy.server.listener import BACKLOG
 from proxy.server.workers.siblings import Worker
 
@@ -41,11 +42,14 @@ def open_sockets(listen: Listen, count: int) -> list[socket.socket]:
 
 
 class Supervisor:
-    def __init__(self, run_worker: RunWorker, sockets: list[socket.socket]) -> None:
+    def __init__(
+        self, run_worker: RunWorker, sockets: list[socket.socket], handover: Handover | None
+    ) -> None:
         self._run_worker = run_worker
         self._sockets = sockets
         self._processes: dict[Worker, tuple[BaseProcess, float]] = {}
-        self._is_stopping = False
+        self._handover = handover
+        self._is_stopping = self._was_signalled = False
         self._failed_starts: dict[Worker, int] = {}
 
     async def run(self, config: bytes) -> bool:
@@ -60,9 +64,13 @@ class Supervisor:
             workers[0].keep_config(config)
             for worker in workers:
                 self._start(worker)
+            handing_over = None
             while self._processes:
                 await asyncio.sleep(_POLL_S)
                 self._replace_the_dead()
+                have_started = all(each.socket_of(each.number).exists() for each in workers)
+                if self._handover and have_started and not (handing_over or self._is_stopping):
+                    handing_over = self._handover.take_over(self._sockets, self._hand_over)
         return max(self._failed_starts.values(), default=0) < _MAX_FAILED_STARTS
 
     def _start(self, worker: Worker) -> None:
@@ -81,7 +89,6 @@ class Supervisor:
                 continue
             if self._is_stopping:
                 del self._processes[worker]
-                self._sockets[worker.number].close()
             elif time.monotonic() - started_at > _MIN_LIFE_S:
                 log.error("worker %d ended with status %s", worker.number, process.exitcode)
                 had_started = worker.socket_of(worker.number).exists()
@@ -93,8 +100,18 @@ class Supervisor:
                     self._stop()
 
     def _stop(self) -> None:
-        self._pass_on(signal.SIGINT if self._is_stopping else signal.SIGTERM)
+        self._let_go(signal.SIGINT if self._was_signalled else signal.SIGTERM)
+        self._was_signalled = True
+
+    def _hand_over(self) -> None:
+        self._let_go(signal.SIGUSR2)
+
+    def _let_go(self, number: signal.Signals) -> None:
+        """Closes its own copies of the sockets too, or connections would wait in them unserved."""
         self._is_stopping = True
+        self._pass_on(number)
+        while self._sockets:
+            self._sockets.pop().close()
 
     def _pass_on(self, number: signal.Signals) -> None:
         for worker, (process, _) in self._processes.items():
