@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from tests.support.counting_server import CountingServer, counted, text_of
 from tests.support.lab import config_text
 from tests.support.scripted_server import ScriptedServer, silence
 from tests.support.wire import ROLE, STOP, chat, delta, text
@@ -141,3 +142,43 @@ async def test_every_request_ends_once_and_whole_or_with_a_clear_error(lab):
     assert "Traceback" not in proxy.log.read_text()
     if DURATION_S >= 120 and memory_mb:  # by then only the dashboard's history grows
         assert memory_mb[-1] == pytest.approx(memory_mb[len(memory_mb) // 2], rel=0.05)
+
+
+async def test_with_resuming_on_no_stream_ends_in_an_error_while_a_backend_is_left(lab):
+    servers, rng = [await lab.start(CountingServer(gap_s=0.005)) for _ in range(3)], Random(1)
+    proxy = await lab.proxy(
+        servers,
+        resume={"enabled": True, "max_resumptions": 20},
+        admission=[{"policy": "concurrency", "per_backend": 10}],
+        timeouts={"first_byte_s": 0.8, "idle_s": 0.8},
+        health={"probe_interval_s": 0.1, "eject_s": 0.3, "max_eject_s": 1},
+    )
+    ends_at, results = time.monotonic() + DURATION_S / 2, Counter()
+
+    async def client(rng):
+        while time.monotonic() < ends_at:
+            name, length = f"{rng.getrandbits(48):x}", rng.randint(1, 80)
+            reply = await proxy.ask(chat(text(900, name), user=name, max_tokens=length))
+            if reply.status == 200:
+                assert reply.is_ok and text_of(reply) == counted(name, length)
+            results["whole" if reply.is_ok else reply.code] += 1
+
+    async def trouble():
+        while time.monotonic() < ends_at:
+            await asyncio.sleep(0.3)
+            server = max(servers, key=lambda each: each.num_active)
+            results["troubled"] += server.num_active
+            if rng.random() < 0.7:
+                await server.stop()
+                await asyncio.sleep(rng.uniform(0.05, 0.4))
+                await server.start()
+            else:
+                server.thawed.clear()
+                await asyncio.sleep(1)
+                server.thawed.set()
+            server.calls.clear()
+
+    await asyncio.gather(trouble(), *(client(Random(seed)) for seed in range(NUM_CLIENTS)))
+    print(dict(results))
+    # A request that hangs before its first token has no stream to resume.
+    assert {"whole", "troubled"} <= set(+results) <= {"whole", "troubled", "first_byte_timeout"}

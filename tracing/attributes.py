@@ -63,6 +63,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         attributes["tokenlane.output_tokens_source"] = source
     if call := timeline.last_call:
         attributes["tokenlane.backend"] = call.backend
+        attributes["tokenlane.rank"] = call.rank
         attributes["tokenlane.routing_reason"] = call.reason
         attributes["tokenlane.predicted_cached_tokens"] = call.predicted_cached_tokens
         attributes["tokenlane.predicted_ttft_ms"] = call.predicted_ttft_ms

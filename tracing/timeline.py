@@ -78,6 +78,8 @@ class UpstreamCall:
     predicted_ttft_ms: float | None = None
     stage: str = "whole"
     """Or `prefill` or `decode`, for the two calls of a disaggregated request."""
+    rank: int | None = None
+    """The data-parallel rank, if the backend has several."""
     reply: Answer | None = None
     """The reply to a prefill call, which the client never sees."""
 

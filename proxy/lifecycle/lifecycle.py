@@ -112,7 +112,7 @@ class Lifecycle:
         if self._is_cut_short or self._lease is None:
             return False
         if self._has_replied:
-            return self.resumptions is not None and self.resumptions.allows(error)
+            return self.resumptions is not None and self.resumptions.allows(self._lease, error)
         return self._retries.avoid_after(error) is not None
 
     def end(self, error: RequestError | None, status: int | None) -> None:

@@ -42,7 +42,9 @@ class Resumptions:
         """Counts a break before the first token, since the request may be what kills backends."""
         self._num_left -= error is errors.BROKEN
 
-    def allows(self, error: RequestError) -> bool:
+    def allows(self, lease: Lease, error: RequestError) -> bool:
+        if error is errors.DRAINED and not self._scheduler.candidates(lease.request):
+            return False  # it is better off where it is
         return error.outcome in _RESUMABLE and self._why_not(error) is None
 
     def submit(self, lease: Lease, error: RequestError) -> None:

@@ -42,10 +42,12 @@ def request_head(
     )
     dropped = _NOT_FORWARDED_WITH_KEY if server.auth_headers else _NOT_FORWARDED
     dropped = _NOT_FORWARDED_OF_TENANT if has_tenants else dropped
+    if rank_headers := server.rank_headers:
+        dropped = dropped.union(map(str.encode, rank_headers))
     return b"%b%b%b\r\n" % (
         start.encode(errors="surrogateescape"),
         _passed_on(request.raw_headers, dropped),
-        _lines({**own, **server.auth_headers}),
+        _lines({**own, **server.auth_headers, **rank_headers}),
     )
 
 
@@ -75,8 +77,12 @@ class ReplyHeaders:
             headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms_at(self.clock()):.1f}"
         if call := timeline.last_call:
             headers["x-tokenlane-backend"] = call.backend
+            if call.rank is not None:
+                headers["x-tokenlane-rank"] = str(call.rank)
         if call := timeline.prefill_call:
             headers["x-tokenlane-prefill-backend"] = call.backend
+            if call.rank is not None:
+                headers["x-tokenlane-prefill-rank"] = str(call.rank)
         return headers
 
 

@@ -42,6 +42,8 @@ class Job(NamedTuple):
     """Keeps what is sent, if the stream may have to be resumed."""
     splice: Splice | None = None
     """Translates the reply, if it is the rest of an answer that broke off."""
+    held_back_at: Callable[[], float] = lambda: 0.0
+    """When the engine last made tokens that a tool parser may be holding back from this stream."""
 
 
 class Relay:
@@ -245,6 +247,8 @@ class Relay:
             due_at, error = self._started_at + timeouts.whole_reply_s, errors.REPLY_TIMEOUT
         elif has_begun:
             active_at = now if self._is_paused else max(self._connection.read_at, self._resumed_at)
+            if now >= active_at + timeouts.idle_s and now < active_at + timeouts.whole_reply_s:
+                active_at = max(active_at, self._job.held_back_at())
             due_at, error = active_at + timeouts.idle_s, errors.IDLE_TIMEOUT
         else:
             due_at, error = self._started_at + timeouts.first_byte_s, errors.FIRST_BYTE_TIMEOUT

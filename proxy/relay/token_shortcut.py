@@ -85,7 +85,7 @@ class KeepingShortcut:
         self._after = after + b"\r\n"
         is_hiding = hides_ids and self._between
         self._shown_after = self._between[:-1] + b"null" + after[1:] if is_hiding else None
-        self._texts = bytearray()
+        self._texts: list[bytes] = []
         self._ids: list[bytes] = []
         self._times = times
         self._transport = transport
@@ -123,14 +123,18 @@ class KeepingShortcut:
             data = b"%x\r\n%b%b%b\r\n" % (size, before, text, after)
         transport.write(data)
         self._times.append(now)
-        self._texts += text
+        self._texts.append(text)
         self._ids.append(ids)
         return True
 
     def as_events(self) -> list[bytes]:
-        """The tokens that it took, in one event. A second has the ids of the last read."""
-        parts = [(bytes(self._texts), b",".join(self._ids[:-1]))] if self._texts else []
-        if not self._between:
-            return [self._before + text + self._after[:-2] for text, _ in parts]
-        parts += [(b"", ids) for ids in self._ids[-1:]]
-        return [self._before + text + self._between + ids + self._after[:-2] for text, ids in parts]
+        """Events with the tokens that it took. With ids, all but the last are joined in one."""
+        before, between, after = self._before, self._between, self._after[:-2]
+        if not between:
+            return [before + text + after for text in self._texts]
+        parts = slice(None, -1), slice(-1, None)
+        return [
+            before + b"".join(self._texts[part]) + between + b",".join(self._ids[part]) + after
+            for part in parts
+            if self._texts[part]
+        ]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import msgspec
@@ -87,6 +88,7 @@ class Upstream:
         fleet = self.egress.fleet
         server = fleet.server_of(call.lease.backend)
         call.record.host, call.record.port = server.address.host, server.address.port
+        call.record.rank = server.rank
         try:
             if call.decoder:
                 return await self._prefill(call, server, fleet.server_of(call.decoder))
@@ -125,6 +127,7 @@ class Upstream:
             lifecycle.will_retry,
             self.resumable.transcript if self.resumable else None,
             rest.splice if rest else None,
+            lambda: server.tokens_counted_at if b'"tools"' in body else 0.0,
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
         try:
@@ -141,11 +144,14 @@ class Upstream:
                 if lifecycle.timeline.answer.prompt_tokens is None:
                     model, sample = self.intake.request.model, self.intake.sample
                     self.egress.fleet.sample_prompt(server, model, sample)
+            elif relay.error.status == HTTPStatus.NOT_FOUND and self.intake.request.model:
+                self.egress.fleet.note_not_found(server)
 
     def _note_owner(self, server: Server) -> None:
         timeline = self.lifecycle.timeline
         if self.route.api is Api.RESPONSES and (response_id := timeline.answer.id):
-            self.egress.stored_responses.note(Owner(response_id, server.name, timeline.tenant))
+            owner = Owner(response_id, server.name, timeline.tenant, server.rank)
+            self.egress.stored_responses.note(owner)
 
     # The rest of an answer that broke off.
 
@@ -217,7 +223,7 @@ class Upstream:
             return connection or await server.pool.connect(self.egress.config.timeouts.connect_s)
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
-                server.health.mark_down("it refused a connection")
+                server.endpoint.mark_down("it refused a connection")
             return errors.from_connect_error(error)
 
     def _head(self, server: Server, body: bytes, path: str | None) -> bytes:

@@ -119,7 +119,7 @@ class Resumable:
             kept = chat.keys() & _SAMPLING_FIELDS if "messages" in chat else chat.keys()
             path, body = _COMPLETIONS, {name: chat[name] for name in kept} | {"prompt": ids}
         stop = chat.get("stop") or []
-        is_spent = bool(cap) and cap <= num_delivered
+        is_spent = cap is not None and cap <= num_delivered
         splice = Splice(writer, seam, [stop] if isinstance(stop, str) else stop, is_spent)
         if splice.matches_stops:
             del body["stop"]

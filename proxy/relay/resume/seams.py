@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from itertools import dropwhile
 from typing import Any
 
 from proxy.relay.resume.splice import Seam
@@ -62,41 +63,56 @@ async def seam_from_text(writer: Writer, chats: list[Json], ask: Ask) -> tuple[J
             break
     else:
         raise CannotResume("prompt_differs")
-    reasoning, text = await _as_generated(writer.blocks, chat, prompt_ids, ask)
-    answer_ids = await _tokenize_answer(reasoning + text, chat, ask)
-    reasoning_tokens = len(await _tokenize_answer(reasoning, chat, ask)) if reasoning else 0
-    return chat, Seam(prompt_ids, answer_ids, reasoning_tokens=reasoning_tokens)
+    reasoning, text = await _as_generated(writer, chat, prompt_ids, ask)
+    reasoning_ids = await _tokenize_pieces(reasoning, chat, prompt_ids[0], ask)
+    answer_ids = reasoning_ids + await _tokenize_pieces(text, chat, prompt_ids[0], ask)
+    return chat, Seam(prompt_ids, answer_ids, reasoning_tokens=len(reasoning_ids))
 
 
 async def _as_generated(
-    blocks: list[Text], chat: Json, prompt_ids: list[int], ask: Ask
-) -> tuple[str, str]:
-    """The reasoning with its markers, which the chat template shows, and the text after it."""
-    kinds = [block.kind for block in blocks]
+    writer: Writer, chat: Json, prompt_ids: list[int], ask: Ask
+) -> tuple[list[str], list[str]]:
+    """The pieces of the reasoning, with the markers that the template shows, and of the text."""
+    kinds = [block.kind for block in writer.blocks]
+    reasoning = [piece.text for piece in writer.pieces if piece.kind == "reasoning"]
+    text = [piece.text for piece in writer.pieces if piece.kind == "text"]
     if kinds == ["text"]:
-        return "", blocks[0].text
+        return [], text
     turn = {"role": "assistant", "content": _SOME_TEXT}
     turn |= dict.fromkeys(["reasoning", "reasoning_content"], _SOME_REASONING)
     sample = {"messages": [*chat["messages"], turn], "add_generation_prompt": False}
     ids = await _tokenize(_template_fields(chat) | sample, ask)
     written = await _detokenize(ids[len(prompt_ids) :], chat, ask) or ""
-    markers = re.match(f"(.*){_SOME_REASONING}(.+){_SOME_TEXT}", written, re.DOTALL)
+    markers = re.match(rf"(.*){_SOME_REASONING}(.*\S)(\s*){_SOME_TEXT}", written, re.DOTALL)
     if markers and ids[: len(prompt_ids)] == prompt_ids:
-        opened = markers[1] + blocks[0].text.lstrip()
+        opening, closing, gap = markers.groups()
+        # Some parsers pass on the whitespace beside a marker, and some drop it.
+        reasoning = [opening, *dropwhile(str.isspace, reasoning)]
         if kinds == ["reasoning"]:
-            return opened, ""
+            return reasoning, []
         if kinds == ["reasoning", "text"]:
-            closed = opened.rstrip() + markers[2].rstrip()
-            return closed, markers[2][len(markers[2].rstrip()) :] + blocks[1].text.lstrip()
+            is_spaced = reasoning[-1] != reasoning[-1].rstrip()
+            closed = [*reasoning, closing.lstrip() if is_spaced else closing]
+            return closed, text if text[0] != text[0].lstrip() else [gap + text[0], *text[1:]]
     raise CannotResume("reasoning")
 
 
-async def _tokenize_answer(text: str, chat: Json, ask: Ask) -> list[int]:
-    # Newlines at the end of a text can merge into one token, which before a word they do not.
-    word = "a" if text.endswith("\n") else ""
-    question = {"model": chat["model"], "prompt": text + word, "add_special_tokens": False}
-    ids = await _tokenize(question, ask)
-    return ids[:-1] if word else ids
+async def _tokenize_pieces(pieces: list[str], chat: Json, mark_id: int, ask: Ask) -> list[int]:
+    """The tokens of a text that was streamed in these pieces.
+
+    A model may spell a word in other tokens than a tokenizer would. So the pieces are kept apart
+    by the prompt's first token, which is a special one, and that token is then taken out.
+    """
+    if not (whole := "".join(pieces)):
+        return []
+    question = {"model": chat["model"], "add_special_tokens": False}
+    # With stop strings, vLLM's pieces do not end where its tokens do.
+    if not chat.get("stop") and (mark := await _detokenize([mark_id], chat, ask)):
+        marked = await _tokenize(question | {"prompt": mark.join(pieces)}, ask)
+        ids = [each for each in marked if each != mark_id]
+        if await _detokenize(ids, chat, ask) == whole:
+            return ids
+    return await _tokenize(question | {"prompt": whole}, ask)
 
 
 def _template_fields(chat: Json) -> Json:

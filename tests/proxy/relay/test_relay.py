@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import time
 
 import pytest
 from aiohttp import web
@@ -246,3 +247,17 @@ async def test_a_stream_asks_nginx_not_to_buffer_it(lab):
     proxy = await lab.proxy([await lab.server()])
     assert (await proxy.ask()).headers["x-accel-buffering"] == "no"
     assert "x-accel-buffering" not in (await proxy.ask(chat(stream=False))).headers
+
+
+@pytest.mark.parametrize("has_tools", [True, False])
+async def test_a_tool_call_held_back_while_the_engine_counts_tokens_is_no_hang(lab, has_tools):
+    async def hold_back(call):
+        await call.send(ROLE, WORD)
+        for _ in range(40):
+            proxy.service.fleet.named("a").endpoint.tokens_counted_at = time.monotonic()
+            await asyncio.sleep(0.02)
+        await call.send(STOP)
+
+    proxy = await lab.proxy([await lab.server(hold_back)], timeouts={"idle_s": 0.3})
+    reply = await proxy.ask(chat(tools=[{"type": "function"}]) if has_tools else chat())
+    assert reply.is_ok if has_tools else reply.code == "idle_timeout"

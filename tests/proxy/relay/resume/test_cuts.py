@@ -32,7 +32,7 @@ def captured(name):
 
 async def ask(path, question):
     if path == "/detokenize":
-        return {"prompt": "".join(map(TEXTS.get, question["tokens"]))}
+        return {"prompt": "".join(TEXTS.get(id, "<|im_start|>") for id in question["tokens"])}
     if path == "/v1/responses":
         return {"usage": {"input_tokens": len(PROMPT)}}
     if "messages" in question:

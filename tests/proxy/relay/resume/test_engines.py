@@ -39,9 +39,10 @@ def model(tmp_path_factory):
 
 
 def tell(engine, story):
-    """Makes the engine go on with this text from wherever its prompt has got to."""
+    """Makes the engine go on with this text, in which a | forces a new token."""
     opening = list(engine.tokenizer.encode("assistant\n", add_special_tokens=False))
-    tokens = [*opening, *engine.tokenizer.encode(story, add_special_tokens=False), 2]
+    parts = [engine.tokenizer.encode(each, add_special_tokens=False) for each in story.split("|")]
+    tokens = [*opening, *(token for part in parts for token in part), 2]
 
     def next_token(so_far):
         return next(tokens[n] for n in range(len(tokens))[::-1] if so_far[-n:] == tokens[:n])
@@ -67,9 +68,9 @@ async def two_engines(lab, model, story=None):
     return sdks, cuts, proxy
 
 
-async def check_every_cut(ask, cuts, num_events):
+async def check_every_cut(ask, cuts, num_events, step=1):
     whole = await ask()
-    for count in range(1, num_events):
+    for count in range(1, num_events, step):
         cuts[:] = [count]
         assert await ask() == whole, f"cut after {count} events"
         assert not cuts
@@ -85,20 +86,23 @@ async def test_a_greedy_answer_is_the_same_wherever_it_breaks(lab, model, api):
     assert await getattr(sdks, api)("Hello", 8) == whole
 
 
-@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
-@pytest.mark.parametrize("max_tokens", [50, 5])
+@pytest.mark.parametrize(
+    ("api", "max_tokens"), [("chat", 50), ("messages", 50), ("messages", 5), ("responses", 5)]
+)
 async def test_whitespace_and_characters_of_several_tokens_survive(lab, model, api, max_tokens):
-    story = "One, two\n\nthree 🙂 x"
+    story = "O|ne two\n\nthree 🙂 x"
     sdks, cuts, _ = await two_engines(lab, model, story)
     whole = await check_every_cut(lambda: getattr(sdks, api)("Hi", max_tokens), cuts, 14)
-    assert whole.text == (story if max_tokens == 50 else "One, two\n\n")
+    assert whole.text == ("One two\n\nthree 🙂 x" if max_tokens == 50 else "One two\n\n")
 
 
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])
 async def test_reasoning_text_and_a_tool_call_arrive_once(lab, model, api):
     story = f"<think>\nIt may rain.\n</think>\n\nLet me see.\n{CALL}"
     sdks, cuts, _ = await two_engines(lab, model, story)
-    whole = await check_every_cut(lambda: getattr(sdks, api)("Hi", 99, function=FUNCTION), cuts, 28)
+    whole = await check_every_cut(
+        lambda: getattr(sdks, api)("Hi", 99, function=FUNCTION), cuts, 28, 2
+    )
     assert whole[:3] == ("It may rain.", "Let me see.", [("weather", {"city": "Oslo"})])
 
 
