@@ -7,6 +7,7 @@ from collections.abc import Callable, KeysView, Mapping, Sequence
 import aiohttp
 
 from backends.address import Address
+from backends.cache_resets import ResetWatch
 from backends.endpoint import Endpoint
 from backends.health import Health
 from backends.kv_events.feed import Feed
@@ -40,6 +41,7 @@ class Fleet:
         # These keep what was removed but still has streams, so that one put back keeps its load.
         self._by_address: dict[Address, Endpoint] = {}
         self._by_backend: dict[Backend, Server] = {}
+        scheduler.observe(ResetWatch(lambda backend: self.forget_cache(backend.name)))
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
         removed, self._monitors = self._monitors, {}
@@ -98,6 +100,12 @@ class Fleet:
         """The backend with that name. Of one with ranks, it is the rank given, or the first."""
         found = [server for server in self.servers if server.name == name]
         return min(found, key=lambda server: server.rank != rank, default=None)
+
+    def forget_cache(self, name: str) -> None:
+        """Empties the index of a backend whose cache was reset. A reset covers all its ranks."""
+        for server in self.servers:
+            if server.name == name:
+                self._scheduler.note_restart(server.backend)
 
     def sample_prompt(self, server: Server, model: str | None, text: bytes) -> None:
         """Now and then has a finished prompt tokenised, for clients that ask for no usage."""

@@ -123,7 +123,7 @@ class Discovery:
         if not any(search.findings.is_pending for search in self._searches.values()):
             self._outgoing = []
         found = [backend for backends in self._found.values() for backend in backends]
-        self.backends = _distinct([*self._listed, *found, *self._outgoing])
+        self.backends = distinct([*self._listed, *found, *self._outgoing])
 
 
 async def _follow(query: DnsQuery | PodQuery, findings: Findings) -> None:
@@ -160,7 +160,7 @@ def _backends_of(
     return backends, problem
 
 
-def _distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
+def distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
     """The first to have an address or a name keeps it. The order is the same on every replica."""
     by_address: dict[Address, BackendSettings] = {}
     names: set[str] = set()

@@ -18,7 +18,7 @@ from policies.scheduler.accounts import Accounts
 from policies.scheduler.backend import Backend
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.knowledge import Knowledge
-from policies.scheduler.lease import InFlight, Lease, Ledger, SplitLeases
+from policies.scheduler.lease import InFlight, Lease, LeaseObserver, Ledger, SplitLeases
 from policies.scheduler.observers import observers_for
 from policies.scheduler.peers import Peers
 from policies.scheduler.placement import Placement
@@ -72,6 +72,8 @@ class Scheduler:
         self._look_for_room_at = math.inf
         self.residency = Residency(self.knowledge.sessions, clock)
         self._expects_backend_until = 0.0
+        self._give_up_at = 0.0
+        """When the next of the requests that have no backend stops waiting for one."""
         self._on_error = on_error
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
 
@@ -93,6 +95,12 @@ class Scheduler:
             observers=[*remote.observers, peers], on_change=self.run_pass, is_remote=False
         )
         self.configure(self.rules, self._backends.values())
+
+    def observe(self, observer: LeaseObserver) -> None:
+        """Adds an observer of every lease. It must come before the first request."""
+        remote = self._remote_ledger
+        self._remote_ledger = remote._replace(observers=[*remote.observers, observer])
+        self.work_with(self.peers)
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
         """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
@@ -204,7 +212,8 @@ class Scheduler:
     def consider(self, ticket: Ticket) -> Verdict:
         """What would become of the request if it were offered now."""
         if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
-            return WAIT_FOR_BACKEND if self.clock() < self._expects_backend_until else NO_BACKEND
+            may_wait = self.clock() < self._backend_expected_until(ticket)
+            return WAIT_FOR_BACKEND if may_wait else NO_BACKEND
         return self._placement.consider(ticket.request, able, self.context())
 
     def context(self) -> Context:
@@ -272,6 +281,10 @@ class Scheduler:
             ticket.wait = verdict
             self._enqueue(ticket)
             self.waiting.block(ticket, verdict)
+            if verdict is WAIT_FOR_BACKEND:
+                until = self._backend_expected_until(ticket)
+                is_sooner = now < self._give_up_at < until
+                self._give_up_at = self._give_up_at if is_sooner else until
             return None
         if isinstance(verdict, Pause):
             if self._hold(ticket, verdict, now):
@@ -342,8 +355,8 @@ class Scheduler:
     def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
         moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
         moments.append(self._look_for_room_at)
-        if now < self._expects_backend_until:
-            moments.append(self._expects_backend_until)
+        if now < self._give_up_at:
+            moments.append(self._give_up_at)
         if self._num_unswept > 0:
             moments.append(now + _SWEEP_INTERVAL_S)
         timer_at = now if is_unfinished else min(moments)
@@ -363,6 +376,11 @@ class Scheduler:
         for ticket in decided:
             if ticket.on_decision:
                 ticket.on_decision()
+
+    def _backend_expected_until(self, ticket: Ticket) -> float:
+        """A request's own arrival may be what has a model scaled up from zero."""
+        own_until = ticket.request.arrived_at + self.rules.limits.no_backend_wait_s
+        return max(own_until, self._expects_backend_until)
 
     def _expires_at(self, ticket: Ticket) -> float:
         return (ticket.deferred_at or ticket.queued_at) + self.rules.limits.max_wait_s

@@ -11,10 +11,12 @@ from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
 from proxy.admin.state import ProxyState
 from proxy.admin.status import Json, endpoint_status, json_reply, status_of
+from proxy.admin.worker_routes import WorkerRoutes
 from proxy.config.schema import Config
 from proxy.ingress.routes import Api
 from proxy.lifecycle.errors import RequestError, bad_request
 from proxy.relay.error_replies import error_response
+from proxy.replicas.messages import CacheReset
 from proxy.server.workers.merging import merged_status, with_all_in_flight
 from proxy.server.workers.siblings import Worker
 
@@ -38,8 +40,9 @@ class Admin:
             web.get("/admin/status", self._status),
             web.get("/admin/config", self._config),
             web.get("/admin/backends/{name}", self._backend),
-            web.post("/admin/backends/{name}/{action:drain|undrain}", self._backend),
+            web.post("/admin/backends/{name}/{action:drain|undrain|forget_cache}", self._backend),
             web.post("/admin/reload", self._reload),
+            *WorkerRoutes(self._state, self._current_config, self._worker).routes(),
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -55,7 +58,11 @@ class Admin:
     async def _backend(self, request: web.Request) -> web.Response:
         if (server := self._state.fleet.named(request.match_info["name"])) is None:
             return _error(_UNKNOWN_BACKEND)
-        if action := request.match_info.get("action"):
+        if (action := request.match_info.get("action")) == "forget_cache":
+            self._state.fleet.forget_cache(server.name)
+            if self._state.replica:
+                self._state.replica.share(CacheReset(server.name))
+        elif action:
             for rank in server.endpoint.servers:
                 rank.health.set_draining(action == "drain")
             if self._state.replica:

@@ -11,12 +11,14 @@ from backends.kv_events.feed import Feed
 from backends.server import Server
 from policies.scheduler.demand import backends_needed
 from policies.scheduler.residency import Residency
+from policies.scheduler.verdicts import WAIT_FOR_BACKEND
 from proxy.admin.state import ProxyState
 from tracing.tasks import failure_counts
 
 if TYPE_CHECKING:
     from proxy.replicas.replica import Replica
 
+_MAX_UNKNOWN_MODELS, _MAX_NAME_LENGTH = 16, 256
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
     "up": ("1 if the backend passes its probes", lambda server: server.backend.is_up),
     "asleep": ("1 if the engine says that it is asleep", lambda server: server.endpoint.is_asleep),
@@ -78,6 +80,12 @@ class StateCollector:
         )
         yield from _fleet_metrics(state)
         yield from _session_metrics(scheduler.residency)
+        yield _gauge(
+            "tokenlane_waiting_for_backend",
+            "Requests that wait because no backend of their model is up",
+            "model",
+            _waiting_for_backend(state),
+        )
         if state.replica:
             yield from _redis_metrics(state.replica)
         if state.fleet.feeds:
@@ -189,6 +197,20 @@ def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
         "source",
         is_up,
     )
+
+
+def _waiting_for_backend(state: ProxyState) -> dict[str, int]:
+    """Every known model has a series, so that an autoscaler never queries an absent one."""
+    counts = Counter[str]()
+    for head, length, wait in state.scheduler.waiting.flows():
+        if wait is WAIT_FOR_BACKEND:
+            counts[head.request.model or ""] += length
+    known = {name: counts.pop(name, 0) for name in state.fleet.model_names}
+    # A backend that has never been up may serve any name, and clients choose those.
+    others = [
+        (name, count) for name, count in counts.most_common() if len(name) <= _MAX_NAME_LENGTH
+    ]
+    return known | dict(others[:_MAX_UNKNOWN_MODELS])
 
 
 def _redis_metrics(replica: "Replica") -> Iterator[Metric]:

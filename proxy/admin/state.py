@@ -1,10 +1,12 @@
 """The long-lived parts of the proxy, for the pages that report on them."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from backends.discovery.sources import Discovery
 from backends.fleet import Fleet
+from backends.roster import Roster
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.reload import Reloads
 from proxy.ingress.body_memory import BodyMemory
@@ -25,8 +27,14 @@ class ProxyState(NamedTuple):
     body_memory: BodyMemory
     policy_errors: Counter[str]
     replica: "Replica | None"
+    roster: Roster
+    configure_fleet: Callable[[], None]
+    """Puts a change of the roster into effect."""
+    host: str
+    """The address that the proxy listens on."""
 
     @property
     def is_ready(self) -> bool:
         is_usable = any(server.backend.is_usable for server in self.fleet.servers)
-        return is_usable and not self.shutdown.is_draining
+        is_joining = self.replica is not None and self.replica.state == "connecting"
+        return is_usable and not is_joining and not self.shutdown.is_draining

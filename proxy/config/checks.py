@@ -19,14 +19,19 @@ def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_worke
     _check_tenants(config, rules)
 
 
+def may_hold_backend_keys(config: Config, host: str) -> bool:
+    """Whether a backend's key would serve only those who are meant to use it."""
+    has_client_keys = any(tenant.keys for tenant in config.tenants)
+    return has_client_keys or config.allow_anonymous or is_loopback(host)
+
+
 def _check_backends(config: Config, host: str) -> None:
     _check_unique("backends", "url", [backend.address.root for backend in config.backends])
     _check_unique("backends", "name", [backend.display_name for backend in config.backends])
     sources = config.discovery.sources
     _check_unique("discovery", "name", [source.display_name for source in sources])
     has_keys = any(backend.api_key for backend in (*config.backends, *sources))
-    is_open = not any(tenant.keys for tenant in config.tenants)
-    if has_keys and is_open and not config.allow_anonymous and not is_loopback(host):
+    if has_keys and not may_hold_backend_keys(config, host):
         raise ConfigError(
             "allow_anonymous",
             f"anyone who reaches {host} would use the backends' api_key; "

@@ -7,12 +7,15 @@ from backends.health import Health
 from policies.scheduler.backend import Backend, ranks_by_name
 from proxy.replicas.messages import Drain
 
+_DISCOVERY_S = 60.0
+
 
 class Drains:
     def __init__(self, health_of: Callable[[Backend], Health]) -> None:
         self._health_of = health_of
         self._backends: Mapping[str, list[Backend]] = {}
         self._marks: dict[str, Drain] = {}
+        self._discovering_until = time.monotonic() + _DISCOVERY_S
 
     def configure(self, fleet: Iterable[Backend]) -> None:
         """A mark goes with its backend, and waits for one that is still to be discovered."""
@@ -24,7 +27,9 @@ class Drains:
             self._apply(self._marks[name])
 
     def marks(self) -> list[Drain]:
-        return [mark for name, mark in self._marks.items() if name in self._backends]
+        """With those of backends still to be discovered, which a save would otherwise erase."""
+        is_starting = time.monotonic() < self._discovering_until
+        return [mark for name, mark in self._marks.items() if is_starting or name in self._backends]
 
     def order(self, backend: Backend) -> Drain:
         """Later than any that it has heard, whatever the clocks say."""

@@ -1,9 +1,14 @@
-"""What replicas publish to each other: sizes, hashes and transitions, never text or tokens."""
+"""What replicas publish to each other: sizes, hashes and transitions, never text or tokens.
+
+Replicas of several releases may share a Redis. A struct can gain fields at its end, with defaults.
+`Message` can gain no type, as an older replica would drop the whole batch; a new one is a `Notice`.
+"""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
+from backends.roster import WorkerOrder
 from policies.api.request import Prompt, Session, Stage, Tenant
 
 Transition = Literal["hand_over", "first_token", "finish", "fail", "release"]
@@ -56,6 +61,8 @@ class Demand(_Message):
     scope: str
     needed: int
     waiting_since_unix_s: float
+    limit: int = 0
+    """The limit in the sender's own config, or 0 if it has none or does not say."""
 
 
 class Drain(_Message):
@@ -79,6 +86,13 @@ class Signal(_Message):
 Message = Start | Step | Holds | Demand | Drain | Owner | Signal
 
 
+class CacheReset(Struct, tag=True):
+    backend: str
+
+
+Notice = WorkerOrder | CacheReset
+
+
 class Batch(Struct, array_like=True):
     """An empty one is a heartbeat."""
 
@@ -86,3 +100,5 @@ class Batch(Struct, array_like=True):
     messages: list[Message]
     is_snapshot: bool = False
     """It has a `Start` for every lease that the replica has."""
+    notices: list[Raw] = []
+    """Each is decoded alone, so that one of an unknown type can be passed over."""

@@ -2,6 +2,7 @@
 
 Replicas publish their demand, and each works out the same fair deal from it. The deal only says
 what to ask for: Redis grants a permit once another replica has given it up, or its lease has ended.
+Where the replicas' configs differ, as during a rollout, all keep to the lowest limit.
 """
 
 import heapq
@@ -49,14 +50,22 @@ def deal(limit: int, demands: Mapping[str, Demand]) -> dict[str, int]:
 
 @dataclass(slots=True)
 class _Scope:
-    limit: int
     own: Demand
     """As it was last published."""
+    own_limit: int = 0
+    """The limit in this replica's config, or 0 if only others have one."""
     others: dict[str, Demand] = field(default_factory=dict)
+    limit: int = 0
+    """The lowest that any replica has. With 0 there is none, and the scope is about to go."""
     allowed: int = 0
     recorded: int = 0
     """In Redis, under this replica's name."""
     has_news: bool = True
+
+    def note_news(self) -> None:
+        limits = [self.own_limit, *(other.limit for other in self.others.values())]
+        self.limit = min(filter(None, limits), default=0)
+        self.allowed, self.has_news = min(self.allowed, self.limit), True
 
 
 class Permits:
@@ -82,10 +91,10 @@ class Permits:
                 for name, limit in (found | {_ALL: policy.limit}).items():
                     if limit:
                         limits[name] = min(limit, limits.get(name, limit))
-        known, self._scopes = self._scopes, {}
-        for name, limit in limits.items():
-            self._scopes[name] = scope = known.get(name) or _Scope(limit, Demand(name, 0, math.inf))
-            scope.limit, scope.allowed, scope.has_news = limit, min(scope.allowed, limit), True
+        for name in self._scopes.keys() | limits.keys():
+            scope = self._scope(name)
+            scope.own_limit = limits.get(name, 0)
+            scope.note_news()
         self.fall_back(self._fallback_share)
 
     def fall_back(self, share: float | None) -> None:
@@ -94,7 +103,10 @@ class Permits:
         if share is not None:
             for name, scope in self._scopes.items():
                 scope.allowed, scope.has_news = max(1, int(scope.limit * share + 1e-9)), True
-                scope.others = dict.fromkeys(scope.others, Demand(name, scope.limit, 0))
+                scope.others = {
+                    replica: Demand(name, scope.limit, 0, told.limit)
+                    for replica, told in scope.others.items()
+                }
 
     def narrow(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend]:
         if not self._scopes:
@@ -115,18 +127,20 @@ class Permits:
                 del self._used[name]
 
     def hear(self, replica: str, demand: Demand) -> None:
-        if scope := self._scopes.get(demand.scope):
-            scope.others[replica], scope.has_news = demand, True
+        if demand.limit or demand.scope in self._scopes:
+            scope = self._scope(demand.scope)
+            scope.others[replica] = demand
+            scope.note_news()
             self._wake()
 
     def forget(self, replica: str) -> None:
         for scope in self._scopes.values():
             scope.others.pop(replica, None)
-            scope.has_news = True
+            scope.note_news()
 
     def give_up(self) -> None:
         for scope in self._scopes.values():
-            scope.limit = 0
+            scope.limit = scope.own_limit = 0
 
     def sync(self, is_heartbeat: bool) -> tuple[Script | None, list[Demand]]:
         """What to ask of Redis now, and what to tell the others after that."""
@@ -141,8 +155,8 @@ class Permits:
             all_needed = told.needed + sum([other.needed for other in scope.others.values()])
             is_tight = used >= scope.allowed or num_waiting or all_needed >= scope.limit
             has_changed = needed != told.needed or abs(since - told.waiting_since_unix_s) > _TURN_S
-            if is_heartbeat or (is_tight and has_changed):
-                scope.own, scope.has_news = Demand(name, needed, since), True
+            if is_heartbeat or (is_tight and has_changed) or told.limit != scope.own_limit:
+                scope.own, scope.has_news = Demand(name, needed, since, scope.own_limit), True
             wished = scope.allowed
             if scope.has_news:
                 wished = deal(scope.limit, scope.others | {self._replica: scope.own})[self._replica]
@@ -152,7 +166,12 @@ class Permits:
                 asked[name] = scope.limit, held, wished
             if scope.own is not told or held < scope.recorded:
                 demands.append(scope.own)
-        return self._script(asked) if asked else None, demands
+        script = self._script(asked) if asked else None
+        self._scopes = {name: scope for name, scope in self._scopes.items() if scope.limit}
+        return script, demands
+
+    def _scope(self, name: str) -> _Scope:
+        return self._scopes.setdefault(name, _Scope(Demand(name, 0, math.inf)))
 
     def _script(self, asked: Mapping[str, tuple[int, int, int]]) -> Script:
         scopes = [(self._scopes[name], held) for name, (_, held, _) in asked.items()]
@@ -191,10 +210,11 @@ class Permits:
         return [name for kind in reached or kinds for name in kind]
 
     def _is_reached(self, name: str, num_in_flight: int) -> bool:
-        return name in self._scopes and num_in_flight >= self._scopes[name].limit
+        return name in self._scopes and 0 < self._scopes[name].limit <= num_in_flight
 
     def _has_room(self, name: str) -> bool:
-        return (scope := self._scopes.get(name)) is None or self._used[name] < scope.allowed
+        scope = self._scopes.get(name)
+        return scope is None or not scope.limit or self._used[name] < scope.allowed
 
 
 def _scopes_of(request: Request, backend: Backend) -> list[str]:

@@ -26,6 +26,10 @@ class _Purse:
     """The credit that this replica has drawn for one key, and the claims that wait for more."""
 
     buckets: Buckets
+    own_rates: Rates
+    """The limits in this replica's config."""
+    others_per_minute: Sequence[int] = (0, 0)
+    """The lowest limits that other replicas have, with 0 for none."""
     credit: list[int] = field(default_factory=lambda: [0, 0])
     """Requests and tokens. Below zero is debt."""
     claims: list[Reservation] = field(default_factory=list)
@@ -33,6 +37,17 @@ class _Purse:
     is_in_use: bool = True
     """Since the last heartbeat."""
     may_top_up: bool = True
+
+    @property
+    def own_per_minute(self) -> list[int]:
+        return [self.own_rates.requests_per_minute or 0, self.own_rates.tokens_per_minute or 0]
+
+    @property
+    def lowest_rates(self) -> Rates:
+        if not any(self.others_per_minute):
+            return self.own_rates
+        kinds = zip(self.own_per_minute, self.others_per_minute, strict=True)
+        return Rates(*(min(filter(None, limits), default=None) for limits in kinds))
 
     @property
     def per_minute(self) -> list[int]:
@@ -59,9 +74,14 @@ class _Purse:
 
 class SharedRateLimiter(RateLimiter):
     def __init__(
-        self, settings: RedisSettings, clock: Callable[[], float], wake: Callable[[], None]
+        self,
+        replica: str,
+        settings: RedisSettings,
+        clock: Callable[[], float],
+        wake: Callable[[], None],
     ) -> None:
         super().__init__()
+        self._replica = replica
         self._settings = settings
         self._clock = clock
         self._wake = wake
@@ -70,10 +90,11 @@ class SharedRateLimiter(RateLimiter):
 
     def reserve(self, key: str, rates: Rates, tokens: int, now: float) -> Reservation:
         """The local buckets follow those in Redis, so most refusals need no asking."""
-        reservation = super().reserve(key, rates, tokens, now)
         if self._is_falling_back:
-            return reservation
+            return super().reserve(key, rates, tokens, now)
         purse = self._purse_of(key)
+        purse.own_rates = rates
+        reservation = super().reserve(key, purse.lowest_rates, tokens, now)
         if reservation.is_granted and purse.covers(1, tokens):
             purse.spend(1, tokens)
         elif reservation.is_granted:
@@ -122,7 +143,9 @@ class SharedRateLimiter(RateLimiter):
 
     def _purse_of(self, key: str) -> _Purse:
         if (purse := self._purses.get(key)) is None:
-            self._purses[key] = purse = _Purse(self._buckets_of(key))
+            buckets = self._buckets_of(key)
+            rates = Rates(buckets.requests.per_minute, buckets.tokens.per_minute)
+            self._purses[key] = purse = _Purse(buckets, rates)
         purse.is_in_use = True
         return purse
 
@@ -133,22 +156,30 @@ class SharedRateLimiter(RateLimiter):
         elif pending:
             pending.resolve()
 
-    def _order(self, purse: _Purse) -> dict[str, list[int]]:
+    def _order(self, purse: _Purse) -> dict[str, Any]:
         """With claims to make, it first gives all credit back, or that could be what they lack."""
         purse.claims_sent, purse.claims, full = purse.claims, [], purse.full_credit
         before, most = purse.credit, [0, 0] if purse.claims_sent else full
         purse.credit = [min(max(have, 0), cap) for have, cap in zip(before, most, strict=True)]
         return {
-            "per_minute": purse.per_minute,
+            "replica": self._replica,
+            "lease_s": self._settings.expiry_s,
+            "per_minute": purse.own_per_minute,
             "owed": [kept - had for kept, had in zip(purse.credit, before, strict=True)],
             "claims": [claim.tokens for claim in purse.claims_sent],
             "wished": [cap - kept for cap, kept in zip(full, purse.credit, strict=True)],
         }
 
     def _take(
-        self, purse: _Purse, wished: list[int], granted: list[int], has_credit: int, *used: bytes
+        self,
+        purse: _Purse,
+        wished: list[int],
+        granted: list[int],
+        has_credit: int,
+        others_per_minute: list[int],
+        *used: bytes,
     ) -> None:
-        purse.may_top_up = bool(has_credit)
+        purse.may_top_up, purse.others_per_minute = bool(has_credit), others_per_minute
         if has_credit:
             purse.spend(*(-amount for amount in wished))
         unsent = len(purse.claims), sum(claim.tokens for claim in purse.claims)

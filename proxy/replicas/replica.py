@@ -6,25 +6,35 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
-from backends.health import Health
 from policies.api import BackendView, Request
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
 from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Wait
+from policies.scheduler.verdicts import WAIT_FOR_BACKEND, WAIT_FOR_PERMIT, Wait
 from proxy.replicas.connection import new_clients
-from proxy.replicas.drains import Drains
-from proxy.replicas.messages import Batch, Demand, Drain, Holds, Message, Owner, Signal, Start, Step
+from proxy.replicas.messages import (
+    Batch,
+    Demand,
+    Drain,
+    Holds,
+    Message,
+    Notice,
+    Owner,
+    Signal,
+    Start,
+    Step,
+)
 from proxy.replicas.mirror import LEASES_PER_TURN, Mirror, OwnLeases
+from proxy.replicas.orders import Orders
 from proxy.replicas.permits import Permits
 from proxy.replicas.rates import SharedRateLimiter
 from proxy.replicas.settings import RedisSettings
@@ -38,6 +48,7 @@ _OWNER_TTL_S = 7 * 24 * 3600
 _MAX_RESPONSE_ID_LENGTH = 256
 _MAX_LOOKUPS = 8  # or a burst of them could use up the pool of connections
 _MAX_UNSAVED_OWNERS = 10_000
+_NOTICES: msgspec.msgpack.Decoder[Notice] = msgspec.msgpack.Decoder(Notice)
 _LINK_ERRORS = (RedisError, OSError)
 
 
@@ -47,7 +58,7 @@ class Replica(Peers):
         settings: RedisSettings,
         scheduler: Scheduler,
         owners: MutableMapping[str, Owner],
-        health_of: Callable[[Backend], Health],
+        orders: Orders,
         num_workers: int,
     ) -> None:
         self.settings = settings
@@ -62,6 +73,7 @@ class Replica(Peers):
         self._heard_at: dict[str, float] = {}
         self._told_holds = Holds({}, self._scheduler.residency.own_deferred_tokens)
         self._outbox: list[Message] = []
+        self._notices: list[Notice] = []
         self._unsaved_owners: deque[Owner] = deque(maxlen=_MAX_UNSAVED_OWNERS)
         self._is_due = asyncio.Event()
         self._owes_heartbeat = self._owes_snapshot = True
@@ -73,13 +85,11 @@ class Replica(Peers):
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
 
         self._own, self._mirror = OwnLeases(), Mirror(scheduler)
-        self._drains = Drains(health_of)
+        self._orders, self._drains = orders, orders.drains
         self._permits = Permits(self._name, settings, scheduler, self._is_due.set)
-        self._rates = SharedRateLimiter(settings, self._clock, self._is_due.set)
+        self._rates = SharedRateLimiter(self._name, settings, self._clock, self._is_due.set)
         self.rate_limiter = self._rates
-        self.snapshot = Snapshot(
-            self._client, settings, scheduler.knowledge, self._drains, self._say
-        )
+        self.snapshot = Snapshot(self._client, settings, scheduler.knowledge, orders, self._say)
         self._task = supervise("redis", self._stay_connected)
 
     @property
@@ -106,6 +116,8 @@ class Replica(Peers):
         return self._mirror.deferred_tokens
 
     def permitted(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend] | Wait:
+        if self.state == "connecting":  # any backend may turn out to be drained
+            return WAIT_FOR_BACKEND
         return self._permits.narrow(request, backends) or WAIT_FOR_PERMIT
 
     def on_hold(self) -> None:
@@ -139,6 +151,12 @@ class Replica(Peers):
 
     def share_drain(self, backend: Backend) -> None:
         self._say(self._drains.order(backend))
+        self.snapshot.is_wanted.set()
+
+    def share(self, notice: Notice) -> None:
+        if self.state == "connected":
+            self._notices.append(notice)
+            self._is_due.set()
         self.snapshot.is_wanted.set()
 
     def share_owner(self, owner: Owner) -> None:
@@ -199,6 +217,7 @@ class Replica(Peers):
     async def _join(self, channel: PubSub) -> None:
         await channel.subscribe(self._channel)
         await self._next_message(channel)
+        await self.snapshot.load_orders()
         self._owes_heartbeat = self._owes_snapshot = True
         await self._sync(Signal("ask_for_snapshot"))
         log.info("sharing state through Redis")
@@ -207,6 +226,7 @@ class Replica(Peers):
         self._heard_at = dict.fromkeys(self._heard_at, self._clock())
         self._permits.fall_back(None)
         self._rates.fall_back(None)
+        self._scheduler.run_pass()
         self._is_due.set()
 
     async def _fall_back(self, error: BaseException) -> None:
@@ -258,7 +278,9 @@ class Replica(Peers):
         is_snapshot, self._owes_snapshot = self._owes_snapshot, False
         is_heartbeat, self._owes_heartbeat = self._owes_heartbeat or is_snapshot, False
         messages, self._outbox = self._outbox, []
+        notices, self._notices = self._notices, []
         if is_snapshot:
+            notices += self._orders.roster.orders
             messages += [*self._own.snapshot(self._clock()), *self._drains.marks()]
         held = self._scheduler.held_prefill_s({}).items()
         holds = Holds(
@@ -278,8 +300,10 @@ class Replica(Peers):
         for owner in (owners := list(self._unsaved_owners)):
             key = self.settings.key("owner", owner.response_id)
             pipeline.set(key, msgspec.msgpack.encode(owner), ex=_OWNER_TTL_S)
-        if messages or is_heartbeat:  # last, so that freed permits are free when others hear it
-            batch = msgspec.msgpack.encode(Batch(self._name, messages, is_snapshot))
+        # The batch goes last, so that freed permits are free when the others hear of them.
+        if messages or notices or is_heartbeat:
+            encoded = [msgspec.Raw(msgspec.msgpack.encode(each)) for each in notices]
+            batch = msgspec.msgpack.encode(Batch(self._name, messages, is_snapshot, encoded))
             pipeline.publish(self._channel, batch)
         self._num_commands += len(pipeline)
         replies = await pipeline.execute(raise_on_error=False)
@@ -321,6 +345,8 @@ class Replica(Peers):
         if replica not in self._heard_at and not batch.is_snapshot:
             self._say(Signal("ask_for_snapshot"))
         self._heard_at[replica] = self._clock()
+        if batch.notices and self._orders.hear(_notices_in(batch)):
+            self.snapshot.is_wanted.set()
         for turn, message in enumerate(batch.messages, 1):
             match message:
                 case Start():
@@ -350,3 +376,9 @@ class Replica(Peers):
         if batch.is_snapshot:
             running = {each.lease for each in batch.messages if isinstance(each, Start)}
             await self._mirror.forget(replica, but=running)
+
+
+def _notices_in(batch: Batch) -> Iterator[Notice]:
+    for raw in batch.notices:
+        with contextlib.suppress(msgspec.DecodeError):  # it is from a later release
+            yield _NOTICES.decode(raw)

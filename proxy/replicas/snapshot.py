@@ -1,4 +1,4 @@
-"""Keeps the approximate caches, the learnt costs and the drains in Redis, for a late starter."""
+"""Keeps the approximate caches, learnt costs and admins' orders in Redis, for a late starter."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
 
+from backends.roster import WorkerOrder
 from policies.scheduler.backend import Backend
 from policies.scheduler.knowledge import Knowledge, Lessons
-from proxy.replicas.drains import Drains
 from proxy.replicas.messages import Drain, Signal
+from proxy.replicas.orders import Orders
 from proxy.replicas.settings import RedisSettings
 from proxy.waits import wait_at_most
 from tracing.tasks import is_cancelled
@@ -29,9 +30,13 @@ _TTL_S = 24 * 3600
 _LOADING_WINDOW_S = 30.0
 
 
-class _Fleet(msgspec.Struct):
-    lessons: Lessons
+class _Orders(msgspec.Struct):
     drains: list[Drain]
+    workers: list[WorkerOrder] = []
+
+
+class _Fleet(_Orders, kw_only=True):
+    lessons: Lessons
 
 
 class Snapshot:
@@ -40,7 +45,7 @@ class Snapshot:
         client: Redis,
         settings: RedisSettings,
         knowledge: Knowledge,
-        drains: Drains,
+        orders: Orders,
         say: Callable[[Signal], None],
     ) -> None:
         self.backends: Mapping[str, Backend] = {}
@@ -51,7 +56,7 @@ class Snapshot:
         self._client = client
         self._settings = settings
         self._knowledge = knowledge
-        self._drains = drains
+        self._orders = orders
         self._say = say
         self._loads_until = 0.0
         self._loaded: set[Backend] = set()
@@ -63,7 +68,7 @@ class Snapshot:
         if not self.is_loaded:
             self._say(Signal("ask_for_picture"))
             await wait_at_most(self.is_fresh, _WAIT_FOR_FRESH_S)
-            await self._load_fleet()
+            await self._load_lessons()
             self._loads_until = time.monotonic() + _LOADING_WINDOW_S
         saved_at = 0.0
         while not is_cancelled():
@@ -81,7 +86,8 @@ class Snapshot:
             await wait_at_most(self.is_wanted, self._settings.heartbeat_s)
 
     async def save(self) -> None:
-        await self._set(_Fleet(self._knowledge.lessons(), self._drains.marks()), "fleet")
+        drains, workers = self._orders.drains.marks(), self._orders.roster.orders
+        await self._set(_Fleet(drains, workers, lessons=self._knowledge.lessons()), "fleet")
         saved, self._saved = self._saved, {}
         for name, backend in list(self.backends.items()):
             approximate = backend.approximate
@@ -92,11 +98,16 @@ class Snapshot:
                 await self._set(approximate.saved(), "shadow", name)
             self._saved[backend] = state
 
-    async def _load_fleet(self) -> None:
+    async def load_orders(self) -> None:
+        """Comes before the first dispatch, so that a drain holds from the start."""
+        if stored := await self._get(_Orders, "fleet"):
+            self._orders.hear(stored.workers)
+            for drain in stored.drains:
+                self._orders.drains.hear(drain)
+
+    async def _load_lessons(self) -> None:
         if fleet := await self._get(_Fleet, "fleet"):
             self._knowledge.take_lessons(fleet.lessons, time.monotonic())
-            for drain in fleet.drains:
-                self._drains.hear(drain)
 
     async def _load_caches(self) -> None:
         for name, backend in list(self.backends.items()):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from backends.discovery.fleet import ChangingFleet
 from backends.discovery.sources import Discovery
+from backends.roster import Roster
 from backends.simulated.learnt_profile import backend_record
 from policies.scheduler.scheduler import Scheduler
 from proxy.admin.state import ProxyState
@@ -26,6 +27,7 @@ from proxy.ingress.stored_responses import StoredResponses
 from proxy.lifecycle.lifecycle import Shared
 from proxy.lifecycle.retries import RetryBudget
 from proxy.relay.upstream import Egress
+from proxy.replicas.orders import Orders
 from proxy.server.exchange import Pipeline
 from proxy.server.logs import RequestLog, configure_logging
 from proxy.server.shutdown import Shutdown
@@ -66,6 +68,7 @@ class Service:
             name in (backend.models or ()) for backend in self.fleet.backends
         )
         self.discovery = Discovery(self._configure_fleet)
+        self.roster = Roster()
         self.stored_responses = StoredResponses()
         self.replica = self._join_replicas(config)
         self.state = ProxyState(
@@ -78,6 +81,9 @@ class Service:
             BodyMemory(),
             Counter(),
             self.replica,
+            self.roster,
+            self._configure_fleet,
+            self.bound.host,
         )
         self._shared = Shared(self.scheduler, RetryBudget(config.limits), self.fleet.health_of)
         self._preparer, self._request_log = Preparer(), RequestLog()
@@ -133,7 +139,7 @@ class Service:
     def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
         self.fleet.needs_cache_salt = self.config.auth.cache_salt_per_tenant
-        self.fleet.configure(self.discovery.backends, self.config.health)
+        self.fleet.configure(self.roster.applied_to(self.discovery.backends), self.config.health)
         self.scheduler.configure(self.setup.rules, self.fleet.backends)
         names = [server.name for server in self.fleet.servers]
         self.recorder.metrics.keep_only(names, self.scheduler.clock())
@@ -150,7 +156,8 @@ class Service:
 
         num_workers = self.worker.num_workers if self.worker else 1
         owners = self.stored_responses.owners
-        replica = Replica(config.redis, self.scheduler, owners, self.fleet.health_of, num_workers)
+        orders = Orders(self.fleet, self.roster, self._configure_fleet)
+        replica = Replica(config.redis, self.scheduler, owners, orders, num_workers)
         self.scheduler.work_with(replica)
         self.stored_responses.shared = replica
         return replica

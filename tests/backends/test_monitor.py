@@ -16,7 +16,8 @@ from tests.support.wire import CHAT, STOP, WORD, chat, fixture, text
 async def test_a_backend_may_start_after_the_proxy(lab):
     server = await lab.server()
     await server.stop()
-    proxy = await lab.proxy([server], wait=False, health=QUICK_HEALTH)
+    queue = {"no_backend_wait_s": 0}
+    proxy = await lab.proxy([server], wait=False, health=QUICK_HEALTH, queue=queue)
     assert ((await proxy.get("/health")).status, (await proxy.get("/ready")).status) == (200, 503)
     assert (await proxy.ask()).code == "no_backend"
     await server.start()
@@ -43,7 +44,7 @@ async def test_https_a_key_and_a_path_prefix_together(lab, tls):
 
 
 async def test_a_certificate_that_is_not_trusted_is_named(lab, tls, caplog):
-    proxy = await lab.proxy([await lab.server(tls=tls)], wait=False)
+    proxy = await lab.proxy([await lab.server(tls=tls)], wait=False, queue={"no_backend_wait_s": 0})
     await eventually(lambda: "certificate verify failed" in caplog.text)
     assert (await proxy.ask()).status == 503
 

@@ -49,7 +49,7 @@ async def test_a_restart_between_probes_empties_the_shadow_cache(lab):
     await proxy.metric_reaches("backend_shadow_tokens", 0)
 
 
-async def test_requests_wait_out_a_rollout_but_not_an_outage(lab):
+async def test_requests_wait_out_a_rollout_but_not_a_long_outage(lab):
     server = await lab.server()
     proxy = await lab.proxy([server], health=QUICK_HEALTH, queue={"no_backend_wait_s": 30})
     await server.stop()
@@ -61,6 +61,30 @@ async def test_requests_wait_out_a_rollout_but_not_an_outage(lab):
     proxy.apply([server], queue={"no_backend_wait_s": 0.1})
     await server.stop()
     assert [(await proxy.ask()).code for _ in range(2)] == ["no_backend"] * 2
+
+
+async def test_a_request_for_a_model_that_is_scaled_to_zero_waits_and_is_shown(lab):
+    warm, cold = await lab.server(), await lab.server(models=["cold"])
+    await cold.stop()
+    proxy = await lab.proxy([warm, cold], wait=False, queue={"no_backend_wait_s": 30})
+    asking = [proxy.start(chat(model="cold")) for _ in range(3)]
+    await proxy.metric_reaches("waiting_for_backend", 3, model="cold")
+    await cold.start()
+    assert {reply.backend for reply in await asyncio.gather(*asking)} == {"b"}
+    waiting = [s for s in await proxy.samples() if s.name == "tokenlane_waiting_for_backend"]
+    assert {each.labels["model"]: each.value for each in waiting} == {"tiny": 0, "cold": 0}
+
+
+def test_each_request_waits_for_a_backend_from_its_own_arrival():
+    fleet, tickets = VirtualFleet(1, queue={"no_backend_wait_s": 10}), []
+    fleet.backends[0].is_up = False
+    for model in ("one", "other", "one"):
+        tickets.append(fleet.submit(model=model))
+        fleet.advance(3)
+    for num_refused in (1, 2, 3):
+        assert fleet.decided == tickets[: num_refused - 1]
+        fleet.advance(1.1 if num_refused == 1 else 3)
+        assert fleet.decided == tickets[:num_refused]
 
 
 @pytest.mark.parametrize(("age_s", "most"), [(0, 1), (15, 36), (30, 60)])

@@ -2,21 +2,32 @@
 
 import asyncio
 import contextlib
+import logging
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 import msgspec
+from yarl import URL
 
-_TIMEOUT = aiohttp.ClientTimeout(total=10)
+log = logging.getLogger("tokenlane")
+
+_READ_WAIT_S, _CHANGE_WAIT_S = 1.0, 10.0
+# A call outlasts the wait for it, since its answer shows that the worker is back.
+_TIMEOUT = aiohttp.ClientTimeout(total=60)
 
 
-class Worker(NamedTuple):
+@dataclass(eq=False)
+class Worker:
     number: int
     num_workers: int
     folder: Path
     records_secret: int
     """The same for all, so that a prefix is recognised across their records."""
+    _silent: set[int] = field(default_factory=set)
+    _calls: dict[asyncio.Task[Any], int] = field(default_factory=dict)
+    """The calls under way, with the number of the worker that each is to."""
 
     def socket_of(self, number: int) -> Path:
         return self.folder / f"{number}.sock"
@@ -32,18 +43,38 @@ class Worker(NamedTuple):
             draft.write_bytes(content)
             draft.replace(self.last_good_config)
 
-    async def ask_others(self, method: str, path: str) -> dict[int, Any]:
-        """One that is being replaced is left out."""
+    async def ask_others(self, method: str, path: str, body: bytes = b"") -> dict[int, Any]:
+        """Their replies by number. One that is stopped, or is being replaced, is left out."""
         numbers = [number for number in range(self.num_workers) if number != self.number]
-        replies = await asyncio.gather(*(self.ask(number, method, path) for number in numbers))
+        replies = await asyncio.gather(*(self.ask(n, method, path, body) for n in numbers))
         return {n: reply for n, reply in zip(numbers, replies, strict=True) if reply is not None}
 
-    async def ask(self, number: int, method: str, path: str) -> Any:
+    async def ask(self, number: int, method: str, path: str, body: bytes = b"") -> Any:
+        """Its reply, or None. Nobody waits for a silent worker until it has answered again."""
+        is_silent = number in self._silent
+        if is_silent and method == "GET" and number in self._calls.values():
+            return None
+        call = asyncio.create_task(self._call(number, method, path, body))
+        self._calls[call] = number
+        call.add_done_callback(self._calls.pop)
+        if is_silent:
+            return None
+        await asyncio.wait([call], timeout=_READ_WAIT_S if method == "GET" else _CHANGE_WAIT_S)
+        if call.done():
+            return call.result()
+        if number not in self._silent:
+            log.warning("worker %d does not answer, and is left out until it does", number)
+            self._silent.add(number)
+        return None
+
+    async def _call(self, number: int, method: str, path: str, body: bytes) -> Any:
         connector = aiohttp.UnixConnector(str(self.socket_of(number)))
+        url = URL(f"http://worker{path}", encoded=True)
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session,
-                session.request(method, f"http://worker{path}", raise_for_status=True) as reply,
+                session.request(method, url, data=body or None) as reply,
             ):
-                return msgspec.json.decode(await reply.read())
+                self._silent.discard(number)
+                return msgspec.json.decode(await reply.read()) if reply.ok else None
         return None

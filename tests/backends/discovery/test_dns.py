@@ -167,7 +167,7 @@ async def test_a_listed_backend_wins_over_its_double(lab, zone):
 
 async def test_an_empty_fleet_is_unavailable_and_not_broken(lab, zone):
     (server,) = await servers_at(lab, 1)
-    proxy = await lab.proxy([], **sections(source(server)))
+    proxy = await lab.proxy([], **sections(source(server)), queue={"no_backend_wait_s": 0})
     reply = await proxy.ask()
     assert (reply.status, reply.code) == (503, "no_backend")
     assert (await proxy.get("/ready")).status == 503

@@ -80,6 +80,7 @@ def test_those_waiting_are_told_when_their_last_backend_goes():
     _, waiting = fleet.submit(), fleet.submit()
     fleet.backends[0].is_up = False
     fleet.scheduler.run_pass()
+    fleet.advance(fleet.scheduler.rules.limits.no_backend_wait_s)
     assert verdict(waiting) == "no_backend"
 
 

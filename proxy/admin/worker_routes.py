@@ -1,0 +1,131 @@
+"""The routes that add, list and remove backends, in the form that SMG's clients expect."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+
+from backends.address import Address
+from backends.endpoint import Endpoint
+from backends.roster import WorkerOrder
+from backends.settings import BackendSettings
+from proxy.admin.state import ProxyState
+from proxy.admin.status import Json, json_reply
+from proxy.config.checks import may_hold_backend_keys
+from proxy.config.schema import Config
+from proxy.ingress.routes import Api
+from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.relay.error_replies import error_response
+from proxy.server.workers.siblings import Worker
+
+_MAX_WORKERS = 10_000
+_INVALID = bad_request("invalid_worker", "The body does not describe a worker.")
+_NOT_FOUND = bad_request("worker_not_found", "No worker has that id or URL.", 404)
+_CONFLICT = bad_request("worker_conflict", "Another worker has that name.", 409)
+
+
+class _Spec(msgspec.Struct):
+    """SMG's other fields are ignored. Nothing here can name a file or a socket on this host."""
+
+    url: str
+    name: str | None = None
+    worker_type: Literal["regular", "prefill", "decode"] | None = None
+    api_key: str | None = None
+    labels: dict[str, str] | None = None
+
+
+class WorkerRoutes:
+    def __init__(
+        self, state: ProxyState, current_config: Callable[[], Config], siblings: Worker | None
+    ) -> None:
+        self._state = state
+        self._current_config = current_config
+        self._siblings = siblings
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/workers", self._list),
+            web.post("/workers", self._add),
+            web.get("/workers/{id:.+}", self._show),
+            web.delete("/workers/{id:.+}", self._remove),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        workers = [_described(endpoint) for endpoint in self._state.fleet.endpoints]
+        return json_reply({"workers": workers, "total": len(workers)})
+
+    async def _show(self, request: web.Request) -> web.Response:
+        endpoint = self._find(request.match_info["id"])
+        return json_reply(_described(endpoint)) if endpoint else _error(_NOT_FOUND)
+
+    async def _add(self, request: web.Request) -> web.Response:
+        if isinstance(settings := self._settings_in(await request.read()), RequestError):
+            return _error(settings)
+        if self._find(settings.display_name) not in (None, self._find(settings.url)):
+            return _error(_CONFLICT)
+        if len(self._state.fleet.endpoints) >= _MAX_WORKERS:
+            return _error(_CONFLICT.saying(f"There are {_MAX_WORKERS} workers already."))
+        self._carry_out(self._state.roster.add(settings))
+        added = self._find(settings.url)  # if the config lists it too, its name there stands
+        return await self._accept(request, added.settings if added else settings)
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        if (endpoint := self._find(request.match_info["id"])) is None:
+            return _error(_NOT_FOUND)
+        self._carry_out(self._state.roster.remove(endpoint.address))
+        return await self._accept(request, endpoint.settings)
+
+    def _settings_in(self, body: bytes) -> BackendSettings | RequestError:
+        try:
+            fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Spec))
+            kind = fields.pop("worker_type")
+            fields["role"] = None if kind == "regular" else kind
+            given = {key: value for key, value in fields.items() if value is not None}
+            settings = msgspec.convert(given, BackendSettings)
+        except (ValueError, RecursionError) as error:
+            return _INVALID.saying(f"The body does not describe a worker: {error}.")
+        if settings.api_key and not may_hold_backend_keys(self._current_config(), self._state.host):
+            return _INVALID.saying(
+                "Anyone who reaches the proxy would use that api_key. Give the clients keys under "
+                "`tenants`, or set allow_anonymous."
+            )
+        return settings
+
+    def _find(self, name_or_url: str) -> Endpoint | None:
+        address = None
+        with contextlib.suppress(ValueError):
+            address = Address.parse(name_or_url)
+        endpoints = self._state.fleet.endpoints
+        return next((e for e in endpoints if e.name == name_or_url or e.address == address), None)
+
+    def _carry_out(self, order: WorkerOrder) -> None:
+        self._state.configure_fleet()
+        if self._state.replica:
+            self._state.replica.share(order)
+
+    async def _accept(self, request: web.Request, settings: BackendSettings) -> web.Response:
+        if self._siblings:  # directly too, since Redis may be out of reach
+            await self._siblings.ask_others(request.method, request.raw_path, await request.read())
+        name = settings.display_name
+        location = f"/workers/{name}"
+        reply = {"status": "accepted", "worker_id": name, "url": settings.url, "location": location}
+        return web.json_response(reply, status=202, headers={"location": location})
+
+
+def _described(endpoint: Endpoint) -> Json:
+    settings = endpoint.settings
+    return {
+        "id": endpoint.name,
+        "url": settings.url,
+        "worker_type": "regular" if settings.role == "both" else settings.role,
+        "model_id": next((card["id"] for card in endpoint.models.advertised), None),
+        "is_healthy": endpoint.is_up,
+        "load": endpoint.num_in_flight,
+        "labels": settings.labels,
+    }
+
+
+def _error(error: RequestError) -> web.Response:
+    return error_response(error, Api.OPENAI, {})
