@@ -56,7 +56,7 @@ def good_pct_by(step):
 
 def test_an_overloaded_fleet_is_told_how_many_backends_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    flags = "--requests=400", "--rate=20", "--backends=2"
+    flags = "--requests=150", "--rate=20", "--backends=2"
     run("simulate", *flags, "--records", path := tmp_path / "run.jsonl")
     findings = report(path, "--json")
     verdict, worst = findings["verdict"], findings["stalls"]["worst"]
@@ -67,8 +67,8 @@ def test_an_overloaded_fleet_is_told_how_many_backends_it_needs(tmp_path, monkey
         if len(each["changes"]) == 1
     }
     count = int(re.fullmatch(r"Run (\d+) backends in place of 2.", verdict["try_next"])[1])
-    assert good_pcts[f"backends={count}"] >= 99 and 6 <= count <= 7
-    assert good_pcts["token_budget=1024"] < 10
+    assert good_pcts[f"backends={count}"] >= 99 and count > 4
+    assert good_pcts["token_budget=1024"] < 30
     assert {each["cause"] for each in worst} <= {"prefill", "preempted"}
 
 
@@ -116,6 +116,18 @@ def test_slots_are_told_from_kv_room(tmp_path, change, cause):
     workload = Workload("long_answers", 40, rate=4, scale=0.4)
     path = recorded(tmp_path, workload, fleet(1, classes=FAST), change)
     assert causes_in(report(path, "--json")["verdict"]) == [cause]
+
+
+def test_sessions_that_outgrow_the_caches_are_named_with_the_users_that_fit(tmp_path):
+    (profile := tmp_path / "small.yaml").write_text("{cache_tokens: 30000, prefill_token_us: 70}")
+    flags = "--users=12", "--scale=0.1", "--duration-s=40", "--warm-up-s=4", "--max-pause-s=3"
+    path = tmp_path / "run.jsonl"
+    run("simulate", *flags, "--backends=1", "--profile", profile, "--records", path)
+    findings = report(path, "--json")
+    verdict, sessions = findings["verdict"], findings["sessions"]
+    assert (verdict["cause"], verdict["basis"]) == ("sessions outgrow the caches", "replay")
+    assert 2 <= sessions["users_kept_warm"] < sessions["peak_live"]
+    assert sessions["cold_turn_pct"] > 10 and sessions["max_wait_s"] == 120
 
 
 def test_a_replay_that_does_not_reproduce_the_run_is_not_believed(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from policies.scheduler.verdicts import CACHE_ROOM
 from tokenlane.report.columns import Mask
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
@@ -19,7 +20,6 @@ POSSIBLE_WASTE_PCT, NOTABLE_WASTE_PCT = 10, 40
 _NEAR_LIMIT = 0.6
 _MILDER_FACTORS, _AMPLE_FACTOR = (2, 4, 8), 16
 _MIN_TOKEN_BUDGET = 256
-_CACHE_ROOM = "cache_room"
 
 
 def refusing_backends(case: Case) -> Suspect | None:
@@ -137,7 +137,7 @@ def cache_size(case: Case) -> Suspect | None:
     """Running requests may fill the cache, or idle prefixes may be evicted from it."""
     run, scenario, sessions = case.run, case.scenario, case.sessions
     for_room = case.waited_for_room & ~_waited_for_slots(case)
-    held = case.misses.missed & run.has("held_by", _CACHE_ROOM)
+    held = case.misses.missed & run.has("held_by", CACHE_ROOM)
     is_nearly_full = scenario is not None and any(
         case.load.context_tokens.peak(run.backends.get(server.name, -1))
         >= _NEAR_LIMIT * server.profile.max_model_len
