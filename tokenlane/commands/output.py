@@ -23,12 +23,13 @@ def check_output(flag: str, path: Path | None, others: Sequence[Path]) -> None:
 
 
 def show(title: str, sections: Sequence[Section], html: Path | None, as_json: object) -> None:
+    if html:  # first, since a reader such as `head` may close the output
+        write_output(html, as_html(title, sections).encode())
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(as_json)))
     else:
         print_sections(sections)
     if html:
-        write_output(html, as_html(title, sections).encode())
         typer.echo(f"The plots are in {html}", err=True)
 
 

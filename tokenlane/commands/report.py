@@ -71,6 +71,8 @@ def report(
         columns = read_columns(run)
         steady = steady_state(columns, warm_up_s)
         title = f"Report on {', '.join(path.name for path in run)}"
+        if csv:  # the byte order mark tells a spreadsheet that it is UTF-8
+            write_output(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
         if changes:
             tried = try_changes(columns, steady, replays, tuple(changes))
             show(title, [tried_section(tried)], html, tried if as_json else None)
@@ -78,8 +80,6 @@ def report(
             findings = analyse(columns, steady, replays)
             sections = run_sections(columns, steady, findings)
             show(title, sections, html, findings if as_json else None)
-        if csv:  # the byte order mark tells a spreadsheet that it is UTF-8
-            write_output(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
 
 
 def compare(

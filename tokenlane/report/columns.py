@@ -138,7 +138,8 @@ def read_columns(paths: Sequence[Path], only_model: str | None = None) -> Column
 
 def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
     """Fills in the columns, and passes on the records that it takes to tell the fleet."""
-    tables, rows, stride, rng = [], [], 1, Random(0)
+    rows: list[tuple[float | None, ...]] = []
+    tables, stride, rng = [], 1, Random(0)
     for record in reader:
         if stride == 1 or record.fleet or not len(rows) % _FLEET_STRIDE:
             yield record
