@@ -6,9 +6,11 @@
 
 import argparse
 import asyncio
+import importlib
 import multiprocessing
 import os
 import random
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
@@ -32,14 +34,15 @@ _TOKEN = (
 
 
 class Engines:
-    """Two engines in float32. Each is a fork of this process, so a new one starts at once."""
+    """Two engines in float32. Each is a fork of this process, which saves the slow imports."""
 
     def __init__(self, model: str) -> None:
         from backends.engine.model.loading import load_engine
         from backends.engine.settings import EngineSettings
 
         settings = EngineSettings(model, served_name="m", device="cpu", cache_mb=64, threads=1)
-        self._engine = load_engine(settings)
+        importlib.import_module("transformers.models.llama.modeling_llama")
+        self._load = partial(load_engine, settings)
         self.ports = {"a": unused_port(), "b": unused_port()}
         self.processes: dict[str, BaseProcess] = {}
 
@@ -53,7 +56,7 @@ class Engines:
         from backends.engine.settings import KvSettings
 
         async def serve() -> None:
-            async with listening(self._engine, "127.0.0.1", self.ports[name], KvSettings()):
+            async with listening(self._load(), "127.0.0.1", self.ports[name], KvSettings()):
                 await asyncio.Event().wait()
 
         asyncio.run(serve())
@@ -84,7 +87,7 @@ async def ask(url: str, question: str, engines: Engines, kill_at: int | None) ->
 
 async def until_both_are_up(url: str, engines: Engines) -> None:
     for name in engines.ports:
-        if name not in engines.processes or not engines.processes[name].is_alive():
+        if not engines.processes[name].is_alive():
             await asyncio.to_thread(engines.start, name)  # a thread without an event loop
     async with aiohttp.ClientSession() as session:
         while True:
@@ -106,12 +109,14 @@ async def kills(engines: Engines, count: int) -> None:
         await asyncio.to_thread(engines.start, name)
     rng, num_exact = random.Random(0), 0
     async with proxies(1, config) as [proxy]:
+        await until_both_are_up(proxy.url, engines)
         whole = {question: await ask(proxy.url, question, engines, None) for question in QUESTIONS}
         for _ in range(count):
             await until_both_are_up(proxy.url, engines)
             question = rng.choice(QUESTIONS)
             kill_at = rng.randint(2, whole[question][3] - 3)
             num_exact += await ask(proxy.url, question, engines, kill_at) == whole[question]
+            print(f"killed at event {kill_at}; {num_exact} exact so far", flush=True)
         async with aiohttp.ClientSession() as session, session.get(proxy.url + "/metrics") as reply:
             lines = (await reply.text()).splitlines()
     print(*[line for line in lines if "backend_broke_off" in line], sep="\n")
