@@ -3,9 +3,12 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.support.lab import QUICK_HEALTH
 from tests.support.scripted_server import gated, status
 from tests.support.waiting import eventually
+from tests.support.wire import chat, text
 
 ADMIN = {"authorization": "Bearer k"}
 VLLM = (
@@ -36,6 +39,29 @@ async def test_each_rank_is_a_backend_under_the_servers_name(lab):
     assert [rank["state"] for rank in drained["ranks"]] == ["draining"] * 3
     gate.set()
     assert {reply.backend for reply in await asyncio.gather(*streams)} == {"a"}
+
+
+@pytest.mark.parametrize("lines", [VLLM, SGLANG], ids=["vllm", "sglang"])
+async def test_a_conversation_is_sent_to_its_rank_whatever_the_client_asks(lab, lines):
+    server = show_ranks(await lab.server(), 3, lines)
+    proxy = await lab.proxy([server], routing={"policy": "prefix_load"})
+
+    async def rank_of(prompt):
+        reply = await proxy.ask(chat(prompt), headers={"X-Data-Parallel-Rank": "9"})
+        [sent] = server.calls[-1].headers.getall("x-data-parallel-rank")
+        assert (reply.backend, reply.headers["x-tokenlane-rank"]) == ("a", sent)
+        return sent
+
+    homes = [await rank_of(text(8000, seed)) for seed in range(3)]
+    assert sorted(homes) == ["0", "1", "2"]
+    assert [await rank_of(text(8000, seed) + " more") for seed in (2, 1, 0)] == homes[::-1]
+
+
+async def test_a_dead_servers_ranks_cost_a_request_only_one_try(lab):
+    dead, alive = show_ranks(await lab.server(), 8), await lab.server()
+    proxy = await lab.proxy([dead, alive], routing={"policy": "round_robin"})
+    await dead.stop()
+    assert {(await proxy.ask()).backend for _ in range(3)} == {"b"}
 
 
 async def test_ranks_come_and_go_and_can_be_turned_off(lab):
