@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} is down or keeps being ejected."
 
+      - alert: TokenlaneSessionsOutgrowCaches
+        expr: sum(increase(tokenlane_room_waits_at_bound_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Turns wait for cache room for all of sessions.max_wait_s, so the fleet needs more cache."
+
       - alert: TokenlaneConfigRefused
         expr: tokenlane_config_current == 0
         for: 2m

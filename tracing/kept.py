@@ -12,6 +12,7 @@ _TIMELINE_BYTES = 6000
 _EVENT_BYTES = 52
 _NEIGHBOUR_EVENT_BYTES = 8
 _INTERVAL_BYTES = 120
+_PROMPT_TOKENS_PER_BYTE = 10  # for the hashes of its prefixes
 
 
 class _Shelf:
@@ -25,6 +26,7 @@ class _Shelf:
     def add(self, trace_id: int, timeline: Timeline) -> None:
         size_bytes = (
             _TIMELINE_BYTES
+            + (timeline.estimated_prompt_tokens or 0) // _PROMPT_TOKENS_PER_BYTE
             + _EVENT_BYTES * len(timeline.gaps_us)
             + _NEIGHBOUR_EVENT_BYTES * sum(map(len, timeline.neighbours))
             + _INTERVAL_BYTES * (len(timeline.loop_lags) + len(timeline.client_waits))
@@ -46,10 +48,6 @@ class KeptTimelines:
             Result.REFUSED: _Shelf(4 * _MIB),
             Result.CLIENT: _Shelf(4 * _MIB),
         }
-
-    @property
-    def max_bytes(self) -> int:
-        return sum(shelf.max_bytes for shelf in self._shelves.values())
 
     def add(self, trace_id: int, timeline: Timeline, result: Result) -> None:
         self._shelves[result].add(trace_id, timeline)

@@ -126,7 +126,9 @@ def _phases_before(
     ]
     for attempt in timeline.attempts:
         queued_at = max(attempt.queued_at, timeline.arrived_at + timeline.upload_s)
-        phases.append((min(attempt.decided_at, end) - queued_at, "queue", attempt.held_by, None))
+        queue_s = min(attempt.decided_at, end) - queued_at
+        held_by = "cache_room" if timeline.room_wait_ms / 1000 > queue_s / 2 else attempt.held_by
+        phases.append((queue_s, "queue", held_by, None))
         for call in attempt.calls:
             error = call.error if call.ended_at <= end else None
             if error:

@@ -146,6 +146,10 @@ def _notes(state: Json) -> list[str]:
     if given_up := sum(each["given_up"] for each in state["classes"]):
         clients = counted(given_up, "client")
         notes.append(f"{clients} left in the last minute after waiting past the target.")
+    if waiting := state["sessions"]["waiting"]:
+        notes.append(
+            f"Sessions have outgrown the caches: {counted(waiting, 'turn')} waiting for room."
+        )
     if state["redis"] and state["redis"]["state"] != "connected":
         notes.append(f"Redis is {state['redis']['state']}, so each replica schedules alone.")
     notes += [

@@ -3,13 +3,16 @@
 import asyncio
 import heapq
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from itertools import chain
 
+from policies.kv_cache.sessions import hashed_name
 from proxy.admin.lookup import record_search
 from proxy.admin.lookup.detail import Detail, detail_of
 from proxy.admin.lookup.query import Query
 from proxy.admin.lookup.rows import Row, as_of, result_at, row_of_record, row_of_timeline
 from proxy.admin.state import ProxyState
+from proxy.config.schema import Config
 from tracing.misses import overdue_target
 from tracing.records import Record, record_of
 from tracing.timeline import Timeline
@@ -19,7 +22,8 @@ _CLOCK_SLACK_MS = 1000
 
 
 class Finder:
-    def __init__(self, state: ProxyState) -> None:
+    def __init__(self, state: ProxyState, current_config: Callable[[], Config]) -> None:
+        self._current_config = current_config
         self._scheduler, self._recorder = state.scheduler, state.recorder
         self._one_search_at_a_time = asyncio.Lock()
 
@@ -91,11 +95,13 @@ class Finder:
         everything = chain(self._recorder.running.values(), self._recorder.recent.timelines)
         if not text:
             return everything
-        wanted_trace_id = _as_trace_id(text)
+        wanted_trace_id, session_in = _as_trace_id(text), cache(partial(hashed_name, text))
         return (
             (trace_id, timeline)
             for trace_id, timeline in everything
-            if text == timeline.request_id or trace_id == wanted_trace_id
+            if text == timeline.request_id
+            or trace_id == wanted_trace_id
+            or (timeline.session and timeline.session in (text, session_in(timeline.tenant)))
         )
 
     async def _in_files(
@@ -103,7 +109,10 @@ class Finder:
     ) -> record_search.Found:
         if (record_log := self._recorder.record_log) is None:
             return record_search.Found([], True)
-        values = {text}
+        # A record has a session's id only as a hash, which differs from tenant to tenant.
+        tenants = {None, *(each.name for each in self._current_config().tenants)}
+        tenants |= {tenant for tenant, _ in self._recorder.usage.totals}
+        values = {text, *(hashed_name(text, tenant) for tenant in tenants)}
         if (trace_id := _as_trace_id(text)) is not None:
             values.add(f"{trace_id:032x}")
         async with self._one_search_at_a_time:

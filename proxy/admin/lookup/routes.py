@@ -46,7 +46,7 @@ class Lookup:
     def __init__(
         self, state: ProxyState, current_config: Callable[[], Config], siblings: Worker | None
     ) -> None:
-        self._finder = Finder(state)
+        self._finder = Finder(state, current_config)
         self._current_config = current_config
         self._worker = siblings
 

@@ -24,6 +24,8 @@ class Row(Struct, kw_only=True):
     model: str | None
     class_name: str | None = field(name="class")
     backends: list[str]
+    rank: int | None = None
+    """The data-parallel rank on the last of them. A record does not have it."""
     prompt_tokens: int | None
     cached_tokens: int | None
     output_tokens: int | None
@@ -63,14 +65,15 @@ def row_of_timeline(trace_id: int, timeline: Timeline, now: float) -> Row:
         id=timeline.request_id,
         arrived_unix_ms=timeline.arrived_unix_ns // 10**6,
         trace_id=f"{trace_id:032x}",
-        session=None,
-        turn=None,
+        session=timeline.session,
+        turn=timeline.turn,
         result=result,
         error=timeline.error,
         tenant=timeline.tenant,
         model=timeline.model,
         class_name=timeline.class_name,
         backends=backends_of(timeline),
+        rank=timeline.last_call.rank if timeline.last_call else None,
         prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
         cached_tokens=timeline.cached_tokens,
         output_tokens=answer.num_tokens,

@@ -56,6 +56,9 @@ class Waterfall:
             name = "waiting for cache room"
         elif attempt.held_by:
             name = f"queue, held by {attempt.held_by}"
+        if attempt.held_by != "cache_room" and attempt is self._record.attempts[0]:
+            until_ms = min(self._at_ms + self._record.room_wait_ms, attempt.decided_ms)
+            self._add_if_long("waiting for cache room", "queue", until_ms)
         if not attempt.legs and self._record.error:
             self._add(f"{name}, then {self._record.error}", "fault", self._record.ended_ms)
         else:

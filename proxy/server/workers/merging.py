@@ -72,6 +72,12 @@ def merged_status(own: Json, others: Sequence[Json]) -> Json:
             "held": sum(queue["held"] for queue in queues),
             "longest_wait_ms": max(queue["longest_wait_ms"] or 0 for queue in queues) or None,
         },
+        # The live sessions and their tokens are shared through Redis, but each counts its waits.
+        "sessions": own["sessions"]
+        | {
+            key: sum(each["sessions"][key] for each in everyone)
+            for key in ("waiting", "waiting_tokens", "waits", "waits_at_bound")
+        },
         "classes": [
             with_all_in_flight(alike) | {"waiting": sum(each["waiting"] for each in alike)}
             for alike in grouped([each["classes"] for each in everyone], "name")

@@ -10,15 +10,17 @@ import time
 import aiohttp
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 from playwright.async_api import expect
 
+from tests.backends.test_ranks import show_ranks
 from tests.proxy.lifecycle.test_disaggregation import pools
 from tests.support.browser import chromium, page_in
 from tests.support.lab import Front, Lab, config_text, end_process
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
-from tests.support.wire import ROLE, STOP, WORD, chat
+from tests.support.wire import ROLE, STOP, WORD, chat, text
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("punctual_loop")]
 expect.set_options(timeout=30_000)
@@ -52,12 +54,12 @@ def visit(browser, lab):
 
 
 async def has(page, selector, *texts):
-    for text in texts:
-        await expect(page.locator(selector)).to_contain_text(text)
+    for each in texts:
+        await expect(page.locator(selector)).to_contain_text(each)
 
 
-async def search(page, text):
-    await page.get_by_role("searchbox").fill(text)
+async def search(page, wanted):
+    await page.get_by_role("searchbox").fill(wanted)
     await page.keyboard.press("Enter")
 
 
@@ -229,6 +231,42 @@ async def test_pods_pools_and_tenants_fit_a_dark_phone_behind_the_admin_key(lab,
 
     proxy.apply([decoder], tenants=tenants, admin={"key": "changed"})
     await has(page, "#detail", "No live figures", "admin key")
+
+
+async def test_a_session_is_found_by_the_id_that_its_client_sent(lab, visit):
+    tenants = [{"name": "one", "keys": ["k"]}]
+    sections = {"tenants": tenants, "records": {"path": "r.jsonl"}}
+    proxy = await lab.proxy([server := await lab.server()], **sections)
+    turns = [text(20_000, 1), "Yes", "More"]
+    for name, session, body in ("t1", "mine", turns[:1]), ("t2", "mine", turns), ("x", "other", []):
+        headers = {"x-api-key": "k", "x-request-id": name, "x-session-id": session}
+        await proxy.ask(chat(*body), headers=headers)
+    # Sessions count as live only once many turns have shown that they come back.
+    residency = proxy.service.scheduler.residency
+    load = replace(residency.load(), cache_tokens=16_000, live_tokens=20_000, num_live=4)
+    residency.load = lambda: load
+    page = await visit(proxy)
+    await expect(page.locator("#sessions")).to_be_visible()
+    await has(page, "#sessions", "125%", "20,000", "16,000")
+    await page.get_by_role("link", name="t2").click()
+    await has(page, "#detail", "turn 2")
+    await page.get_by_title("List its turns").click()
+    await expect(page.locator("#requests a")).to_have_text(["t2", "t1"])
+
+    await proxy.metric_reaches("records_total", 3, result="written")
+    for each in proxy, await lab.proxy([server], **sections):
+        found = (await each.get("/admin/requests?q=mine")).json["requests"]
+        assert [row["id"] for row in found] == ["t2", "t1"]
+
+
+async def test_each_rank_has_a_row_with_its_own_figures(lab, visit):
+    proxy = await lab.proxy([show_ranks(await lab.server(), 2)])
+    rank = (await proxy.ask()).headers["x-tokenlane-rank"]
+    page = await visit(proxy)
+    await has(page, "#requests [data-name=backend]", f"a rank {rank}")
+    names = page.locator("#backends td:first-child")
+    await expect(names).to_have_text(["a", "a rank 0", "a rank 1"])
+    await expect(page.locator(".is-rank [data-name='KV in use']")).to_have_text(["0%", "10%"])
 
 
 async def test_several_workers_show_as_one_and_a_hung_one_is_reported(lab, visit):

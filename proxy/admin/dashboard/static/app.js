@@ -4,13 +4,13 @@ import { get } from "./api.js";
 import { refreshDetail } from "./detail.js";
 import { showHistory } from "./history.js";
 import { refreshRequests } from "./requests.js";
-import { showBackends, showClasses, showUsage } from "./tables.js";
+import { showBackends, showClasses, showSessions, showUsage } from "./tables.js";
 import { showSetup, showStale, showVerdict } from "./verdict.js";
 
 const POLL_MS = 1000;
 // Longer than a poll that has to wait out a hung worker.
 const STALE_MS = 4000;
-const VIEWS = [showSetup, showClasses, showHistory, showBackends, showUsage, refreshRequests, refreshDetail, showVerdict];
+const VIEWS = [showSetup, showClasses, showHistory, showBackends, showSessions, showUsage, refreshRequests, refreshDetail, showVerdict];
 
 const openedAtMs = Date.now();
 let [heardAtMs, failure, isPolling] = [null, null, false];

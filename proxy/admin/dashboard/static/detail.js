@@ -63,6 +63,7 @@ function facts({ request, record, source, trace_url: traceUrl }) {
     Tenant: request.tenant,
     Model: request.model,
     Class: request.class,
+    Backend: request.rank !== null && `${request.backends.at(-1)} rank ${request.rank}`,
     Session: request.session && [session, request.turn !== null && ` turn ${request.turn}`],
     Tokens: counts.filter(Boolean).join(", "),
     "Waited for cache room": record.room_wait_ms && duration(record.room_wait_ms),

@@ -30,9 +30,10 @@ function sharedStart(names) {
   return starts.findLast((start) => start.length >= MIN_LEFT_OUT && names.every((name) => name.startsWith(start)));
 }
 
-function backendsOf({ backends }) {
+function backendsOf({ backends, rank }) {
   const shortened = (name) => (leftOut && name.startsWith(leftOut) ? `…${name.slice(leftOut.length)}` : name);
-  return backends.length ? element("span", { title: backends.join(" → ") }, backends.map(shortened).join(" → ")) : null;
+  const text = backends.map(shortened).join(" → ") + (rank === null ? "" : ` rank ${rank}`);
+  return backends.length ? element("span", { title: backends.join(" → ") }, text) : null;
 }
 
 function requestTable(requests) {

@@ -1,4 +1,4 @@
-// The tables of classes, backends and usage.
+// The tables of classes, backends, sessions and usage.
 
 import { swatch } from "./chart.js";
 import { badge, byId, element, note, show, table } from "./dom.js";
@@ -31,6 +31,15 @@ function gauge(share, text = `${number(share * 100)}%`) {
   return [element("span", { class: "gauge" }, fill), text];
 }
 
+function remarksOn({ unlike, unlisted_models: unlisted }) {
+  return [unlike?.text, unlisted?.length && `does not list ${unlisted.join(", ")}`].filter(Boolean);
+}
+
+/** A data-parallel server is followed by each of its ranks. */
+function withRanks(backend) {
+  return [backend, ...(backend.ranks ?? []).map((each) => ({ ...each, name: `${backend.name} rank ${each.rank}` }))];
+}
+
 export function showBackends({ backends }) {
   const has = (key) => backends.some((b) => b[key] !== null && b[key] !== undefined);
   const differsIn = (figure) => (b) => alarming(b.unlike?.figure === figure);
@@ -39,9 +48,9 @@ export function showBackends({ backends }) {
     {
       name: "name",
       text: true,
-      show: (b) => [b.name, b.unlike && element("div", { class: "remark" }, b.unlike.text)],
+      show: (b) => [b.name, remarksOn(b).map((text) => element("div", { class: "remark" }, text))],
     },
-    { name: "state", text: true, show: (b) => badge(isSilent(b) ? "silent" : b.state) },
+    { name: "state", text: true, show: (b) => badge(b.asleep ? "asleep" : isSilent(b) ? "silent" : b.state) },
     backends.some((b) => b.role !== "both") && { name: "pool", text: true, show: (b) => b.role },
     { name: "in flight", show: (b) => number(b.in_flight) },
     { name: "past target", show: (b) => number(b.overdue), tone: (b) => alarming(b.overdue) },
@@ -53,10 +62,25 @@ export function showBackends({ backends }) {
     has("kv_usage") && { name: "KV in use", show: (b) => (b.kv_usage === null ? null : gauge(b.kv_usage)) },
     { name: "tokens cached", show: (b) => number(b.shadow_tokens) },
   ];
-  const isTroubled = (b) => Boolean(b.unlike) || ["down", "ejected"].includes(b.state);
-  const ordered = backends.toSorted((a, b) => isTroubled(b) - isTroubled(a));
-  const rows = (b) => ({ ...keyed(b), class: isTroubled(b) && "is-troubled" });
+  const isTroubled = (b) => Boolean(b.unlike || ["down", "ejected"].includes(b.state) || b.ranks?.some(isTroubled));
+  const ordered = backends.toSorted((a, b) => isTroubled(b) - isTroubled(a)).flatMap(withRanks);
+  const rows = (b) => ({ ...keyed(b), class: [isTroubled(b) && "is-troubled", "rank" in b && "is-rank"].filter(Boolean).join(" ") });
   show(byId("backends"), backends.length ? table(columns, ordered, rows) : note("There are no backends."));
+}
+
+export function showSessions({ sessions }) {
+  byId("sessions-panel").hidden = !sessions.live && !sessions.waits;
+  const filled = (s) => (s.cache_tokens ? gauge(s.live_tokens / s.cache_tokens) : "cache size unknown");
+  const columns = [
+    { name: "share of the caches", text: true, show: filled },
+    { name: "live sessions", show: (s) => number(s.live) },
+    { name: "their tokens", show: (s) => number(s.live_tokens) },
+    { name: "the caches hold", show: (s) => number(s.cache_tokens || null) },
+    { name: "waiting for room", show: (s) => number(s.waiting), tone: (s) => alarming(s.waiting) },
+    { name: "waits since start", show: (s) => number(s.waits) },
+    { name: "waits at the bound", hint: "Those that lasted sessions.max_wait_s", show: (s) => number(s.waits_at_bound) },
+  ];
+  show(byId("sessions"), table(columns, [sessions]));
 }
 
 function usageTable(kind, rows) {
