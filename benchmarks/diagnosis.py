@@ -1,6 +1,6 @@
 """How often `report` names the faults that were planted, and how often its first advice helps.
 
-python -m benchmarks.diagnosis [--first-seed 1000] [--faulty 100] [--healthy 20] [--slow 15]
+python -m benchmarks.diagnosis [--first-seed 2000] [--faulty 100] [--healthy 20] [--slow 15]
 """
 
 import argparse
@@ -68,7 +68,7 @@ def _count(what: str, seeds: range, test: Callable[[int], bool]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"first-seed": 1000, "faulty": 100, "healthy": 20, "slow": 15}.items():
+    for flag, default in {"first-seed": 2000, "faulty": 100, "healthy": 20, "slow": 15}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--no-replay", action="store_true")
     given, scores = parser.parse_args(), []
