@@ -3,7 +3,6 @@
 These calls use a client of their own, so they never wait behind streams.
 """
 
-import asyncio
 import logging
 import ssl
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from backends.pool import Pool
 from backends.server import Server
 from backends.settings import BackendSettings, HealthSettings
 from policies.scheduler.scheduler import Scheduler
+from tracing.loop_watch import fair_timeout
 
 log = logging.getLogger("tokenlane.backends")
 
@@ -107,7 +107,7 @@ class Endpoint:
     ) -> tuple[int, bytes]:
         """The reply's status and body, within a time and a size. Raises one of `CALL_ERRORS`."""
         async with (
-            asyncio.timeout(self.health_settings.probe_timeout_s),
+            fair_timeout(self.health_settings.probe_timeout_s),
             self._session.request(
                 "GET" if json is None and data is None else "POST",
                 URL(self.address.root + path, encoded=True),

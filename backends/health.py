@@ -4,12 +4,18 @@ A frozen engine can pass its probes, so a probe never ends an ejection; only tim
 """
 
 import logging
+import math
 
 from backends.settings import HealthSettings
 from policies.scheduler.backend import Backend
 from policies.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tokenlane.backends")
+
+# After two refusals in a row, a backend is shunned for a time that doubles between these.
+_FIRST_SHUN_S, _LONGEST_SHUN_S = 0.1, 5.0
+_LONGEST_ASKED_WAIT_S = 60.0
+_RECENT_S = 1.0
 
 
 class Health:
@@ -21,6 +27,8 @@ class Health:
         self._is_judged = self._has_been_up = False
         self._num_passes = self._num_misses = self._num_faults = 0
         self._last_eject_s = 0.0
+        self._shun_s: float | None = None
+        self._refused_at = -math.inf
 
     @property
     def is_ejected(self) -> bool:
@@ -43,6 +51,24 @@ class Health:
         if self._backend.is_up or not self._is_judged:
             log.warning("%s is down: %s", self._backend.key, why)
             self._set_up(False)
+
+    @property
+    def is_refusing(self) -> bool:
+        """Whether it refused or failed its last request, or another one a moment ago."""
+        return self._shun_s is not None or self._clock() - self._refused_at < _RECENT_S
+
+    def request_refused(self, asked_wait_s: float | None) -> None:
+        """Steers traffic away, since a backend that fails at once looks idle and would draw it."""
+        backend, now = self._backend, self._clock()
+        if self._shun_s is None:
+            self._shun_s = 0.0
+        elif now >= backend.shunned_until:
+            self._shun_s = min(max(2 * self._shun_s, _FIRST_SHUN_S), _LONGEST_SHUN_S)
+        wait_s = max(self._shun_s, min(asked_wait_s or 0, _LONGEST_ASKED_WAIT_S))
+        backend.shunned_until, self._refused_at = max(backend.shunned_until, now + wait_s), now
+
+    def request_accepted(self) -> None:
+        self._shun_s = None
 
     def request_succeeded(self) -> None:
         if self._num_faults and not self.is_ejected:

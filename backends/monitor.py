@@ -143,7 +143,8 @@ class Monitor:
     def _eject_if_frozen(self, server: Server) -> None:
         """A busy engine sends tokens, or its metrics count them. A frozen one may pass probes."""
         backend, limit_s = server.backend, server.health.settings.frozen_after_s
-        since = self._clock() - limit_s
+        since = (now := self._clock()) - limit_s
+        since -= backend.batch.model.fleet.lag_s(since, now)
         if not backend.is_up or server.health.is_ejected or server.tokens_counted_at > since:
             return
         has_counter = bool(backend.report and backend.report.output_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from backends.address import Address
 from backends.connection import Connection
+from tracing.loop_watch import fair_timeout
 
 # uvicorn, and so vLLM and SGLang, close a connection that has been idle for 5 s.
 _MAX_IDLE_S = 3.0
@@ -31,7 +32,7 @@ class Pool:
         return None
 
     async def connect(self, timeout_s: float) -> Connection:
-        async with asyncio.timeout(timeout_s):
+        async with fair_timeout(timeout_s):
             _, connection = await asyncio.get_running_loop().create_connection(
                 self._new_connection, self._address.host, self._address.port, ssl=self.tls
             )

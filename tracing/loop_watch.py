@@ -1,9 +1,11 @@
 """Notices when the event loop runs late, so that the proxy's delay is not blamed on an engine."""
 
 import asyncio
+import contextlib
 import logging
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from itertools import takewhile
 
 from tracing.timeline import Interval, clip, total_ms
@@ -11,9 +13,32 @@ from tracing.timeline import Interval, clip, total_ms
 log = logging.getLogger("tokenlane")
 
 _TICK_S = 0.025
+_TIMEOUT_TICKS = 20
 _MIN_LAG_S = 0.02
+_BEHIND_S = 0.1
 _WINDOW_S = 5.0
 _SATURATED_SHARE = 0.2
+
+
+@contextlib.asynccontextmanager
+async def fair_timeout(limit_s: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but time by which the event loop ran late does not count."""
+    loop, num_left = asyncio.get_running_loop(), min(_TIMEOUT_TICKS, math.ceil(limit_s / _TICK_S))
+    tick_s = limit_s / num_left
+
+    def tick() -> None:
+        nonlocal num_left, timer
+        if (num_left := num_left - 1) > 0:
+            timer = loop.call_later(tick_s, tick)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(tick_s, tick)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class LoopWatch:
@@ -34,6 +59,11 @@ class LoopWatch:
 
     def leave(self) -> None:
         self._num_requests -= 1
+
+    def is_behind(self) -> bool:
+        """Whether the loop is saturated, or is well behind at this moment."""
+        is_overdue = self._timer is not None and self._clock() - self._due_at > _BEHIND_S
+        return is_overdue or self.is_saturated
 
     def lags_between(self, start: float, end: float) -> list[Interval]:
         return clip(list(takewhile(lambda lag: lag[1] > start, reversed(self._lags))), start, end)

@@ -37,12 +37,15 @@ class Context(Struct, frozen=True):
     rng: Random
     num_in_flight: int
     in_flight_by_class: Mapping[str, int]
+    in_flight_by_tenant: Mapping[str | None, int]
     held: Sequence[Request]
     """The other requests that are on hold."""
     held_prefill_s: Mapping[BackendView, float]
     """The prefill time of held requests, by the backend that each is waiting for."""
     long_prefill_share: float
     """The share of the backends' recent time that went on prefills long enough to interfere."""
+    is_saturated: bool
+    """Whether the proxy is short of CPU, so that a cheap decision is better than a good one."""
     rate_limiter: RateLimiter
     cache_load: Callable[[], CacheLoad]
     """Gives the load that sessions put on the caches, as of the last quarter second."""

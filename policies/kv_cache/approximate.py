@@ -42,6 +42,7 @@ class Run:
     kind: Hashable = None
     """What sort of turn it was, until a later turn takes it over."""
     tokens: int = 0
+    pinned_tokens: int = 0
 
     def count_tokens(self) -> int:
         size_bytes = BLOCK_OFFSETS[self.depth + len(self.blocks)] - BLOCK_OFFSETS[self.depth]
@@ -57,7 +58,7 @@ class ApproximateCache:
 
     def __init__(self) -> None:
         self.capacity = Capacity()
-        self.num_tokens = 0
+        self.num_tokens = self._pinned_tokens = 0
         self.version = 0
         """It changes whenever the content does."""
         self._owners: dict[int, Run] = {}
@@ -100,12 +101,8 @@ class ApproximateCache:
 
     def tokens_outliving(self, run: Run) -> int:
         """The tokens that would be evicted only after the run: the newer ones, and the pinned."""
-        older = takewhile(lambda each: each is not run, self._runs)
-        return (
-            self.num_tokens
-            - run.tokens
-            - sum([each.tokens for each in older if not each.pinned_for])
-        )
+        newer = takewhile(lambda each: each is not run, reversed(self._runs))
+        return self._pinned_tokens + sum([each.tokens - each.pinned_tokens for each in newer])
 
     # `PrefixIndex` calls the rest, since it counts the memory.
 
@@ -150,7 +147,7 @@ class ApproximateCache:
     def clear(self) -> None:
         self._owners.clear()
         self._runs.clear()
-        self.num_tokens, self.version = 0, self.version + 1
+        self.num_tokens, self._pinned_tokens, self.version = 0, 0, self.version + 1
 
     def saved(self) -> tuple[list[int], list[int]]:
         """Its blocks in the order of eviction, and the tokens of each. -1 cannot be matched."""
@@ -209,7 +206,9 @@ class ApproximateCache:
     def _recount(self, run: Run) -> None:
         tokens = run.count_tokens()
         self.num_tokens += tokens - run.tokens
-        run.tokens, self.version = tokens, self.version + 1
+        pinned_tokens = tokens if run.pinned_for else 0
+        self._pinned_tokens += pinned_tokens - run.pinned_tokens
+        run.tokens, run.pinned_tokens, self.version = tokens, pinned_tokens, self.version + 1
 
 
 class PrefixIndex:

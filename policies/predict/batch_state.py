@@ -4,7 +4,7 @@ What the proxy cannot see, such as the progress of a reply that is not streamed,
 """
 
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 
@@ -18,7 +18,10 @@ from policies.predict.sampler import Sampler
 _PREFILLS_PER_SAMPLE = 4
 # A first token this many times later than predicted is taken to be hidden, not still to come.
 _OVERDUE = 4
+_MAX_STRIDE = 8
 _NUM_STREAMS = 4
+# Only so many prefills have times of their own, since each first token moves all of those.
+_MAX_TIMED_PREFILLS = 32
 # Until there is a cost model, a prefill whose end cannot be seen is taken to run at this speed.
 _NOMINAL_TOKEN_S = 50e-6
 
@@ -27,6 +30,9 @@ class BatchState:
     def __init__(self, fleet: Estimate) -> None:
         self.learn_afresh(fleet)
         self.prefilling: deque[InFlightRequest] = deque()
+        self._backlog: OrderedDict[InFlightRequest, None] = OrderedDict()
+        """The prefills behind those."""
+        self._backlog_s = 0.0
         self.decoding: dict[InFlightRequest, None] = {}
         self.num_foreign = 0
         """The requests of other clients, which are taken to be in decode."""
@@ -51,7 +57,17 @@ class BatchState:
 
     @property
     def sequences(self) -> Iterator[InFlightRequest]:
-        return chain(self.decoding, self.prefilling)
+        return chain(self.decoding, self.prefilling, self._backlog)
+
+    def sample(self, most: int) -> tuple[list[InFlightRequest], float]:
+        """Up to `most` requests, and how many each stands for. Of many, it takes the newest."""
+        if (total := len(self.decoding) + len(self.prefilling) + len(self._backlog)) <= most:
+            return list(self.sequences), 1.0
+        in_prefill = chain(reversed(self._backlog), reversed(self.prefilling))
+        taken = list(islice(in_prefill, most * (total - len(self.decoding)) // total))
+        stride = min(_MAX_STRIDE, len(self.decoding) // (most - len(taken)) or 1)
+        taken += islice(reversed(self.decoding), 0, stride * (most - len(taken)), stride)
+        return taken, total / len(taken)
 
     def forecast(
         self, request: Request, cached_tokens: int, cache_tokens: int | None, now: float
@@ -64,7 +80,7 @@ class BatchState:
         tokens = prompt_tokens - cached_tokens
         prefill_s = costs.prefill_s(tokens, prompt_tokens)
         prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
-        step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
+        step_s = self.step_s(costs, len(self.prefilling) + len(self._backlog), self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
         own_s *= request.num_choices
 
@@ -130,6 +146,7 @@ class BatchState:
         if not self.prefilling:
             self._end_stretch(reading)
         starts_at = max(now, self.prefilling[-1].due_at) if self.prefilling else now
+        starts_at += self._backlog_s
         tokens = request.prompt_tokens - cached_tokens
         unseen_s = 0 if request.streamed else tokens * _NOMINAL_TOKEN_S
         sequence = InFlightRequest(
@@ -141,7 +158,11 @@ class BatchState:
             ahead.prefill_steps if ahead else 1,
             request.tpot_allowance_s,
         )
-        self.prefilling.append(sequence)
+        if len(self.prefilling) < _MAX_TIMED_PREFILLS:
+            self.prefilling.append(sequence)
+        else:
+            self._backlog[sequence] = None
+            self._backlog_s += sequence.due_at - sequence.starts_at
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
         self._waiting_tokens += request.prompt_tokens
         self.prefill_tokens += tokens
@@ -226,7 +247,7 @@ class BatchState:
     def _wait_s(self, now: float) -> float:
         """The time until all prefills are done. An overdue one gets half as long again."""
         first_due_at = self.prefilling[0].due_at
-        rest_s = self.prefilling[-1].due_at - first_due_at
+        rest_s = self.prefilling[-1].due_at - first_due_at + self._backlog_s
         return rest_s + max(first_due_at - now, (now - first_due_at) / 2)
 
     def _is_past_prefill(self, sequence: InFlightRequest, now: float) -> bool:
@@ -245,7 +266,7 @@ class BatchState:
         self, sequence: InFlightRequest, now: float, is_done: bool = True
     ) -> None:
         """Moves the prefills behind this one by as much as it was early or late."""
-        if sequence is self.prefilling[-1]:
+        if sequence is self.prefilling[-1] or sequence in self._backlog:
             return
         shift_s = (
             now - sequence.due_at if is_done else max(now, sequence.starts_at) - sequence.due_at
@@ -258,7 +279,16 @@ class BatchState:
             later.due_at += shift_s
 
     def _start_decode(self, sequence: InFlightRequest, now: float) -> None:
-        self.prefilling.remove(sequence)
+        if sequence in self._backlog:
+            self._leave_backlog(sequence)
+        else:
+            self.prefilling.remove(sequence)
+            if self._backlog:
+                self._leave_backlog(following := next(iter(self._backlog)))
+                shift_s = self.prefilling[-1].due_at - following.starts_at
+                following.starts_at += shift_s
+                following.due_at += shift_s
+                self.prefilling.append(following)
         self._waiting_tokens -= sequence.request.prompt_tokens
         self.prefill_tokens -= sequence.prefill_tokens
         self._prefills += 1
@@ -267,6 +297,12 @@ class BatchState:
         self._prefill_tokens += sequence.prefill_tokens
         self._attention_pairs += sequence.attention_pairs
         self._add_to_batch(sequence, now)
+
+    def _leave_backlog(self, sequence: InFlightRequest) -> None:
+        del self._backlog[sequence]
+        self._backlog_s -= sequence.due_at - sequence.starts_at
+        if not self._backlog:
+            self._backlog_s = 0.0  # rid of rounding
 
     def _add_to_batch(self, sequence: InFlightRequest, now: float) -> None:
         self.decoding[sequence] = None

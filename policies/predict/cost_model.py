@@ -43,7 +43,8 @@ _USUAL_STEP_BUDGET = 8192
 # No engine is cheaper than this beside its step, and at zero neither cache nor load would count.
 _MIN_TOKEN_SHARE = 1 / 4000
 _MIN_ANSWER_SHARE = 1 / 1000
-_STALE_S = 30.0
+# A backend that is unlike the fleet is tried again after this long idle, doubling each time.
+_FIRST_TRIAL_S, _LONGEST_TRIAL_S = 5.0, 30.0
 
 
 class Estimate:
@@ -91,6 +92,7 @@ class CostModel:
         self.is_unlike_fleet = False
         self._own = Estimate()
         self._own_error = self._fleet_error = self._learnt_at = 0.0
+        self._num_samples, self._trial_after_s = _MIN_SAMPLES, _FIRST_TRIAL_S
 
     @property
     def costs(self) -> Costs | None:
@@ -99,15 +101,20 @@ class CostModel:
     def learn(self, work: Work, duration_s: float, now: float, step_budget: float | None) -> None:
         own_error = self._own.learn(work, duration_s, step_budget)
         fleet_error = self.fleet.learn(work, duration_s, step_budget)
-        self._own_error += (min(own_error, 1) - self._own_error) / _MIN_SAMPLES
-        self._fleet_error += (min(fleet_error, 1) - self._fleet_error) / _MIN_SAMPLES
+        self._num_samples = min(self._num_samples + 1, _MIN_SAMPLES)
+        self._own_error += (min(own_error, 1) - self._own_error) / self._num_samples
+        self._fleet_error += (min(fleet_error, 1) - self._fleet_error) / self._num_samples
         lead = self._fleet_error - 1.5 * self._own_error
         self.is_unlike_fleet = bool(self._own.costs) and lead > (
             0 if self.is_unlike_fleet else 0.05
         )
         self._learnt_at = now
+        if self._num_samples == _MIN_SAMPLES and not self.is_unlike_fleet:
+            self._trial_after_s = _FIRST_TRIAL_S
 
     def note_idle(self, now: float) -> None:
         """Takes a long-idle backend to be typical again, as a shunned one gives no samples."""
-        if now - self._learnt_at > _STALE_S:
-            self.is_unlike_fleet = False
+        if self.is_unlike_fleet and now - self._learnt_at > self._trial_after_s:
+            # Its next sample alone decides, or the old ones would have it shunned again at once.
+            self.is_unlike_fleet, self._num_samples = False, 0
+            self._trial_after_s = min(2 * self._trial_after_s, _LONGEST_TRIAL_S)

@@ -17,6 +17,8 @@ _PAYBACK_SHARE = 0.6
 # It aims a little inside the target, because forecasts err.
 _AIM = 0.93
 _PRIORITY_FACTOR = 4
+# A larger batch is sampled, so that a decision costs the same under any load.
+_MAX_SEQUENCES = 32
 
 
 def interference_of(
@@ -32,7 +34,8 @@ def interference_of(
     total = to_set_targets = 0.0
     if duration_s <= steps * batch.tightest_tpot_s:
         return Interference(total, to_set_targets)
-    for sequence in batch.sequences:
+    sequences, weight = batch.sample(_MAX_SEQUENCES)
+    for sequence in sequences:
         target_s, victim = sequence.tpot_target_s, sequence.request
         if target_s is None or target_s <= step_s:
             continue
@@ -62,7 +65,7 @@ def interference_of(
         total += chance
         if victim.request_class.has_targets:
             to_set_targets += chance
-    return Interference(total, to_set_targets)
+    return Interference(weight * total, weight * to_set_targets)
 
 
 def risk_of(

@@ -13,7 +13,7 @@ from policies.kv_cache.guesses import Guess
 from policies.predict.cost_model import CostModel, Work
 from policies.predict.in_flight import InFlightRequest, Reading
 
-_NUM_WITNESSES = 3
+_NUM_WITNESSES, _MAX_ASKED = 3, 64
 _MIN_EVENTS = 4
 # With more, a sample would measure the proxy and not the backend.
 _MAX_LAG_SHARE = 0.1
@@ -141,7 +141,9 @@ def _corrected(work: Work, guesses: list[Guess]) -> Work:
 def _witnessed(answers: Iterable[InFlightRequest], start: float, end: float) -> Sequence[float]:
     """The busiest witness's events from the last before `start`. A quieter one was held back."""
     witnesses = (
-        sequence.events for sequence in answers if sequence.events and sequence.events[0] <= start
+        sequence.events
+        for sequence in islice(answers, _MAX_ASKED)
+        if sequence.events and sequence.events[0] <= start
     )
     seen = [
         events[bisect_right(events, start) - 1 : bisect_right(events, end)]

@@ -22,6 +22,8 @@ from policies.predict.slots import Slots
 from policies.predict.transfer import Inbound, TransferCost
 from policies.scheduler.knowledge import Knowledge
 
+_SHARING_SAMPLE = 32
+
 
 class Backend:
     def __init__(self, name: str, labels: Mapping[str, str] | None = None) -> None:
@@ -39,6 +41,8 @@ class Backend:
         # Its health sets these.
         self.is_up = self.is_draining = False
         self.ejected_until = 0.0
+        self.shunned_until = 0.0
+        """Until then, others are preferred because it has just refused or failed requests."""
         self.slow_start = (0.0, 0.0)
         """When it came into service, and for how long it then takes less than its share."""
 
@@ -166,8 +170,11 @@ class Backend:
         if not (depth := self.tiers[-1].cached_blocks(request)):
             return 0
         last = request.prompt.blocks[depth - 1]
-        prompts = [sequence.request.prompt.blocks for sequence in self.batch.sequences]
-        return sum([len(blocks) >= depth and blocks[depth - 1] == last for blocks in prompts])
+        sequences, weight = self.batch.sample(_SHARING_SAMPLE)
+        prompts = [sequence.request.prompt.blocks for sequence in sequences]
+        return round(
+            weight * sum([len(each) >= depth and each[depth - 1] == last for each in prompts])
+        )
 
     def kv_usage_with(self, request: Request) -> float | None:
         report = self.report

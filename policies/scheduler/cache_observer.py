@@ -1,5 +1,6 @@
 """Keeps the indexes of each backend's prefix cache, and corrects them by what it reports."""
 
+import math
 from dataclasses import dataclass
 
 from policies.api import Request
@@ -95,6 +96,8 @@ class CacheObserver(LeaseObserver):
         backend, request, cache = lease.backend, lease.request, lease.backend.tiers[-1]
         guess = lease.guess = Guess(request.prompt_tokens, lease.cached_tokens)
         backend.hit_counters.expect(guess)
+        # Its first token will wait for a slot, and so tell nothing about its prefill.
+        guess.is_unsure = backend.view.load > (backend.slots.limit or math.inf)
         if backend.cpu_tier:
             guess.reload_tokens = lease.cached_tokens - backend.gpu_cached_tokens(request)
         elif backend.precise and backend.precise.cached_tokens(request) is not None:
@@ -136,7 +139,7 @@ def _check(lease: Lease, guess: Guess, entry: _Entry) -> None:
     backend, cache = lease.backend, lease.backend.tiers[-1]
     if (cached_tokens := _reported_tokens(lease, guess)) is None:
         cached_tokens = _timed_tokens(lease, guess, entry)
-        guess.is_unsure = _is_unsure(lease, guess, entry)
+        guess.is_unsure |= _is_unsure(lease, guess, entry)
     if cached_tokens is None:
         return
     guess.was_wrong = guess.differs_from(cached_tokens)
@@ -165,9 +168,9 @@ def _teach(cache: ApproximateCache, guess: Guess, cached_tokens: int, entry: _En
 
 def _is_unsure(lease: Lease, guess: Guess, entry: _Entry) -> bool:
     """Whether a guess that nothing has confirmed is too rough for the cost model to learn from."""
-    if lease.forecast is None and entry.depth_tokens > 2 * guess.cached_tokens:
-        return True
     is_later_turn = bool(lease.request.session and lease.request.session.kept_tokens)
+    if lease.forecast is None:
+        return is_later_turn or entry.depth_tokens > 2 * guess.cached_tokens
     return is_later_turn and guess.prompt_tokens - guess.cached_tokens < 2 * guess.rounding_tokens
 
 
@@ -180,10 +183,14 @@ def _reported_tokens(lease: Lease, guess: Guess) -> int | None:
 
 
 def _timed_tokens(lease: Lease, guess: Guess, entry: _Entry) -> int | None:
-    """The cached tokens as the time to the first token shows them: all, or none of its own."""
+    """The cached tokens as the time to the first token shows them: all of its own, or none."""
     costs = lease.backend.batch.model.costs
-    if entry.late_s is None or costs is None or lease.forecast is None:
+    if guess.is_unsure or entry.late_s is None or costs is None or lease.forecast is None:
         return None
+    kept_tokens = lease.request.session.kept_tokens if lease.request.session else 0
+    if kept_tokens > guess.cached_tokens + guess.rounding_tokens:
+        is_hit = entry.late_s < -_LATE_SHARE * lease.forecast.prefill_s
+        return kept_tokens if is_hit else guess.cached_tokens
     at_stake_tokens = guess.cached_tokens - entry.shared_tokens
     recompute_s = costs.prefill_s(at_stake_tokens, guess.cached_tokens)
     if recompute_s < lease.forecast.ttft_s - lease.forecast.wait_s:

@@ -30,6 +30,7 @@ class InFlight:
 
     total: int = 0
     by_class: Counter[str] = field(default_factory=Counter)
+    by_tenant: Counter[str | None] = field(default_factory=Counter)
     remote_by_class: Counter[str] = field(default_factory=Counter)
     """Those of `by_class` that are other replicas'."""
 
@@ -162,6 +163,9 @@ class Lease:
             in_flight, name = self._ledger.in_flight, self.request.request_class.name
             in_flight.total += change
             in_flight.by_class[name] += change
+            in_flight.by_tenant[tenant_name := self.request.tenant.name] += change
+            if not in_flight.by_tenant[tenant_name]:  # a gateway may name any number of tenants
+                del in_flight.by_tenant[tenant_name]
             if self.is_remote:
                 in_flight.remote_by_class[name] += change
 

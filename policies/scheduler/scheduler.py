@@ -16,6 +16,7 @@ from policies.api import BackendView, Choice, Context, Forecast, Refusal, Reques
 from policies.kv_cache.precise import share_memory
 from policies.scheduler.accounts import Accounts
 from policies.scheduler.backend import Backend
+from policies.scheduler.candidates import within_backlog_share
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.knowledge import Knowledge
 from policies.scheduler.lease import InFlight, Lease, LeaseObserver, Ledger, SplitLeases
@@ -31,6 +32,7 @@ from policies.scheduler.verdicts import (
     QUEUE_FULL,
     QUEUE_TIMEOUT,
     WAIT_FOR_BACKEND,
+    WAIT_FOR_MORE_BACKENDS,
     Pause,
     Split,
     Verdict,
@@ -40,8 +42,10 @@ from policies.scheduler.verdicts import (
 # A held request is priced again and again, so their number bounds the scheduler's CPU.
 _MAX_HELD = 64
 # After this many a pass goes on from a timer, so that running streams get their turn.
-_MAX_OFFERS_PER_PASS = 128
+_MAX_OFFERS_PER_PASS = 64
 _SWEEP_INTERVAL_S = 0.01
+# After an outage, the others are given this long to come back before one backend gets it all.
+_BACKLOG_S = 5.0
 # All deferred requests are asked about together, and with many of them less often.
 _MAX_DEFERRED = 2000
 _LOOK_INTERVAL_S = 0.5
@@ -62,6 +66,7 @@ class Scheduler:
         self.rules = rules
         self.clock = clock
         self.rng = rng
+        self.is_saturated: Callable[[], bool] = lambda: False
         self.knowledge = Knowledge()
         self.in_flight = InFlight()
         self.waiting = Queue(None)
@@ -69,7 +74,7 @@ class Scheduler:
         self._set_timer = set_timer
         self._timer_at: float | None = None
         self._num_unswept = 0
-        self._look_for_room_at = math.inf
+        self._look_again_at = math.inf
         self.residency = Residency(self.knowledge.sessions, clock)
         self._expects_backend_until = 0.0
         self._give_up_at = 0.0
@@ -214,6 +219,10 @@ class Scheduler:
         if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
             may_wait = self.clock() < self._backend_expected_until(ticket)
             return WAIT_FOR_BACKEND if may_wait else NO_BACKEND
+        if ticket.wait and ticket.wait.held_by == WAIT_FOR_BACKEND.held_by:
+            able = self._sharing_backlog(ticket, able)
+        if not able:
+            return WAIT_FOR_MORE_BACKENDS
         return self._placement.consider(ticket.request, able, self.context())
 
     def context(self) -> Context:
@@ -223,9 +232,11 @@ class Scheduler:
             self.rng,
             self.in_flight.total,
             MappingProxyType(self.in_flight.by_class),
+            MappingProxyType(self.in_flight.by_tenant),
             [each.request for each in self.waiting.held_until],
             self.held_prefill_s(self.peers.held_prefill_s),
             self.knowledge.long_prefills.busy_backends(now) / (len(self._backends) or 1),
+            self.is_saturated(),
             self.peers.rate_limiter,
             self.residency.recent_load,
         )
@@ -256,8 +267,8 @@ class Scheduler:
     def _match(self) -> None:
         now, waiting, decided, num_offers = self.clock(), self.waiting, [], 0
         waiting.end_holds(now)
-        if now >= self._look_for_room_at:
-            self._look_for_room_at = math.inf
+        if now >= self._look_again_at:
+            self._look_again_at = math.inf
             waiting.end_deferrals()
         for ticket in islice(waiting.heads(), _MAX_OFFERS_PER_PASS):
             num_offers += 1
@@ -285,6 +296,8 @@ class Scheduler:
                 until = self._backend_expected_until(ticket)
                 is_sooner = now < self._give_up_at < until
                 self._give_up_at = self._give_up_at if is_sooner else until
+            if verdict is WAIT_FOR_MORE_BACKENDS:
+                self._look_again_at = min(self._look_again_at, now + _LOOK_INTERVAL_S)
             return None
         if isinstance(verdict, Pause):
             if self._hold(ticket, verdict, now):
@@ -296,6 +309,16 @@ class Scheduler:
             decode = self._lease(verdict.decode, verdict.decode_choice)
             return SplitLeases(self._lease(verdict.prefill, verdict.prefill_choice), decode)
         return self._lease(ticket.request, verdict)
+
+    def _sharing_backlog(self, ticket: Ticket, able: list[Backend]) -> list[Backend]:
+        """Keeps the first backends that come back from an outage from taking all that waits."""
+        serving = [each for each in self._backends.values() if each.serves(ticket.request.model)]
+        num_down = sum(not each.is_up and not each.is_draining for each in serving)
+        back_for_s = self.clock() - min(each.slow_start[0] for each in able)
+        if not num_down or not 0 <= back_for_s < _BACKLOG_S:
+            return able
+        num_expected, progress = len(able) + num_down, back_for_s / _BACKLOG_S
+        return within_backlog_share(able, num_expected, len(self.waiting), progress)
 
     def _lease(self, request: Request, choice: Choice) -> Lease:
         self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
@@ -332,7 +355,7 @@ class Scheduler:
         self._enqueue(ticket)
         interval_s = max(_LOOK_INTERVAL_S, len(self.waiting) / _DEFERRED_OFFERS_PER_S)
         look_at = min(now + interval_s, ticket.request.may_defer_until, self._expires_at(ticket))
-        self._look_for_room_at = min(self._look_for_room_at, look_at)
+        self._look_again_at = min(self._look_again_at, look_at)
         self.waiting.defer(ticket)
         return True
 
@@ -354,7 +377,7 @@ class Scheduler:
 
     def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
         moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
-        moments.append(self._look_for_room_at)
+        moments.append(self._look_again_at)
         if now < self._give_up_at:
             moments.append(self._give_up_at)
         if self._num_unswept > 0:

@@ -50,6 +50,7 @@ QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.
 QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue's time limit.")
 
 WAIT_FOR_BACKEND = Wait(NO_BACKEND.code)
+WAIT_FOR_MORE_BACKENDS = Wait(NO_BACKEND.code, "those that are back have their share of the queue")
 WAIT_FOR_DECODE_ROOM = Wait("decode_room")
 CACHE_ROOM = "cache_room"
 """What a request that a routing policy has deferred is held by."""

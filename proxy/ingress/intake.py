@@ -1,6 +1,5 @@
 """Takes a request in: reads it, looks at it, and turns away what no backend could serve."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from proxy.ingress.stored_responses import StoredResponses
 from proxy.ingress.tokenizing import tokenize
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError, bad_request
+from tracing.loop_watch import fair_timeout
 from tracing.timeline import Timeline
 
 _UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
@@ -118,7 +118,7 @@ async def _read_body(
     if http.content.is_eof():  # all here already, which is the usual case and needs no timer
         return await _read_parts(http, config, buffer)
     try:
-        async with asyncio.timeout(limit_s := config.timeouts.request_body_s):
+        async with fair_timeout(limit_s := config.timeouts.request_body_s):
             return await _read_parts(http, config, buffer)
     except TimeoutError:
         return _BODY_TIMEOUT.saying(f"The body took over {limit_s:g} s to arrive.")

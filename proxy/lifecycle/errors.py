@@ -9,6 +9,9 @@ import msgspec
 from policies.api import Refusal, Request
 from tracing.timeline import Outcome
 
+# A backend may lack a model, a route or the right key that the others have.
+_MAYBE_THE_BACKENDS = (401, 403, 404, 405, 408, 501)
+
 
 class Retry(Enum):
     NEVER = auto()
@@ -26,6 +29,18 @@ class RequestError(msgspec.Struct, frozen=True):
     """Whether it counts toward ejecting the backend."""
     retry: Retry = Retry.NEVER
     retry_after_s: float | None = None
+    asked_wait_s: float | None = None
+    """The `Retry-After` of the backend that gave this status."""
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether it is a status that a backend gave."""
+        return self.code.removeprefix("backend_").isdecimal()
+
+    @property
+    def is_unavailable(self) -> bool:
+        """Whether no backend was reached."""
+        return self is UNREACHABLE or self.outcome in (Outcome.BUSY, Outcome.NO_BACKEND)
 
     @property
     def is_interruption(self) -> bool:
@@ -34,7 +49,7 @@ class RequestError(msgspec.Struct, frozen=True):
 
     def is_from_handover(self, request: Request) -> bool:
         """Whether a decode backend gave this status. It is alive, so the transfer likely failed."""
-        return request.stage == "decode" and self.code.removeprefix("backend_").isdecimal()
+        return request.stage == "decode" and self.is_reply
 
     def saying(self, message: str) -> Self:
         """The same error, with a message that names the particular cause."""
@@ -113,14 +128,17 @@ def from_refusal(refusal: Refusal) -> RequestError:
     )
 
 
-def from_backend_status(status: int) -> RequestError | None:
+def from_backend_status(status: int, asked_wait_s: float | None = None) -> RequestError | None:
     """What a backend's status, or the code of its error event, says about the backend."""
     if status < 400:
         return None
     code, message = f"backend_{status}", f"The backend answered with status {status}."
     if status in (429, 503):
-        retry = Retry.ELSEWHERE if status == 503 else Retry.NEVER
-        return RequestError(code, status, Outcome.BUSY, message, retry=retry, retry_after_s=1)
-    if status < 500 or status == 501:
+        return RequestError(
+            code, status, Outcome.BUSY, message, False, Retry.ELSEWHERE, 1, asked_wait_s
+        )
+    if status in _MAYBE_THE_BACKENDS:
+        return RequestError(code, status, Outcome.CLIENT_ERROR, message, retry=Retry.ELSEWHERE)
+    if status < 500:
         return bad_request(code, message, status)
     return _timeout(code, message) if status == 504 else _fault(code, message)

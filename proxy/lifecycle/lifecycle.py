@@ -18,6 +18,7 @@ from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Verdict
 from proxy.lifecycle import errors, notes
+from proxy.lifecycle.blame import Blame
 from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.resumptions import Resumptions
 from proxy.lifecycle.retries import Retries, RetryBudget
@@ -75,6 +76,7 @@ class Lifecycle:
         self._scheduler, self._budget, self._health_of = shared
         self._clock = shared.scheduler.clock
         self._wake = wake
+        self._blame = Blame(self._health_of)
         self._steps: _Steps | None = None
         self._lease: Lease | None = None
         self._has_replied = self._is_cut_short = False
@@ -83,7 +85,7 @@ class Lifecycle:
 
     def begin(self, request: Request, only: Backend | None = None) -> Step | None:
         """The first step, or None if there is none. `only` holds state that the request needs."""
-        self._retries = Retries(self._scheduler, self._budget, only)
+        self._retries = Retries(self._scheduler, self._budget, self._health_of, only)
         self._steps = self._run(request, only)
         return self.advance(None)
 
@@ -104,7 +106,8 @@ class Lifecycle:
         self._has_replied = True
 
     def note_first_token(self) -> None:
-        if self._lease:
+        if self._lease and not self._lease.ending:
+            self._blame.note_acceptance(self._lease.backend)
             self._lease.mark_first_token(self.timeline.answer.token_times)
 
     def will_retry(self, error: RequestError) -> bool:
@@ -131,7 +134,6 @@ class Lifecycle:
         notes.note_class(self.timeline, self.request)
         if error := (yield from self._admit(self.request)):
             return error
-        self._budget.note_request()
         ticket = Ticket(self.request, only=only)
         while True:
             try:
@@ -208,6 +210,9 @@ class Lifecycle:
         if error is None:
             if timeline.operation:  # a frozen engine still tokenises
                 self._health_of(lease.backend).request_succeeded()
+                self._budget.note_success()
+            if lease.token_times is None:
+                self._blame.note_acceptance(lease.backend)
             answer, handover = timeline.answer, timeline.handover
             transfer_s = handover.transfer_ms / 1000 if handover else None
             lease.finish(
@@ -223,8 +228,9 @@ class Lifecycle:
         record.ended_at, record.error = self._clock(), error.code if error else None
         if error and not error.is_interruption:
             # Health hears first, so that the freed place is not given to a backend just ejected.
-            if error.is_fault and not self._is_from_handover(lease, error):
-                self._health_of(lease.backend).request_faulted(error.code)
+            if not self._is_from_handover(lease, error):
+                has_alternative = not self._has_replied and self._retries.has_alternative
+                self._blame.note_failure(lease.backend, error, has_alternative)
             if self.resumptions and self._has_replied and self.will_retry(error):
                 self.resumptions.submit(lease, error)  # or new work would take the freed place
             lease.fail()

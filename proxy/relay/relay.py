@@ -13,7 +13,7 @@ from proxy.ingress.routes import Route
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
-from proxy.relay.headers import reply_headers
+from proxy.relay.headers import reply_headers, retry_after_s
 from proxy.relay.observers import Observer
 from proxy.relay.resume.splice import Splice
 from proxy.relay.resume.transcript import Transcript
@@ -25,6 +25,8 @@ from proxy.relay.usage_hider import UsageHider
 from tracing.timeline import Timeline
 
 _MAX_HELD_BYTES = 4 << 20
+# A retry waits no longer than this for the body of the error that caused it.
+_ERROR_BODY_WAIT_S = 0.05
 
 
 class Job(NamedTuple):
@@ -44,6 +46,17 @@ class Job(NamedTuple):
     """Translates the reply, if it is the rest of an answer that broke off."""
     held_back_at: Callable[[], float] = lambda: 0.0
     """When the engine last made tokens that a tool parser may be holding back from this stream."""
+    lag_s: Callable[[float, float], float] = lambda start, end: 0.0
+    """How long the event loop ran late between two moments."""
+
+
+class Withheld(NamedTuple):
+    """A backend's error reply that was kept from the client, because another is being tried."""
+
+    error: RequestError
+    status: int
+    headers: Headers
+    body: bytes
 
 
 class Relay:
@@ -64,6 +77,8 @@ class Relay:
         self._awaits_first_token, self._is_resumption = True, client.has_begun
         self._is_paused = self._is_done = False
         self.error: RequestError | None = None
+        self.withheld: Withheld | None = None
+        self._withholding: RequestError | None = None
 
     async def run(self, head: bytes, body: bytes) -> RequestError | None:
         """Sends the request and relays the reply. If it is cancelled, `error` has the result."""
@@ -94,11 +109,12 @@ class Relay:
 
     def on_head(self, status: int, headers: Headers) -> None:
         self._status, self._headers = status, headers
-        self.error = errors.from_backend_status(status)
-        if self.error and self._job.will_retry(self.error):
-            self._stop(self.error)
-            return
         fields = dict(headers)
+        self.error = errors.from_backend_status(status, retry_after_s(fields.get(b"retry-after")))
+        if self.error and self._job.will_retry(self.error):
+            self._withholding = self.error
+            self._loop.call_later(_ERROR_BODY_WAIT_S, self._stop, self.error)
+            return
         content_type = fields.get(b"content-type", b"").lower()
         is_plain = fields.get(b"content-encoding", b"identity") == b"identity"
         route, timeline = self._job.route, self._job.timeline
@@ -111,6 +127,11 @@ class Relay:
             self._stop(self.error or errors.BROKEN)
 
     def on_body(self, data: bytes, now: float) -> None:
+        if self._withholding:
+            self._held += data
+            if len(self._held) > _MAX_HELD_BYTES:
+                self._stop(self._withholding)
+            return
         observer, token, transcript = self._observer, None, self._job.transcript
         if observer:
             events = self._splitter.feed(data)
@@ -133,6 +154,11 @@ class Relay:
             self._offer_shortcut(token)
 
     def on_end(self) -> None:
+        if error := self._withholding:
+            self.withheld = Withheld(error, self._status, self._headers, bytes(self._held))
+            self._is_done = True
+            self._wake.set()
+            return
         observer, last = self._observer, b""
         if observer and (transcript := self._job.transcript):
             tail = [self._splitter.tail] if self._splitter.tail else []
@@ -243,15 +269,18 @@ class Relay:
         """One timer that looks at the clock when it fires, since resetting it per token costs."""
         timeouts, now = self._job.timeouts, self._clock()
         has_begun = self._observer.has_begun if self._observer else self._client.has_begun
+        since = self._started_at
         if not self._job.timeline.streamed:
-            due_at, error = self._started_at + timeouts.whole_reply_s, errors.REPLY_TIMEOUT
+            limit_s, error = timeouts.whole_reply_s, errors.REPLY_TIMEOUT
         elif has_begun:
-            active_at = now if self._is_paused else max(self._connection.read_at, self._resumed_at)
-            if now >= active_at + timeouts.idle_s and now < active_at + timeouts.whole_reply_s:
-                active_at = max(active_at, self._job.held_back_at())
-            due_at, error = active_at + timeouts.idle_s, errors.IDLE_TIMEOUT
+            since = now if self._is_paused else max(self._connection.read_at, self._resumed_at)
+            if since + timeouts.idle_s <= now < since + timeouts.whole_reply_s:
+                since = max(since, self._job.held_back_at())
+            limit_s, error = timeouts.idle_s, errors.IDLE_TIMEOUT
         else:
-            due_at, error = self._started_at + timeouts.first_byte_s, errors.FIRST_BYTE_TIMEOUT
+            limit_s, error = timeouts.first_byte_s, errors.FIRST_BYTE_TIMEOUT
+        if now >= (due_at := since + limit_s):
+            due_at += self._job.lag_s(since, now)  # the proxy's own delay is not the backend's
         self._timer = self._loop.call_later(min(due_at - now, timeouts.idle_s), self._watch_time)
         if now >= due_at:
             self._timer.cancel()
@@ -272,7 +301,7 @@ class Relay:
             self._connection.close()
             self._finish(self._hider.flush() if self._hider else b"")
         else:
-            self._stop(self._stream_error() or error)
+            self._stop(self._withholding or self._stream_error() or error)
 
     def _stop(self, error: RequestError) -> None:
         if not self._is_done:

@@ -22,8 +22,8 @@ from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.relay.client import Client
 from proxy.relay.handshake import Handshake
-from proxy.relay.headers import request_head
-from proxy.relay.relay import Job, Relay
+from proxy.relay.headers import reply_headers, request_head
+from proxy.relay.relay import Job, Relay, Withheld
 from proxy.relay.resume.continuation import Continuation, Resumable
 from proxy.relay.resume.seams import CannotResume
 from proxy.relay.resume.writer import Json
@@ -42,6 +42,7 @@ class Egress(NamedTuple):
     stored_responses: StoredResponses
     background: Background
     clock: Callable[[], float]
+    lag_s: Callable[[float, float], float]
 
 
 class _Prefilled(NamedTuple):
@@ -71,6 +72,7 @@ class Upstream:
 
     result_if_cancelled: RequestError | None = errors.CLIENT_LEFT
     """How the call that was cancelled had ended. A client may leave after a whole answer."""
+    withheld: Withheld | None = None
     _relay: Relay | None = None
     _ended_between_events: bool = False
     _prefilled: _Prefilled | None = None
@@ -103,6 +105,15 @@ class Upstream:
                 self.egress.background.start(self._release(self._prefilled))
             raise
 
+    def pass_on_withheld(self) -> RequestError | None:
+        """Gives the client the last reply that a backend gave, and returns its error."""
+        if (withheld := self.withheld) is None or self.client.status is not None:
+            return None
+        headers = reply_headers(withheld.headers, self.own_reply_headers())
+        self.client.start(withheld.status, headers, len(withheld.body), withheld.body)
+        self.client.end()
+        return withheld.error
+
     # The call whose reply goes to the client.
 
     async def _answer(
@@ -128,6 +139,7 @@ class Upstream:
             self.resumable.transcript if self.resumable else None,
             rest.splice if rest else None,
             lambda: server.tokens_counted_at if b'"tools"' in body else 0.0,
+            self.egress.lag_s,
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
         try:
@@ -139,6 +151,7 @@ class Upstream:
             server.pool.put_back(connection)
             # The relay refers back to this object, and the cycle would keep the body in memory.
             self._relay, self._ended_between_events = None, relay.can_add_event
+            self.withheld = relay.withheld or self.withheld
             if relay.error is None:
                 self._note_owner(server)
                 if lifecycle.timeline.answer.prompt_tokens is None:

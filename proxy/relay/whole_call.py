@@ -5,6 +5,7 @@ import asyncio
 from backends.connection import Connection, Headers
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
+from tracing.loop_watch import fair_timeout
 
 _MAX_REPLY_BYTES = 16 << 20
 
@@ -25,7 +26,7 @@ class WholeCall:
         self._connection = connection
         connection.send(head, body, self)
         try:
-            async with asyncio.timeout(timeout_s):
+            async with fair_timeout(timeout_s):
                 return await self._ended or errors.from_backend_status(self._status)
         except TimeoutError:
             return errors.FIRST_BYTE_TIMEOUT

@@ -120,7 +120,9 @@ class Exchange:
                 await self._woken.wait()
                 self._woken.clear()
                 step = lifecycle.advance(None)
-        return await self._flush() or lifecycle.error
+        if (error := lifecycle.error) and error.is_unavailable:  # a backend's own word says more
+            error = upstream.pass_on_withheld() or error
+        return await self._flush() or error
 
     async def _take_in(self) -> Intake | RequestError:
         ingress, http, timeline = self._pipeline.ingress, self._http, self._timeline

@@ -61,6 +61,7 @@ class Service:
             set_timer=self._set_timer,
             on_error=self._on_policy_error,
         )
+        self.scheduler.is_saturated = self.recorder.loop_watch.is_behind
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
         self.fleet = ChangingFleet(self.scheduler, self._configure_fleet)
         self.recorder.usage.tenants.is_known = lambda name: name in self.setup.tenants.by_name
@@ -85,7 +86,9 @@ class Service:
             self._configure_fleet,
             self.bound.host,
         )
-        self._shared = Shared(self.scheduler, RetryBudget(config.limits), self.fleet.health_of)
+        self._shared = Shared(
+            self.scheduler, RetryBudget(config.limits, clock), self.fleet.health_of
+        )
         self._preparer, self._request_log = Preparer(), RequestLog()
         self._background = Background()
         self._records_secret = worker.records_secret if worker else secrets.randbits(64)
@@ -109,7 +112,14 @@ class Service:
         self.pipeline = Pipeline(
             Ingress(setup, self.fleet, self._preparer, self.stored_responses, clock),
             self._shared,
-            Egress(config, self.fleet, self.stored_responses, self._background, clock),
+            Egress(
+                config,
+                self.fleet,
+                self.stored_responses,
+                self._background,
+                clock,
+                self.recorder.loop_watch.lag_s,
+            ),
             self.recorder,
             self._request_log,
             self.state.body_memory,

@@ -31,7 +31,11 @@ class VirtualProxy:
             on_error=on_error,
         )
         self._health: dict[Backend, Health] = {}
-        self.shared = Shared(self.scheduler, RetryBudget(config.limits), self._health.__getitem__)
+        self.shared = Shared(
+            self.scheduler,
+            RetryBudget(config.limits, self.scheduler.clock),
+            self._health.__getitem__,
+        )
         self._health_settings: HealthSettings = config.health
         self._timer_at: float | None = None
 

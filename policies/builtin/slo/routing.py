@@ -29,9 +29,10 @@ class SloRouting(RoutingPolicy):
         if not context.held and all(backend.is_idle_and_typical for backend in backends):
             warmest = max(backends, key=lambda backend: backend.cached_tokens(request))
             return Choice(warmest, "all are idle, and none has more of the prompt cached")
-        if not (options := price(request, backends, context)):
+        if context.is_saturated or not (options := price(request, backends, context)):
             backend, reason = PrefixLoad().choose(request, backends, context)
-            return Choice(backend, f"no cost model yet, so {reason}")
+            why = "the proxy is short of CPU" if context.is_saturated else "no cost model yet"
+            return Choice(backend, f"{why}, so {reason}")
         in_time = [option for option in options if option.slack_s >= 0]
         best, *others = with_interference(in_time or options, request, context.now)
         choice = Choice(best.backend, _explain(best, others))

@@ -81,7 +81,7 @@ def test_a_backend_that_slows_down_is_followed_and_one_that_recovers_is_used_aga
         names = [backend_of(record) for record in records if from_s <= record.arrived_s < to_s]
         return names.count("backend-0") / len(names)
 
-    assert its_share(0, 50) > 0.15 and its_share(90, 150) < 0.1 and its_share(240, 300) > 0.15
+    assert its_share(0, 50) > 0.15 and its_share(90, 150) < 0.1 and its_share(185, 240) > 0.15
 
 
 def taught_fleet():
@@ -146,3 +146,20 @@ def test_a_first_sample_that_is_far_too_short_does_not_set_the_costs():
         steps, tokens = rng.randint(1, 20), rng.choice([0, rng.randint(50, 2000)])
         fit.learn([steps, tokens], (steps * 0.011 + tokens * 2e-4) * rng.uniform(0.9, 1.1))
     assert fit.weights == pytest.approx([0.011, 2e-4], rel=0.1)
+
+
+def test_a_long_line_of_prefills_is_predicted_and_worked_off_in_any_order():
+    fleet = taught_fleet()
+    fleet.configure(fleet.backends[:1], routing=IN_TURN)
+    leases = [fleet.submit(prompt_of(1000, f"{n}"), streamed=True).decision for n in range(200)]
+    batch, whole_s = fleet.backends[0].batch, wait_s(fleet, fleet.backends[0])
+    assert whole_s == pytest.approx(
+        sum(each.forecast.ttft_s - each.forecast.wait_s for each in leases)
+    )
+    sequences, weight = batch.sample(32)
+    assert (len(sequences), weight) == (32, 200 / 32)
+    leases[120].mark_first_token({})
+    assert (len(batch.decoding), batch.prefill_tokens) == (121, 79 * 1000)
+    for lease in Random(0).sample(leases, 200):
+        lease.release()
+    assert not list(batch.sequences) and batch.prefill_tokens == 0

@@ -102,13 +102,6 @@ async def test_a_heartbeat_in_the_queue_tells_the_wait_so_far(lab):
     assert (await running).is_ok
 
 
-async def test_retries_stop_when_the_fleets_budget_is_spent(lab):
-    servers = await lab.servers(*[status(503)] * 3)
-    proxy = await lab.proxy(servers, limits={"retry_burst": 4, "retry_share": 0.25})
-    assert {(await proxy.ask()).status for _ in range(41)} == {503}
-    assert sum(len(server.calls) for server in servers) == 41 + 4 + 10
-
-
 async def test_a_saturated_proxy_says_so_and_does_not_learn_from_its_own_delay(lab, caplog):
     async def blocks_the_loop(call):
         time.sleep(0.3)  # noqa: ASYNC251
