@@ -7,6 +7,7 @@ import logging
 import math
 
 from backends.settings import HealthSettings
+from policies.predict.slots import Slots
 from policies.scheduler.backend import Backend
 from policies.scheduler.scheduler import Scheduler
 
@@ -118,6 +119,7 @@ class Health:
         if not is_up:  # it will most likely come back restarted, with an empty cache
             scheduler.note_restart(backend)
             backend.take_report(None, self._clock())
+            backend.slots = Slots()
             backend.batch.learn_afresh(scheduler.knowledge.costs)
             if self._has_been_up:
                 scheduler.note_loss()

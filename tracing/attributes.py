@@ -39,6 +39,7 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "tokenlane.request_id": timeline.request_id,
         "tokenlane.tenant": timeline.tenant,
         "tokenlane.class": timeline.class_name,
+        "tokenlane.alias": timeline.alias,
         "tokenlane.session": timeline.session,
         "tokenlane.turn": timeline.turn,
         "tokenlane.room_wait_ms": timeline.room_wait_ms or None,

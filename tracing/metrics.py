@@ -167,6 +167,8 @@ class RequestMetrics:
         self._good.values[*labels, timeline.route] += timeline.is_good
         self._queue.observe_ms(labels, timeline.queue_ms)
         for attempt in timeline.attempts[:-1]:
+            if not attempt.calls:  # it was refused in the queue, and fell back on another model
+                continue
             failed = attempt.calls[-1]
             self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
         if call is None or timeline.operation is None:

@@ -81,6 +81,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     route: str
     generates: bool = True
     model: str | None = None
+    alias: str | None = None
     fingerprint: str | None = None
     streamed: bool
     outcome: Outcome
@@ -153,6 +154,7 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
         route=timeline.route,
         generates=timeline.operation not in (None, "embeddings"),
         model=timeline.model,
+        alias=timeline.alias,
         fingerprint=answer.fingerprint,
         streamed=timeline.streamed,
         outcome=timeline.outcome,

@@ -133,6 +133,8 @@ class Timeline:
     """Set if its spans are exported."""
 
     model: str | None = None
+    alias: str | None = None
+    """The public name that the client asked for, if `model` is one of that name's."""
     streamed: bool = False
     max_tokens: int | None = None
     num_choices: int = 1

@@ -118,6 +118,11 @@ class BackendView:
         return not (self.load or self._backend.batch.model.is_unlike_fleet)
 
     @property
+    def num_slots(self) -> int | None:
+        """The most requests that it runs at once, or None until it has shown a limit."""
+        return self._backend.slots.limit
+
+    @property
     def cache_tokens(self) -> int | None:
         """The size of its cache, or of its CPU tier if it has one. None if that is unknown."""
         return self._backend.cache_tokens

@@ -26,6 +26,7 @@ class RequestClass(Settings, frozen=True):
     max_output_tokens: Count | None = None
     models: tuple[str, ...] = ()
     routes: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()
 
     backend_labels: dict[str, str] = {}
     priority: int = 0
@@ -57,12 +58,15 @@ class RequestClass(Settings, frozen=True):
         prompt_tokens: int,
         uncached_tokens: int,
         output_tokens: int,
+        alias: str | None = None,
+        tenant: str | None = None,
     ) -> bool:
         return (
             _within(prompt_tokens, self.min_prompt_tokens, self.max_prompt_tokens)
             and _within(output_tokens, self.min_output_tokens, self.max_output_tokens)
             and _within(uncached_tokens, self.min_uncached_tokens, self.max_uncached_tokens)
-            and (not self.models or model in self.models)
+            and (not self.models or model in self.models or alias in self.models)
+            and (not self.tenants or tenant in self.tenants)
             and (not self.routes or route in self.routes)
         )
 

@@ -61,6 +61,10 @@ class Request(Struct, frozen=True, kw_only=True):
     arrived_at: float
     prompt: Prompt
     model: str | None = None
+    alias: str | None = None
+    """The public name that the client asked for, if `model` is one of that name's."""
+    fallbacks: tuple[str, ...] = ()
+    """The models that are left to try after this one."""
     streamed: bool = False
     max_tokens: int | None = None
     """The cap on each choice; 0 on routes that generate nothing."""

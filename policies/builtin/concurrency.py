@@ -20,10 +20,11 @@ class Concurrency(AdmissionPolicy):
     limit: Annotated[PositiveInt | None, Meta(description="over all backends")] = None
     per_backend: Annotated[PositiveInt | None, Meta(description="on each backend")] = None
     per_class: Annotated[dict[str, PositiveInt], Meta(description="by class name")] = {}
+    per_tenant: Annotated[dict[str, PositiveInt], Meta(description="by tenant name")] = {}
 
     def __post_init__(self) -> None:
-        if not (self.limit or self.per_backend or self.per_class):
-            raise ValueError("set at least one of limit, per_backend and per_class")
+        if not (self.limit or self.per_backend or self.per_class or self.per_tenant):
+            raise ValueError("set at least one of limit, per_backend, per_class and per_tenant")
 
     def admit(
         self, request: Request, backends: Sequence[BackendView], context: Context
@@ -36,9 +37,13 @@ class Concurrency(AdmissionPolicy):
             and context.in_flight_by_class.get(name, 0) >= self.per_class[name]
         ):
             return ()
+        tenant_limit = self.per_tenant.get(request.tenant.name or "")
+        if tenant_limit and context.in_flight_by_tenant.get(request.tenant.name, 0) >= tenant_limit:
+            return ()
         if self.per_backend:
             return [backend for backend in backends if backend.num_in_flight < self.per_backend]
         return backends
 
-    def flow_key(self, request: Request) -> None:
-        return None
+    def flow_key(self, request: Request) -> str | None:
+        """A tenant with a limit of its own waits apart, so that it delays no other."""
+        return request.tenant.name if request.tenant.name in self.per_tenant else None

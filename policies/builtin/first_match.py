@@ -12,7 +12,7 @@ from policies.api import (
 
 
 class FirstMatch(Classifier):
-    """The first class whose bounds, models and routes fit the request."""
+    """The first class whose bounds, models, routes and tenants fit the request."""
 
     def classify(
         self,
@@ -31,6 +31,8 @@ class FirstMatch(Classifier):
                 prompt_tokens=request.prompt_tokens,
                 uncached_tokens=uncached_tokens,
                 output_tokens=request.expected_output_tokens,
+                alias=request.alias,
+                tenant=request.tenant.name,
             ):
                 return each
         return None

@@ -84,7 +84,7 @@ class Sessions:
         kept_tokens, pause_s = request.tokens_in_blocks(depth), None
         if earlier and earlier.ended_at is not None:
             pause_s = max(0.0, request.arrived_at - earlier.ended_at)
-        if name := self._name_of(request):
+        if name := name_of(request, self.settings):
             hashed = hashed_name(name, request.tenant.name)
             return Session(hashed, self._turns.get(hashed, 0) + 1, True, kept_tokens, pause_s)
         if earlier and pause_s is not None and not earlier.session.is_named:
@@ -150,14 +150,16 @@ class Sessions:
             if self._by_anchor.get(anchor) is context:
                 del self._by_anchor[anchor]
 
-    def _name_of(self, request: Request) -> str | None:
-        headers = request.headers
-        if self.settings.header and (name := headers.get(self.settings.header)):
-            return name
-        for header, sub_header in _NAMING_HEADERS:
-            if header in headers:
-                return "\n".join(filter(None, [headers[header], headers.get(sub_header)]))
-        return key if isinstance(key := request.fields.get(NAMING_FIELD), str) else None
+
+def name_of(request: Request, settings: SessionSettings) -> str | None:
+    """What the client calls the request's session, if anything."""
+    headers = request.headers
+    if settings.header and (name := headers.get(settings.header)):
+        return name
+    for header, sub_header in _NAMING_HEADERS:
+        if header in headers:
+            return "\n".join(filter(None, [headers[header], headers.get(sub_header)]))
+    return key if isinstance(key := request.fields.get(NAMING_FIELD), str) else None
 
 
 def hashed_name(name: str, tenant_name: str | None) -> str:

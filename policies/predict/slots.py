@@ -1,20 +1,57 @@
-"""Finds the most requests that a backend runs at once, from its own reports."""
+"""Finds how many requests a backend runs at once, from its reports or its first-token times."""
+
+import math
 
 _MIN_REPORTS = 3
 _MAX_KV_USAGE = 0.9
+_FIRST_WINDOW = 32
+_PROBE_SHARE = 0.1
+# Without metrics, a first token this late, and this many times later than the quickest, was queued.
+_LATE_S, _LATE_FACTOR = 0.25, 4
+# A request's fixed cost is about that of this many prompt tokens.
+_FIXED_TOKENS = 500
+_JUDGE_EVERY_S = 0.25
 
 
 class Slots:
-    """Requests also wait for cache and for prefills, but not only when the batch is at its peak."""
-
     def __init__(self) -> None:
         self.limit: int | None = None
-        self._peak_running = self._num_full_reports = 0
+        """Its fixed number of slots, once requests have been seen waiting behind a full batch."""
+        self.window = _FIRST_WINDOW
+        """How many requests it can be given without queueing any, for whatever reason."""
+        self.is_holding_back = False
+        """Set when the window keeps a request in the proxy. Only then does it need to grow."""
+        self._peak_running = self._num_full_reports = self._queueing_at = 0
+        self._has_queued = False
+        self._quickest_token_s = math.inf
+        self._judged_at = -math.inf
 
     def take_report(self, num_running: int, num_waiting: int, kv_usage: float | None) -> None:
         if num_running > self._peak_running:
             self.limit, self._peak_running, self._num_full_reports = None, num_running, 0
+        # Requests also wait for cache and for prefills, but not only when the batch is at its peak.
         is_full = num_running == self._peak_running > 0 and (kv_usage or 0) < _MAX_KV_USAGE
         self._num_full_reports = self._num_full_reports + 1 if is_full and num_waiting else 0
         if self._num_full_reports >= _MIN_REPORTS:
             self.limit = num_running
+        self._fit_window(num_running, num_waiting)
+
+    def note_first_token(self, waited_s: float, tokens: int, num_decoding: int, now: float) -> None:
+        """Stands in for a report, on a backend that has no metrics."""
+        token_s = waited_s / (tokens + _FIXED_TOKENS)
+        self._quickest_token_s = min(self._quickest_token_s, token_s)
+        if now - self._judged_at >= _JUDGE_EVERY_S:
+            self._judged_at = now
+            was_queued = waited_s > _LATE_S and token_s > _LATE_FACTOR * self._quickest_token_s
+            self.take_report(num_decoding, int(was_queued), None)
+
+    def _fit_window(self, num_running: int, num_waiting: int) -> None:
+        """Shrinks it to the batch behind which a queue lasts, and grows it while there is none."""
+        queueing_at, self._queueing_at = self._queueing_at, num_running if num_waiting else 0
+        if num_waiting and queueing_at:
+            self.window, self._has_queued = max(queueing_at, num_running), True
+        elif not num_waiting and self.is_holding_back and not self.limit:
+            step = math.ceil(_PROBE_SHARE * self.window) if self._has_queued else self.window
+            self.window += step
+        self.window = min(self.window, self.limit or self.window)
+        self.is_holding_back = False

@@ -9,13 +9,15 @@ from policies.scheduler.backend import Backend
 from policies.scheduler.candidates import preferred
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.peers import Peers
-from policies.scheduler.verdicts import Pause, Split, Verdict, Wait
+from policies.scheduler.priorities import Priorities
+from policies.scheduler.verdicts import WAIT_FOR_SLOT, Pause, Split, Verdict, Wait
 
 
 @dataclass(frozen=True)
 class Placement:
     policies: GuardedPolicies
     peers: Peers
+    priorities: Priorities
     has_pools: bool
 
     def consider(self, request: Request, able: list[Backend], context: Context) -> Verdict:
@@ -48,7 +50,10 @@ class Placement:
     def _route(
         self, request: Request, backends: Sequence[Backend], context: Context
     ) -> Choice | Refusal | Pause | Wait:
-        permitted = self.peers.permitted(request, preferred(backends, request, context.now))
+        backends = preferred(backends, request, context.now)
+        if not (backends := self.priorities.with_slot(request, backends, context.now)):
+            return WAIT_FOR_SLOT
+        permitted = self.peers.permitted(request, backends)
         if isinstance(permitted, Wait):
             return permitted
         admitted = self.policies.admit(request, tuple([each.view for each in permitted]), context)

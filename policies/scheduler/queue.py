@@ -41,8 +41,8 @@ class Ticket:
     """Whether it is for the rest of an answer that broke off, which goes before new work."""
     on_decision: Callable[[], None] | None = None
     queued_at: float = 0.0
-    deferred_at: float | None = None
-    """When it was last made to wait for cache room. The queue's time limit counts from then."""
+    renewed_at: float | None = None
+    """When its time in the queue last began anew, for a wait that has a limit of its own."""
     first_deferred_at: float | None = None
     wait: Wait | None = None
     """Why it, or those ahead of it, last had to wait."""
@@ -132,9 +132,12 @@ class Queue:
         self._leave_flow(ticket)
         self.held_until[ticket] = until
 
+    def renew(self, ticket: Ticket, now: float) -> None:
+        ticket.renewed_at = now
+        self._entries.move_to_end(ticket)
+
     def defer(self, ticket: Ticket) -> None:
         self._leave_flow(ticket)
-        self._entries.move_to_end(ticket)
         self.deferred[ticket] = None
 
     def end_deferrals(self) -> None:

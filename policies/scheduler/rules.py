@@ -17,6 +17,7 @@ from policies.api.policy import (
 from policies.api.request import Stage
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.sessions import NAMING_FIELD, SessionSettings
+from policies.scheduler.aliases import Alias
 from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
 P = TypeVar("P", bound=Policy, covariant=True)
@@ -54,6 +55,11 @@ class Rules:
     limits: QueueLimits = QueueLimits()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
     sessions: SessionSettings = SessionSettings()
+    aliases: Mapping[str, Alias] = field(default_factory=dict)
+    top_priority: int | None = None
+    """The highest priority that the config gives a request, or None if it gives all the same."""
+    max_slot_wait_s: float = 1800.0
+    """The longest wait in the proxy of a request that would otherwise wait in an engine."""
 
     @cached_property
     def policies(self) -> list[Named[Policy]]:

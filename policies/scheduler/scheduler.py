@@ -23,6 +23,7 @@ from policies.scheduler.lease import InFlight, Lease, LeaseObserver, Ledger, Spl
 from policies.scheduler.observers import observers_for
 from policies.scheduler.peers import Peers
 from policies.scheduler.placement import Placement
+from policies.scheduler.priorities import Priorities
 from policies.scheduler.queue import Decision, Queue, Ticket
 from policies.scheduler.residency import Residency
 from policies.scheduler.rules import Rules
@@ -33,6 +34,7 @@ from policies.scheduler.verdicts import (
     QUEUE_TIMEOUT,
     WAIT_FOR_BACKEND,
     WAIT_FOR_MORE_BACKENDS,
+    WAIT_FOR_SLOT,
     Pause,
     Split,
     Verdict,
@@ -70,7 +72,7 @@ class Scheduler:
         self.knowledge = Knowledge()
         self.in_flight = InFlight()
         self.waiting = Queue(None)
-        self._accounts = Accounts()
+        self._accounts, self._priorities = Accounts(), Priorities()
         self._set_timer = set_timer
         self._timer_at: float | None = None
         self._num_unswept = 0
@@ -83,7 +85,7 @@ class Scheduler:
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
 
         self.knowledge.costs.on_error = on_learning_error = partial(on_error, "learning")
-        observers = [self._accounts, *observers_for(self.knowledge)]
+        observers = [self._accounts, self._priorities, *observers_for(self.knowledge)]
         # A replica wakes the scheduler once for a batch of remote leases, not for each.
         self._remote_ledger = Ledger(
             self.in_flight, clock, observers, on_learning_error, lambda: None, is_remote=True
@@ -119,7 +121,8 @@ class Scheduler:
         for backend in fleet:
             backend.join(self.knowledge, self.clock)
         has_pools = any(backend.role != "both" for backend in fleet)
-        self._placement = Placement(self.policies, self.peers, has_pools)
+        self._placement = Placement(self.policies, self.peers, self._priorities, has_pools)
+        self._priorities.configure(rules.top_priority, self.policies.takes_turns, fleet)
         caches = {cache for b in fleet for cache in (b.approximate, b.cpu_tier.cache)}
         self.knowledge.prefix_index.configure(rules.prefix_index, caches)
         self.knowledge.sessions.settings, self.residency.backends = rules.sessions, fleet
@@ -275,7 +278,11 @@ class Scheduler:
             if decision := self._offer(ticket, now):
                 decided.append(self._decide(ticket, decision))
         while waiting and self._expires_at(oldest := next(iter(waiting))) <= now:
-            decided.append(self._decide(oldest, QUEUE_TIMEOUT))
+            waited_s = now - oldest.queued_at
+            if oldest.wait is WAIT_FOR_SLOT and waited_s < self.rules.max_slot_wait_s - 1e-6:
+                waiting.renew(oldest, now)  # an engine would not have turned it away either
+            else:
+                decided.append(self._decide(oldest, QUEUE_TIMEOUT))
         if waiting:
             self._renew_timer(now, is_unfinished=num_offers == _MAX_OFFERS_PER_PASS)
         self._announce(decided)
@@ -347,12 +354,13 @@ class Scheduler:
         num_deferred = len(self.waiting.deferred)
         if num_deferred >= min(_MAX_DEFERRED, self.rules.limits.max_waiting):
             return False
-        if ticket.deferred_at is None:
+        if ticket.first_deferred_at is None:
             ticket.first_deferred_at = now
             self.residency.note_deferred(ticket)
             self.peers.on_hold()
-        ticket.wait, ticket.deferred_at = wait, now
+        ticket.wait = wait
         self._enqueue(ticket)
+        self.waiting.renew(ticket, now)
         interval_s = max(_LOOK_INTERVAL_S, len(self.waiting) / _DEFERRED_OFFERS_PER_S)
         look_at = min(now + interval_s, ticket.request.may_defer_until, self._expires_at(ticket))
         self._look_again_at = min(self._look_again_at, look_at)
@@ -406,4 +414,4 @@ class Scheduler:
         return max(own_until, self._expects_backend_until)
 
     def _expires_at(self, ticket: Ticket) -> float:
-        return (ticket.deferred_at or ticket.queued_at) + self.rules.limits.max_wait_s
+        return (ticket.renewed_at or ticket.queued_at) + self.rules.limits.max_wait_s

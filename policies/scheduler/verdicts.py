@@ -54,4 +54,5 @@ WAIT_FOR_MORE_BACKENDS = Wait(NO_BACKEND.code, "those that are back have their s
 WAIT_FOR_DECODE_ROOM = Wait("decode_room")
 CACHE_ROOM = "cache_room"
 """What a request that a routing policy has deferred is held by."""
+WAIT_FOR_SLOT = Wait("slots")
 WAIT_FOR_PERMIT = Wait("concurrency")

@@ -1,6 +1,7 @@
 """What can be wrong between the sections of a config, each of which is valid alone."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from backends.address import is_loopback
 from policies.api.classes import UNMATCHED
@@ -17,6 +18,7 @@ def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_worke
     _check_redis(config, num_workers)
     _check_classes(config, rules, routes)
     _check_tenants(config, rules)
+    _check_models(config)
 
 
 def may_hold_backend_keys(config: Config, host: str) -> bool:
@@ -91,9 +93,24 @@ def _check_tenants(config: Config, rules: Rules) -> None:
     limits = [each.policy for each in rules.admission if isinstance(each.policy, RateLimit)]
     if len(limits) > 1:
         raise ConfigError("admission", "rate_limit is given twice; put all rates in one")
-    if limits and not config.auth.trust_gateway:
-        for name in limits[0].per_tenant.keys() - names:
-            raise unknown("tenant", name, names or ["(none)"], "admission: rate_limit.per_tenant")
+    named: dict[str, Iterable[str]] = {
+        f"classes[{index}].tenants": each.tenants for index, each in enumerate(config.classes)
+    }
+    for each in rules.admission:
+        if isinstance(each.policy, RateLimit | Concurrency):
+            named[f"admission: {each.name}.per_tenant"] = each.policy.per_tenant
+    for place, given in () if config.auth.trust_gateway else named.items():
+        for name in set(given).difference(names):
+            raise unknown("tenant", name, names or ["(none)"], place)
+
+
+def _check_models(config: Config) -> None:
+    _check_unique("models", "name", names := [alias.name for alias in config.models])
+    for index, alias in enumerate(config.models):
+        for model in (*(target.model for target in alias.targets), *alias.fallbacks):
+            if model in names and model != alias.name:
+                reason = f"`{model}` is another name of this section; give a backend's model"
+                raise ConfigError(f"models[{index}]", reason)
 
 
 def _check_unique(place: str, key: str, values: list[str]) -> None:

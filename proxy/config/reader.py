@@ -1,9 +1,11 @@
 """Reads YAML into typed settings, with errors that name the place and never repeat a secret."""
 
+import contextlib
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,7 +14,7 @@ from msgspec import inspect
 
 T = TypeVar("T")
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{(?:(\w+)|file:([^}]+))\}")
 _YAML_WORDS = {"`object`": "a mapping", "`array`": "a list", "`str`": "text", "`null`": "nothing"}
 
 
@@ -33,7 +35,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def parse_yaml(content: bytes) -> dict[str, Any]:
+def parse_yaml(content: bytes, folder: Path = Path()) -> dict[str, Any]:
+    """The files that it names are read from `folder`."""
     try:
         tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -46,24 +49,41 @@ def parse_yaml(content: bytes) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise ConfigError("", "expected a mapping of sections, such as `backends:`")
     try:
-        expanded: dict[str, Any] = _expand(tree, "")
+        expanded: dict[str, Any] = _expand(tree, "", folder)
     except RecursionError:
         raise ConfigError("", "an anchor refers to itself") from None
     return expanded
 
 
-def _expand(value: Any, place: str) -> Any:
-    """Fills in ${VARIABLES} after parsing, so that their values need no quoting."""
+def _expand(value: Any, place: str, folder: Path) -> Any:
+    """Fills in ${VARIABLE} and ${file:PATH} after parsing, so that their values need no quoting."""
     if isinstance(value, dict):
-        return {str(key): _expand(item, _join(place, str(key))) for key, item in value.items()}
+        return {str(k): _expand(item, _join(place, str(k)), folder) for k, item in value.items()}
     if isinstance(value, list):
-        return [_expand(item, f"{place}[{index}]") for index, item in enumerate(value)]
-    if isinstance(value, str):
-        try:
-            return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
-        except KeyError as error:
-            raise ConfigError(place, f"the variable {error.args[0]} is not set") from None
-    return value
+        return [_expand(item, f"{place}[{index}]", folder) for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    try:
+        return _VARIABLE.sub(
+            lambda found: os.environ[found[1]] if found[1] else _text_of(folder / found[2]), value
+        )
+    except KeyError as error:
+        raise ConfigError(place, f"the variable {error.args[0]} is not set") from None
+    except OSError as error:
+        raise ConfigError(place, f"{error.filename} cannot be read: {error.strerror}") from None
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+
+
+def named_files(content: bytes, folder: Path) -> list[str]:
+    """The texts of the files that a config names, by which a rotated secret is noticed."""
+    texts = []
+    for _, name in _VARIABLE.findall(content.decode(errors="replace")):
+        with contextlib.suppress(OSError, ValueError):
+            texts += [_text_of(folder / name)] if name else []
+    return texts
 
 
 def convert(tree: object, kind: type[T], place: str = "") -> T:
@@ -81,7 +101,7 @@ def convert(tree: object, kind: type[T], place: str = "") -> T:
 
 def unknown(what: str, given: str, valid: Collection[str], place: str) -> ConfigError:
     reason = f"unknown {what} `{given}`"
-    if nearest := difflib.get_close_matches(given.lower(), valid, n=1, cutoff=0.4):
+    if nearest := difflib.get_close_matches(given.lower(), valid, n=1, cutoff=0.5):
         return ConfigError(place, f"{reason}; did you mean `{nearest[0]}`?")
     return ConfigError(place, f"{reason}; expected one of {', '.join(sorted(valid))}")
 
@@ -104,15 +124,18 @@ def _checked(value: object, kind: inspect.Type, place: str) -> object:
             for key, item in value.items()
             if item is not None
         }
+    if isinstance(kind, inspect.DictType) and isinstance(value, dict):
+        return {k: _checked(item, kind.value_type, _join(place, k)) for k, item in value.items()}
     if isinstance(kind, inspect.CollectionType) and isinstance(value, list):
         return [_checked(item, kind.item_type, f"{place}[{i}]") for i, item in enumerate(value)]
     return value
 
 
-def check_keys(given: Iterable[str], valid: Collection[str], place: str) -> None:
+def check_keys(given: Collection[str], valid: Collection[str], place: str) -> None:
+    """The hint leaves out the keys that are there already, since none may be given twice."""
     for key in given:
         if key not in valid:
-            raise unknown("key", key, valid, place)
+            raise unknown("key", key, [each for each in valid if each not in given] or valid, place)
 
 
 def _join(place: str, key: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from proxy.config.reader import ConfigError
+from proxy.config.reader import ConfigError, named_files
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.waits import wait_at_most
@@ -39,6 +39,12 @@ class Reloads:
         self.last = Reload(time.time(), error, needs_restart)
 
 
+class _Reading(NamedTuple):
+    content: bytes | str
+    """The file's content, or why there is none."""
+    named_files: list[str]
+
+
 class Reloader:
     """Polls by path and compares content, which no editor's save or symlink swap can get past."""
 
@@ -55,7 +61,7 @@ class Reloader:
         self._first = first
         self._apply = apply
         self._reloads = reloads
-        self._tried: bytes | str = content
+        self._tried = _Reading(content, named_files(content, source.folder))
         self._is_asked = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
 
@@ -82,15 +88,15 @@ class Reloader:
             await self._reload(await asyncio.to_thread(self._read))
             return self._reloads.last.error if self._reloads.last else None
 
-    def _read(self) -> bytes | str:
-        """The content, or why there is none."""
+    def _read(self) -> _Reading:
         try:
-            return self._source.read()
+            content = self._source.read()
         except ConfigError as error:
-            return str(error)
+            return _Reading(str(error), [])
+        return _Reading(content, named_files(content, self._source.folder))
 
-    async def _reload(self, content: bytes | str) -> None:
-        self._tried = content
+    async def _reload(self, reading: _Reading) -> None:
+        self._tried, content = reading, reading.content
         try:
             if isinstance(content, str):
                 raise ConfigError("", content)

@@ -9,6 +9,7 @@ from backends.settings import BackendSettings, HealthSettings
 from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.sessions import SessionSettings
+from policies.scheduler.aliases import Alias
 from policies.scheduler.rules import SplitMode
 from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from proxy.replicas.settings import RedisSettings
@@ -81,6 +82,7 @@ class TenantSettings(Settings, frozen=True):
     keys: tuple[_Key, ...] = ()
     priority: int = 0
     weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
+    models: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
 
 
 class Auth(Settings, frozen=True):
@@ -109,6 +111,7 @@ class Config(Settings, frozen=True):
     listen: Listen = Listen()
     backends: tuple[BackendSettings, ...] = ()
     discovery: DiscoverySettings = DiscoverySettings()
+    models: tuple[Alias, ...] = ()
     classes: tuple[RequestClass, ...] = DEFAULT_CLASSES
     # The keys of these four depend on the policy that each names.
     classifier: dict[str, Any] = {}

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from backends.discovery.settings import DiscoverySettings, PodSource
 from backends.settings import BackendSettings
+from policies.api.classes import UNMATCHED
 from policies.api.policy import AdmissionPolicy, Classifier, QueuePolicy, RoutingPolicy
-from policies.api.request import Stage
+from policies.api.request import Stage, Tenant
 from policies.scheduler.rules import QueueLimits, Rules
 from proxy.config.checks import check
 from proxy.config.plugins import PolicyLoader
@@ -74,6 +75,10 @@ class Source:
     num_workers: int = 1
     worker_number: int | None = None
 
+    @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path else Path()
+
     def read(self) -> bytes:
         try:
             return self.path.read_bytes() if self.path else b"{}"
@@ -84,7 +89,7 @@ class Source:
         self, content: bytes, *, needs_backends: bool = True, bound: Listen | None = None
     ) -> Setup:
         """`bound` is where a running proxy listens, whatever the file now says."""
-        tree, folder = parse_yaml(content), self.path.parent if self.path else Path()
+        tree, folder = parse_yaml(content, self.folder), self.folder
         if self.backend_urls:
             tree["backends"] = [{"url": url} for url in self.backend_urls]
         config = convert(tree, Config)
@@ -177,6 +182,17 @@ def _with_ca_file(backend: _Backend, place: str, folder: Path) -> _Backend:
     return replace(backend, ca_file=str(path))
 
 
+def _top_priority(config: Config) -> int | None:
+    tenants = [Tenant(each.name, each.priority) for each in config.tenants] or [Tenant()]
+    priorities = {
+        request_class.priority + tenant.priority
+        for request_class in config.classes or [UNMATCHED]
+        for tenant in tenants
+        if not request_class.tenants or not config.tenants or tenant.name in request_class.tenants
+    }
+    return max(priorities) if len(priorities) > 1 else None
+
+
 def _build_rules(config: Config, folder: Path) -> Rules:
     loader = PolicyLoader(folder)
     limit_keys = QueueLimits.__struct_fields__
@@ -186,7 +202,9 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         "decode": config.disaggregation.decode_routing,
     }
     queue_limits, sessions = convert(limits, QueueLimits, "queue"), config.sessions
+    max_slot_wait_s = Rules.max_slot_wait_s
     if limits.get("max_wait_s") is not None:
+        max_slot_wait_s = queue_limits.max_wait_s
         sessions = replace(sessions, max_wait_s=min(sessions.max_wait_s, queue_limits.max_wait_s))
     return Rules(
         classes=config.classes,
@@ -205,5 +223,8 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         },
         limits=queue_limits,
         sessions=sessions,
+        aliases={alias.name: alias for alias in config.models},
+        top_priority=_top_priority(config),
+        max_slot_wait_s=max_slot_wait_s,
         prefix_index=config.prefix_index,
     )

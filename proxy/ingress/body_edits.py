@@ -1,5 +1,6 @@
 """The few edits that a body ever gets. Each leaves all other keys as the client spelt them."""
 
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -41,6 +42,16 @@ def with_cache_salt(body: bytes, tenant_name: str) -> bytes | RequestError:
         return fields
     salt = sha256(b"%b\0%b" % (tenant_name.encode(), fields.get("cache_salt", b"null")))
     return msgspec.json.encode({**fields, "cache_salt": salt.hexdigest()})
+
+
+def with_model(body: bytes, alias: str, model: str) -> bytes | RequestError:
+    """The body of a request for an alias, as the backend of one of its models is to get it."""
+    if body.startswith(b"--"):  # a multipart form
+        field = rb'(name="?model"?\r\n(?:[^\r]+\r\n)*\r\n)%b(?=\r\n)' % re.escape(alias.encode())
+        return re.sub(field, lambda found: found[1] + model.encode(), body, count=1)
+    if isinstance(fields := fields_of(body), RequestError):
+        return fields
+    return msgspec.json.encode({**fields, "model": model})
 
 
 def has_transfer_params(body: object, depth: int = 0) -> bool:

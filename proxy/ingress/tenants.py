@@ -26,6 +26,8 @@ class Tenants:
         self.by_name = {
             each.name: Tenant(each.name, each.priority, each.weight) for each in tenants
         }
+        self.models = {each.name: each.models for each in tenants if each.models}
+        """The only model names that a tenant may use and see, if it is kept to some."""
         # Found by digest, so the time of a look-up says nothing of how near a guess was.
         self._by_key = {_digest(key): self.by_name[t.name] for t in tenants for key in t.keys}
 

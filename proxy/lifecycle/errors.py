@@ -110,11 +110,6 @@ UNKNOWN_MODEL = bad_request("model_not_found", "No backend serves that model.", 
 UNKNOWN_ROUTE = bad_request("unknown_route", "That is not a route of this proxy.", 404)
 
 
-def model_not_found(model: str | None) -> RequestError:
-    message = f"No backend serves the model `{model}`; /v1/models lists those that are served."
-    return UNKNOWN_MODEL.saying(message)
-
-
 def from_connect_error(error: OSError) -> RequestError:
     """The error for a failed connection. Nothing was delivered, so a retry is always safe."""
     is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)

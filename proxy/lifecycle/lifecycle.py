@@ -17,7 +17,7 @@ from policies.scheduler.lease import Lease, SplitLeases, Usage
 from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Verdict
-from proxy.lifecycle import errors, notes
+from proxy.lifecycle import errors, fallbacks, notes
 from proxy.lifecycle.blame import Blame
 from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.resumptions import Resumptions
@@ -57,7 +57,7 @@ def preview(
 ) -> tuple[Request, Verdict]:
     """The request as it would be classified, and what its first try would get. Nothing changes."""
     rng_state = scheduler.rng.getstate()
-    request = scheduler.classify(request)
+    request = fallbacks.first_usable(scheduler, scheduler.classify(request))
     verdict = scheduler.consider(Ticket(request, only=only))
     scheduler.rng.setstate(rng_state)
     return request, verdict
@@ -116,7 +116,7 @@ class Lifecycle:
             return False
         if self._has_replied:
             return self.resumptions is not None and self.resumptions.allows(self._lease, error)
-        return self._retries.avoid_after(error) is not None
+        return self._retries.avoid_after(error) is not None or bool(self._fallback_after(error))
 
     def end(self, error: RequestError | None, status: int | None) -> None:
         """Completes the timeline. A step that is still under way gets `error` as its result."""
@@ -130,7 +130,7 @@ class Lifecycle:
     # The steps.
 
     def _run(self, request: Request, only: Backend | None) -> _Steps:
-        self.request = self._scheduler.classify(request)
+        self.request = fallbacks.first_usable(self._scheduler, self._scheduler.classify(request))
         notes.note_class(self.timeline, self.request)
         if error := (yield from self._admit(self.request)):
             return error
@@ -145,12 +145,28 @@ class Lifecycle:
                     return self.resumptions.give_up(error, was_routed=self._lease is not None)
                 ticket = resumption
                 continue
-            if error is None or not self.will_retry(error):
+            if error is None or not (following := self._next_try(error, only)):
                 return error
-            if self.resumptions:
-                self.resumptions.note_retry(error)
-            avoid = self._retries.claim(error)
-            ticket = Ticket(replace(self.request, may_split=False), avoid, only)
+            ticket = following
+
+    def _next_try(self, error: RequestError, only: Backend | None) -> Ticket | None:
+        """The ticket for a retry on another backend, or else for the next model of an alias."""
+        if self._is_cut_short or self._has_replied or self.request is None:
+            return None
+        if self.resumptions:
+            self.resumptions.note_retry(error)
+        fallback = self._fallback_after(error)
+        avoid = self._retries.avoid_after(error) if self._lease else None
+        # With a model to fall back on, it does not wait for a backend to come back.
+        if avoid is not None and (not fallback or self._scheduler.candidates(self.request, avoid)):
+            return Ticket(replace(self.request, may_split=False), self._retries.claim(error), only)
+        if fallback:
+            self._retries = Retries(self._scheduler, self._budget, self._health_of, only)
+            notes.note_class(self.timeline, fallback)
+        return fallback and Ticket(fallback)
+
+    def _fallback_after(self, error: RequestError) -> Request | None:
+        return self.request and fallbacks.after_error(self._scheduler, self.request, error)
 
     def _admit(self, request: Request) -> _Steps:
         scheduler = self._scheduler

@@ -13,6 +13,8 @@ from tracing.timeline import Outcome, Timeline, UpstreamCall
 
 def note_class(timeline: Timeline, request: Request) -> None:
     timeline.class_name = request.request_class.name
+    if request.alias:
+        timeline.model, timeline.alias = request.model, request.alias
     if session := request.session:
         timeline.session, timeline.turn = session.id, session.turn
     timeline.estimated_prompt_tokens = request.prompt_tokens

@@ -82,6 +82,8 @@ class ReplyHeaders:
             headers["x-tokenlane-backend"] = call.backend
             if call.rank is not None:
                 headers["x-tokenlane-rank"] = str(call.rank)
+        if timeline.last_call and timeline.model and timeline.model.isascii():
+            headers["x-tokenlane-model"] = timeline.model
         if call := timeline.prefill_call:
             headers["x-tokenlane-prefill-backend"] = call.backend
             if call.rank is not None:

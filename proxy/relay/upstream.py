@@ -14,6 +14,7 @@ from backends.connection import Connection
 from backends.fleet import Fleet
 from backends.server import Server
 from proxy.config.schema import Config
+from proxy.ingress.body_edits import with_model
 from proxy.ingress.intake import Intake
 from proxy.ingress.routes import Api, Route
 from proxy.ingress.stored_responses import StoredResponses
@@ -119,6 +120,8 @@ class Upstream:
     async def _answer(
         self, server: Server, body: bytes, rest: Continuation | None = None
     ) -> RequestError | None:
+        if isinstance(named := self._named(body), RequestError):
+            return named
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         lifecycle, self._prefilled = self.lifecycle, None
@@ -143,7 +146,7 @@ class Upstream:
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
         try:
-            return await relay.run(self._head(server, body, rest.path if rest else None), body)
+            return await relay.run(self._head(server, named, rest.path if rest else None), named)
         except asyncio.CancelledError:
             self.result_if_cancelled = relay.error
             raise
@@ -155,7 +158,7 @@ class Upstream:
             if relay.error is None:
                 self._note_owner(server)
                 if lifecycle.timeline.answer.prompt_tokens is None:
-                    model, sample = self.intake.request.model, self.intake.sample
+                    model, sample = lifecycle.timeline.model, self.intake.sample
                     self.egress.fleet.sample_prompt(server, model, sample)
             elif relay.error.status == HTTPStatus.NOT_FOUND and self.intake.request.model:
                 self.egress.fleet.note_not_found(server)
@@ -219,10 +222,12 @@ class Upstream:
         timeout_s: float,
         path: str | None = None,
     ) -> RequestError | None:
+        if isinstance(named := self._named(body), RequestError):
+            return named
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         try:
-            return await reply.run(connection, self._head(server, body, path), body, timeout_s)
+            return await reply.run(connection, self._head(server, named, path), named, timeout_s)
         finally:
             server.pool.put_back(connection)
 
@@ -238,6 +243,13 @@ class Upstream:
             if isinstance(error, ConnectionRefusedError):
                 server.endpoint.mark_down("it refused a connection")
             return errors.from_connect_error(error)
+
+    def _named(self, body: bytes) -> bytes | RequestError:
+        """The body with the model that is being tried, in place of an alias."""
+        request = self.lifecycle.request
+        if request and request.alias and request.model:
+            return with_model(body, request.alias, request.model)
+        return body
 
     def _head(self, server: Server, body: bytes, path: str | None) -> bytes:
         own, has_tenants = self.own_request_headers, bool(self.egress.config.tenants)

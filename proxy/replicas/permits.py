@@ -21,7 +21,7 @@ from policies.scheduler.lease import Lease
 from policies.scheduler.queue import Ticket
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import WAIT_FOR_PERMIT
+from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Scope, Wait
 from proxy.replicas.messages import Demand
 from proxy.replicas.script import Script
 from proxy.replicas.settings import RedisSettings
@@ -88,6 +88,7 @@ class Permits:
             if isinstance(policy := named.policy, Concurrency):
                 found = {f"backend:{backend.key}": policy.per_backend for backend in backends}
                 found |= {f"class:{name}": limit for name, limit in policy.per_class.items()}
+                found |= {f"tenant:{name}": limit for name, limit in policy.per_tenant.items()}
                 for name, limit in (found | {_ALL: policy.limit}).items():
                     if limit:
                         limits[name] = min(limit, limits.get(name, limit))
@@ -115,6 +116,11 @@ class Permits:
         if len(left) < len(backends):
             self._wake()
         return left
+
+    def wait_for(self, request: Request) -> Wait:
+        """The wait of a request that has no permit. A tenant with a limit waits apart."""
+        has_own_limit = f"tenant:{request.tenant.name}" in self._scopes
+        return WAIT_FOR_PERMIT._replace(scope=Scope.FLOW) if has_own_limit else WAIT_FOR_PERMIT
 
     def take(self, lease: Lease) -> None:
         self._counted[lease] = names = _scopes_of(lease.request, lease.backend)
@@ -199,10 +205,12 @@ class Permits:
     def _wanted_by(self, ticket: Ticket) -> list[str]:
         """While a limit is reached over all replicas, a permit of any other would lie unused."""
         in_flight, class_name = self._scheduler.in_flight, ticket.request.request_class.name
+        tenant_name = ticket.request.tenant.name
         able = self._scheduler.candidates(ticket.request, ticket.avoid, ticket.only)
         idlest = heapq.nsmallest(_BACKENDS_ASKED, able, key=attrgetter("num_in_flight"))
         kinds = [
             {_ALL: in_flight.total},
+            {f"tenant:{tenant_name}": in_flight.by_tenant[tenant_name]},
             {f"class:{class_name}": in_flight.by_class[class_name]},
             {f"backend:{backend.key}": backend.num_in_flight for backend in idlest},
         ]
@@ -218,5 +226,6 @@ class Permits:
 
 
 def _scopes_of(request: Request, backend: Backend) -> list[str]:
-    shared = [] if request.stage == "prefill" else [_ALL, f"class:{request.request_class.name}"]
+    shared = [_ALL, f"class:{request.request_class.name}", f"tenant:{request.tenant.name}"]
+    shared = [] if request.stage == "prefill" else shared
     return [*shared, f"backend:{backend.key}"]

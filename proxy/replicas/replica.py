@@ -19,7 +19,7 @@ from policies.scheduler.lease import Lease
 from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import WAIT_FOR_BACKEND, WAIT_FOR_PERMIT, Wait
+from policies.scheduler.verdicts import WAIT_FOR_BACKEND, Wait
 from proxy.replicas.connection import new_clients
 from proxy.replicas.messages import (
     Batch,
@@ -118,7 +118,7 @@ class Replica(Peers):
     def permitted(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend] | Wait:
         if self.state == "connecting":  # any backend may turn out to be drained
             return WAIT_FOR_BACKEND
-        return self._permits.narrow(request, backends) or WAIT_FOR_PERMIT
+        return self._permits.narrow(request, backends) or self._permits.wait_for(request)
 
     def on_hold(self) -> None:
         self._is_due.set()

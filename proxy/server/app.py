@@ -17,6 +17,7 @@ from proxy.admin.dashboard.routes import Dashboard
 from proxy.admin.explain import Explain
 from proxy.admin.gauges import StateCollector
 from proxy.admin.status import json_reply
+from proxy.ingress.model_names import not_found, with_aliases
 from proxy.ingress.routes import Api, Route, api_of
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
@@ -77,17 +78,21 @@ class Handlers:
     async def models(self, request: web.Request) -> web.Response:
         service = self._service
         cors = cors_headers(request, service.config.cors_origins)
-        if isinstance(error := service.setup.tenants.identify(request.headers), RequestError):
-            return error_response(error, Api.OPENAI, cors)
+        if isinstance(tenant := service.setup.tenants.identify(request.headers), RequestError):
+            return error_response(tenant, Api.OPENAI, cors)
         names = () if service.config.tenants else ("authorization", "x-api-key")
         credentials = {name: request.headers[name] for name in names if name in request.headers}
-        cards = await service.fleet.model_cards(credentials)
+        cards = with_aliases(await service.fleet.model_cards(credentials), service.config.models)
+        if allowed := service.setup.tenants.models.get(tenant.name or ""):
+            cards = [card for card in cards if card["id"] in allowed]
         if (wanted := request.match_info.get("model")) is None:
             return web.json_response({"object": "list", "data": cards}, headers=cors)
         for card in cards:
             if card["id"] == wanted:
                 return web.json_response(card, headers=cors)
-        return error_response(errors.model_not_found(wanted), Api.OPENAI, cors)
+        return error_response(
+            not_found(wanted, [str(card["id"]) for card in cards], None), Api.OPENAI, cors
+        )
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
         route = self._service.setup.routes.find(request.method, request.path)

@@ -35,7 +35,7 @@ class Experiment(NamedTuple):
 
     def with_policy(self, name: str) -> "Experiment":
         """The config's options stay if it names that policy itself."""
-        tree = parse_yaml(self.config)
+        tree = parse_yaml(self.config, self.source.folder)
         routing = tree.get("routing")
         if not (isinstance(routing, dict) and routing.get("policy") == name):
             # A path on the command line counts from the working folder, not from the config's.
@@ -43,7 +43,7 @@ class Experiment(NamedTuple):
         return self._replace(config=json.dumps(tree, default=str).encode())
 
     def with_pools(self, num_prefill: int, mode: str) -> "Experiment":
-        tree = parse_yaml(self.config)
+        tree = parse_yaml(self.config, self.source.folder)
         tree["disaggregation"] = {**(tree.get("disaggregation") or {}), "mode": mode}
         fleet = self.fleet._replace(num_prefill=num_prefill)
         return self._replace(config=json.dumps(tree, default=str).encode(), fleet=fleet)

@@ -16,6 +16,7 @@ from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
 from proxy.config.setup import Setup
 from proxy.ingress.intake import order_for
+from proxy.ingress.model_names import resolved
 from proxy.ingress.preparation import Prepared, prepare
 from proxy.ingress.routes import CHAT
 from proxy.lifecycle import errors
@@ -65,7 +66,10 @@ class VirtualExchange:
         prepared = prepare(order, msgspec.json.encode(body | dict(job.fields)))
         assert isinstance(prepared, Prepared)
         headers = CIMultiDict(job.all_headers)
-        return replace(prepared.look.request, id=str(self._index), headers=headers, tenant=tenant)
+        request = replace(
+            prepared.look.request, id=str(self._index), headers=headers, tenant=tenant
+        )
+        return resolved(request, setup.rules)
 
     def _advance(self, result: RequestError | None) -> None:
         self._take(self._lifecycle.advance(result))
