@@ -3,8 +3,10 @@
 A frozen engine can pass its probes, so a probe never ends an ejection; only time does.
 """
 
+import asyncio
 import logging
 import math
+from collections.abc import Callable
 
 from backends.settings import HealthSettings
 from policies.predict.slots import Slots
@@ -17,6 +19,7 @@ log = logging.getLogger("tokenlane.backends")
 _FIRST_SHUN_S, _LONGEST_SHUN_S = 0.1, 5.0
 _LONGEST_ASKED_WAIT_S = 60.0
 _RECENT_S = 1.0
+_MOVE_AGAIN_S = 1.0
 
 
 class Health:
@@ -30,6 +33,9 @@ class Health:
         self._last_eject_s = 0.0
         self._shun_s: float | None = None
         self._refused_at = -math.inf
+        self.movers: set[Callable[[], None]] = set()
+        """For each running call, a function that moves its request elsewhere if it can."""
+        self._deadline: asyncio.TimerHandle | None = None
 
     @property
     def is_ejected(self) -> bool:
@@ -99,8 +105,20 @@ class Health:
             self.settings.ramp_s,
         )
 
-    def set_draining(self, is_draining: bool) -> None:
+    def _move_requests(self) -> None:
+        for move in list(self.movers):
+            move()
+        if self._backend.num_own:  # some may be connecting, or have nowhere to go yet
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(_MOVE_AGAIN_S, self._move_requests)
+
+    def set_draining(self, is_draining: bool, deadline_s: float | None = None) -> None:
+        """After `deadline_s`, what is still running is moved to other backends."""
         backend = self._backend
+        if self._deadline:
+            self._deadline.cancel()
+        if is_draining and deadline_s is not None:
+            self._deadline = asyncio.get_running_loop().call_later(deadline_s, self._move_requests)
         if backend.is_draining == is_draining:
             return
         backend.is_draining = is_draining

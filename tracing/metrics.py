@@ -89,6 +89,12 @@ class RequestMetrics:
             "tokenlane_good_requests", "Requests served whole and within their targets", "route"
         )
         self._retries = _Counter("tokenlane_retries", "Failed attempts that were retried", "error")
+        self._breaks = _Counter(
+            "tokenlane_breaks", "Streams that broke off and were queued to be resumed", "cause"
+        )
+        self._not_resumed = _Counter(
+            "tokenlane_not_resumed", "Streams that broke off and could not be resumed", "reason"
+        )
         self._prompt = _Counter(
             "tokenlane_prompt_tokens", "Prompt tokens, from usage or else estimated"
         )
@@ -171,6 +177,10 @@ class RequestMetrics:
                 continue
             failed = attempt.calls[-1]
             self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
+        for broken in timeline.breaks:
+            self._breaks.values[class_name, broken.backend, broken.cause] += 1
+        if timeline.not_resumed:
+            self._not_resumed.values[*labels, timeline.not_resumed] += 1
         if call is None or timeline.operation is None:
             return
         computed = timeline.prefill_call or call

@@ -40,6 +40,7 @@ class LegRecord(Struct, omit_defaults=True, gc=False):
     stage: str = "whole"
     engine_ms: dict[str, float] = {}
     """Of a prefill call. The record itself has those of the leg that answered."""
+    rank: int | None = None
 
 
 class AttemptRecord(Struct, omit_defaults=True, gc=False):
@@ -54,6 +55,15 @@ class StallRecord(Struct, gc=False):
     start_ms: float
     gap_ms: float
     cause: str
+
+
+class BreakRecord(Struct, gc=False):
+    """A backend's break in the middle of a stream, after which the answer was resumed."""
+
+    at_ms: float
+    backend: str
+    cause: str
+    gap_index: int
 
 
 class BackendRecord(Struct, omit_defaults=True):
@@ -115,6 +125,8 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     num_gaps: int = 0
     median_gap_ms: float | None = None
     stalls: list[StallRecord] = []
+    breaks: list[BreakRecord] = []
+    not_resumed: str | None = None
     fleet: list[BackendRecord] = []
     """The backends in service when it ended. Only a record now and then has them."""
 
@@ -189,6 +201,11 @@ def record_of(timeline: Timeline, run_started_at: float) -> Record:
             StallRecord(_ms(stall.start - arrived_at), _ms(stall.end - stall.start), stall.cause)
             for stall in worst_stalls(timeline, _MIN_STALL_MS)
         ],
+        breaks=[
+            BreakRecord(_ms(each.at - arrived_at), each.backend, each.cause, each.num_events - 1)
+            for each in timeline.breaks
+        ],
+        not_resumed=timeline.not_resumed,
         gaps_us=gaps_us,
     )
 
@@ -205,6 +222,7 @@ def _attempt_record(attempt: Attempt, arrived_at: float) -> AttemptRecord:
             call.error,
             call.stage,
             call.reply.engine_ms if call.reply else {},
+            call.rank,
         )
         for call in attempt.calls
     ]

@@ -79,6 +79,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Headers that `on_arrival` adds to the reply."""
     may_split: bool = False
     """Whether its prefill and decode could run on different backends."""
+    is_resumption: bool = False
+    """Whether it is the rest of an answer that broke off. Then it is neither held nor refused."""
     tokenized: Tokenized | None = None
     """Its token ids, which are fetched only if a backend has `kv_events`."""
 

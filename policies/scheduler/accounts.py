@@ -28,7 +28,7 @@ class Accounts(LeaseObserver):
             self._service[request.tenant.name, request.flow] = floor
 
     def on_start(self, lease: Lease, now: float) -> None:
-        if (request := lease.request).stage != "prefill":
+        if (request := lease.request).stage != "prefill" and not request.is_resumption:
             self._latest_service = max(self._latest_service, self.service(request))
             self._charge(request, request.expected_tokens)
 
@@ -39,6 +39,8 @@ class Accounts(LeaseObserver):
         if lease.ending == "finish":
             used = (usage.prompt_tokens or request.prompt_tokens) + (usage.output_tokens or 0)
             self._charge(request, used - request.expected_tokens)
+        elif request.is_resumption:  # the first lease's charge stands for the whole answer
+            return
         elif not lease.has_arrived or (lease.ending == "fail" and lease.token_times is None):
             self._charge(request, -request.expected_tokens)
 

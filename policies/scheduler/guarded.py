@@ -95,6 +95,8 @@ class GuardedPolicies:
         for named, has_flows in self._admission:
             try:
                 verdict = named.policy.admit(request, backends, context)
+                if request.is_resumption and isinstance(verdict, Refusal | Hold):
+                    continue
                 if isinstance(verdict, Refusal):
                     return verdict
                 if isinstance(verdict, Hold):
@@ -122,6 +124,10 @@ class GuardedPolicies:
         name = routing.name
         try:
             answer = routing.policy.choose(request, backends, context)
+            if isinstance(answer, Hold) and request.is_resumption:
+                answer = answer.otherwise
+                if isinstance(answer, Refusal):
+                    answer = PrefixLoad().choose(request, backends, context)
             if isinstance(answer, Hold):
                 return _pause(answer, name, backends)
             if isinstance(answer, Defer):

@@ -96,4 +96,6 @@ class BatchObserver(LeaseObserver):
 
     def on_end(self, lease: Lease, now: float) -> None:
         if lease.sequence:
-            lease.backend.batch.end(lease.sequence, lease.usage.output_tokens, now)
+            # A resumption's usage counts other backends' tokens too.
+            output_tokens = None if lease.request.is_resumption else lease.usage.output_tokens
+            lease.backend.batch.end(lease.sequence, output_tokens, now)

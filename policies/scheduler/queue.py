@@ -37,8 +37,6 @@ class Ticket:
     avoid: frozenset[Backend] = frozenset()
     only: Backend | None = None
     """The backend that holds state to which the request refers."""
-    is_resumption: bool = False
-    """Whether it is for the rest of an answer that broke off, which goes before new work."""
     on_decision: Callable[[], None] | None = None
     queued_at: float = 0.0
     renewed_at: float | None = None
@@ -49,6 +47,11 @@ class Ticket:
     held_for: tuple[BackendView, float] | None = None
     """While it is on hold, where it would go and how long its prefill would take."""
     decision: Decision | None = None
+
+    @property
+    def is_resumption(self) -> bool:
+        """Whether it is for the rest of an answer that broke off, which goes before new work."""
+        return self.request.is_resumption
 
 
 @dataclass(slots=True, eq=False)

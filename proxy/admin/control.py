@@ -1,7 +1,7 @@
 """The admin routes that show and change the proxy's state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -23,6 +23,8 @@ from proxy.server.workers.siblings import Worker
 _UNKNOWN_BACKEND = bad_request("backend_not_found", "No backend has that name.", 404)
 _NO_CONFIG_FILE = bad_request("no_config_file", "The proxy has no --config file.", 409)
 _CONFIG_REFUSED = bad_request("config_refused", "The last good config stays.", 422)
+_BAD_DEADLINE = bad_request("invalid_deadline", "`deadline_s` must be from 0 to 86400 seconds.")
+_Deadline = Annotated[float, msgspec.Meta(ge=0, le=86_400)] | None
 _HIDDEN = "(hidden)"
 _BUILT_IN_NAMES = {None, *(name for policies in BUILT_IN.values() for name in policies)}
 
@@ -63,13 +65,19 @@ class Admin:
             if self._state.replica:
                 self._state.replica.share(CacheReset(server.name))
         elif action:
+            try:
+                deadline_s = msgspec.convert(
+                    request.query.get("deadline_s"), _Deadline, strict=False
+                )
+            except msgspec.ValidationError:
+                return _error(_BAD_DEADLINE)
             for rank in server.endpoint.servers:
-                rank.health.set_draining(action == "drain")
+                rank.health.set_draining(action == "drain", deadline_s)
             if self._state.replica:
-                self._state.replica.share_drain(server.backend)
+                self._state.replica.share_drain(server.backend, deadline_s)
         status = endpoint_status(server.endpoint)
         if self._worker:  # directly, since Redis may be out of reach
-            others = await self._worker.ask_others(request.method, request.path)
+            others = await self._worker.ask_others(request.method, request.path_qs)
             status = with_all_in_flight([status, *others.values()])
         return json_reply(status)
 

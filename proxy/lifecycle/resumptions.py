@@ -67,6 +67,7 @@ class Resumptions:
             request,
             model=request.model or timeline.breaks[0].answer.model,
             arrived_at=now,
+            is_resumption=True,
             may_split=False,
             may_defer_until=0.0,
             stage="whole",
@@ -77,7 +78,7 @@ class Resumptions:
         # With no other backend left, one that failed may be well again or be back soon.
         choices = self._failed, frozenset([lease.backend])
         avoid = next((each for each in choices if self._scheduler.candidates(request, each)), None)
-        self._ticket = Ticket(request, avoid or frozenset(), is_resumption=True)
+        self._ticket = Ticket(request, avoid or frozenset())
         self._scheduler.submit(self._ticket)
 
     def take_ticket(self) -> Ticket | None:

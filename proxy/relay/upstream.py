@@ -145,12 +145,14 @@ class Upstream:
             self.egress.lag_s,
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
+        server.health.movers.add(relay.move)
         try:
             return await relay.run(self._head(server, named, rest.path if rest else None), named)
         except asyncio.CancelledError:
             self.result_if_cancelled = relay.error
             raise
         finally:
+            server.health.movers.discard(relay.move)
             server.pool.put_back(connection)
             # The relay refers back to this object, and the cycle would keep the body in memory.
             self._relay, self._ended_between_events = None, relay.can_add_event

@@ -31,11 +31,12 @@ class Drains:
         is_starting = time.monotonic() < self._discovering_until
         return [mark for name, mark in self._marks.items() if is_starting or name in self._backends]
 
-    def order(self, backend: Backend) -> Drain:
+    def order(self, backend: Backend, deadline_s: float | None = None) -> Drain:
         """Later than any that it has heard, whatever the clocks say."""
         last = self._marks.get(backend.name)
         unix_s = max(time.time(), last.unix_s + 0.001 if last else 0)
-        self._marks[backend.name] = mark = Drain(backend.name, backend.is_draining, unix_s)
+        mark = Drain(backend.name, backend.is_draining, unix_s, deadline_s)
+        self._marks[backend.name] = mark
         return mark
 
     def hear(self, drain: Drain) -> None:
@@ -44,5 +45,6 @@ class Drains:
             self._apply(drain)
 
     def _apply(self, drain: Drain) -> None:
+        left_s = drain.deadline_s and max(0.0, drain.unix_s + drain.deadline_s - time.time())
         for backend in self._backends.get(drain.backend, ()):
-            self._health_of(backend).set_draining(drain.is_draining)
+            self._health_of(backend).set_draining(drain.is_draining, left_s)

@@ -70,6 +70,8 @@ class Drain(_Message):
     is_draining: bool
     unix_s: float
     """The latest order stands."""
+    deadline_s: float | None = None
+    """How long after the order the requests that are still running are moved."""
 
 
 class Owner(_Message):

@@ -149,8 +149,8 @@ class Replica(Peers):
 
     # What the rest of the proxy calls.
 
-    def share_drain(self, backend: Backend) -> None:
-        self._say(self._drains.order(backend))
+    def share_drain(self, backend: Backend, deadline_s: float | None = None) -> None:
+        self._say(self._drains.order(backend, deadline_s))
         self.snapshot.is_wanted.set()
 
     def share(self, notice: Notice) -> None:

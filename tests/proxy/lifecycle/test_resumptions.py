@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from policies.api import AdmissionPolicy, Refusal
 from tests.support.collector import attributes_of, gaps_us
 from tests.support.counting_server import PROMPT_IDS, CountingServer, counted, text_of
+from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import status
 from tests.support.waiting import eventually
 from tests.support.wire import DONE, ROLE, WORD, chat, delta, error_event, events_of
@@ -82,6 +84,7 @@ async def test_a_break_is_one_gap_in_one_answer(lab, fault, cause):
     assert len(gaps_us(trace.attributes)) == 7 and len(trace.children("decode")) == 2
     assert trace.attributes["gen_ai.usage.output_tokens"] == 8
     assert await proxy.metric("requests_total", outcome="ok") == 1
+    assert await proxy.metric("breaks_total", cause=cause, backend=reply.backend) == 1
     await proxy.settled()
 
 
@@ -115,6 +118,7 @@ async def test_what_cannot_be_exact_ends_with_an_error_and_a_reason(lab, fields,
     assert (reply.code, reply.is_whole) == ("backend_broke_off", False)
     assert text_of(reply) == counted("u", 3) and sum(len(each.calls) for each in servers) == 1
     assert (await collector.trace_of(reply)).attributes["tokenlane.not_resumed"] == reason
+    assert await proxy.metric("not_resumed_total", reason=reason) == 1
     await proxy.settled()
 
 
@@ -188,3 +192,47 @@ async def test_with_resuming_off_the_body_and_the_error_are_as_they_were(lab):
     proxy = await lab.proxy(servers)
     assert (await proxy.ask(QUESTION)).code == "backend_broke_off"
     assert [call.json for server in servers for call in server.calls] == [QUESTION]
+
+
+class RefusesResumptions(AdmissionPolicy):
+    def admit(self, request, backends, context):
+        return Refusal("no", "No.") if request.is_resumption else backends
+
+
+async def test_an_admission_policy_cannot_shed_half_an_answer(lab):
+    admission = [{"policy": f"{__name__}:RefusesResumptions"}]
+    proxy = await lab.proxy(await fleet(lab, at(dies, 3)), resume=ON, admission=admission)
+    assert text_of(await proxy.ask(QUESTION)) == WHOLE
+
+
+async def test_a_drains_deadline_moves_what_can_be_moved_on_every_replica(lab):
+    gate = asyncio.Event()
+
+    async def waits(call, number):
+        if number == 3 and "messages" in call.json:
+            await gate.wait()
+
+    servers, redis = await fleet(lab, waits), await lab.start(RedisServer(lab.folder))
+    options = {
+        "resume": ON,
+        "admin": {"key": "k"},
+        "redis": {"url": redis.url, "timeout_s": 5, "lease_s": 15},
+    }
+    proxy, other = [await lab.proxy(servers, **options) for _ in range(2)]
+    await eventually(lambda: all(p.service.replica.num_replicas == 2 for p in (proxy, other)))
+
+    async def order(path):
+        return await other.ask({}, f"/admin/backends/{path}", headers={"authorization": "Bearer k"})
+
+    await order("b/drain")
+    await eventually(lambda: proxy.service.fleet.named("b").backend.is_draining)
+    movable, fixed = proxy.start(QUESTION), proxy.start(QUESTION | {"echo": True})
+    await eventually(lambda: sum(bool(call.stream) for call in servers[0].calls) == 2)
+    await asyncio.sleep(0.1)
+    await order("b/undrain")
+    assert (await order("a/drain?deadline_s=soon")).code == "invalid_deadline"
+    await order("a/drain?deadline_s=0.1")
+    assert text_of(await movable) == WHOLE and not fixed.done()
+    gate.set()
+    assert text_of(await fixed) == WHOLE and len(servers[1].calls) == 1
+    assert await proxy.metric("breaks_total", cause="backend_drained") == 1
