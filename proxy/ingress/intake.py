@@ -14,11 +14,14 @@ from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
 from proxy.config.setup import Setup
+from proxy.ingress.body_edits import with_model
 from proxy.ingress.body_memory import Buffer
 from proxy.ingress.forms import boundary_of
+from proxy.ingress.model_names import not_found, resolved
 from proxy.ingress.preparation import Order, Preparer
 from proxy.ingress.routes import Api, Route, stored_response_id
 from proxy.ingress.stored_responses import StoredResponses
+from proxy.ingress.token_query import TokenQuery
 from proxy.ingress.tokenizing import tokenize
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError, bad_request
@@ -79,23 +82,44 @@ class Ingress:
         timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
 
         intake = Intake(request, prepared.body, prepared.hides_usage, look.sample)
-        if not self.fleet.serves(request.model):
-            await self.fleet.search_for_models()
-            if not self.fleet.serves(request.model):
-                return intake._replace(error=errors.model_not_found(request.model))
+        if error := await self._check_model(request, is_reading=http.method != "POST" or not parts):
+            return intake._replace(error=error)
         stored_id = stored_response_id(http.path) or look.previous_response_id
         if stored_id and (owner := await self.stored_responses.find(stored_id)):
             if owner.tenant_name != tenant.name:
                 return intake._replace(error=_UNKNOWN_RESPONSE)
             if server := self.fleet.named(owner.backend):
                 intake = intake._replace(only=server.backend)
+        request = resolved(request, self.setup.rules, intake.only)
+        intake = intake._replace(request=request)
         if wants_tokens:
             timeout_s = self.setup.config.prefix_index.tokenize_timeout_ms / 1000
             feeds = self.fleet.feeds.values()
-            if found := await tokenize(request, look.token_query, feeds, timeout_s, self.clock):
+            query = _for_model(look.token_query, request)
+            if found := await tokenize(request, query, feeds, timeout_s, self.clock):
                 timeline.tokenize_s = found.took_s
                 intake = intake._replace(request=replace(request, tokenized=found))
         return intake
+
+    async def _check_model(self, request: Request, is_reading: bool) -> RequestError | None:
+        """A tenant that is kept to some models must name one, except to read what it stored."""
+        model, aliases, fleet = request.model, self.setup.rules.aliases, self.fleet
+        allowed = self.setup.tenants.models.get(request.tenant.name or "")
+        if allowed is None or model in allowed or (is_reading and model is None):
+            if model in aliases or fleet.serves(model):
+                return None
+            await fleet.search_for_models()
+            if fleet.serves(model):
+                return None
+        return not_found(model, [*aliases, *fleet.model_names], allowed)
+
+
+def _for_model(query: TokenQuery | None, request: Request) -> TokenQuery | None:
+    """The question for /tokenize, which does not know aliases."""
+    if not (query and query.question and request.alias and request.model):
+        return query
+    question = with_model(query.question, request.alias, request.model)
+    return None if isinstance(question, RequestError) else query._replace(question=question)
 
 
 def order_for(

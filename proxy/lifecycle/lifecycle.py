@@ -163,7 +163,7 @@ class Lifecycle:
         if fallback:
             self._retries = Retries(self._scheduler, self._budget, self._health_of, only)
             notes.note_class(self.timeline, fallback)
-        return fallback and Ticket(fallback)
+        return Ticket(fallback) if fallback else None
 
     def _fallback_after(self, error: RequestError) -> Request | None:
         return self.request and fallbacks.after_error(self._scheduler, self.request, error)
