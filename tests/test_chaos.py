@@ -1,22 +1,25 @@
 """Seeded trouble of every kind at once. TOKENLANE_CHAOS_S=600 makes it the long run."""
 
 import asyncio
+import math
 import os
 import time
 from collections import Counter
+from itertools import cycle
 from random import Random
 
 import pytest
 
 from tests.support.counting_server import CountingServer, counted, text_of
 from tests.support.lab import config_text
-from tests.support.scripted_server import ScriptedServer, silence
+from tests.support.scripted_server import ScriptedServer, silence, status
 from tests.support.wire import ROLE, STOP, chat, delta, text
 
 DURATION_S = float(os.getenv("TOKENLANE_CHAOS_S", 8))
 NUM_CLIENTS = 24
 CODES = {"backend_unreachable", "backend_broke_off", "stale_socket", "no_backend", "queue_timeout"}
 CODES |= {"first_byte_timeout", "idle_timeout", "would_miss_target", "would_break_targets"}
+REFUSAL = b'{"error":{"code":"refused"}}'
 
 
 def events_of(name, length):
@@ -30,9 +33,15 @@ class Flaky(ScriptedServer):
         super().__init__(self._answer)
         self.thawed = asyncio.Event()
         self.thawed.set()
+        self.refuses_with = None
 
     async def _answer(self, call):
         self.calls.clear()
+        if self.refuses_with:
+            return await status(self.refuses_with, REFUSAL)(call)
+        return await self._stream(call)
+
+    async def _stream(self, call):
         for event in events_of(call.json["user"], call.json["max_tokens"]):
             await self.thawed.wait()
             await call.send(event)
@@ -75,8 +84,8 @@ async def test_every_request_ends_once_and_whole_or_with_a_clear_error(lab):
     proxy = await lab.command("--config", str(config))
     ends_at, results, memory_mb = time.monotonic() + DURATION_S, Counter(), []
 
-    async def client(rng):
-        while time.monotonic() < ends_at:
+    async def client(rng, num_requests=math.inf):
+        while time.monotonic() < ends_at and (num_requests := num_requests - 1) >= 0:
             name, length = f"{rng.getrandbits(48):x}", rng.randint(1, 40)
             body = chat(
                 text(rng.randint(2, 9000), rng.randrange(300)), user=name, max_tokens=length
@@ -99,14 +108,21 @@ async def test_every_request_ends_once_and_whole_or_with_a_clear_error(lab):
             results["whole" if reply.is_ok else reply.code] += 1
 
     async def trouble():
+        kinds = cycle(["death", "refusals", "freeze", "burst"])
         while time.monotonic() < ends_at:
             server, pause_s = rng.choice(servers), rng.uniform(0.1, 1.2)
             write_config()
             await proxy.ask({}, "/admin/reload", headers={"authorization": "Bearer k"})
-            if rng.random() < 0.5:
+            if (kind := next(kinds)) == "death":
                 await server.stop()
                 await asyncio.sleep(pause_s)
                 await server.start()
+            elif kind == "burst":
+                await asyncio.gather(*(client(Random(rng.random()), 1) for _ in range(150)))
+            elif kind == "refusals":
+                server.refuses_with = rng.choice([429, 500, 503])
+                await asyncio.sleep(pause_s)
+                server.refuses_with = None
             else:
                 server.thawed.clear()
                 await asyncio.sleep(pause_s)
@@ -130,7 +146,8 @@ async def test_every_request_ends_once_and_whole_or_with_a_clear_error(lab):
         "memory, MB:",
         [round(each) for each in memory_mb[:: 1 + len(memory_mb) // 10]],
     )
-    assert results.keys() <= {"whole", "hung up", *CODES} and results["whole"] and len(results) > 2
+    assert results.keys() <= {"whole", "hung up", "refused", *CODES}
+    assert results["whole"] and len(results) > 2
     # One that hung up may never have reached the proxy, or may have ended just before.
     answered = results.total() - results["hung up"]
     assert answered <= await proxy.metric("requests_total") <= results.total()

@@ -25,6 +25,7 @@ async def fair_timeout(limit_s: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but time by which the event loop ran late does not count."""
     loop, num_left = asyncio.get_running_loop(), min(_TIMEOUT_TICKS, math.ceil(limit_s / _TICK_S))
     tick_s = limit_s / num_left
+    timer: asyncio.TimerHandle
 
     def tick() -> None:
         nonlocal num_left, timer

@@ -125,9 +125,9 @@ class GuardedPolicies:
         try:
             answer = routing.policy.choose(request, backends, context)
             if isinstance(answer, Hold) and request.is_resumption:
+                if isinstance(answer.otherwise, Refusal):
+                    return PrefixLoad().choose(request, backends, context)
                 answer = answer.otherwise
-                if isinstance(answer, Refusal):
-                    answer = PrefixLoad().choose(request, backends, context)
             if isinstance(answer, Hold):
                 return _pause(answer, name, backends)
             if isinstance(answer, Defer):

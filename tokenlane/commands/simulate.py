@@ -14,9 +14,10 @@ from rich.console import Console
 from rich.progress import track
 from typer import Option
 
+from backends.settings import ANY_MODEL
 from backends.simulated.profile import Profile
-from proxy.config.reader import ConfigError, parse_yaml
-from proxy.config.setup import Source
+from proxy.config.reader import ConfigError, parse_yaml, unknown
+from proxy.config.setup import Setup, Source
 from tokenlane.commands import options
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
@@ -30,7 +31,7 @@ from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.simulation import Fleet
 from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.tables import plain_console, print_runs
-from tokenlane.lab.workload import Workload
+from tokenlane.lab.workload import Sender, Workload
 
 T = TypeVar("T")
 
@@ -53,6 +54,14 @@ def simulate(
     scale: options.Scale = 1.0,
     unstreamed: options.Unstreamed = 0.0,
     seed: options.Seed = 0,
+    senders: Annotated[
+        list[str] | None,
+        Option(
+            "--sender",
+            metavar="KEY=VALUE,...",
+            help="A part of the traffic, by tenant, model, workload and share; repeat to mix.",
+        ),
+    ] = None,
     backends: Annotated[
         int | None, Option(min=1, help="Servers.", show_default="the config's, the records', or 4")
     ] = None,
@@ -95,16 +104,20 @@ def simulate(
         fail("use only one of --find-rate, --find-backends, --find-users and --records")
     if user_counts and find_rate:
         fail("users set their own pace; use --find-users in place of --find-rate")
+    if senders and (user_counts or find_users):
+        fail("--sender mixes requests, so it does not go with --users or --find-users")
     with reporting(ConfigError, config), reporting(LabError):
+        mix = tuple(map(Sender.parse, senders or ()))
         count = user_counts[0] if user_counts else _FIRST_USERS if find_users else 0
         name = workload or (BUILT_IN_SESSIONS if count else "mix")
         work = options.with_users(
-            Workload(name, requests, rate, scale, unstreamed, seed),
+            Workload(name, requests, rate, scale, unstreamed, seed, senders=mix),
             Users(count, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
         )
         replay = None if name in (*SYNTHETIC, BUILT_IN_SESSIONS) else Replay.find(name)
         base = _base_experiment(work, replay, config, profiles or [], backends, tokens_per_event)
         fleet = base.fleet
+        _check_senders(mix, base.load())
         experiments = {name: base.with_policy(name) for name in policies or ()}
         for experiment in experiments.values():
             experiment.load()
@@ -162,7 +175,7 @@ def _base_experiment(
     content = source.read()
     profiles, hardware = [Profile()], f"the default profile, {DEFAULT_HARDWARE}, not measured"
     if replay:
-        tree = parse_yaml(content) if config else dict(replay.config.tree)
+        tree = parse_yaml(content, source.folder) if config else dict(replay.config.tree)
         tree["backends"] = tree.get("backends") or replay.fleet.config_section
         content = json.dumps(tree, default=str).encode()
         profiles, hardware = replay.fleet.profiles or profiles, replay.fleet.origin
@@ -172,6 +185,19 @@ def _base_experiment(
     num_named = len(source.load(content, needs_backends=False).config.backends)
     fleet = Fleet(num_backends or num_named or _DEFAULT_BACKENDS, profiles, tokens_per_event)
     return Experiment(source, content, work, fleet, hardware)
+
+
+def _check_senders(senders: tuple[Sender, ...], setup: Setup) -> None:
+    """A mistyped name would otherwise give figures for traffic that nobody meant."""
+    tenants, backends = setup.tenants.by_name, setup.config.backends
+    is_any_served = not backends or any(ANY_MODEL in (b.models or [ANY_MODEL]) for b in backends)
+    models = [*setup.rules.aliases, *(name for each in backends for name in each.models or ())]
+    for each in senders:
+        if tenants and each.tenant and each.tenant not in tenants:
+            raise unknown("tenant", each.tenant, tenants, "--sender")
+        allowed = setup.tenants.models.get(each.tenant) or (None if is_any_served else models)
+        if allowed and each.model and each.model not in allowed:
+            raise unknown("model", each.model, allowed, "--sender")
 
 
 def _print_assumptions(base: Experiment, config_from: Replay | None) -> None:

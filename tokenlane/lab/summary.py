@@ -62,6 +62,13 @@ def by_class(records: Sequence[Brief]) -> dict[str, list[Brief]]:
     return {ALL: list(records)} | (dict(sorted(classes.items())) if len(classes) > 1 else {})
 
 
+def _by(field: str, records: Sequence[Brief]) -> dict[str, list[Brief]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[f"{field} {getattr(record, field) or 'none'}"].append(record)
+    return dict(sorted(groups.items())) if len(groups) > 1 else {}
+
+
 class RunSummary(NamedTuple):
     classes: dict[str, Summary]
     conversation_s: float | None
@@ -82,7 +89,8 @@ class RunSummary(NamedTuple):
             if job.follows is not None:
                 durations_s[start_s] = record.arrived_s + record.ended_ms / 1000 - start_s
         mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
-        return cls({name: summarise(each) for name, each in by_class(records).items()}, mean_s)
+        groups = by_class(records) | _by("tenant", records) | _by("model", records)
+        return cls({name: summarise(each) for name, each in groups.items()}, mean_s)
 
 
 class CrowdSummary(NamedTuple):

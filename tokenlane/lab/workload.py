@@ -3,9 +3,10 @@
 from functools import lru_cache
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, ValidationError, convert, to_builtins
+from msgspec.structs import replace
 
 from tokenlane.lab.crowd import Crowd, Users
 from tokenlane.lab.jobs import Job, LabError, Piece
@@ -20,6 +21,24 @@ _SYNTHETIC_REQUESTS = 1000
 _SYNTHETIC_RATE = 2.0
 
 
+class Sender(Struct, frozen=True, forbid_unknown_fields=True):
+    """One part of mixed traffic."""
+
+    tenant: str = ""
+    model: str | None = None
+    workload: str | None = None
+    share: Annotated[float, Meta(gt=0, le=1e9)] = 1.0
+
+    @classmethod
+    def parse(cls, text: str) -> "Sender":
+        pairs = (each.partition("=") for each in text.split(","))
+        try:
+            return convert({k.strip(): v.strip() for k, _, v in pairs}, cls, strict=False)
+        except ValidationError as error:
+            keys = ", ".join(cls.__struct_fields__)
+            raise LabError(f"--sender {text}: {error}; the keys are {keys}") from None
+
+
 class Workload(Struct, frozen=True):
     source: str
     """A built-in name, a trace, or a file of records."""
@@ -31,18 +50,24 @@ class Workload(Struct, frozen=True):
     seed: int = 0
     users: Users | None = None
     """If set, the source holds sessions, and `crowd` takes the place of `jobs`."""
+    senders: tuple[Sender, ...] = ()
+    """If given, they divide the requests and the rate between them."""
 
     @property
     def described(self) -> dict[str, Any]:
         """For the header of its records."""
         fields: dict[str, Any] = to_builtins(self)
-        return {key: value for key, value in fields.items() if key != "users" or value}
+        return {
+            key: value for key, value in fields.items() if value or key not in ("users", "senders")
+        }
 
     def crowd(self) -> Crowd:
         assert self.users
         return Crowd(self.users, _sessions(self.source, self.seed), self.seed, self.scale)
 
     def jobs(self) -> list[Job]:
+        if self.senders:
+            return self._mixed()
         if self.source in SYNTHETIC:
             size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.rate or _SYNTHETIC_RATE
             jobs = synthetic_jobs(self.source, size, rate, Random(self.seed))
@@ -56,6 +81,32 @@ class Workload(Struct, frozen=True):
             return self.rate or _SYNTHETIC_RATE
         jobs = self._trace(is_closed_loop=False)
         return len(jobs) / (jobs[-1].at_s or 1)
+
+    def _mixed(self) -> list[Job]:
+        jobs: list[Job] = []
+        size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.mean_rate()
+        for number, sender in enumerate(self.senders):
+            share = sender.share / sum(each.share for each in self.senders)
+            own = replace(
+                self,
+                source=sender.workload or self.source,
+                num_requests=max(1, round(size * share)),
+                rate=rate * share,
+                seed=self.seed + number,
+                senders=(),
+            )
+            first = len(jobs)
+            jobs += [
+                job._replace(
+                    tenant=sender.tenant or job.tenant,
+                    model=sender.model or job.model,
+                    follows=None if job.follows is None else first + job.follows,
+                    # Senders have no text in common.
+                    pieces=tuple(Piece(hash((number, id_)), size) for id_, size in job.pieces),
+                )
+                for job in own.jobs()
+            ]
+        return jobs
 
     def _trace(self, is_closed_loop: bool) -> list[Job]:
         if holds_records(Path(self.source)):

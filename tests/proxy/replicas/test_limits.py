@@ -53,6 +53,33 @@ async def test_a_concurrency_limit_holds_across_replicas(lab, replicas, limits, 
     assert all(reply.is_ok for reply in await asyncio.gather(*streams))
 
 
+async def test_a_tenants_limit_and_a_conversations_version_hold_across_replicas(lab, replicas):
+    server = await lab.server(gated(gate := asyncio.Event()), models=("old", "new"))
+    proxies = await replicas.start(
+        2,
+        [server],
+        tenants=[{"name": name, "keys": [name]} for name in ("one", "two")],
+        admission=[{"policy": "concurrency", "per_tenant": {"one": 3}}],
+        models=[{"name": "chat", "targets": [{"model": "old"}, {"model": "new"}]}],
+    )
+
+    def start(proxy, tenant, *turns):
+        return proxy.start(chat(*turns, model="chat"), headers={"x-api-key": tenant})
+
+    firsts = [start(proxies[0], "one", text(300, n)) for n in range(8)]
+    laters = [start(proxies[1], "one", text(300, n), "Yes.", "And?") for n in range(8)]
+    await eventually(lambda: server.num_active == 3)
+    other = start(proxies[1], "two", "Hello")
+    await eventually(lambda: server.num_active == 4)
+    gate.set()
+    assert (await other).is_ok
+    first, later = (
+        [reply.headers["x-tokenlane-model"] for reply in await asyncio.gather(*each)]
+        for each in (firsts, laters)
+    )
+    assert first == later and server.peak_active == 4
+
+
 async def test_a_busy_replica_cannot_keep_the_only_permit(lab, replicas):
     server = await lab.server(briefly)
     busy, quiet = await replicas.start(

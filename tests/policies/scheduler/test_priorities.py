@@ -1,0 +1,55 @@
+"""Chat beside a flood of batch work, with no limit configured."""
+
+from random import Random
+
+import pytest
+
+from backends.simulated.profile import Profile
+from tests.support.simulations import job, simulation
+from tokenlane.lab.summary import percentile
+
+TENANTS = [{"name": "chat", "keys": ["c"], "priority": 1}, {"name": "batch", "keys": ["b"]}]
+
+
+def run(jobs, slots, has_metrics=True, **sections):
+    fleet = simulation(2, [Profile(max_running=slots)], classes=[], **sections)
+    if not has_metrics:
+        for backend in fleet.servers:
+            backend.take_report = lambda report, now: None
+    return fleet.run(jobs)
+
+
+def traffic(tenant, count, from_s, until_s):
+    rng = Random(tenant)
+    return [
+        job(rng.uniform(from_s, until_s), 200, rng.randint(50, 150), tenant=tenant)
+        for _ in range(count)
+    ]
+
+
+def ended_s(records):
+    return max(each.arrived_s + each.ended_ms / 1000 for each in records)
+
+
+@pytest.mark.parametrize("has_metrics", [True, False])
+@pytest.mark.parametrize("slots", [8, 20])
+def test_chat_starts_at_once_and_batch_keeps_most_of_the_fleet(slots, has_metrics):
+    chat, batch = traffic("chat", 40, 15, 55), traffic("batch", 90 * slots, 0, 10)
+    records = run(chat + batch, slots, has_metrics, tenants=TENANTS)
+    unmanaged = run(chat + batch, slots, queue={"max_wait_s": 3600})
+    assert {each.status for each in records} == {200}
+    assert percentile((each.ttft_ms for each in records[: len(chat)]), 80) < 300
+    assert percentile((each.ttft_ms for each in unmanaged[: len(chat)]), 80) > 10_000
+    assert ended_s(records) < ended_s(unmanaged) / 0.7
+
+
+def test_with_no_chat_batch_gets_the_whole_fleet():
+    batch = traffic("batch", 600, 0, 5)
+    assert ended_s(run(batch, 8, tenants=TENANTS)) < 1.05 * ended_s(run(batch, 8))
+
+
+def test_fair_needs_no_limit():
+    light, flood = traffic("light", 20, 15, 35), traffic("heavy", 700, 0, 10)
+    records = run(light + flood, 8, queue={"policy": "fair"})
+    assert percentile((each.ttft_ms for each in records[: len(light)]), 90) < 1000
+    assert {each.status for each in records} == {200}
