@@ -19,6 +19,7 @@ from opentelemetry.sdk.resources import Resource
 from tracing.collectors import Failure, open_collector
 from tracing.destination import Destination
 from tracing.otlp import EncodedSpans, set_attributes
+from tracing.tasks import supervise
 
 log = logging.getLogger("tokenlane.tracing")
 
@@ -39,7 +40,7 @@ class ExportQueue:
         self._wake = asyncio.Event()
         self._is_closing = False
         self._state = _TAKING
-        self._task = asyncio.create_task(self._run())
+        self._task = supervise("traces", self._run)
 
     def put(self, spans: EncodedSpans) -> None:
         limits = self._destination

@@ -81,6 +81,11 @@ class BackendView:
         return self._backend.name
 
     @property
+    def rank(self) -> int | None:
+        """Its data-parallel rank, if its server has several. They all have the server's name."""
+        return self._backend.rank
+
+    @property
     def labels(self) -> Mapping[str, str]:
         return MappingProxyType(self._backend.labels)
 

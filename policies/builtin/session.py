@@ -38,7 +38,10 @@ class SessionAffinity(RoutingPolicy):
         # Rendezvous hashing needs no table, and a change of fleet moves only the sessions it must.
         seed = xxh3_64_intdigest(session.encode(errors="replace"))
         ranked = sorted(
-            backends, key=lambda backend: xxh3_64_intdigest(backend.name.encode(), seed)
+            backends,
+            key=lambda backend: xxh3_64_intdigest(
+                backend.name.encode(), seed + (backend.rank or 0)
+            ),
         )
         mean_load = (sum(backend.load for backend in backends) + 1) / len(backends)
         bound = max(self.min_load, math.ceil(mean_load * self.max_load_over_mean))

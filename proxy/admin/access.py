@@ -20,8 +20,17 @@ _WRONG_KEY = bad_request(
 
 def refusal(request: web.Request, config: Config, bound_host: str) -> RequestError | None:
     is_reading = request.method == "GET" or request.path == "/admin/explain"
+    is_for_workers = request.path.startswith("/workers")
+    # Browsers send an origin, and no web page may add a backend that would be sent the prompts.
+    if is_for_workers and config.admin.open_workers and "origin" not in request.headers:
+        return None
     # The Host header counts too, or a web page could read this by rebinding its name to loopback.
-    if is_reading and is_loopback(bound_host) and _asks_for_loopback(request):
+    if (
+        is_reading
+        and not is_for_workers
+        and is_loopback(bound_host)
+        and _asks_for_loopback(request)
+    ):
         return None
     if config.admin.key is None:
         return _NO_KEY_SET

@@ -98,6 +98,7 @@ class LogSettings(Settings, frozen=True):
 
 class AdminSettings(Settings, frozen=True):
     key: _Key | None = None
+    open_workers: bool = False
     trace_url: _TraceUrl = "http://127.0.0.1:16686/trace/{trace_id}"
 
 

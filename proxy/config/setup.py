@@ -105,7 +105,9 @@ class Source:
             discovery=_with_files(config.discovery, folder),
             records=self._record_settings(config.records, folder),
         )
-        if needs_backends and not (config.backends or config.discovery.sources):
+        # Workers may all be added by API, but a file that was cut short must not empty the fleet.
+        awaits_workers = config.admin.open_workers or (config.admin.key and "backends" in tree)
+        if needs_backends and not (config.backends or config.discovery.sources or awaits_workers):
             raise ConfigError(
                 "backends", "there are none; list them here, set `discovery` or pass --backend URL"
             )

@@ -88,7 +88,7 @@ class Ingress:
         if stored_id and (owner := await self.stored_responses.find(stored_id)):
             if owner.tenant_name != tenant.name:
                 return intake._replace(error=_UNKNOWN_RESPONSE)
-            if server := self.fleet.named(owner.backend):
+            if server := self.fleet.named(owner.backend, owner.rank):
                 intake = intake._replace(only=server.backend)
         request = resolved(request, self.setup.rules, intake.only)
         intake = intake._replace(request=request)

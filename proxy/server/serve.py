@@ -28,6 +28,7 @@ from proxy.server.service import Service
 from proxy.server.shutdown import Shutdown, close_listening, stop_accepting
 from proxy.server.workers.siblings import Worker
 from proxy.server.workers.supervisor import Supervisor, open_sockets
+from tracing.tasks import supervise
 
 log = logging.getLogger("tokenlane")
 
@@ -99,7 +100,7 @@ async def _serve(
         orders.sockets = listener.acceptor.sockets
         if source.path:
             service.reloads.now = lambda: asyncio.shield(reloader.reload_now())
-            stack.callback(asyncio.create_task(reloader.watch()).cancel)
+            stack.callback(supervise("config", reloader.watch).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
         gc.set_threshold(_GC_ALLOCATIONS)
         if handover:

@@ -90,3 +90,14 @@ async def test_sglangs_own_account_gives_its_ranks_and_its_limits(lab, caplog):
     await proxy.metric_reaches("backend_up", 4)
     assert await proxy.metric("backend_reporting") == 2
     assert "--enable-cache-report" in caplog.text and "may ignore cache_salt" in caplog.text
+
+
+async def test_the_session_policy_keeps_each_session_on_one_rank(lab):
+    server = show_ranks(await lab.server(), 4)
+    proxy = await lab.proxy([server], routing={"policy": "session"})
+
+    async def rank_of(session):
+        return (await proxy.ask(headers={"x-session-id": str(session)})).headers["x-tokenlane-rank"]
+
+    homes = [await rank_of(session) for session in range(21)]
+    assert set(homes) == set("0123") and homes == [await rank_of(n) for n in range(21)]

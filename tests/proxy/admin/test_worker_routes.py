@@ -73,3 +73,14 @@ async def test_a_wrong_worker_is_refused_with_the_cause(lab, spec, code, cause):
     reply = await add(proxy, **spec)
     assert reply.code == code and cause in reply.json["error"]["message"]
     assert await urls_of(proxy) == [server.url]
+
+
+async def test_the_routes_need_the_key_unless_they_are_opened_and_a_fleet_may_start_empty(lab):
+    server = await lab.server()
+    proxy = await lab.proxy([], **SECTIONS)
+    assert (await proxy.get("/workers")).status == 401
+    proxy.apply([], admin={"open_workers": True})
+    from_a_page = {"origin": "https://example.com"}
+    assert (await proxy.ask({"url": server.url}, "/workers", headers=from_a_page)).status == 403
+    assert (await proxy.ask({"url": server.url}, "/workers")).status == 202
+    assert (await proxy.ask()).is_ok and (await proxy.ask({}, "/admin/reload")).status == 403
