@@ -22,7 +22,7 @@ from proxy.config.recorded import without_secrets
 from proxy.config.schema import Config, Listen
 from proxy.ingress.routes import RouteTable
 from proxy.ingress.tenants import Tenants
-from proxy.server.listener import tls_context
+from proxy.server.certificate import tls_context
 from tracing.destination import Destination, find_destination
 from tracing.settings import RecordSettings
 

@@ -16,7 +16,6 @@ from proxy.lifecycle import errors
 from proxy.relay.error_replies import as_http
 from proxy.server.acceptor import Acceptor
 from proxy.server.certificate import Certificate
-from proxy.server.certificate import tls_context as tls_context
 
 BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536
