@@ -152,9 +152,9 @@ def _for_admins(service: Service, handler: Any) -> Handler:
 
 def _admin_routes(service: Service, siblings: Worker | None) -> list[web.RouteDef]:
     """With `siblings`, the routes speak for all workers."""
-    state, number = service.state, service.worker.number if service.worker else 0
+    state = service.state
     return [
-        *Dashboard(state, lambda: service.config, number, siblings).routes(),
+        *Dashboard(state, lambda: service.config, siblings).routes(),
         *Admin(state, lambda: service.config, siblings).routes(),
         *Explain(service.scheduler, lambda: service.pipeline.ingress).routes(),
     ]

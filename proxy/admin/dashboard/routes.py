@@ -28,7 +28,6 @@ class Dashboard:
         self,
         state: ProxyState,
         current_config: Callable[[], Config],
-        worker_number: int,
         siblings: Worker | None,
     ) -> None:
         self._clock = state.scheduler.clock

@@ -34,7 +34,7 @@ def ended_s(records):
 @pytest.mark.parametrize("has_metrics", [True, False])
 @pytest.mark.parametrize("slots", [8, 20])
 def test_chat_starts_at_once_and_batch_keeps_most_of_the_fleet(slots, has_metrics):
-    chat, batch = traffic("chat", 40, 15, 55), traffic("batch", 90 * slots, 0, 10)
+    chat, batch = traffic("chat", 40, 15, 55), traffic("batch", 110 * slots, 0, 10)
     records = run(chat + batch, slots, has_metrics, tenants=TENANTS)
     unmanaged = run(chat + batch, slots, queue={"max_wait_s": 3600})
     assert {each.status for each in records} == {200}

@@ -73,11 +73,8 @@ async def test_a_tenants_limit_and_a_conversations_version_hold_across_replicas(
     await eventually(lambda: server.num_active == 4)
     gate.set()
     assert (await other).is_ok
-    first, later = (
-        [reply.headers["x-tokenlane-model"] for reply in await asyncio.gather(*each)]
-        for each in (firsts, laters)
-    )
-    assert first == later and server.peak_active == 4
+    versions = [r.headers["x-tokenlane-model"] for r in await asyncio.gather(*firsts, *laters)]
+    assert versions[:8] == versions[8:] and server.peak_active == 4
 
 
 async def test_a_busy_replica_cannot_keep_the_only_permit(lab, replicas):
