@@ -65,7 +65,7 @@ class BatchState:
             return list(self.sequences), 1.0
         in_prefill = chain(reversed(self._backlog), reversed(self.prefilling))
         taken = list(islice(in_prefill, most * (total - len(self.decoding)) // total))
-        stride = min(_MAX_STRIDE, len(self.decoding) // (most - len(taken)) or 1)
+        stride = min(_MAX_STRIDE, len(self.decoding) // (most - len(taken) or 1) or 1)
         taken += islice(reversed(self.decoding), 0, stride * (most - len(taken)), stride)
         return taken, total / len(taken)
 

@@ -245,7 +245,7 @@ class Lifecycle:
         if error and not error.is_interruption:
             # Health hears first, so that the freed place is not given to a backend just ejected.
             if not self._is_from_handover(lease, error):
-                has_alternative = not self._has_replied and self._retries.has_alternative
+                has_alternative = lease.token_times is None and self._retries.has_alternative
                 self._blame.note_failure(lease.backend, error, has_alternative)
             if self.resumptions and self._has_replied and self.will_retry(error):
                 self.resumptions.submit(lease, error)  # or new work would take the freed place

@@ -137,7 +137,7 @@ async def test_usage_asked_for_by_the_proxy_shows_in_the_trace_and_not_to_the_cl
     assert (await collector.trace_of(reply)).attributes["tokenlane.output_tokens"] == 5
 
 
-async def test_clients_cannot_add_metric_series(lab):
+async def test_clients_can_add_only_a_bounded_number_of_metric_series(lab):
     server = await lab.server()
     proxy = await lab.proxy([(server, {"models": ["*"]})])
 
@@ -148,4 +148,4 @@ async def test_clients_cannot_add_metric_series(lab):
             await proxy.get(f"/v1/responses/id-{number}")
         return len(await proxy.samples())
 
-    assert await series_after(range(20)) == await series_after(range(20, 60))
+    assert await series_after(range(51)) == await series_after(range(51, 90))

@@ -201,9 +201,9 @@ async def test_pods_pools_and_tenants_fit_a_dark_phone_behind_the_admin_key(lab,
 
     tenants = [{"name": name, "keys": [name]} for name in ("product", "batch")]
     sections = {"tenants": tenants, "admin": {"key": "secret"}, "classes": [LAX]}
-    proxy, _, decoder = await pools(lab, start=start, **sections)
+    proxy, prefiller, decoder = await pools(lab, start=start, **sections)
     await proxy.ask(headers={"x-api-key": "product", "x-request-id": "split"})
-    decoder.script = status(429)
+    prefiller.script = decoder.script = status(429)
     await proxy.ask(headers={"x-api-key": "batch"})
     proxy.service.bound = type(proxy.service.bound)(host="0.0.0.0")
     assert (await proxy.get("/ui")).status == 401

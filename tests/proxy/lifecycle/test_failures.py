@@ -191,8 +191,10 @@ async def test_faults_eject_a_backend_with_green_probes_until_its_time_is_up(lab
     proxy = await lab.proxy([bad, good], health=health, routing=IN_TURN, clock=lambda: now)
 
     async def num_faults_in_twenty():
+        nonlocal now
         bad.calls.clear()
         for number in range(20):
+            now += 0.05  # past the short time for which a failing backend is shunned
             await proxy.ask(chat("mistake" if number % 4 == 3 else "fine"))
         return sum(b"fine" in call.body for call in bad.calls)
 
@@ -211,7 +213,7 @@ async def test_busy_is_no_fault(lab):
     busy, other = await lab.servers(status(503), words())
     proxy = await lab.proxy([busy, other], routing=IN_TURN, health={"eject_after_faults": 1})
     assert all([(await proxy.ask()).is_ok for _ in range(6)])
-    assert len(busy.calls) == 6
+    assert len(busy.calls) >= 2 and not await proxy.metric("backend_ejected")
 
 
 async def test_ejection_never_empties_the_pool(lab):

@@ -36,7 +36,9 @@ async def test_a_backend_that_refuses_costs_no_request_and_draws_no_traffic(lab,
 
 async def test_retry_after_is_honoured_and_a_recovered_backend_is_used_again(lab):
     busy, other = await lab.servers(status(429, **{"retry-after": "20"}), words())
-    proxy = await lab.proxy([busy, other], clock=(clock := Clock()), health={"ramp_s": 0})
+    proxy = await lab.proxy(
+        [busy, other], clock=(clock := Clock()), routing={"policy": "round_robin"}
+    )
     await ask_many(proxy, 2)
     busy.script, clock.now = words(), 19.0
     assert {reply.backend for reply in await ask_many(proxy, 4)} == {"b"}
