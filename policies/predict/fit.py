@@ -14,6 +14,8 @@ _REWEIGH_ROUNDS = 4
 # Past this log ratio to its prediction, a sample counts for less.
 _OUTLIER = 0.25
 _LEVEL_GAIN = 0.1
+# Past this log ratio, a sample may be the first of its kind, so it is fitted at once.
+_SURPRISE = 1.5
 
 
 class Sums(NamedTuple):
@@ -56,14 +58,16 @@ class Fit:
             importance = _importance(value, predicted)
             # Forgetting alone is slow to follow a change of speed, so the past is scaled too.
             level = math.exp(_LEVEL_GAIN * max(-_OUTLIER, min(error, _OUTLIER)))
-        self._add(features, value, importance, (1 - 1 / _MEMORY_SAMPLES) / level, level)
+        # A weight that the sample says nothing about stays, or it would drift with no correction.
+        levels = [level if feature else 1.0 for feature in features]
+        self._add(features, value, importance, 1 - 1 / _MEMORY_SAMPLES, levels)
         if len(self._first_samples) == self.num_samples < _REWEIGH_AT[-1]:
             self._first_samples.append((features, value))
         self.num_samples += 1
         if self.num_samples in _REWEIGH_AT and len(self._first_samples) == self.num_samples:
             self._reweigh()
-        elif is_settled and self.num_samples % _SOLVE_EVERY:
-            self.weights = [weight * level for weight in self.weights]
+        elif is_settled and self.num_samples % _SOLVE_EVERY and abs(error) < _SURPRISE:
+            self.weights = list(map(mul, self.weights, levels))
         else:
             self._solve()
         return abs(error)
@@ -73,14 +77,15 @@ class Fit:
         features: Sequence[float],
         value: float,
         importance: float,
-        kept: float = 1.0,
-        level: float = 1.0,
+        kept: float,
+        levels: Sequence[float],
     ) -> None:
-        kept_of_gram, weighted = kept / level, [importance * feature for feature in features]
-        self._moments = [kept * m + w * value for m, w in zip(self._moments, weighted, strict=True)]
+        """Scales the past so that each weight comes out at its level, and adds the sample."""
+        rows = [(kept / d, importance * f) for d, f in zip(levels, features, strict=True)]
+        self._moments = [k * m + w * value for m, (k, w) in zip(self._moments, rows, strict=True)]
         self._gram = [
-            [kept_of_gram * cell + w * feature for cell, feature in zip(row, features, strict=True)]
-            for row, w in zip(self._gram, weighted, strict=True)
+            [k * cell / d + w * f for cell, d, f in zip(row, levels, features, strict=True)]
+            for row, (k, w) in zip(self._gram, rows, strict=True)
         ]
 
     def _reweigh(self) -> None:
@@ -95,7 +100,7 @@ class Fit:
         for _ in range(_REWEIGH_ROUNDS):
             self._gram, self._moments = [[0.0] * size for _ in range(size)], [0.0] * size
             for (features, value), importance in zip(samples, importances, strict=True):
-                self._add(features, value, importance)
+                self._add(features, value, importance, 1.0, [1.0] * size)
             self._solve()
             importances = [
                 _importance(value, sum(map(mul, self.weights, features)) or value)

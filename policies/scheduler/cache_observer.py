@@ -139,6 +139,7 @@ def _check(lease: Lease, guess: Guess, entry: _Entry) -> None:
     backend, cache = lease.backend, lease.backend.tiers[-1]
     if (cached_tokens := _reported_tokens(lease, guess)) is None:
         cached_tokens = _timed_tokens(lease, guess, entry)
+    if lease.usage.cached_tokens is None:  # nothing else is exact enough for a short prefill
         guess.is_unsure |= _is_unsure(lease, guess, entry)
     if cached_tokens is None:
         return
