@@ -6,7 +6,8 @@ SLOW_TESTS := tests/tracing/test_export.py tests/tokenlane/test_demo.py \
 	tests/backends/engine/test_models.py tests/tokenlane/report/test_report.py \
 	tests/tokenlane/lab/test_commands.py tests/policies/builtin/test_fair.py \
 	tests/policies/scheduler/test_scheduler.py tests/backends/engine/test_split_failures.py \
-	tests/test_chaos.py
+	tests/test_chaos.py tests/test_recipes.py tests/backends/engine/test_constrained.py \
+	tests/proxy/admin/test_dashboard_page.py
 OTHER_TESTS = $(filter-out $(SLOW_TESTS),$(sort $(shell find tests -name 'test_*.py')))
 
 # The install compiles nothing, so the first import of a module must be free to save its bytecode.
