@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _MEMORY_SAMPLES = 150
 _SETTLED_SAMPLES = 16
+_RECENT_SAMPLES = 16
 _SOLVE_EVERY = 4
 _REWEIGH_AT = (8, 16, 32)
 _REWEIGH_ROUNDS = 4
@@ -36,6 +37,7 @@ class Fit:
         self._moments = [0.0] * len(doubts)
         self.weights = [0.0] * len(doubts)
         self.num_samples = 0
+        self._unseen_for = [0] * len(doubts)
         self._first_samples: list[tuple[Sequence[float], float]] = []
 
     @property
@@ -58,8 +60,11 @@ class Fit:
             importance = _importance(value, predicted)
             # Forgetting alone is slow to follow a change of speed, so the past is scaled too.
             level = math.exp(_LEVEL_GAIN * max(-_OUTLIER, min(error, _OUTLIER)))
-        # A weight that the sample says nothing about stays, or it would drift with no correction.
-        levels = [level if feature else 1.0 for feature in features]
+        # A weight that no recent sample bears on stays, or it would drift with no correction.
+        self._unseen_for = [
+            0 if f else n + 1 for f, n in zip(features, self._unseen_for, strict=True)
+        ]
+        levels = [level if count < _RECENT_SAMPLES else 1.0 for count in self._unseen_for]
         self._add(features, value, importance, 1 - 1 / _MEMORY_SAMPLES, levels)
         if len(self._first_samples) == self.num_samples < _REWEIGH_AT[-1]:
             self._first_samples.append((features, value))

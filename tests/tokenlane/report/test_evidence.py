@@ -24,10 +24,10 @@ def steady(count, rate, prompt_tokens, output_tokens):
     return [job((n + rng.random()) / rate, prompt_tokens, output_tokens) for n in range(count)]
 
 
-def rereading(num_documents, turns):
+def rereading(num_documents, turns, question_tokens=20):
     """Each document is asked about again and again, one request at a time."""
     pieces = [
-        (Piece(n % num_documents, 20_000), Piece(1000 + n, 20))
+        (Piece(n % num_documents, 20_000), Piece(1000 + n, question_tokens))
         for n in range(num_documents * turns)
     ]
     return [Job(n, each, 20) for n, each in enumerate(pieces)]
@@ -44,7 +44,11 @@ PLANTED = {
     "engine slots": lambda: simulation(2, [Profile(max_running=3)]).run(
         Workload("chat", 120, rate=6).jobs()
     ),
+    # With a long question, a request does not count as the next turn of the one before.
     "cache capacity: evictions": lambda: simulation(
+        1, [Profile(cache_tokens=50_000)], classes=[FLAT[0] | {"ttft_ms": 500}]
+    ).run(rereading(7, 10, question_tokens=9000)),
+    "sessions outgrow the caches": lambda: simulation(
         1, [Profile(cache_tokens=50_000)], classes=FLAT
     ).run(rereading(7, 10)),
     "cache misses": lambda: simulation(8, classes=FLAT, routing=IN_TURN).run(rereading(9, 7)),

@@ -18,10 +18,11 @@ async def verdict_after(lab, proxy, num_requests):
 async def test_a_refusing_backend_is_named_although_every_request_was_served(lab):
     servers = await lab.servers(None, status(503))
     classes = [{"name": "patient", "ttft_ms": 600_000}]
-    proxy = await lab.proxy(
-        servers, records=RECORDS, classes=classes, routing={"policy": "round_robin"}
-    )
-    assert all([(await proxy.ask()).is_ok for _ in range(12)])
+    now, sections = 0.0, {"classes": classes, "routing": {"policy": "round_robin"}}
+    proxy = await lab.proxy(servers, records=RECORDS, clock=lambda: now, **sections)
+    for _ in range(12):
+        now += 6  # past the time for which a refusing backend is shunned
+        assert (await proxy.ask()).is_ok
     verdict = await verdict_after(lab, proxy, 12)
     assert (verdict["cause"], causes_in(verdict)) == ("healthy", ["a backend refuses"])
     assert verdict["causes"][0]["step"]["changes"] == ["replace=b"]
