@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policies.scheduler.aliases import Alias, Target
+from tests.support.counting_server import CountingServer, counted, text_of
 from tests.support.scripted_server import gated, status, words
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
@@ -95,6 +96,42 @@ async def test_a_full_model_is_waited_for_unless_the_alias_says_otherwise(lab, r
     await eventually(lambda: spare.calls or proxy.service.scheduler.waiting)
     gate.set()
     assert (await first).is_ok and (await second).headers["x-tokenlane-model"] == model
+
+
+async def test_a_prompt_that_is_too_long_goes_to_a_model_with_room(lab):
+    short, long = await serving(lab, short=words(), long=words())
+    card = {"data": [{"id": "long", "max_model_len": 100_000}]}
+    long.pages["/v1/models"] = status(200, json.dumps(card).encode())
+    proxy = await lab.proxy([short, long], models=alias(["long"], ["too_long"], short=1))
+    replies = [await proxy.ask(chat(text(size, 0), model="chat")) for size in (4000, 80_000)]
+    assert [reply.headers["x-tokenlane-model"] for reply in replies] == ["short", "long"]
+
+
+async def test_an_alias_in_a_form_is_replaced_and_the_file_is_not(lab):
+    [server] = await serving(lab, real=status(200, b"{}"))
+    path = "/v1/audio/transcriptions"
+    proxy = await lab.proxy([server], models=alias(real=1), extra_routes=[f"POST {path}"])
+    part = b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    form = part % (b"file", b"chat") + part % (b"model", b"%b") + b"--b--\r\n"
+    headers = {"content-type": "multipart/form-data; boundary=b"}
+    assert (await proxy.ask(form % b"chat", path, headers=headers)).status == 200
+    assert server.calls[0].body == form % b"real"
+
+
+async def test_a_broken_stream_is_resumed_on_the_same_version(lab):
+    servers = [await lab.start(CountingServer(gap_s=0.005)) for _ in range(2)]
+    proxy = await lab.proxy(servers, models=alias(tiny=1), resume={"enabled": True})
+    servers[0].thawed.clear(), servers[1].thawed.clear()
+    asking = proxy.start(chat("Count", model="chat", user="u", max_tokens=400))
+    await eventually(lambda: any(each.calls for each in servers))
+    first, second = sorted(servers, key=lambda each: not each.calls)
+    first.thawed.set(), second.thawed.set()
+    await eventually(
+        lambda: not any(b.pending_prefill_tokens for b in proxy.service.fleet.backends)
+    )
+    await first.stop()
+    assert text_of(await asking) == counted("u", 400)
+    assert {call.json["model"] for call in second.calls} == {"tiny"}
 
 
 async def test_a_tenant_sees_and_uses_only_its_models(lab):
