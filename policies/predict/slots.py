@@ -3,7 +3,8 @@
 import math
 
 _MIN_REPORTS = 3
-_MAX_KV_USAGE = 0.9
+# Above this, the next request may be waiting for cache, since one can need a quarter of it.
+_MAX_KV_USAGE = 0.7
 _FIRST_WINDOW = 32
 _PROBE_SHARE = 0.1
 # Without metrics, a first token this late, and this many times later than the quickest, was queued.
@@ -26,12 +27,20 @@ class Slots:
         self._quickest_token_s = math.inf
         self._judged_at = -math.inf
 
-    def take_report(self, num_running: int, num_waiting: int, kv_usage: float | None) -> None:
+    def take_report(
+        self,
+        num_running: int,
+        num_waiting: int,
+        kv_usage: float | None,
+        is_prefilling: bool = False,
+    ) -> None:
         if num_running > self._peak_running:
             self.limit, self._peak_running, self._num_full_reports = None, num_running, 0
-        # Requests also wait for cache and for prefills, but not only when the batch is at its peak.
+        # Requests also wait for cache and behind a long prefill, which says nothing about slots.
         is_full = num_running == self._peak_running > 0 and (kv_usage or 0) < _MAX_KV_USAGE
-        self._num_full_reports = self._num_full_reports + 1 if is_full and num_waiting else 0
+        self._num_full_reports = (
+            self._num_full_reports + (not is_prefilling) if is_full and num_waiting else 0
+        )
         if self._num_full_reports >= _MIN_REPORTS:
             self.limit = num_running
         self._fit_window(num_running, num_waiting)

@@ -145,7 +145,10 @@ class Backend:
         self.peak_in_flight = self.num_in_flight
         self.unreported_tokens = 0
         if report:
-            self.slots.take_report(report.num_running, report.num_waiting, report.kv_usage)
+            is_prefilling = len(self.batch.decoding) < min(report.num_running, self.num_in_flight)
+            self.slots.take_report(
+                report.num_running, report.num_waiting, report.kv_usage, is_prefilling
+            )
             self.batch.take_report(report.num_running, report.output_tokens, now)
             capacity_tokens = report.kv_capacity_tokens if report.caches_prefixes else 0
             self.approximate.capacity.reported_tokens = capacity_tokens

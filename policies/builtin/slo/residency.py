@@ -15,6 +15,8 @@ _SHORT_SHARE = 0.02
 # Waiting begins when live sessions take this share of the caches, and prefill this share of time.
 _CROWDED_SHARE = 1.0
 _BUSY_PREFILL_SHARE = 0.7
+# Past this share, prefixes are evicted while their requests queue, so prefill is underestimated.
+_SWAMPED_SHARE = 2.0
 # A tenant need not wait while its sessions take less than this part of its share of the caches.
 _ENTITLED_SHARE = 0.7
 
@@ -37,8 +39,11 @@ def with_room(
 
 def _would_thrash(load: CacheLoad) -> bool:
     """A fleet with compute to spare does better to compute evicted sessions again than to wait."""
-    is_crowded = load.live_tokens > _CROWDED_SHARE * load.cache_tokens > 0
-    return is_crowded and (load.prefill_share > _BUSY_PREFILL_SHARE or load.num_waiting > 0)
+    if not load.live_tokens > _CROWDED_SHARE * load.cache_tokens > 0:
+        return False
+    crowding = load.live_tokens / load.cache_tokens
+    prefill_share = load.prefill_share * (crowding if crowding > _SWAMPED_SHARE else 1)
+    return prefill_share > _BUSY_PREFILL_SHARE or load.num_waiting > 0
 
 
 def _short_tokens(backend: BackendView) -> float:

@@ -53,3 +53,9 @@ def test_fair_needs_no_limit():
     records = run(light + flood, 8, queue={"policy": "fair"})
     assert percentile((each.ttft_ms for each in records[: len(light)]), 90) < 1000
     assert {each.status for each in records} == {200}
+
+
+def test_a_queue_behind_long_prefills_is_not_taken_for_a_limit_on_slots():
+    fleet = simulation(1, classes=[], routing={"policy": "round_robin"})
+    fleet.run([job(n / 10, 100_000, 2) for n in range(8)])
+    assert [backend.slots.limit for backend in fleet.servers] == [None]
