@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 
 import uvloop
 
@@ -10,7 +11,8 @@ from benchmarks.processes import cpu_s, unused_port
 from benchmarks.relay import Workload, drive, running
 from proxy.server.serve import raise_open_file_limit
 
-_SIZES = 2000, 20_000
+_SMALL, _LARGE = 2000, 20_000
+_SPARE_FILES = 500
 _NUM_BACKENDS = 8
 _PROMPT_BYTES, _ANSWER_TOKENS = 2400, 8
 
@@ -38,8 +40,10 @@ def main() -> None:
     raise_open_file_limit()
     proxy_core, load_core = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {load_core})
-    costs_ms = [uvloop.run(burst(size, proxy_core)) for size in _SIZES]
-    for size, cost_ms in zip(_SIZES, costs_ms, strict=True):
+    # Each request takes two sockets in the proxy, and two here.
+    sizes = _SMALL, min(_LARGE, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES) // 2)
+    costs_ms = [uvloop.run(burst(size, proxy_core)) for size in sizes]
+    for size, cost_ms in zip(sizes, costs_ms, strict=True):
         print(
             f"a burst of {size:,}: {cost_ms:.2f} ms of CPU a request, x{cost_ms / costs_ms[0]:.2f}"
         )

@@ -17,7 +17,7 @@ from policies.scheduler.lease import Lease, LeaseObserver
 _MEMORY_S = 15.0
 _FORGET_AFTER_S = 600.0
 # Arrivals are taken to be random, and the headroom covers this many standard deviations.
-_DEVIATIONS = 2.5
+_DEVIATIONS = 2.0
 # A priority whose mean number of running requests has fallen below this is forgotten.
 _NEGLIGIBLE = 0.01
 
@@ -112,6 +112,6 @@ class Priorities(LeaseObserver):
             num_running += sum(count for p, count in demand.running.items() if p > priority)
         if mean < _NEGLIGIBLE:
             return 0
-        wanted = math.ceil(mean + _DEVIATIONS * math.sqrt(mean)) - num_running
+        wanted = round(mean + _DEVIATIONS * math.sqrt(mean)) - num_running
         # A lower priority is slowed but never shut out, so an idle fleet takes it.
         return max(0, min(wanted, sum(each.slots.window for each in backends) - 1))

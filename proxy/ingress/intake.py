@@ -18,6 +18,7 @@ from proxy.ingress.body_edits import with_model
 from proxy.ingress.body_memory import Buffer
 from proxy.ingress.forms import boundary_of
 from proxy.ingress.model_names import not_found, resolved
+from proxy.ingress.pacer import Pacer
 from proxy.ingress.preparation import Order, Preparer
 from proxy.ingress.routes import Api, Route, stored_response_id
 from proxy.ingress.stored_responses import StoredResponses
@@ -54,6 +55,7 @@ class Ingress:
     setup: Setup
     fleet: Fleet
     preparer: Preparer
+    pacer: Pacer
     stored_responses: StoredResponses
     clock: Callable[[], float]
 
@@ -68,6 +70,7 @@ class Ingress:
         if isinstance(parts := await _read_body(http, self.setup.config, buffer), RequestError):
             return parts
         timeline.upload_s = self.clock() - timeline.arrived_at
+        await self.pacer.wait_for_turn()
         wants_tokens = bool(self.fleet.feeds and route.operation)
         order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
         if not route.operation:

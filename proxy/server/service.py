@@ -22,6 +22,7 @@ from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.ingress.body_memory import BodyMemory
 from proxy.ingress.intake import Ingress
+from proxy.ingress.pacer import Pacer
 from proxy.ingress.preparation import Preparer
 from proxy.ingress.stored_responses import StoredResponses
 from proxy.lifecycle.lifecycle import Shared
@@ -89,7 +90,7 @@ class Service:
         self._shared = Shared(
             self.scheduler, RetryBudget(config.limits, clock), self.fleet.health_of
         )
-        self._preparer, self._request_log = Preparer(), RequestLog()
+        self._preparer, self._pacer, self._request_log = Preparer(), Pacer(), RequestLog()
         self._background = Background()
         self._records_secret = worker.records_secret if worker else secrets.randbits(64)
         self._timer: asyncio.TimerHandle | None = None
@@ -110,7 +111,7 @@ class Service:
         self._shared.retry_budget.limits = config.limits
         self._logged_policies: set[str] = set()
         self.pipeline = Pipeline(
-            Ingress(setup, self.fleet, self._preparer, self.stored_responses, clock),
+            Ingress(setup, self.fleet, self._preparer, self._pacer, self.stored_responses, clock),
             self._shared,
             Egress(
                 config,
