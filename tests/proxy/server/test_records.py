@@ -32,7 +32,8 @@ async def test_records_hold_no_text_yet_replay_with_their_shared_prefixes(lab):
     assert len(records[0].gaps_us) == 2 and records[0].attempts[0].legs[0].backend == "a"
 
     first, other, second = Workload(str(path)).jobs()
-    assert first.at_s == 0 < other.at_s < second.at_s and first.output_tokens == 3
+    assert first.at_s == 0 < other.at_s and first.output_tokens == 3
+    assert second.follows == 0 < second.at_s  # a later turn counts from the end of the one before
     assert first.prompt_tokens == records[0].prompt_tokens
     assert first.text()[:2900] == second.text()[:2900] and first.text()[:40] != other.text()[:40]
     assert "all classes" in run("simulate", "--workload", path).output
