@@ -56,16 +56,14 @@ def summarise(records: Sequence[Brief]) -> Summary:
 
 def by_class(records: Sequence[Brief]) -> dict[str, list[Brief]]:
     """All of them first, and then each class if there are several."""
-    classes = defaultdict(list)
-    for record in records:
-        classes[record.class_name or "none"].append(record)
-    return {ALL: list(records)} | (dict(sorted(classes.items())) if len(classes) > 1 else {})
+    return {ALL: list(records)} | _by("class_name", records)
 
 
-def _by(field: str, records: Sequence[Brief]) -> dict[str, list[Brief]]:
+def _by(field: str, records: Sequence[Brief], label: str = "") -> dict[str, list[Brief]]:
+    """The records for each value of the field, or nothing if all have the same."""
     groups = defaultdict(list)
     for record in records:
-        groups[f"{field} {getattr(record, field) or 'none'}"].append(record)
+        groups[label + (getattr(record, field) or "none")].append(record)
     return dict(sorted(groups.items())) if len(groups) > 1 else {}
 
 
@@ -89,7 +87,8 @@ class RunSummary(NamedTuple):
             if job.follows is not None:
                 durations_s[start_s] = record.arrived_s + record.ended_ms / 1000 - start_s
         mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
-        groups = by_class(records) | _by("tenant", records) | _by("model", records)
+        groups = by_class(records)
+        groups |= _by("tenant", records, "tenant ") | _by("model", records, "model ")
         return cls({name: summarise(each) for name, each in groups.items()}, mean_s)
 
 
