@@ -1,10 +1,10 @@
-# The proxy, without torch. From the root of the repository:
+# This image has the proxy, without torch. Build it from the repository's root:
 #   docker build --file configs/Dockerfile --tag tokenlane:0.1.0 .
 
 FROM python:3.11-slim AS build
-# Such as [grpc], or [engine] for an image that can run the bundled engine.
+# Set this to [grpc], or to [engine] for an image that can run the bundled engine.
 ARG EXTRAS=""
-# Where [engine] gets torch. This build is for CPUs; PyPI's brings gigabytes of CUDA libraries.
+# [engine] gets torch from here. This build is for CPUs; PyPI's brings gigabytes of CUDA libraries.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 WORKDIR /source
 COPY . .
@@ -19,7 +19,7 @@ FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home tokenlane
 COPY --from=build /venv /venv
 ENV PATH=/venv/bin:$PATH
-# A number, so that Kubernetes can tell that it is not root.
+# The user is numeric, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /home/tokenlane
 EXPOSE 8080

@@ -1,4 +1,4 @@
-# Prometheus alert rules. List this file under `rule_files`.
+# To use these alert rules, list this file under `rule_files` in Prometheus's config.
 
 groups:
   - name: tokenlane
@@ -23,7 +23,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail."
 
       - alert: TokenlaneNoBackend
-        # An empty fleet has no series of tokenlane_backend_up, so it starts from one that is always there.
+        # An empty fleet has no tokenlane_backend_up series, so this uses one that always exists.
         expr: count by (instance) (tokenlane_config_current) unless on (instance) tokenlane_backend_up == 1
         for: 1m
         labels: {severity: critical}

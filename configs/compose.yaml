@@ -1,9 +1,9 @@
-# Jaeger alone, for a proxy that runs on the same host:
+# To start only Jaeger, for a proxy that runs on the same host:
 #   docker compose -f configs/compose.yaml up -d
 #   OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 tokenlane serve --backend URL
 # Traces are at http://127.0.0.1:16686, and are kept in memory only.
 #
-# With the proxy, two engines, Redis, Prometheus and Grafana, as docs/deployment.md describes:
+# To add the proxy, two engines, Redis, Prometheus and Grafana (see docs/deployment.md):
 #   TOKENLANE_ADMIN_KEY=choose-one docker compose -f configs/compose.yaml --profile stack up -d
 
 name: tokenlane
@@ -20,10 +20,10 @@ services:
     profiles: [stack]
     build: {context: .., dockerfile: configs/Dockerfile}
     environment: [TOKENLANE_ADMIN_KEY]
-    # The folder, since a mounted file would not follow an editor's save by rename.
+    # The folder is mounted, because a mounted file misses changes that an editor saves by rename.
     volumes: ["./compose:/etc/tokenlane:ro"]
     ports: ["127.0.0.1:8080:8080"]
-    # Also the order in which they stop, so that the proxy's streams can finish.
+    # This also stops the proxy before the others, so that its streams can finish.
     depends_on: [engine, redis, jaeger]
     stop_grace_period: 75s  # more than timeouts.drain_s
 
@@ -40,7 +40,7 @@ services:
   redis:
     profiles: [stack]
     image: redis:8
-    command: [redis-server, --save, ""]  # nothing in it needs to outlast it
+    command: [redis-server, --save, ""]  # the proxy needs no persistence
 
   prometheus:
     profiles: [stack]

@@ -1,4 +1,4 @@
-# Routes with the policy in plugins/overflow.py. The path is relative to this file.
+# This config routes with the policy in plugins/overflow.py. That path is relative to this file.
 
 backends:
   - {name: owned, url: "http://127.0.0.1:8000"}

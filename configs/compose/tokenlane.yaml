@@ -1,4 +1,4 @@
-# The proxy of ../compose.yaml. A saved change applies within two seconds.
+# This configures the proxy in ../compose.yaml. A saved change applies within two seconds.
 
 listen: {host: 0.0.0.0}
 
@@ -7,7 +7,7 @@ discovery:
   dns:
     - {name: engine, url: "http://engine:8000"}
 
-# What more replicas, or `--workers`, would share.
+# One process needs no Redis, but this lets you add replicas or `--workers`.
 redis: {url: "redis://redis:6379"}
 
 tracing: {endpoint: "http://jaeger:4318"}

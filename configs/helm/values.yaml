@@ -1,15 +1,15 @@
-# Built from configs/Dockerfile, and pushed to a registry of your own.
+# Build the image from configs/Dockerfile, and push it to your own registry.
 image:
   repository: tokenlane
-  tag: ""  # the chart's appVersion
+  tag: ""  # defaults to the chart's appVersion
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 replicas: 2
-# Processes in each pod, which can use a core each. More than one need `config.redis`.
+# The number of processes in each pod. Each can use one core. Above 1, set `config.redis`.
 workers: 1
 
-# The proxy's config file (docs/configuration.md). A change applies without a restart.
+# This is the proxy's config file (docs/configuration.md). Most changes apply without a restart.
 # Write each secret as ${NAME}, and put NAME in `envSecret`.
 config:
   listen: {host: 0.0.0.0, port: 8080}
@@ -18,16 +18,16 @@ config:
     kubernetes:
       - selector: {app: vllm}
         url: http://pod:8000
-  # A pod is given the sum of these to stop, and 15 s more to send its last traces.
+  # A pod's grace period is the sum of these, plus 15 s to send its last traces.
   timeouts:
-    drain_delay_s: 10  # for load balancers to learn that it is going
+    drain_delay_s: 10  # time for load balancers to drop the pod
     drain_s: 600
-  # A Redis of your own. Without one, each replica knows only its own requests and limits.
+  # Point this at your own Redis. Without one, each replica knows only its own requests and limits.
   # redis: {url: "redis://redis:6379", password: "${REDIS_PASSWORD}"}
   log: {format: json}
 
-# Secrets of your own, by name. The keys of the first become environment variables, and those of
-# the second files in /etc/tokenlane-files, for `ca_file` and `tls_cert_file`.
+# These name your own Secrets. The keys of envSecret become environment variables. Those of
+# filesSecret become files in /etc/tokenlane-files, for `ca_file` and `tls_cert_file`.
 envSecret: ""
 filesSecret: ""
 
@@ -36,10 +36,10 @@ service:
   port: 8080
   annotations: {}
 
-# The replicas that a node's drain may take at once.
+# The most pods that draining a node may take down at once.
 maxUnavailable: 1
 
-# No CPU limit, since a throttled proxy puts gaps in every stream.
+# There is no CPU limit, because a throttled proxy stalls every stream.
 resources:
   requests: {cpu: "1", memory: 1Gi}
 

@@ -1,4 +1,4 @@
-"""An admission policy that gives each tenant so many tokens a day.
+"""An admission policy that gives each tenant a daily budget of tokens.
 
 admission: [{policy: ./plugins/daily_budget.py:DailyBudget, tokens: 5000000}]
 """

@@ -1,4 +1,4 @@
-"""A worked example of a routing policy. ../plugin.yaml puts it to use."""
+"""An example routing policy, which ../plugin.yaml loads."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from tokenlane import BackendView, Choice, Context, Request, RoutingPolicy
 class Overflow(RoutingPolicy):
     """Uses the backends labelled `tier: overflow` only when the others are full."""
 
-    # Fields are the options, checked against the config like those of a built-in policy.
+    # Each field is a config option, and is validated like a built-in policy's options.
     max_load: int = 32
 
     def choose(self, request: Request, backends: Sequence[BackendView], context: Context) -> Choice:

@@ -1,4 +1,4 @@
-"""A routing policy that narrows the backends, and leaves the choice among them to `slo`.
+"""A routing policy that filters the backends, and lets `slo` choose among the rest.
 
 routing: {policy: ./plugins/same_zone.py:SameZone, header: x-zone, max_hold_ms: 5000}
 """

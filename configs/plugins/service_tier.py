@@ -1,4 +1,4 @@
-"""A classifier that lets the body choose the class.
+"""A classifier that lets the request body choose the class.
 
 classifier: {policy: ./plugins/service_tier.py:ByServiceTier}
 classes: [{name: standard, ttft_ms: 1000}, {name: flex, priority: -1}]
@@ -10,7 +10,7 @@ from tokenlane import BackendView, Context, FirstMatch, Request, RequestClass
 
 
 class ByServiceTier(FirstMatch):
-    """The class that `service_tier` names, or else the first that matches."""
+    """Picks the class that `service_tier` names, or else the first that matches."""
 
     body_fields = ("service_tier",)
 

@@ -1,26 +1,26 @@
-# A simulated server. These are the defaults, which model Llama-3.1-8B in bfloat16 on one H100.
+# This is the default profile of a simulated server. It models Llama-3.1-8B in bfloat16 on one H100.
 #   tokenlane simulate --profile configs/profiles/h100_8b.yaml
 #   tokenlane engine --simulate --profile configs/profiles/h100_8b.yaml
 
-request_ms: 0             # before a request reaches the queue, while steps go on
+request_ms: 0             # the delay before a request joins the queue; it does not slow steps
 
-# A step takes the sum of these.
-step_ms: 6
-prefill_token_us: 19      # for each prompt token that it computes
-attention_pair_ns: 0.8    # for each of those, times the tokens before it
-batch_ms: 0               # once, with two requests or more: a CPU changes kernels there
-answer_us: 6              # for each running answer
-context_token_ns: 44      # for each token that those answers read
+# A step's time is the sum of these costs.
+step_ms: 6                # once per step
+prefill_token_us: 19      # per prompt token computed
+attention_pair_ns: 0.8    # per prompt token computed, times the tokens before it
+batch_ms: 0               # once if the batch has several requests, where a CPU switches kernels
+answer_us: 6              # per request in decode
+context_token_ns: 44      # per token of context that those requests read
 
-token_budget: 8192        # tokens in one step
+token_budget: 8192        # the most tokens in one step
 max_running: 1024
 cache_tokens: 467280
 block_tokens: 256
 
-# A second cache in CPU memory, which every prompt is written through to. 0 means none.
+# The size of a second cache in CPU memory, to which every prompt is written. 0 means none.
 offload_tokens: 0
-reload_token_us: 5        # for each token that comes back from it
+reload_token_us: 5        # per token reloaded from that cache
 
-# For a request whose prefill and decode are split.
+# These set the KV transfer time of a disaggregated request.
 kv_bytes_per_token: 131072
 link_gb_per_s: 25         # gigabytes a second into this server

@@ -1,4 +1,4 @@
-# An invented server, half as fast as the default and with half its cache, for mixed fleets.
+# This invented server has half the speed and half the cache of the default. Use it in mixed fleets.
 
 step_ms: 12
 prefill_token_us: 38

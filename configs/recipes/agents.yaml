@@ -1,8 +1,8 @@
-# Coding agents. The default policies keep their sessions in the caches.
+# The default policies keep coding agents' sessions in the KV caches, so none is set here.
 
 backends:
   - {url: "http://127.0.0.1:8000"}
   - {url: "http://127.0.0.1:8001"}
 
-# A turn may wait for cache room, and a load balancer would drop a silent stream meanwhile.
+# A turn may wait for cache room. Heartbeats stop a load balancer from dropping its silent stream.
 timeouts: {heartbeat_s: 15}

@@ -1,4 +1,4 @@
-# The counterpart of --policy cache_aware --max-concurrent-requests 256 --queue-size 100.
+# This matches vllm-router's --policy cache_aware --max-concurrent-requests 256 --queue-size 100.
 
 backends:
   - {url: "http://127.0.0.1:8000"}

@@ -1,4 +1,4 @@
-# One latency target for all requests.
+# All requests share one class, with these TTFT and TPOT targets.
 
 backends:
   - {url: "http://127.0.0.1:8000"}

@@ -54,7 +54,7 @@ spec:
             httpGet: {path: /ready, port: proxy, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
-          # Patient, since a restart cuts every stream and a busy proxy answers late.
+          # This probe is lenient, because a busy proxy answers late and a restart cuts every stream.
           livenessProbe:
             httpGet: {path: /health, port: proxy, scheme: {{ $scheme }}}
             periodSeconds: 10
@@ -66,7 +66,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            # The whole folder, as the kubelet never updates a single mounted file.
+            # The folder is mounted, because the kubelet never updates a single mounted file.
             - {name: config, mountPath: /etc/tokenlane, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             {{- if .Values.filesSecret }}

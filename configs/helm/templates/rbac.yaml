@@ -3,7 +3,7 @@ kind: ServiceAccount
 metadata: {{- include "tokenlane.metadata" . | nindent 2 }}
 {{- range $namespace := include "tokenlane.watched" . | fromJsonArray }}
 {{- $kind := eq $namespace "*" | ternary "ClusterRole" "Role" }}
-{{- /* Releases of one name in two namespaces may watch the same third. */}}
+{{- /* The name includes the namespace, because releases of one name may watch the same pods. */}}
 {{- $name := printf "%s.%s" (include "tokenlane.name" $) $.Release.Namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
