@@ -56,7 +56,7 @@ class Roster:
         action: Literal["hide", "remove"] = "hide" if address in self._configured else "remove"
         return self._order(BackendSettings(address.root), action)
 
-    def hear(self, order: WorkerOrder) -> bool:
+    def receive(self, order: WorkerOrder) -> bool:
         """Takes another replica's order, and says whether it was news."""
         last = self._orders.get(address := order.settings.address)
         if is_news := last is None or order.unix_s > last.unix_s:
@@ -69,5 +69,5 @@ class Roster:
         """It is later than any that has been heard, whatever the clocks say."""
         last = self._orders.get(settings.address)
         order = WorkerOrder(settings, action, max(time.time(), last.unix_s + 0.001 if last else 0))
-        self.hear(order)
+        self.receive(order)
         return order

@@ -215,16 +215,16 @@ def _waiting_for_backend(state: ProxyState) -> dict[str, int]:
 
 def _redis_metrics(replica: "Replica") -> Iterator[Metric]:
     yield GaugeMetricFamily(
-        "tokenlane_redis_up", "1 if Redis is reachable", replica.state == "connected"
+        "tokenlane_redis_up", "1 if Redis is reachable", replica.link.state == "connected"
     )
     yield GaugeMetricFamily(
         "tokenlane_replicas", "Replicas that share Redis, with this one", replica.num_replicas
     )
     yield CounterMetricFamily(
-        "tokenlane_redis_outages", "Times that Redis became unreachable", replica.num_outages
+        "tokenlane_redis_outages", "Times that Redis became unreachable", replica.link.num_outages
     )
     yield CounterMetricFamily(
-        "tokenlane_redis_commands", "Commands sent to Redis", replica.num_commands
+        "tokenlane_redis_commands", "Commands sent to Redis", replica.link.num_commands
     )
 
 

@@ -36,5 +36,5 @@ class ProxyState(NamedTuple):
     @property
     def is_ready(self) -> bool:
         is_usable = any(server.backend.is_usable for server in self.fleet.servers)
-        is_joining = self.replica is not None and self.replica.state == "connecting"
+        is_joining = self.replica is not None and self.replica.link.state == "connecting"
         return is_usable and not is_joining and not self.shutdown.is_draining

@@ -127,8 +127,8 @@ def _redis_status(state: ProxyState) -> Json | None:
     if (replica := state.replica) is None:
         return None
     return {
-        "state": replica.state,
-        "error": replica.error,
+        "state": replica.link.state,
+        "error": replica.link.error,
         "replicas": replica.num_replicas,
         "fallback_share": replica.fallback_share,
     }

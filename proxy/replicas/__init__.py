@@ -1,1 +1,1 @@
-"""Several proxies that schedule as one, by what they tell each other through Redis."""
+"""Lets several proxies schedule as one, by sharing their state through Redis."""

@@ -1,4 +1,4 @@
-"""A redis-py client for the settings. It connects at its first command."""
+"""Makes redis-py clients from the settings. A client connects at its first command."""
 
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,8 +12,8 @@ from proxy.replicas.settings import RedisSettings
 
 
 def new_clients(settings: RedisSettings) -> list[Redis]:
-    """The one to use, and then those of its Sentinels, which need closing too."""
-    # A retry would only put off the moment when local state takes over.
+    """The client to use, followed by those of its Sentinels, which must be closed too."""
+    # A retry would only delay the fallback to local state.
     common: dict[str, Any] = {
         "socket_timeout": settings.timeout_s,
         "socket_connect_timeout": settings.timeout_s,
@@ -26,9 +26,9 @@ def new_clients(settings: RedisSettings) -> list[Redis]:
     del options["host"]
     options["ssl"] = bool(options.pop("connection_class", None))
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
-    places = [urlsplit(f"//{address}") for address in settings.sentinel.addresses]
+    addresses = [urlsplit(f"//{address}") for address in settings.sentinel.addresses]
     sentinel = Sentinel(
-        [(place.hostname or "", place.port or 0) for place in places],
+        [(each.hostname or "", each.port or 0) for each in addresses],
         sentinel_kwargs={"password": settings.sentinel.password, **tls, **common},
     )
     # The URL's host names the service, and `parse_url` has lower-cased it.
@@ -37,7 +37,7 @@ def new_clients(settings: RedisSettings) -> list[Redis]:
 
 
 def check_url(settings: RedisSettings) -> None:
-    """Raises ValueError. No message repeats the URL, which may hold a password."""
+    """Raises ValueError for an unusable URL. No message repeats it, as it may hold a password."""
     scheme = settings.url.partition("://")[0]
     if scheme not in ("redis", "rediss", "unix") or (scheme == "unix" and settings.sentinel):
         raise ValueError("it must start with redis://, rediss:// or, without Sentinel, unix://")

@@ -1,4 +1,4 @@
-"""Which backends an admin has drained, on whichever replica the order was given."""
+"""Tracks which backends an admin has drained, on any replica."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -7,6 +7,7 @@ from backends.health import Health
 from policies.scheduler.backend import Backend, ranks_by_name
 from proxy.replicas.messages import Drain
 
+# For this long after a start, an order may name a backend that has not been discovered yet.
 _DISCOVERY_S = 60.0
 
 
@@ -14,34 +15,42 @@ class Drains:
     def __init__(self, health_of: Callable[[Backend], Health]) -> None:
         self._health_of = health_of
         self._backends: Mapping[str, list[Backend]] = {}
-        self._marks: dict[str, Drain] = {}
+        self._latest: dict[str, Drain] = {}
         self._discovering_until = time.monotonic() + _DISCOVERY_S
 
     def configure(self, fleet: Iterable[Backend]) -> None:
-        """A mark goes with its backend, and waits for one that is still to be discovered."""
+        """Forgets the orders for removed backends, and applies those for newly found ones."""
         backends = ranks_by_name(fleet)
         for name in self._backends.keys() - backends.keys():
-            self._marks.pop(name, None)
+            self._latest.pop(name, None)
         self._backends = backends
-        for name in backends.keys() & self._marks.keys():
-            self._apply(self._marks[name])
+        for name in backends.keys() & self._latest.keys():
+            self._apply(self._latest[name])
 
-    def marks(self) -> list[Drain]:
-        """With those of backends still to be discovered, which a save would otherwise erase."""
+    def orders(self) -> list[Drain]:
+        """The latest order for each backend.
+
+        Just after a start, it includes undiscovered backends, whose orders a save would erase.
+        """
         is_starting = time.monotonic() < self._discovering_until
-        return [mark for name, mark in self._marks.items() if is_starting or name in self._backends]
+        return [
+            drain for name, drain in self._latest.items() if is_starting or name in self._backends
+        ]
 
-    def order(self, backend: Backend, deadline_s: float | None = None) -> Drain:
-        """Later than any that it has heard, whatever the clocks say."""
-        last = self._marks.get(backend.name)
+    def new_order(self, backend: Backend, deadline_s: float | None = None) -> Drain:
+        """Records the backend's drain state.
+
+        The order is stamped later than any that is known, even if the clocks disagree.
+        """
+        last = self._latest.get(backend.name)
         unix_s = max(time.time(), last.unix_s + 0.001 if last else 0)
-        mark = Drain(backend.name, backend.is_draining, unix_s, deadline_s)
-        self._marks[backend.name] = mark
-        return mark
+        drain = Drain(backend.name, backend.is_draining, unix_s, deadline_s)
+        self._latest[backend.name] = drain
+        return drain
 
-    def hear(self, drain: Drain) -> None:
-        if (last := self._marks.get(drain.backend)) is None or drain.unix_s > last.unix_s:
-            self._marks[drain.backend] = drain
+    def receive(self, drain: Drain) -> None:
+        if (last := self._latest.get(drain.backend)) is None or drain.unix_s > last.unix_s:
+            self._latest[drain.backend] = drain
             self._apply(drain)
 
     def _apply(self, drain: Drain) -> None:

@@ -1,7 +1,8 @@
-"""What replicas publish to each other: sizes, hashes and transitions, never text or tokens.
+"""The messages that replicas publish. They hold sizes and hashes, never text or tokens.
 
-Replicas of several releases may share a Redis. A struct can gain fields at its end, with defaults.
-`Message` can gain no type, as an older replica would drop the whole batch; a new one is a `Notice`.
+Replicas of several releases may share a Redis. A struct's class name is its tag on the wire, and it
+can gain fields only at its end, with defaults. `Message` can gain no type, as an older replica
+would drop the whole batch. Add a new type to `Notice` instead.
 """
 
 from typing import Literal
@@ -19,6 +20,8 @@ class _Message(Struct, tag=True, array_like=True, gc=False):
 
 
 class Start(_Message):
+    """A lease has started. It has what another replica needs to mirror the request."""
+
     lease: int
     backend: str
     stage: Stage
@@ -33,13 +36,15 @@ class Start(_Message):
     prompt_tokens: int
     expected_output_tokens: int
     class_name: str
-    is_answering: bool
-    """Only in a snapshot of all that is running."""
+    is_decoding: bool
+    """Whether the request is in decode. It is set only in a batch with the full state."""
     rank: int | None = None
     session: Session | None = None
 
 
 class Step(_Message):
+    """A lease has made a transition. The token counts are known only at its finish."""
+
     lease: int
     transition: Transition
     prompt_tokens: int | None
@@ -48,7 +53,7 @@ class Step(_Message):
 
 
 class Holds(_Message):
-    """The prefills that are on hold, so that all keep new requests off their backends."""
+    """The sender's held prefills, so that all replicas keep new requests off their backends."""
 
     prefill_s_by_backend: dict[str, float]
     deferred_tokens: tuple[int, int] = (0, 0)
@@ -56,7 +61,7 @@ class Holds(_Message):
 
 
 class Demand(_Message):
-    """For the permits of one concurrency limit. It is also repeated when some are given up."""
+    """The sender's need for permits of one concurrency limit. It is resent when some are freed."""
 
     scope: str
     needed: int
@@ -66,15 +71,19 @@ class Demand(_Message):
 
 
 class Drain(_Message):
+    """An admin has started or ended the drain of a backend."""
+
     backend: str
     is_draining: bool
     unix_s: float
-    """The latest order stands."""
+    """When the order was given. The latest one wins."""
     deadline_s: float | None = None
     """How long after the order the requests that are still running are moved."""
 
 
 class Owner(_Message):
+    """The backend that holds a stored response, and the tenant that made it."""
+
     response_id: str
     backend: str
     tenant_name: str | None
@@ -83,6 +92,11 @@ class Owner(_Message):
 
 class Signal(_Message):
     kind: Literal["ask_for_snapshot", "ask_for_picture", "picture_saved", "goodbye"]
+    """`ask_for_snapshot` asks every replica to send its full state.
+
+    `ask_for_picture` asks the leader to save the snapshot in Redis, and `picture_saved` answers it.
+    `goodbye` says that the sender is shutting down.
+    """
 
 
 Message = Start | Step | Holds | Demand | Drain | Owner | Signal
@@ -96,11 +110,11 @@ Notice = WorkerOrder | CacheReset
 
 
 class Batch(Struct, array_like=True):
-    """An empty one is a heartbeat."""
+    """The messages that one replica publishes at once. An empty batch is a heartbeat."""
 
     replica: str
     messages: list[Message]
-    is_snapshot: bool = False
-    """It has a `Start` for every lease that the replica has."""
+    is_full_state: bool = False
+    """Whether it has a `Start` for every lease that the replica has."""
     notices: list[Raw] = []
-    """Each is decoded alone, so that one of an unknown type can be passed over."""
+    """Encoded `Notice`s. Each is decoded alone, so that one of an unknown type can be skipped."""

@@ -1,4 +1,4 @@
-"""Tells of this replica's leases, and keeps a local lease for each of the others'."""
+"""Describes this replica's leases in messages, and mirrors the others' as local leases."""
 
 import asyncio
 from collections import defaultdict
@@ -17,27 +17,29 @@ from policies.scheduler.scheduler import Scheduler
 from proxy.replicas.messages import Holds, Start, Step, Transition
 
 _MAX_MISSED_BACKENDS = 10_000
-LEASES_PER_TURN = 32
-"""More at once would put a gap in the streams."""
+LEASES_PER_YIELD = 32
+"""How many leases are handled between yields to the event loop. More would stall the streams."""
 
 
 class OwnLeases:
+    """Numbers this replica's leases, and makes a message of each transition."""
+
     def __init__(self) -> None:
         self._numbers: dict[Lease, int] = {}
         self._serials = count()
 
     def start(self, lease: Lease, now: float) -> Start:
         self._numbers[lease] = next(self._serials)
-        return self._start(lease, now, is_answering=False)
+        return self._start(lease, now, is_decoding=False)
 
     def step(self, lease: Lease, transition: Transition) -> Step:
         number = self._numbers.pop(lease) if lease.ending else self._numbers[lease]
         return Step(number, transition, *lease.usage[:3])
 
-    def snapshot(self, now: float) -> list[Start]:
+    def running(self, now: float) -> list[Start]:
         return [self._start(lease, now, lease.is_decoding) for lease in self._numbers]
 
-    def _start(self, lease: Lease, now: float, is_answering: bool) -> Start:
+    def _start(self, lease: Lease, now: float, is_decoding: bool) -> Start:
         request = lease.request
         return Start(
             self._numbers[lease],
@@ -54,13 +56,15 @@ class OwnLeases:
             request.prompt_tokens,
             request.expected_output_tokens,
             request.request_class.name,
-            is_answering and request.stage != "prefill",
+            is_decoding and request.stage != "prefill",
             lease.backend.rank,
             session=request.session,
         )
 
 
 class Mirror:
+    """Holds a local lease for each request of the other replicas, so policies see all the load."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.backends: Mapping[str, Backend] = {}
         self._keys: Mapping[BackendView, str] = {}
@@ -92,7 +96,7 @@ class Mirror:
             self._missed[start.backend] = None
         elif start.lease not in leases:
             leases[start.lease] = self._open(start, backend)
-        if start.is_answering and start.lease in leases:
+        if start.is_decoding and start.lease in leases:
             leases[start.lease].mark_first_token({})
 
     def step(self, replica: str, step: Step) -> None:
@@ -119,7 +123,7 @@ class Mirror:
         deferred = [each.deferred_tokens for each in self._holds.values()]
         self.deferred_tokens = sum(n for n, _ in deferred), sum(tokens for _, tokens in deferred)
         totals: defaultdict[BackendView, float] = defaultdict(float)
-        for each in (told.prefill_s_by_backend for told in self._holds.values()):
+        for each in (held.prefill_s_by_backend for held in self._holds.values()):
             for name in each.keys() & self.backends.keys():
                 totals[self.backends[name].view] += each[name]
         self.held_prefill_s = totals
@@ -128,19 +132,19 @@ class Mirror:
         for replica in self._leases.keys() | self._holds.keys():
             await self.forget(replica)
 
-    async def forget(self, replica: str, but: Collection[int] = ()) -> None:
+    async def forget(self, replica: str, keep: Collection[int] = ()) -> None:
         self.hold(replica, Holds({}))
         leases = self._leases[replica]
-        for turn, number in enumerate(leases.keys() - but, 1):
+        for position, number in enumerate(leases.keys() - keep, 1):
             if lease := leases.pop(number, None):
                 lease.release()
-            if not turn % LEASES_PER_TURN:
+            if not position % LEASES_PER_YIELD:
                 await asyncio.sleep(0)
         if not self._leases[replica]:
             del self._leases[replica]
 
     def _backend_of(self, start: Start) -> Backend | None:
-        """A replica that knows no ranks leaves the choice to the engine, which takes the idlest."""
+        """The backend of a lease. If the sender named no rank, the engine took the idlest."""
         ranks = self._ranks_by_name.get(start.backend, [])
         if start.rank is not None and 0 <= start.rank < len(ranks):
             return ranks[start.rank]
@@ -161,8 +165,8 @@ class Mirror:
             expected_output_tokens=start.expected_output_tokens,
             request_class=found,
             targets=found.targets(start.prompt_tokens),
-            # An answer that began unseen joins its backend as a split one does, with no prefill.
-            stage="decode" if start.is_answering else start.stage,
+            # A request that is already in decode joins its backend with no prefill.
+            stage="decode" if start.is_decoding else start.stage,
         )
         session = start.session or self._scheduler.knowledge.sessions.identify(request)
         return self._scheduler.mirror(replace(request, session=session), backend)

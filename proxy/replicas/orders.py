@@ -1,4 +1,4 @@
-"""What admins have ordered, on whichever replica: drains, changes of the fleet, cache resets."""
+"""Applies admins' orders from any replica: drains, changes of the fleet and cache resets."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,14 +15,14 @@ class Orders:
         self._fleet = fleet
         self._configure_fleet = configure_fleet
 
-    def hear(self, notices: Iterable[Notice]) -> bool:
-        """Carries out what another replica tells, and says whether the roster changed."""
+    def receive(self, notices: Iterable[Notice]) -> bool:
+        """Applies another replica's notices, and returns whether the roster changed."""
         has_changed = False
         for notice in notices:
             if isinstance(notice, CacheReset):
                 self._fleet.forget_cache(notice.backend)
             else:
-                has_changed |= self.roster.hear(notice)
+                has_changed |= self.roster.receive(notice)
         if has_changed:
             self._configure_fleet()
         return has_changed

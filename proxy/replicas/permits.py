@@ -1,6 +1,6 @@
-"""This replica's part of each concurrency limit.
+"""Tracks this replica's share of each concurrency limit, as permits leased from Redis.
 
-Replicas publish their demand, and each works out the same fair deal from it. The deal only says
+Replicas publish their demand, and each computes the same fair shares from it. A share only says
 what to ask for: Redis grants a permit once another replica has given it up, or its lease has ended.
 Where the replicas' configs differ, as during a rollout, all keep to the lowest limit.
 """
@@ -28,44 +28,50 @@ from proxy.replicas.settings import RedisSettings
 
 _SCRIPT = files(__package__).joinpath("permits.lua").read_text()
 _ALL = "all"
-# With fewer permits than replicas in need, they change hands about this often.
-_TURN_S = 0.1
-# A waiting request asks for a permit on so many backends, or its demands would flood a large fleet.
+# When more replicas need permits than there are, permits change hands about this often.
+_ROTATION_S = 0.1
+# A waiting request asks for permits on only this many backends, to bound the messages.
 _BACKENDS_ASKED = 8
 
 
-def deal(limit: int, demands: Mapping[str, Demand]) -> dict[str, int]:
-    """Evenly among those in need, the odd ones to the longest waiting, and the rest to spare."""
-    in_turn = sorted(demands, key=lambda name: (demands[name].waiting_since_unix_s, name))
-    dealt, left = dict.fromkeys(in_turn, 0), limit
+def fair_shares(limit: int, demands: Mapping[str, Demand]) -> dict[str, int]:
+    """Divides a limit evenly among the replicas that need permits.
+
+    A remainder goes to those that have waited longest. What nobody needs is spread over all.
+    """
+    by_wait = sorted(demands, key=lambda name: (demands[name].waiting_since_unix_s, name))
+    shares, left = dict.fromkeys(by_wait, 0), limit
     while left:
-        takers = [name for name in in_turn if dealt[name] < demands[name].needed]
-        each = max(1, left // len(takers or in_turn))
-        for name in takers or in_turn:
-            taken = min(each, left, demands[name].needed - dealt[name] if takers else left)
-            dealt[name] += taken
+        takers = [name for name in by_wait if shares[name] < demands[name].needed]
+        each = max(1, left // len(takers or by_wait))
+        for name in takers or by_wait:
+            taken = min(each, left, demands[name].needed - shares[name] if takers else left)
+            shares[name] += taken
             left -= taken
-    return dealt
+    return shares
 
 
 @dataclass(slots=True)
 class _Scope:
+    """The state of one limit, which covers all requests, a class, a tenant or a backend."""
+
     own: Demand
-    """As it was last published."""
+    """This replica's demand, as it was last published."""
     own_limit: int = 0
     """The limit in this replica's config, or 0 if only others have one."""
     others: dict[str, Demand] = field(default_factory=dict)
     limit: int = 0
-    """The lowest that any replica has. With 0 there is none, and the scope is about to go."""
+    """The lowest limit that any replica has. It is 0 if none has one, and the scope is dropped."""
     allowed: int = 0
+    """The number of requests that this replica may have in flight."""
     recorded: int = 0
-    """In Redis, under this replica's name."""
-    has_news: bool = True
+    """The number of permits that Redis has under this replica's name."""
+    is_share_stale: bool = True
 
-    def note_news(self) -> None:
+    def update_limit(self) -> None:
         limits = [self.own_limit, *(other.limit for other in self.others.values())]
         self.limit = min(filter(None, limits), default=0)
-        self.allowed, self.has_news = min(self.allowed, self.limit), True
+        self.allowed, self.is_share_stale = min(self.allowed, self.limit), True
 
 
 class Permits:
@@ -79,8 +85,11 @@ class Permits:
         self._scopes: dict[str, _Scope] = {}
         self._used: Counter[str] = Counter()
         self._counted: dict[Lease, list[str]] = {}
-        """A reload may rename a backend while it has requests."""
-        self._fallback_share: float | None = None
+        """The scopes that each lease counts in.
+
+        They are kept because a reload may rename a backend.
+        """
+        self._outage_share: float | None = None
 
     def configure(self, rules: Rules, backends: Collection[Backend]) -> None:
         limits: dict[str, int] = {}
@@ -95,21 +104,25 @@ class Permits:
         for name in self._scopes.keys() | limits.keys():
             scope = self._scope(name)
             scope.own_limit = limits.get(name, 0)
-            scope.note_news()
-        self.fall_back(self._fallback_share)
+            scope.update_limit()
+        self.fall_back(self._outage_share)
 
     def fall_back(self, share: float | None) -> None:
-        """None ends it. Until the others are heard again, they are taken to need all they can."""
-        self._fallback_share = share
+        """Goes on alone with that share of each limit, or with None works through Redis again.
+
+        Until the other replicas report again, each is assumed to need the whole limit.
+        """
+        self._outage_share = share
         if share is not None:
             for name, scope in self._scopes.items():
-                scope.allowed, scope.has_news = max(1, int(scope.limit * share + 1e-9)), True
+                scope.allowed, scope.is_share_stale = max(1, int(scope.limit * share + 1e-9)), True
                 scope.others = {
-                    replica: Demand(name, scope.limit, 0, told.limit)
-                    for replica, told in scope.others.items()
+                    replica: Demand(name, scope.limit, 0, other.limit)
+                    for replica, other in scope.others.items()
                 }
 
     def narrow(self, request: Request, backends: Sequence[Backend]) -> Sequence[Backend]:
+        """The backends on which the request has a permit of every limit that applies."""
         if not self._scopes:
             return backends
         left = [b for b in backends if all(map(self._has_room, _scopes_of(request, b)))]
@@ -132,45 +145,49 @@ class Permits:
             if not self._used[name]:
                 del self._used[name]
 
-    def hear(self, replica: str, demand: Demand) -> None:
+    def receive(self, replica: str, demand: Demand) -> None:
         if demand.limit or demand.scope in self._scopes:
             scope = self._scope(demand.scope)
             scope.others[replica] = demand
-            scope.note_news()
+            scope.update_limit()
             self._wake()
 
     def forget(self, replica: str) -> None:
         for scope in self._scopes.values():
             scope.others.pop(replica, None)
-            scope.note_news()
+            scope.update_limit()
 
     def give_up(self) -> None:
         for scope in self._scopes.values():
             scope.limit = scope.own_limit = 0
 
     def sync(self, is_heartbeat: bool) -> tuple[Script | None, list[Demand]]:
-        """What to ask of Redis now, and what to tell the others after that."""
+        """The script that renews or changes the permits, and the demands to publish after it."""
         asked: dict[str, tuple[int, int, int]] = {}
         demands, waiting = [], self._waiting() if self._scopes else {}
         for name, scope in self._scopes.items():
-            used, told = self._used[name], scope.own
+            used, published = self._used[name], scope.own
             # While it has permits to spare, whatever waits is waiting for something else.
             num_waiting, since = waiting.get(name, (0, math.inf))
             needed = used + (num_waiting if used >= scope.allowed else min(1, num_waiting))
             needed = min(needed, scope.limit)
-            all_needed = told.needed + sum([other.needed for other in scope.others.values()])
+            all_needed = published.needed + sum([other.needed for other in scope.others.values()])
             is_tight = used >= scope.allowed or num_waiting or all_needed >= scope.limit
-            has_changed = needed != told.needed or abs(since - told.waiting_since_unix_s) > _TURN_S
-            if is_heartbeat or (is_tight and has_changed) or told.limit != scope.own_limit:
-                scope.own, scope.has_news = Demand(name, needed, since, scope.own_limit), True
-            wished = scope.allowed
-            if scope.has_news:
-                wished = deal(scope.limit, scope.others | {self._replica: scope.own})[self._replica]
-                scope.allowed, scope.has_news = min(scope.allowed, wished), False
+            has_changed = (
+                needed != published.needed
+                or abs(since - published.waiting_since_unix_s) > _ROTATION_S
+            )
+            if is_heartbeat or (is_tight and has_changed) or published.limit != scope.own_limit:
+                scope.own, scope.is_share_stale = Demand(name, needed, since, scope.own_limit), True
+            wanted = scope.allowed
+            if scope.is_share_stale:
+                shares = fair_shares(scope.limit, scope.others | {self._replica: scope.own})
+                wanted = shares[self._replica]
+                scope.allowed, scope.is_share_stale = min(scope.allowed, wanted), False
             held = max(scope.allowed, used)
-            if is_heartbeat or wished > scope.allowed or held != scope.recorded:
-                asked[name] = scope.limit, held, wished
-            if scope.own is not told or held < scope.recorded:
+            if is_heartbeat or wanted > scope.allowed or held != scope.recorded:
+                asked[name] = scope.limit, held, wanted
+            if scope.own is not published or held < scope.recorded:
                 demands.append(scope.own)
         script = self._script(asked) if asked else None
         self._scopes = {name: scope for name, scope in self._scopes.items() if scope.limit}
@@ -182,17 +199,17 @@ class Permits:
     def _script(self, asked: Mapping[str, tuple[int, int, int]]) -> Script:
         scopes = [(self._scopes[name], held) for name, (_, held, _) in asked.items()]
 
-        def take(granted: Sequence[int]) -> None:
+        def on_reply(granted: Sequence[int]) -> None:
             for (scope, held), permits in zip(scopes, granted, strict=True):
                 scope.allowed, scope.recorded = min(permits, scope.limit), max(held, permits)
 
         keys = [self._settings.key("permits", name) for name in asked]
         lease_ms = round(self._settings.expiry_s * 1000)
         figures = [figure for each in asked.values() for figure in each]
-        return Script(_SCRIPT, keys, [self._replica, lease_ms, *figures], take)
+        return Script(_SCRIPT, keys, [self._replica, lease_ms, *figures], on_reply)
 
     def _waiting(self) -> dict[str, tuple[int, float]]:
-        """By scope, how many wait for it and since when."""
+        """For each scope, the number of requests that wait for a permit, and since when."""
         found: dict[str, tuple[int, float]] = {}
         unix_offset_s = time.time() - self._scheduler.clock()
         for head, length, wait in self._scheduler.waiting.flows():
@@ -203,7 +220,11 @@ class Permits:
         return found
 
     def _wanted_by(self, ticket: Ticket) -> list[str]:
-        """While a limit is reached over all replicas, a permit of any other would lie unused."""
+        """The scopes in which a waiting request needs a permit.
+
+        If some limits are reached over all replicas, only those count, as other permits would lie
+        unused.
+        """
         in_flight, class_name = self._scheduler.in_flight, ticket.request.request_class.name
         tenant_name = ticket.request.tenant.name
         able = self._scheduler.candidates(ticket.request, ticket.avoid, ticket.only)

@@ -15,11 +15,11 @@ for index, key in ipairs(KEYS) do
   local limits_before, by_replica = before[4] or { 0, 0 }, before[5] or {}
   by_replica[order.replica] = nil
   local others = { 0, 0 }
-  for replica, told in pairs(by_replica) do
-    if told[3] < now_s then
+  for replica, theirs in pairs(by_replica) do
+    if theirs[3] < now_s then
       by_replica[replica] = nil
     else
-      others = { lower(others[1], told[1]), lower(others[2], told[2]) }
+      others = { lower(others[1], theirs[1]), lower(others[2], theirs[2]) }
     end
   end
   by_replica[order.replica] = { order.per_minute[1], order.per_minute[2], now_s + order.lease_s }
@@ -52,7 +52,7 @@ for index, key in ipairs(KEYS) do
     granted[place] = take({ 1, tokens })
     has_refused = has_refused or granted[place] == 0
   end
-  local has_credit = has_refused and 0 or take(order.wished)
+  local has_credit = has_refused and 0 or take(order.wanted)
 
   local minutes = 1
   for kind = 1, 2 do

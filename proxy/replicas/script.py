@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 
 class Script(NamedTuple):
-    """Sent whole each time, so it needs no SCRIPT command and outlives a flush or a failover."""
+    """A script and its arguments.
+
+    The text is sent each time, so a flush or failover is harmless.
+    """
 
     text: str
     keys: Sequence[str]

@@ -7,7 +7,7 @@ from msgspec import Meta
 from policies.settings import Name, PositiveFloat, Settings
 
 _VERSION = 1
-"""Of every key and message. Replicas of different versions do not see each other."""
+"""The version in every key and channel. Replicas of different versions do not see each other."""
 
 _HostAndPort = Annotated[
     str, Meta(pattern=r"\A\S+:[0-9]{1,5}\Z", description="a host and a port, as in sentinel:26379")
@@ -38,7 +38,10 @@ class RedisSettings(Settings, frozen=True):
 
     @property
     def expiry_s(self) -> float:
-        """Short of the lease, since the others notice only at their next heartbeat."""
+        """The silence after which a replica counts as dead.
+
+        It is less than `lease_s`, since the others notice only at their next heartbeat.
+        """
         return 0.7 * self.lease_s
 
     def key(self, *parts: str) -> str:

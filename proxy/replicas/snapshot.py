@@ -1,27 +1,23 @@
-"""Keeps the approximate caches, learnt costs and admins' orders in Redis, for a late starter."""
+"""Saves the approximate indexes, learnt costs and admins' orders for replicas that start later."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import msgspec
-from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
 
 from backends.roster import WorkerOrder
 from policies.scheduler.backend import Backend
 from policies.scheduler.knowledge import Knowledge, Lessons
+from proxy.replicas.link import Entry, Link
 from proxy.replicas.messages import Drain, Signal
 from proxy.replicas.orders import Orders
-from proxy.replicas.settings import RedisSettings
 from proxy.waits import wait_at_most
 from tracing.tasks import is_cancelled
 
 log = logging.getLogger("tokenlane.redis")
-
-T = TypeVar("T")
 
 _SAVE_INTERVAL_S = 30.0
 _WAIT_FOR_FRESH_S = 1.0
@@ -40,33 +36,23 @@ class _Fleet(_Orders, kw_only=True):
 
 
 class Snapshot:
-    def __init__(
-        self,
-        client: Redis,
-        settings: RedisSettings,
-        knowledge: Knowledge,
-        orders: Orders,
-        say: Callable[[Signal], None],
-    ) -> None:
+    def __init__(self, link: Link, knowledge: Knowledge, orders: Orders) -> None:
         self.backends: Mapping[str, Backend] = {}
         self.is_loaded = False
-        self.num_commands = 0
         self.is_wanted = asyncio.Event()
         self.is_fresh = asyncio.Event()
-        self._client = client
-        self._settings = settings
+        self._link = link
         self._knowledge = knowledge
         self._orders = orders
-        self._say = say
         self._loads_until = 0.0
         self._loaded: set[Backend] = set()
         self._saved: dict[Backend, object] = {}
 
-    async def keep(self, is_leader: Callable[[], bool]) -> None:
-        """For as long as a connection lasts. All replicas see the same, so only one saves it."""
+    async def run(self, is_leader: Callable[[], bool]) -> None:
+        """Loads the snapshot once, then saves it regularly while this replica is the leader."""
         self._saved.clear()  # Redis may have come back empty
         if not self.is_loaded:
-            self._say(Signal("ask_for_picture"))
+            self._link.enqueue(Signal("ask_for_picture"))
             await wait_at_most(self.is_fresh, _WAIT_FOR_FRESH_S)
             await self._load_lessons()
             self._loads_until = time.monotonic() + _LOADING_WINDOW_S
@@ -82,12 +68,13 @@ class Snapshot:
                 except OutOfMemoryError:
                     log.warning("Redis is full, so a replica that starts now gets an old snapshot")
                 saved_at = time.monotonic()
-                self._say(Signal("picture_saved"))
-            await wait_at_most(self.is_wanted, self._settings.heartbeat_s)
+                self._link.enqueue(Signal("picture_saved"))
+            await wait_at_most(self.is_wanted, self._link.settings.heartbeat_s)
 
     async def save(self) -> None:
-        drains, workers = self._orders.drains.marks(), self._orders.roster.orders
-        await self._set(_Fleet(drains, workers, lessons=self._knowledge.lessons()), "fleet")
+        drains, workers = self._orders.drains.orders(), self._orders.roster.orders
+        fleet = _Fleet(drains, workers, lessons=self._knowledge.lessons())
+        await self._link.store(Entry(("fleet",), fleet, _TTL_S))
         saved, self._saved = self._saved, {}
         for name, backend in list(self.backends.items()):
             approximate = backend.approximate
@@ -95,36 +82,26 @@ class Snapshot:
                 continue
             state = approximate.version, time.monotonic() // (_TTL_S / 2)
             if saved.get(backend) != state:
-                await self._set(approximate.saved(), "shadow", name)
+                await self._link.store(Entry(("shadow", name), approximate.saved(), _TTL_S))
             self._saved[backend] = state
 
     async def load_orders(self) -> None:
-        """Comes before the first dispatch, so that a drain holds from the start."""
-        if stored := await self._get(_Orders, "fleet"):
-            self._orders.hear(stored.workers)
+        """Loads the admins' orders.
+
+        It precedes the first dispatch, so a drain holds from the start.
+        """
+        if stored := await self._link.load(_Orders, "fleet"):
+            self._orders.receive(stored.workers)
             for drain in stored.drains:
-                self._orders.drains.hear(drain)
+                self._orders.drains.receive(drain)
 
     async def _load_lessons(self) -> None:
-        if fleet := await self._get(_Fleet, "fleet"):
+        if fleet := await self._link.load(_Fleet, "fleet"):
             self._knowledge.take_lessons(fleet.lessons, time.monotonic())
 
     async def _load_caches(self) -> None:
         for name, backend in list(self.backends.items()):
             if backend not in self._loaded:
-                if stored := await self._get(tuple[list[int], list[int]], "shadow", name):
+                if stored := await self._link.load(tuple[list[int], list[int]], "shadow", name):
                     self._knowledge.prefix_index.restore(backend.approximate, *stored)
                 self._loaded.add(backend)
-
-    async def _get(self, kind: type[T], *key: str) -> T | None:
-        self.num_commands += 1
-        stored = await self._client.get(self._settings.key(*key))
-        try:
-            return msgspec.msgpack.decode(stored, type=kind) if isinstance(stored, bytes) else None
-        except msgspec.DecodeError as error:
-            log.warning("%s is unreadable, and is ignored: %s", self._settings.key(*key), error)
-            return None
-
-    async def _set(self, value: object, *key: str) -> None:
-        self.num_commands += 1
-        await self._client.set(self._settings.key(*key), msgspec.msgpack.encode(value), ex=_TTL_S)

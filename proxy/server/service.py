@@ -170,7 +170,7 @@ class Service:
         orders = Orders(self.fleet, self.roster, self._configure_fleet)
         replica = Replica(config.redis, self.scheduler, owners, orders, num_workers)
         self.scheduler.work_with(replica)
-        self.stored_responses.shared = replica
+        self.stored_responses.shared = replica.owners
         return replica
 
     def _set_timer(self, when: float) -> None:

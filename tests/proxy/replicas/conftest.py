@@ -20,7 +20,7 @@ class Replicas:
         replicas = [proxy.service.replica for proxy in proxies]
         await eventually(
             lambda: all(
-                each.state == "connected" and each.num_replicas >= len(proxies) for each in replicas
+                each.link.is_connected and each.num_replicas >= len(proxies) for each in replicas
             )
         )
 

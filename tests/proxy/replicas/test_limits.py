@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.replicas.messages import Demand
-from proxy.replicas.permits import deal
+from proxy.replicas.permits import fair_shares
 from tests.support.lab import config_text
 from tests.support.scripted_server import gated
 from tests.support.waiting import eventually
@@ -26,7 +26,7 @@ async def briefly(call):
 @given(st.integers(1, 300), st.lists(st.integers(0, 200), min_size=1, max_size=9))
 def test_a_deal_is_whole_and_fair(limit, needs):
     demands = {str(n): Demand("all", need, n if need else math.inf) for n, need in enumerate(needs)}
-    dealt = deal(limit, demands)
+    dealt = fair_shares(limit, demands)
     assert sum(dealt.values()) == limit
     short = [dealt[name] for name in demands if dealt[name] < demands[name].needed]
     if short:
@@ -164,5 +164,5 @@ async def test_a_steady_tenant_spends_credit_and_does_not_wait_for_redis(lab, re
     await proxy.ask()
     replicas.redis.freeze()
     assert all([(await proxy.ask()).is_ok for _ in range(20)])
-    assert proxy.service.replica.state == "connected"
+    assert proxy.service.replica.link.state == "connected"
     replicas.redis.thaw()

@@ -21,7 +21,7 @@ SIX = [{"policy": "concurrency", "limit": 6}, {"policy": "rate_limit", "tokens_p
 
 
 def states(proxies):
-    return {proxy.service.replica.state for proxy in proxies}
+    return {proxy.service.replica.link.state for proxy in proxies}
 
 
 @pytest.mark.parametrize("fault", ["frozen", "killed"])
@@ -122,8 +122,8 @@ async def test_tls_and_a_password_which_is_shown_nowhere(lab, caplog):
     untrusting = await lab.proxy(servers, redis={"url": redis.url, "password": "MARK@1"})
     await good.metric_reaches("redis_up", 1)
     await eventually(lambda: states([wrong, untrusting]) == {"unreachable"})
-    assert "password" in wrong.service.replica.error
-    assert "CERTIFICATE" in untrusting.service.replica.error
+    assert "password" in wrong.service.replica.link.error
+    assert "CERTIFICATE" in untrusting.service.replica.link.error
     for path in "/admin/config", "/admin/status", "/metrics":
         assert all([b"MARK" not in (await proxy.get(path)).body for proxy in (good, wrong)])
     assert "MARK" not in caplog.text

@@ -151,7 +151,7 @@ async def test_the_documented_acl_is_enough(lab):
         await eventually(lambda: client.exists("tokenlane:v1:default:owner:resp_1"))
         await eventually(lambda: client.exists("tokenlane:v1:default:fleet"))
         assert {each["object"] for each in await client.acl_log()} <= {"client|setinfo"}
-    assert [proxy.service.replica.num_outages for proxy in proxies] == [0, 0]
+    assert [proxy.service.replica.link.num_outages for proxy in proxies] == [0, 0]
 
 
 async def test_only_the_first_page_waits_for_a_stopped_worker(tmp_path, caplog):
