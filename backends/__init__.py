@@ -1,1 +1,1 @@
-"""Reaches LLM servers: addresses, connections, health, and what their metrics say."""
+"""Reaches LLM servers: their addresses, connections, health and metrics."""

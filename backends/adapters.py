@@ -1,4 +1,4 @@
-"""What differs between kinds of server: their metrics, their tokenizer route and their ranks."""
+"""The differences between kinds of server: their metrics, tokenize routes and ranks."""
 
 import re
 from collections import defaultdict
@@ -21,31 +21,33 @@ _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?")
 _Series = defaultdict[str, list[Sample]]
 
 
-class Tokenizer(NamedTuple):
+class TokenizeRoute(NamedTuple):
     path: str = "/tokenize"
     text_field: str = "prompt"
 
 
 class Adapter(NamedTuple):
+    """How to read and address one kind of server."""
+
     name: str
     metrics: tuple[str, ...]
-    """The first is the one by which this kind of server is known."""
+    """The metrics to read, without their prefix. The first identifies this kind of server."""
     read: Callable[[_Series], dict[int, EngineReport]]
-    tokenizer: Tokenizer = Tokenizer()
+    tokenize_route: TokenizeRoute = TokenizeRoute()
     rank_headers: tuple[str, ...] = ()
     """The request headers that choose a data-parallel rank."""
 
 
 class Reading(NamedTuple):
-    """What one page of metrics says."""
+    """The result of reading one page of metrics."""
 
     adapter: Adapter
     by_rank: Mapping[int, EngineReport]
     is_asleep: bool
 
     @property
-    def whole(self) -> EngineReport:
-        """All ranks as one. The server then picks the rank, so the fullest cache counts."""
+    def combined(self) -> EngineReport:
+        """One report for all ranks. The server then picks the rank, so the fullest cache counts."""
         reports = self.by_rank.values()
         usages = [each.kv_usage for each in reports if each.kv_usage is not None]
         return EngineReport(
@@ -112,7 +114,7 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
         # Each engine's series repeats the sum of all engines' blocks, but has its own tokens.
         num_blocks = _label_number(config, "num_gpu_blocks") // len(engines)
         in_blocks = num_blocks * _label_number(config, "block_size")
-        # The rest wait for an adapter or a transfer, which is no sign that the engine is full.
+        # Other requests wait for an adapter or a transfer, which is no sign of a full engine.
         lacking_room = _labelled(own["num_requests_waiting_by_reason"], "reason", "capacity")
         return EngineReport(
             num_running=_total(own["num_requests_running"]),
@@ -133,25 +135,25 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
 
 
 def _read_sglang(series: _Series) -> dict[int, EngineReport]:
-    def figure(samples: list[Sample]) -> int:
-        """Tensor and pipeline ranks repeat it, and the series of each priority are parts of it."""
+    def gauge(samples: list[Sample]) -> int:
+        """The largest series. Tensor and pipeline ranks repeat it, and priorities divide it."""
         return round(_largest(samples) or 0)
 
     return {
         rank: EngineReport(
-            num_running=figure(own["num_running_reqs"]),
-            num_waiting=figure(own["num_queue_reqs"]),
+            num_running=gauge(own["num_running_reqs"]),
+            num_waiting=gauge(own["num_queue_reqs"]),
             kv_usage=_largest(own["token_usage"]),
-            kv_capacity_tokens=figure(own["max_total_num_tokens"]) or None,
+            kv_capacity_tokens=gauge(own["max_total_num_tokens"]) or None,
             # Its generation_tokens_total moves only when a request ends.
-            output_tokens=figure(_labelled(own["realtime_tokens_total"], "mode", "decode")) or None,
+            output_tokens=gauge(_labelled(own["realtime_tokens_total"], "mode", "decode")) or None,
         )
         for rank, own in _by_rank(series, "dp_rank", "num_running_reqs").items()
     }
 
 
 def _read_trtllm(series: _Series) -> dict[int, EngineReport]:
-    """Its token counter is left out, since that moves only when a request ends."""
+    """Reads TensorRT-LLM. Its token counter is left out, as it moves only when a request ends."""
     block_tokens = _largest(series["kv_cache_tokens_per_block"]) or 0
     report = EngineReport(
         num_running=_total(series["num_requests_running"]),
@@ -195,7 +197,7 @@ SGLANG = Adapter(
         "realtime_tokens_total",
     ),
     _read_sglang,
-    Tokenizer(path="/v1/tokenize"),
+    TokenizeRoute(path="/v1/tokenize"),
     # Its OpenAI routes read the first, and /generate only the second.
     rank_headers=("x-data-parallel-rank", "x-override-routed-dp-rank"),
 )
@@ -214,12 +216,15 @@ _LLAMACPP = Adapter(
     "llamacpp",
     ("requests_processing", "requests_deferred"),
     _read_llamacpp,
-    Tokenizer(text_field="content"),
+    TokenizeRoute(text_field="content"),
 )
 
 
 def read_metrics(text: str) -> Reading | None:
-    """None if the page is from no known kind of server. Raises ValueError if it is malformed."""
+    """Reads a page of metrics, or returns None if it is from no known kind of server.
+
+    Raises ValueError if the page is malformed.
+    """
     text = "\n" + text
     for adapter in (VLLM, SGLANG, _TRTLLM, _LLAMACPP):
         # A page is some 70 KB of histograms, which would cost far more to parse than to skip.
@@ -239,7 +244,7 @@ def read_metrics(text: str) -> Reading | None:
 
 @lru_cache(maxsize=2048)
 def _usable_samples(line: str) -> list[Sample]:
-    """Cached, since the longest line, the cache's configuration, never changes."""
+    """Parses one line. It is cached because the longest line, the cache's config, never changes."""
     families = text_string_to_metric_families(line)
     return [
         sample for each in families for sample in each.samples if 0 <= sample.value < _MAX_VALUE

@@ -1,4 +1,4 @@
-"""A backend's URL, in whichever of the usual spellings it was given."""
+"""Parses a backend's URL, in any of its usual spellings."""
 
 import ipaddress
 from typing import NamedTuple, Self
@@ -12,11 +12,11 @@ class Address(NamedTuple):
     host: str
     port: int
     prefix: str
-    """What goes before `/v1/...`, `/health` and `/metrics`."""
+    """The path that goes before `/v1/...`, `/health` and `/metrics`."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """No message repeats the URL, which may hold a secret."""
+        """Parses a URL. No error message repeats it, as it may hold a secret."""
         try:
             url = URL(text.strip())
             host, port = url.raw_host, url.port
@@ -42,7 +42,7 @@ class Address(NamedTuple):
 
     @property
     def tag(self) -> str:
-        """The same after a reload and on every replica, yet no hint to clients of where it is."""
+        """A short hash of the URL. It is the same on every replica and reveals no address."""
         return xxh32_hexdigest(self.root.encode())
 
 

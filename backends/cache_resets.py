@@ -1,7 +1,7 @@
 """Notices that an engine's prefix cache has been emptied, as it is when its weights are updated.
 
-No metric shows a reset, so the evidence is a prompt that the engine cannot have evicted yet, and
-of which it reports nothing cached.
+No metric shows a reset. The evidence is a request with no cached tokens, although it extends a
+prompt that the engine cannot have evicted yet.
 """
 
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger("tokenlane.backends")
 
 _RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache", "/update_weights")
 _MAX_PROMPTS = 1024
-# A match must be worth two of the engine's blocks, or it might hold no whole one.
+# A match must span two of the engine's blocks, or it might not cover a whole one.
 _MIN_MATCH_TOKENS, _MAX_BLOCK_TOKENS = 256, 1024
 # A prompt is safe from eviction until this share of the free cache has been written since.
 _SAFE_SHARE = 0.25
@@ -36,7 +36,7 @@ class _History:
     """A multiple of its block size, from the hits that it has reported. It is 0 before any."""
 
 
-class ResetWatch(LeaseObserver):
+class ResetDetector(LeaseObserver):
     def __init__(self, forget_cache: Callable[[Backend], None]) -> None:
         self._forget_cache = forget_cache
         self._histories: WeakKeyDictionary[Backend, _History] = WeakKeyDictionary()
@@ -56,12 +56,12 @@ class ResetWatch(LeaseObserver):
 
     def on_end(self, lease: Lease, now: float) -> None:
         backend, request, usage = lease.backend, lease.request, lease.usage
-        began_in, written_then = self._follow_ups.pop(lease, (None, 0))
+        history_at_start, written_then = self._follow_ups.pop(lease, (None, 0))
         if lease.ending != "finish" or (history := self._histories.get(backend)) is None:
             return
-        is_miss = usage.cached_tokens == 0 and began_in is history
+        is_miss = usage.cached_tokens == 0 and history_at_start is history
         if request.route.startswith(_RESET_ROUTES) or (
-            is_miss and _was_safe(lease, history, history.written_tokens - written_then)
+            is_miss and _cannot_be_evicted(lease, history, history.written_tokens - written_then)
         ):
             log.info("%s has had its cache reset, so its index is emptied", backend.key)
             del self._histories[backend]
@@ -73,7 +73,7 @@ class ResetWatch(LeaseObserver):
             history.written_at_end[request.prompt.blocks[-1]] = history.written_tokens
 
 
-def _was_safe(lease: Lease, history: _History, written_since_tokens: int) -> bool:
+def _cannot_be_evicted(lease: Lease, history: _History, written_since_tokens: int) -> bool:
     """Whether only a reset can have taken the request's match out of the cache."""
     report = lease.backend.report
     if not (report and report.kv_capacity_tokens):

@@ -16,7 +16,7 @@ _MAX_HEAD_BYTES = 1 << 20
 
 class Receiver(Protocol):
     def on_head(self, status: int, headers: Headers) -> None:
-        """Header names are in lower case."""
+        """Receives the status and the headers, whose names are in lower case."""
 
     def on_body(self, data: bytes, now: float) -> None: ...
 
@@ -26,8 +26,10 @@ class Receiver(Protocol):
 
 
 class Shortcut(Protocol):
+    """A fast path that can take reads before the HTTP parser sees them."""
+
     def take(self, data: bytes, now: float) -> bool:
-        """Whether the read was whole chunks and is dealt with, so that the parser may skip it."""
+        """Handles a read of whole chunks and returns True, or leaves it to the parser."""
 
 
 class Connection(asyncio.Protocol):
@@ -45,7 +47,7 @@ class Connection(asyncio.Protocol):
         self._num_requests = 0
         self.read_at = 0.0
         self.shortcut: Shortcut | None = None
-        """Set by the receiver, to be offered each read that starts a chunk. A miss unsets it."""
+        """Is offered each read that starts a chunk. The receiver sets it, and a miss unsets it."""
 
     @property
     def is_open(self) -> bool:
@@ -57,7 +59,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def was_stale(self) -> bool:
-        """Whether a break looks like the backend having closed this while it sat in the pool."""
+        """Whether a break suggests that the backend closed this connection while it was idle."""
         return self._num_requests > 1 and not self._head_bytes
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
@@ -80,7 +82,7 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def close(self) -> None:
-        """The engine takes a closed socket as the order to stop generating."""
+        """Closes the socket, which makes the engine stop generating."""
         self._receiver = self.shortcut = None
         self._transport.abort()
 
@@ -115,7 +117,7 @@ class Connection(asyncio.Protocol):
             parts.clear()
             if self._receiver:
                 receiver.on_body(body, now)
-        # The parser says nothing of a size line that has only begun, so look at the bytes too.
+        # The parser does not report a partial chunk-size line, so check the bytes too.
         if self._is_complete or not (self._is_between_chunks and data.endswith(b"\n\r\n")):
             self.shortcut = None
         if self._is_complete and self._receiver:

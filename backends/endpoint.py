@@ -22,7 +22,7 @@ from tracing.loop_watch import fair_timeout
 log = logging.getLogger("tokenlane.backends")
 
 CALL_ERRORS = (aiohttp.ClientError, OSError, ValueError, RecursionError)
-"""What can go wrong with a call, or with decoding its reply."""
+"""The errors that a call, or the decoding of its reply, can raise."""
 
 _MAX_REPLY_BYTES = 4 << 20
 _MAX_LOGGED_LENGTH = 1000
@@ -34,14 +34,18 @@ class Endpoint:
     ) -> None:
         self.settings = settings
         self.address = settings.address
-        self.pool = Pool(self.address, None, scheduler.clock)
+        self.pool = Pool(self.address, scheduler.clock)
         self.models = Models(None, settings.models)
         self.adapter: Adapter | None = None
         """The kind of server, once its metrics have shown it."""
         self.is_asleep = False
         self.tokens_counted_at = 0.0
+        """When the engine's own token counter was last seen to move, or 0 if it never was.
+
+        Any rank counts, since engines choose the rank themselves on some routes.
+        """
         self.servers: list[Server] = []
-        """One for each data-parallel rank, or one for the whole URL."""
+        """A server for each data-parallel rank, or a single one for the whole URL."""
         self._scheduler = scheduler
         self._session = session
         self._logged: dict[str, str] = {}
@@ -69,7 +73,7 @@ class Endpoint:
         self.set_num_ranks(max(1, len(self.servers)) if settings.ranks else 1)
 
     def set_num_ranks(self, num_ranks: int) -> None:
-        """The ranks that stay keep their state, and a new one is drained if the others are."""
+        """Adds or drops ranks. The rest keep their state, and a new one copies their draining."""
         del self.servers[num_ranks:]
         while len(self.servers) < num_ranks:
             self.servers.append(server := Server(self, self._scheduler))
@@ -78,14 +82,14 @@ class Endpoint:
             server.backend.rank = rank if num_ranks > 1 else None
             server.backend.name, server.health.settings = self.name, self.health_settings
             server.backend.labels, server.backend.role = self.settings.labels, self.settings.role
-        self._share_models()
+        self._copy_models_to_ranks()
 
-    def take_cards(self, cards: Sequence[ModelCard]) -> None:
+    def set_cards(self, cards: Sequence[ModelCard]) -> None:
         if cards != self.models.cards:
             self.models = Models(cards, self.settings.models)
-            self._share_models()
+            self._copy_models_to_ranks()
 
-    def _share_models(self) -> None:
+    def _copy_models_to_ranks(self) -> None:
         accepted, context_tokens = self.models.accepted, self.models.context_tokens
         for server in self.servers:
             server.backend.models, server.backend.context_tokens = accepted, context_tokens
@@ -126,14 +130,14 @@ class Endpoint:
             return reply.status, bytes(body)
 
     def log_change(self, topic: str, state: str, level: int = logging.INFO) -> None:
-        """Logs what is so of the endpoint, unless it is what was last logged on that topic."""
+        """Logs the endpoint's state on a topic, if it differs from what was last logged."""
         state = state[:_MAX_LOGGED_LENGTH]
         if state and self._logged.get(topic) != state:
             log.log(level, "%s %s", self.name, state)
         self._logged[topic] = state
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
@@ -143,5 +147,5 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
 
 @cache
 def _system_trust() -> ssl.SSLContext:
-    """Shared, since loading the system's certificates takes tens of milliseconds."""
+    """The default TLS context. It is shared because loading it takes tens of milliseconds."""
     return ssl.create_default_context()

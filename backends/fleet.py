@@ -7,7 +7,7 @@ from collections.abc import Callable, KeysView, Mapping, Sequence
 import aiohttp
 
 from backends.address import Address
-from backends.cache_resets import ResetWatch
+from backends.cache_resets import ResetDetector
 from backends.endpoint import Endpoint
 from backends.health import Health
 from backends.kv_events.feed import Feed
@@ -38,10 +38,11 @@ class Fleet:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self._monitors: dict[Endpoint, Monitor] = {}
-        # These keep what was removed but still has streams, so that one put back keeps its load.
+        # These also keep removed backends that still have streams, so one that is added back keeps
+        # its load.
         self._by_address: dict[Address, Endpoint] = {}
         self._by_backend: dict[Backend, Server] = {}
-        scheduler.observe(ResetWatch(lambda backend: self.forget_cache(backend.name)))
+        scheduler.observe(ResetDetector(lambda backend: self.forget_cache(backend.name)))
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
         removed, self._monitors = self._monitors, {}
@@ -97,7 +98,7 @@ class Fleet:
         return self._by_backend[backend].health
 
     def named(self, name: str, rank: int | None = None) -> Server | None:
-        """The backend with that name. Of one with ranks, it is the rank given, or the first."""
+        """The server with that name. If it has ranks, it is the given rank or else the first."""
         found = [server for server in self.servers if server.name == name]
         return min(found, key=lambda server: server.rank != rank, default=None)
 
@@ -108,7 +109,7 @@ class Fleet:
                 self._scheduler.note_restart(server.backend)
 
     def sample_prompt(self, server: Server, model: str | None, text: bytes) -> None:
-        """Now and then has a finished prompt tokenised, for clients that ask for no usage."""
+        """Occasionally has a finished prompt tokenised, since some clients ask for no usage."""
         lengths = self._scheduler.knowledge.prompt_lengths
         monitor = self._monitors.get(server.endpoint)
         if monitor and lengths.claim_sample(model, len(text), self._clock()):
@@ -121,7 +122,7 @@ class Fleet:
 
     @property
     def model_names(self) -> list[str]:
-        """The names that clients are shown, with those of backends that are down."""
+        """The names that clients are shown, including those of backends that are down."""
         cards = [card for endpoint in self._monitors for card in endpoint.models.advertised]
         return sorted({str(card["id"]) for card in cards})
 

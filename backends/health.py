@@ -1,4 +1,4 @@
-"""Whether a backend is in service: up by its probes, not ejected by traffic, and not draining.
+"""Tracks whether a backend is in service: up by its probes, not ejected, and not draining.
 
 A frozen engine can pass its probes, so a probe never ends an ejection; only time does.
 """
@@ -15,11 +15,11 @@ from policies.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("tokenlane.backends")
 
-# After two refusals in a row, a backend is shunned for a time that doubles between these.
-_FIRST_SHUN_S, _LONGEST_SHUN_S = 0.1, 5.0
-_LONGEST_ASKED_WAIT_S = 60.0
-_RECENT_S = 1.0
-_MOVE_AGAIN_S = 1.0
+# After two refusals in a row, a backend is avoided for a time that doubles between these.
+_MIN_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 5.0
+_MAX_RETRY_AFTER_S = 60.0
+_RECENT_REFUSAL_S = 1.0
+_MOVE_RETRY_S = 1.0
 
 
 class Health:
@@ -28,14 +28,14 @@ class Health:
         self._backend = backend
         self._scheduler = scheduler
         self._clock = scheduler.clock
-        self._is_judged = self._has_been_up = False
+        self._is_state_known = self._has_been_up = False
         self._num_passes = self._num_misses = self._num_faults = 0
         self._last_eject_s = 0.0
-        self._shun_s: float | None = None
+        self._backoff_s: float | None = None
         self._refused_at = -math.inf
         self.movers: set[Callable[[], None]] = set()
         """For each running call, a function that moves its request elsewhere if it can."""
-        self._deadline: asyncio.TimerHandle | None = None
+        self._drain_timer: asyncio.TimerHandle | None = None
 
     @property
     def is_ejected(self) -> bool:
@@ -55,27 +55,27 @@ class Health:
 
     def mark_down(self, why: str) -> None:
         self._num_passes = 0
-        if self._backend.is_up or not self._is_judged:
+        if self._backend.is_up or not self._is_state_known:
             log.warning("%s is down: %s", self._backend.key, why)
             self._set_up(False)
 
     @property
     def is_refusing(self) -> bool:
         """Whether it refused or failed its last request, or another one a moment ago."""
-        return self._shun_s is not None or self._clock() - self._refused_at < _RECENT_S
+        return self._backoff_s is not None or self._clock() - self._refused_at < _RECENT_REFUSAL_S
 
-    def request_refused(self, asked_wait_s: float | None) -> None:
+    def request_refused(self, retry_after_s: float | None) -> None:
         """Steers traffic away, since a backend that fails at once looks idle and would draw it."""
         backend, now = self._backend, self._clock()
-        if self._shun_s is None:
-            self._shun_s = 0.0
+        if self._backoff_s is None:
+            self._backoff_s = 0.0
         elif now >= backend.shunned_until:
-            self._shun_s = min(max(2 * self._shun_s, _FIRST_SHUN_S), _LONGEST_SHUN_S)
-        wait_s = max(self._shun_s, min(asked_wait_s or 0, _LONGEST_ASKED_WAIT_S))
+            self._backoff_s = min(max(2 * self._backoff_s, _MIN_BACKOFF_S), _MAX_BACKOFF_S)
+        wait_s = max(self._backoff_s, min(retry_after_s or 0, _MAX_RETRY_AFTER_S))
         backend.shunned_until, self._refused_at = max(backend.shunned_until, now + wait_s), now
 
     def request_accepted(self) -> None:
-        self._shun_s = None
+        self._backoff_s = None
 
     def request_succeeded(self) -> None:
         if self._num_faults and not self.is_ejected:
@@ -110,15 +110,17 @@ class Health:
             move()
         if self._backend.num_own:  # some may be connecting, or have nowhere to go yet
             loop = asyncio.get_running_loop()
-            self._deadline = loop.call_later(_MOVE_AGAIN_S, self._move_requests)
+            self._drain_timer = loop.call_later(_MOVE_RETRY_S, self._move_requests)
 
     def set_draining(self, is_draining: bool, deadline_s: float | None = None) -> None:
-        """After `deadline_s`, what is still running is moved to other backends."""
+        """Starts or ends a drain. Requests still running after `deadline_s` are moved elsewhere."""
         backend = self._backend
-        if self._deadline:
-            self._deadline.cancel()
+        if self._drain_timer:
+            self._drain_timer.cancel()
         if is_draining and deadline_s is not None:
-            self._deadline = asyncio.get_running_loop().call_later(deadline_s, self._move_requests)
+            self._drain_timer = asyncio.get_running_loop().call_later(
+                deadline_s, self._move_requests
+            )
         if backend.is_draining == is_draining:
             return
         backend.is_draining = is_draining
@@ -133,7 +135,7 @@ class Health:
     def _set_up(self, is_up: bool) -> None:
         backend, scheduler = self._backend, self._scheduler
         self._has_been_up |= is_up
-        self._is_judged, backend.is_up = True, is_up
+        self._is_state_known, backend.is_up = True, is_up
         if not is_up:  # it will most likely come back restarted, with an empty cache
             scheduler.note_restart(backend)
             backend.take_report(None, self._clock())

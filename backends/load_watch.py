@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 
 from backends.adapters import SGLANG, Reading, read_metrics
-from backends.endpoint import CALL_ERRORS, Endpoint, describe
+from backends.endpoint import CALL_ERRORS, Endpoint, describe_error
 from backends.server_info import ServerInfo, log_limits, read_server_info
 from policies.scheduler.scheduler import Scheduler
 
@@ -35,15 +35,15 @@ class LoadWatch:
     async def run(self) -> None:
         endpoint = self._endpoint
         while True:
-            # Uneven, so that a large fleet's pages do not all arrive in one turn of the loop.
+            # The jitter keeps a large fleet's pages from all arriving in one turn of the loop.
             interval_s = endpoint.health_settings.metrics_interval_s
             await asyncio.sleep(interval_s * random.uniform(0.7, 1.3))
             if endpoint.is_up and self._clock() >= self._due_at:
                 await self.read()
                 self._scheduler.run_pass()
 
-    async def read_afresh(self) -> None:
-        """Reads a server that has been down, and may have come back as another."""
+    async def read_after_outage(self) -> None:
+        """Reads a server that has been down, and may have come back with another set-up."""
         self._due_at, self._info = 0.0, None
         await self.read()
 
@@ -52,13 +52,13 @@ class LoadWatch:
         try:
             reading = await self._fetch()
         except CALL_ERRORS as error:
-            self._go_without(f"{self._path} failed: {describe(error)}")
+            self._use_own_counts(f"{self._path} failed: {describe_error(error)}")
             return
         if reading is None:
             self._due_at = self._clock() + _ABSENT_METRICS_INTERVAL_S
             endpoint.is_asleep = False
             self._set_num_ranks(1)
-            self._go_without("no metrics of a known kind")
+            self._use_own_counts("no metrics of a known kind")
             return
         endpoint.log_change("load", f"reports its load as {reading.adapter.name}")
         endpoint.adapter, endpoint.is_asleep = reading.adapter, reading.is_asleep
@@ -66,14 +66,14 @@ class LoadWatch:
             endpoint.mark_down("it is asleep")
             return
         await self._find_ranks(reading)
-        whole = reading.whole
-        self._note_counter(whole.output_tokens or 0)
+        combined = reading.combined
+        self._note_counter(combined.output_tokens or 0)
         for server in endpoint.servers:
-            report = whole if server.rank is None else reading.by_rank.get(server.rank)
+            report = combined if server.rank is None else reading.by_rank.get(server.rank)
             server.backend.take_report(report, self._clock())
 
     async def _fetch(self) -> Reading | None:
-        """None if the server has no metrics of a known kind."""
+        """Reads the metrics, or returns None if the server has none of a known kind."""
         status, reading = await self._fetch_page(self._path)
         # TensorRT-LLM has other statistics, as JSON, at /metrics.
         may_be_trtllm = status == 200 or self._endpoint.models.is_owned_by("tensorrt_llm")
@@ -117,7 +117,7 @@ class LoadWatch:
         if output_tokens != self._output_tokens:
             self._output_tokens, endpoint.tokens_counted_at = output_tokens, self._clock()
 
-    def _go_without(self, reason: str) -> None:
+    def _use_own_counts(self, reason: str) -> None:
         self._endpoint.log_change("load", f"is routed on the proxy's own counts ({reason})")
         for server in self._endpoint.servers:
             server.backend.take_report(None, self._clock())

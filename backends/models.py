@@ -1,4 +1,4 @@
-"""The models of one server, from its own list and the config, by each name that they go by."""
+"""The models of one server, from its own list and the config, under all their names."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated
@@ -10,13 +10,13 @@ from backends.settings import ANY_MODEL
 ModelCard = dict[str, object]
 
 _MAX_CARDS = 10_000
-# A card is encoded again for clients, which a deeply nested one would not survive.
+# Cards are encoded again for clients, which fails if one is nested too deeply.
 _MAX_CONTAINERS_IN_CARD = 200
 
 
 class _Reply(msgspec.Struct):
     data: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=_MAX_CARDS)] | None
-    """Ollama gives null while it has no model."""
+    """The cards. Ollama gives null while it has no model."""
 
 
 def read_cards(reply: bytes) -> list[ModelCard]:
@@ -82,7 +82,7 @@ class Models:
 
 
 def _other_names(card: ModelCard) -> Iterator[str]:
-    """The names by which a model is asked for, beside its id."""
+    """The names other than its id by which a model can be requested."""
     name = str(card["id"])
     if isinstance(parent := card.get("parent"), str):
         yield f"{parent}:{name}"  # SGLang

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from backends.adapters import Tokenizer
-from backends.endpoint import CALL_ERRORS, Endpoint, describe
+from backends.adapters import TokenizeRoute
+from backends.endpoint import CALL_ERRORS, Endpoint, describe_error
 from backends.load_watch import LoadWatch
 from backends.models import ModelCard, read_cards
 from backends.server import Server
@@ -59,10 +59,10 @@ class Monitor:
                 return f"HTTP {status}, {reason}"
             return read_cards(body) if status == 200 else f"HTTP {status}"
         except CALL_ERRORS as error:
-            return describe(error)
+            return describe_error(error)
 
     def reread_models(self) -> asyncio.Task[None]:
-        """A read of the list that starts after this call, and that later callers may share."""
+        """Schedules a read of the model list. Callers share it until it starts."""
 
         async def reread() -> None:
             await asyncio.sleep(self._models_read_at + MIN_MODELS_INTERVAL_S - self._clock())
@@ -81,7 +81,7 @@ class Monitor:
             return
         names = ", ".join(str(card["id"]) for card in cards)
         endpoint.log_change("models", f"serves {names or 'no model'}")
-        endpoint.take_cards(cards)
+        endpoint.set_cards(cards)
         self._scheduler.run_pass()
 
     def learn_prompt_length(self, model: str | None, text: bytes) -> None:
@@ -90,10 +90,10 @@ class Monitor:
 
     async def _count_tokens(self, model: str | None, text: bytes) -> None:
         adapter = self._endpoint.adapter
-        path, text_field = adapter.tokenizer if adapter else Tokenizer()
-        question = {"model": model, text_field: text.decode(errors="ignore")}
+        path, text_field = adapter.tokenize_route if adapter else TokenizeRoute()
+        request_body = {"model": model, text_field: text.decode(errors="ignore")}
         try:
-            status, body = await self._endpoint.call(path, json=question)
+            status, body = await self._endpoint.call(path, json=request_body)
             reply = msgspec.json.decode(body, type=_Tokens) if status == 200 else _Tokens()
         except CALL_ERRORS:
             return
@@ -119,7 +119,10 @@ class Monitor:
             )
 
     async def _probe(self) -> str | None:
-        """None if it passed. Otherwise why not, which is empty if the failure is excused."""
+        """Probes the server, and returns None if it passed or else the reason why not.
+
+        The reason is empty for a timeout that does not count against the server.
+        """
         endpoint, started_at = self._endpoint, self._clock()
         try:
             status, _ = await endpoint.call("/health")
@@ -127,25 +130,26 @@ class Monitor:
             # An engine too busy to answer a probe is alive for as long as its tokens flow.
             if isinstance(error, TimeoutError) and endpoint.pool.has_read_since(started_at):
                 return ""
-            return describe(error) or type(error).__name__
+            return describe_error(error) or type(error).__name__
         # A server with no such route shows by its 404 that it is there.
         if status >= 500:
             return f"/health gave HTTP {status}"
         models_due_at = self._models_read_at + endpoint.health_settings.models_interval_s
         if not endpoint.is_up or endpoint.models.cards is None or started_at >= models_due_at:
             await self._refresh_models()
-        if not endpoint.is_up:  # its first request must find its ranks and its sleep known
+        if not endpoint.is_up:  # learn its ranks and sleep state before its first request
             await asyncio.wait(
-                [self._reads.start(self.load.read_afresh())], timeout=_FIRST_METRICS_WAIT_S
+                [self._reads.start(self.load.read_after_outage())], timeout=_FIRST_METRICS_WAIT_S
             )
         return "it is asleep" if endpoint.is_asleep else None
 
     def _eject_if_frozen(self, server: Server) -> None:
-        """A busy engine sends tokens, or its metrics count them. A frozen one may pass probes."""
+        """Ejects a server that has requests but makes no tokens, which its probes may not show."""
         backend, limit_s = server.backend, server.health.settings.frozen_after_s
         since = (now := self._clock()) - limit_s
         since -= backend.batch.model.fleet.lag_s(since, now)
-        if not backend.is_up or server.health.is_ejected or server.tokens_counted_at > since:
+        counted_at = self._endpoint.tokens_counted_at
+        if not backend.is_up or server.health.is_ejected or counted_at > since:
             return
         has_counter = bool(backend.report and backend.report.output_tokens)
         due_at = backend.batch.token_due_at(can_see_all=has_counter)

@@ -13,10 +13,8 @@ _MAX_IDLE_S = 3.0
 
 
 class Pool:
-    def __init__(
-        self, address: Address, tls: ssl.SSLContext | None, clock: Callable[[], float]
-    ) -> None:
-        self.tls = tls
+    def __init__(self, address: Address, clock: Callable[[], float]) -> None:
+        self.tls: ssl.SSLContext | None = None
         self._address = address
         self._clock = clock
         self._closed_read_at = 0.0

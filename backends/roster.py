@@ -16,7 +16,7 @@ _REMOVAL_KEPT_S = 24 * 3600.0
 
 
 class WorkerOrder(Struct, tag="WorkerOrder", frozen=True):
-    """The last word on one URL. Of two orders, the later stands, on whichever replica it came."""
+    """The latest admin order for one URL. The later of two wins, whichever replica took it."""
 
     settings: BackendSettings
     action: Literal["add", "remove", "hide"]
@@ -57,16 +57,16 @@ class Roster:
         return self._order(BackendSettings(address.root), action)
 
     def receive(self, order: WorkerOrder) -> bool:
-        """Takes another replica's order, and says whether it was news."""
+        """Applies an order unless a later one is known, and returns whether it was applied."""
         last = self._orders.get(address := order.settings.address)
-        if is_news := last is None or order.unix_s > last.unix_s:
+        if is_latest := last is None or order.unix_s > last.unix_s:
             self._orders[address] = order
-        return is_news
+        return is_latest
 
     def _order(
         self, settings: BackendSettings, action: Literal["add", "remove", "hide"]
     ) -> WorkerOrder:
-        """It is later than any that has been heard, whatever the clocks say."""
+        """Records an order, stamped later than any known one even if the clocks disagree."""
         last = self._orders.get(settings.address)
         order = WorkerOrder(settings, action, max(time.time(), last.unix_s + 0.001 if last else 0))
         self.receive(order)

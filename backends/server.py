@@ -15,7 +15,7 @@ class Server:
         self.endpoint = endpoint
         self.address, self.pool = endpoint.address, endpoint.pool
         self.backend = Backend(endpoint.name)
-        """What the scheduler knows about it."""
+        """The scheduler's state for it."""
         self.health = Health(self.backend, scheduler)
 
     @property
@@ -36,11 +36,3 @@ class Server:
         if self.backend.rank is None or (adapter := self.endpoint.adapter) is None:
             return {}
         return dict.fromkeys(adapter.rank_headers, str(self.backend.rank))
-
-    @property
-    def tokens_counted_at(self) -> float:
-        """When the engine's own token counter was last seen to move, or 0 if it never was.
-
-        Any rank counts, since engines choose the rank themselves on some routes.
-        """
-        return self.endpoint.tokens_counted_at

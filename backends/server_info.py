@@ -1,4 +1,4 @@
-"""What SGLang says of its own set-up, at /server_info."""
+"""Reads SGLang's description of its own set-up, at /server_info."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ _FIRST_VERSION_TO_SALT_MESSAGES = (1, 0, 1)
 
 
 class KvPublishers(msgspec.Struct):
-    """Each rank publishes on the base port plus its number."""
+    """SGLang's KV event publishers. Each rank uses the base port plus its number."""
 
     endpoint_host: str
     endpoint_port_base: _Port
@@ -42,7 +42,7 @@ class ServerInfo(msgspec.Struct):
 
 
 async def read_server_info(endpoint: Endpoint) -> ServerInfo:
-    """Raises one of `CALL_ERRORS`. A server that will not say has the defaults."""
+    """Reads the info, or the defaults if the server has none. Raises one of `CALL_ERRORS`."""
     status, reply = await endpoint.call("/server_info")
     if status >= 500:
         raise ValueError(f"/server_info gave HTTP {status}")
@@ -50,7 +50,7 @@ async def read_server_info(endpoint: Endpoint) -> ServerInfo:
 
 
 def log_limits(endpoint: Endpoint, info: ServerInfo, needs_cache_salt: bool) -> None:
-    """Tells the operator what this server's set-up keeps the proxy from doing."""
+    """Logs the proxy's features that this server's set-up does not support."""
     uncounted = "reports no cached tokens; start it with --enable-cache-report"
     endpoint.log_change("cache report", "" if info.enable_cache_report else uncounted)
     unsalted = "may ignore cache_salt on /v1/messages, so tenants share its cache on that route"

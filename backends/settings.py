@@ -21,7 +21,7 @@ class KvEventSource(Settings, frozen=True):
     endpoint: str
     replay_endpoint: str | None = None
     bind: bool = False
-    """Given an address with no wildcard, vLLM connects to it, so the proxy must listen there."""
+    """Whether the proxy listens. vLLM connects to an address that has no wildcard."""
 
     def __post_init__(self) -> None:
         for endpoint in (self.endpoint, self.replay_endpoint):

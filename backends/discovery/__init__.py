@@ -1,1 +1,1 @@
-"""Backends that are found while the proxy runs, by DNS or among the pods of Kubernetes."""
+"""Finds backends while the proxy runs, through DNS or among Kubernetes pods."""

@@ -1,4 +1,4 @@
-"""Resolves a name again and again."""
+"""Finds backends by resolving a DNS name at an interval."""
 
 import asyncio
 import socket

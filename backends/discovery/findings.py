@@ -1,4 +1,4 @@
-"""What one query has found so far. A failure leaves the last answer standing."""
+"""The hosts that one query has found. After a failure, the last result is kept."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Host(NamedTuple):
 class Findings:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.hosts: list[Host] | None = None
-        """None until the first answer."""
+        """The hosts in a stable order, or None until the first result."""
         self.error: str | None = None
         self._on_change = on_change
 
@@ -34,6 +34,6 @@ class Findings:
 
 
 def of_one_family(ips: Iterable[str], prefer_ipv6: bool) -> list[str]:
-    """A server that has an address of each family must not count as two."""
+    """The addresses of the preferred family if there are any, so no server counts twice."""
     distinct = list(dict.fromkeys(ips))
     return [ip for ip in distinct if (":" in ip) == prefer_ipv6] or distinct

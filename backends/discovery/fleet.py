@@ -8,14 +8,14 @@ from backends.discovery.sources import Discovered
 from backends.fleet import Fleet
 from backends.settings import ANY_MODEL, BackendSettings, HealthSettings
 
-# About as long as a large model's only server takes to be replaced.
-_MISSED_FOR_S = 600.0
+# A model is expected back for about as long as it takes to replace a large model's only server.
+_EXPECT_RETURN_S = 600.0
 
 
 class ChangingFleet(Fleet):
     empty_sources: Sequence[BackendSettings] = ()
-    _missed_until: Mapping[str, float] = {}
-    """The models of discovered backends that have gone."""
+    _expected_until: Mapping[str, float] = {}
+    """For each model of a discovered backend that has gone, until when it is expected back."""
     _discovered: Mapping[str, Discovered] = {}
     _tls: Mapping[tuple[str, str | None], ssl.SSLContext] = {}
 
@@ -26,10 +26,10 @@ class ChangingFleet(Fleet):
             backend.display_name: backend for backend in backends if isinstance(backend, Discovered)
         }
         now, gone = self._clock(), [each for each in before if each not in self.endpoints]
-        self._missed_until = {
-            **{model: until for model, until in self._missed_until.items() if until > now},
+        self._expected_until = {
+            **{model: until for model, until in self._expected_until.items() if until > now},
             **{
-                model: now + _MISSED_FOR_S
+                model: now + _EXPECT_RETURN_S
                 for endpoint in gone
                 for model in endpoint.models.accepted or ()
             },
@@ -37,11 +37,14 @@ class ChangingFleet(Fleet):
         self._check_certificates_by_name()
 
     def serves(self, model: str | None) -> bool:
-        """Or is expected to again, so that its clients get a 503, which they retry, not a 404."""
+        """Whether a backend serves the model, or is expected to soon.
+
+        Clients then get a 503, which they retry, and not a 404.
+        """
         return (
             super().serves(model)
             or not self.endpoints
-            or self._missed_until.get(model or "", 0.0) > self._clock()
+            or self._expected_until.get(model or "", 0.0) > self._clock()
             or any(
                 not source.models or model in source.models or ANY_MODEL in source.models
                 for source in self.empty_sources
@@ -50,9 +53,9 @@ class ChangingFleet(Fleet):
 
     @property
     def model_names(self) -> list[str]:
-        """With those of sources that are scaled to zero."""
-        awaited = {name for source in self.empty_sources for name in source.models or ()}
-        return sorted(awaited.union(super().model_names) - {ANY_MODEL})
+        """The names that clients are shown, including those of sources that are scaled to zero."""
+        expected = {name for source in self.empty_sources for name in source.models or ()}
+        return sorted(expected.union(super().model_names) - {ANY_MODEL})
 
     def _check_certificates_by_name(self) -> None:
         contexts: dict[tuple[str, str | None], ssl.SSLContext] = {}
@@ -66,7 +69,7 @@ class ChangingFleet(Fleet):
 
 
 class _NamedContext(ssl.SSLContext):
-    """Asks for one name and checks the certificate against it, whichever address is dialled."""
+    """A TLS context that checks certificates against one name, whichever address is dialled."""
 
     _name: str
 

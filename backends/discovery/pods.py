@@ -1,4 +1,4 @@
-"""Follows the ready pods that a selector matches: one list, then a watch from its version."""
+"""Follows the ready pods that a selector matches, by listing them once and then watching."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from backends.discovery.settings import PodQuery
 
 log = logging.getLogger("tokenlane.discovery")
 
-# A dead connection looks like a quiet one, so no watch is trusted for longer.
+# A dead connection looks like a quiet one, so each watch is restarted after this long.
 WATCH_S = 60.0
 RETRY_S = 1.0
 _MAX_RETRY_S = 15.0
@@ -32,7 +32,7 @@ async def follow_pods(query: PodQuery, findings: Findings) -> None:
             client = await asyncio.to_thread(_new_client, query)
             async with contextlib.aclosing(_Watch(client, query, findings)) as watch:
                 await watch.run()
-        except Exception as error:  # whatever it was, the fleet must not be left to go stale
+        except Exception as error:  # no error may end the watch, or the fleet would go stale
             retry_s = min(2 * retry_s, _MAX_RETRY_S) if findings.error else RETRY_S
             if isinstance(error, httpx2.HTTPStatusError) and _status(error) == HTTPStatus.GONE:
                 log.debug("the watch has expired, so the pods are listed again")
@@ -50,11 +50,11 @@ class _Watch:
     def __init__(self, client: AsyncClient, query: PodQuery, findings: Findings) -> None:
         self._client, self._query, self._findings = client, query, findings
         self._hosts: dict[str | None, Host | None] = {}
-        """By the pod's uid, with None for one that is not to be sent requests."""
+        """The hosts by pod UID. It holds None for a pod that must not be sent requests."""
         self._version: str | None = None
 
     async def run(self) -> None:
-        """Ends only by an error."""
+        """Lists the pods and then watches them, until an error is raised."""
         query = self._query
         pods = self._client.list(
             Pod, namespace=query.namespace, labels=dict(query.selector), chunk_size=_PAGE_PODS
@@ -63,7 +63,8 @@ class _Watch:
             self._note(pod)
         self._version = pods.resourceVersion
         self._publish()
-        # The right to list is not the right to watch, so it is well only once a watch has held.
+        # An account may be allowed to list but not to watch, so the error is cleared only once a
+        # watch has lasted.
         recovery = asyncio.get_running_loop().call_later(RETRY_S, self._findings.set_error, None)
         try:
             while True:
@@ -100,7 +101,7 @@ class _Watch:
 
 
 def _host_of(pod: Pod, prefer_ipv6: bool) -> Host | None:
-    """A terminating pod still says that it is ready, as can one that has ended."""
+    """The pod's host, or None if it cannot serve. A terminating pod may still say it is ready."""
     metadata, status = pod.metadata, pod.status
     if not (metadata and status and status.podIPs) or metadata.deletionTimestamp:
         return None
@@ -114,20 +115,20 @@ def _host_of(pod: Pod, prefer_ipv6: bool) -> Host | None:
 
 
 def _status(error: httpx2.HTTPStatusError) -> int | None:
-    """An error that comes as an event of a watch has no response of its own."""
+    """The error's HTTP status. An error event of a watch has no response of its own."""
     return error.status.code if isinstance(error, ApiError) else error.response.status_code
 
 
 def _describe(error: Exception) -> str:
-    """The same words for the same trouble, as each change is logged, and never a credential."""
+    """A message for the error, with no credential. It is stable, since each change is logged."""
     if isinstance(error, httpx2.HTTPStatusError):
         status = _status(error)
-        words = f"the API server gave HTTP {status}"
+        message = f"the API server gave HTTP {status}"
         if isinstance(error, ApiError):
-            words += f" ({error.status.message})"
+            message += f" ({error.status.message})"
         if status == HTTPStatus.FORBIDDEN:
-            words += "; the proxy's account needs the rights to list and watch pods"
-        return words
+            message += "; the proxy's account needs the rights to list and watch pods"
+        return message
     if isinstance(error, httpx2.ConnectError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return f"the API server is not trusted: {error}"
     if isinstance(error, httpx2.TransportError):

@@ -1,6 +1,6 @@
 """The `discovery` section of the config.
 
-A source is the pattern of the backends that it finds, so it has every key of a listed backend.
+A source is a template for the backends that it finds, so it has every key of a listed backend.
 """
 
 import re
@@ -86,7 +86,7 @@ class PodSource(_Source, frozen=True, kw_only=True):
         return self.name or (f"{self.namespace}/{labels}" if self.namespace else labels)
 
     def may_find(self, labels: Mapping[str, str]) -> bool:
-        """A pod may have any label that neither `labels` nor the selector rules out."""
+        """Whether a pod could have these labels, given the source's `labels` and selector."""
         allowed = dict(self.query.selector) | {key: (each,) for key, each in self.labels.items()}
         return all(value in allowed.get(key, (value,)) for key, value in labels.items())
 

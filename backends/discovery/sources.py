@@ -20,18 +20,18 @@ from tracing.tasks import supervise
 log = logging.getLogger("tokenlane.discovery")
 
 # A rollout's changes come in bursts, and each new fleet costs a pass over the whole queue.
-_GATHER_S = 0.05
+_DEBOUNCE_S = 0.05
 
 
 class Discovered(BackendSettings, frozen=True, kw_only=True):
-    """All are made again at each change of the fleet, so none parses its URL."""
+    """A discovered backend. It keeps its parsed address, as all are remade at each change."""
 
     found_at: Address
     tls_name: str
-    """What its certificate must be for, since its URL has only an IP address."""
+    """The name that its certificate must have, since its URL has only an IP address."""
 
     def __post_init__(self) -> None:
-        """Its source has been checked."""
+        """Skips the checks, which its source has passed already."""
 
     @property
     def address(self) -> Address:
@@ -51,9 +51,9 @@ class _Search(NamedTuple):
 
 class Discovery:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        """`on_change` is told of what is found later, but not of what `configure` changes."""
+        """`on_change` is called when a source finds a change, but not from `configure`."""
         self.backends: list[BackendSettings] = []
-        """The listed ones, then those that were found."""
+        """The listed backends, followed by the discovered ones."""
         self.status: list[SourceStatus] = []
         self.empty_sources: list[BackendSettings] = []
         self._on_change = on_change
@@ -62,21 +62,22 @@ class Discovery:
         self._searches: dict[DnsQuery | PodQuery, _Search] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._found: dict[DnsQuery | PodQuery, list[Discovered]] = {}
-        self._outgoing: list[Discovered] = []
+        self._retained: list[Discovered] = []
+        """The backends of removed sources, which serve until the new sources have answered."""
         self._update: asyncio.TimerHandle | None = None
 
     def configure(self, listed: Sequence[BackendSettings], settings: DiscoverySettings) -> None:
-        """A source that still asks the same question keeps its search, whatever else changed."""
+        """Applies a config. A source whose query is unchanged keeps its running search."""
         self._listed, self._sources = listed, settings.sources
         ended, self._searches = self._searches, {}
         for query in dict.fromkeys(source.query for source in self._sources):
             self._searches[query] = ended.pop(query) if query in ended else self._start(query)
         for query, search in ended.items():
             search.task.cancel()
-            self._outgoing += self._found[query]
-        # A key that has left the config is no longer covered by the config's checks.
+            self._retained += self._found[query]
+        # An API key that has left the config is no longer covered by the config's checks.
         keys = {None, *(source.api_key for source in self._sources)}
-        self._outgoing = [backend for backend in self._outgoing if backend.api_key in keys]
+        self._retained = [backend for backend in self._retained if backend.api_key in keys]
         self._rebuild()
 
     async def close(self) -> None:
@@ -94,7 +95,7 @@ class Discovery:
 
     def _update_soon(self) -> None:
         self._update = self._update or asyncio.get_running_loop().call_later(
-            _GATHER_S, self._update_now
+            _DEBOUNCE_S, self._update_now
         )
 
     def _update_now(self) -> None:
@@ -109,21 +110,20 @@ class Discovery:
         self._found = {query: [] for query in self._searches}
         for source in self._sources:
             findings = self._searches[source.query].findings
-            backends, problem = _backends_of(source, findings.hosts or ())
+            backends, host_error = _backends_of(source, findings.hosts or ())
             self._found[source.query] += backends
             if not backends:
                 self.empty_sources.append(source)
-            name, error = source.display_name, findings.error or problem
+            name, error = source.display_name, findings.error or host_error
             self.status.append(SourceStatus(name, len(backends), error))
             if error and error != logged.get(name):
                 log.warning("discovery of %s keeps %d backends: %s", name, len(backends), error)
             elif logged.get(name) and not error:
                 log.info("discovery of %s works again", name)
-        # Until a new source has answered, the one that it may replace is not missed.
         if not any(search.findings.is_pending for search in self._searches.values()):
-            self._outgoing = []
+            self._retained = []
         found = [backend for backends in self._found.values() for backend in backends]
-        self.backends = distinct([*self._listed, *found, *self._outgoing])
+        self.backends = distinct([*self._listed, *found, *self._retained])
 
 
 async def _follow(query: DnsQuery | PodQuery, findings: Findings) -> None:
@@ -138,13 +138,13 @@ async def _follow(query: DnsQuery | PodQuery, findings: Findings) -> None:
 def _backends_of(
     source: DnsSource | PodSource, hosts: Iterable[Host]
 ) -> tuple[list[Discovered], str | None]:
-    """With the reason, if a host is left out."""
+    """The backends for a source's hosts, and an error message if a host is left out."""
     shared = {key: getattr(source, key) for key in BackendSettings.__struct_fields__}
-    address, backends, problem = source.address, [], None
+    address, backends, host_error = source.address, [], None
     for host in hosts:
         role = host.labels.get(source.role_label) if isinstance(source, PodSource) else None
         if role and role not in get_args(Role):
-            problem = (
+            host_error = (
                 f"{host.name} is left out, as its role `{role}` is not both, prefill or decode"
             )
             continue
@@ -157,11 +157,11 @@ def _backends_of(
             "labels": {**host.labels, **source.labels},
         }
         backends.append(Discovered(**shared | own, found_at=found_at, tls_name=address.host))
-    return backends, problem
+    return backends, host_error
 
 
 def distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
-    """The first to have an address or a name keeps it. The order is the same on every replica."""
+    """Drops repeated addresses and renames repeated names, in the same way on every replica."""
     by_address: dict[Address, BackendSettings] = {}
     names: set[str] = set()
     for backend in backends:

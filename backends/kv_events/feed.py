@@ -1,11 +1,11 @@
-"""One backend's precise index, while its `kv_events` key and its ranks stay as they are."""
+"""Feeds one backend's precise index. It is replaced when `kv_events` or the ranks change."""
 
 import asyncio
 import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from backends.endpoint import CALL_ERRORS, describe
+from backends.endpoint import CALL_ERRORS, describe_error
 from backends.kv_events.sources import ask_for_sources, on_host
 from backends.kv_events.token_source import TokenSource
 from backends.server import Server
@@ -77,19 +77,19 @@ class Feed:
         return next(filter(None, errors), _EXPLANATIONS[fallback])
 
     def adapter_of(self, model: str | None) -> str | None:
-        """The LoRA adapter that the name asks for. A hidden list of models leaves only events."""
+        """The LoRA adapter that the name asks for, going by the events or else the model list."""
         if model and self.cache.adapters.get(model):
             return model
         return model and self.server.endpoint.models.adapter_named(model)
 
     async def _watch_sources(self) -> None:
-        """Again and again, since a restart may bring other ports, and scaling other ranks."""
+        """Keeps asking for the publishers, since a restart or scaling may change them."""
         server = self.server
         while True:
             try:
                 self._subscribe(await ask_for_sources(server.endpoint))
             except CALL_ERRORS as error:
-                self._source_error = f"asking for its publishers failed: {describe(error)}"
+                self._source_error = f"asking for its publishers failed: {describe_error(error)}"
                 if isinstance(error, ValueError) and self.cache.fallback is Fallback.DISCONNECTED:
                     self._subscribe(())
             due_at = self._clock() + server.health.settings.models_interval_s

@@ -1,6 +1,6 @@
 """Joins SGLang's pages of one token into blocks.
 
-A hash and an index entry for each token would cost the event loop and the memory too much.
+A hash and an index entry for each token would take too much CPU time and memory.
 """
 
 from array import array
@@ -20,7 +20,7 @@ class _Piece(NamedTuple):
     """The first pages of a block, or all of them."""
 
     parent: int | None
-    """The name of the block before, which is that of its last page."""
+    """The name of the preceding block, which is the name of that block's last page."""
     names: bytes
     ids: bytes
 
@@ -36,7 +36,7 @@ class _Piece(NamedTuple):
 class Pages:
     def __init__(self) -> None:
         self._pieces: dict[int, _Piece] = {}
-        """By the name of the last page."""
+        """The pieces, by the name of their last page."""
 
     @property
     def memory_blocks(self) -> int:
@@ -74,14 +74,14 @@ class Pages:
         )
 
     def remove(self, names: set[int | bytes]) -> None:
-        """A removal can end inside a block, whose first pages a later prompt may go on from."""
+        """Forgets pages. If a block's first pages remain, a later prompt can go on from them."""
         for name in self._pieces.keys() & names:
             piece = self._pieces.pop(name)
             if kept := [each for each in array("q", piece.names) if each not in names]:
                 self._pieces.setdefault(kept[-1], piece.first(len(kept)))
 
     def _ending_at(self, name: int) -> _Piece | None:
-        """A page where prompts part inside a block is searched for once, and then has a piece."""
+        """The piece that ends at this page. One inside a block is searched for once, then kept."""
         if name not in self._pieces:
             packed = array("q", [name]).tobytes()
             found = next(

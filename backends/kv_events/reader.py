@@ -1,4 +1,4 @@
-"""Applies one publisher's batches to the picture of its cache."""
+"""Applies one publisher's event batches to the precise index of its cache."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from policies.kv_cache.token_blocks import hash_tokens, mark_of, root_hash
 # Blocks on other media must be fetched first, so they are not what a forecast means by cached.
 _MAIN_MEDIA = (None, "GPU")
 # The other kinds (sliding windows, Mamba) keep only some of a prompt's blocks.
-_WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_FULL_ATTENTION_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _BLOCKS_PER_STEP = 256
 
 
@@ -30,21 +30,21 @@ class Reader:
         blocks: AnnouncedBlocks,
         on_reset: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_reset` is told when the engine empties its cache."""
+        """`on_reset` is called when the engine empties its cache."""
         self._on_reset = on_reset
         self._pages = Pages()
         self._cache = cache
         self._blocks = blocks
         self._group: int | None = None
 
-    def start_afresh(self) -> None:
-        """The engine may have come back with another model or block size."""
+    def restart(self) -> None:
+        """Forgets everything, as the engine may have come back with another model or block size."""
         self._blocks.clear("nothing has been heard")
         self._blocks.block_tokens, self._group = 0, None
         self._pages.clear()
 
     def apply(self, payload: bytes, *, is_live: bool) -> Iterator[None]:
-        """Yields after each small step. Raises ValueError if the batch is malformed."""
+        """Applies a batch, yielding after each small step. Raises ValueError if it is malformed."""
         blocks, cache, num_done = self._blocks, self._cache, 0
         for raw in split_batch(payload):
             for num_blocks in self._apply_event(decode_event(raw), is_live):
@@ -62,7 +62,7 @@ class Reader:
         if isinstance(event, BlockStored):
             if self._is_in_pages(event):
                 event = self._pages.join(event)
-            if self._follows(event):
+            if self._should_index(event):
                 yield from self._store(event, is_live)
         elif not isinstance(event, BlockRemoved):
             self._blocks.clear()
@@ -81,10 +81,10 @@ class Reader:
         may_join = self._blocks.block_tokens in (0, BLOCK_TOKENS)
         return is_single and may_join and event.medium in _MAIN_MEDIA
 
-    def _follows(self, event: BlockStored) -> bool:
-        """Of a hybrid model's groups, one is followed, and only in its whole blocks."""
+    def _should_index(self, event: BlockStored) -> bool:
+        """Whether the event has whole blocks of the one KV cache group that is indexed."""
         blocks, size = self._blocks, event.block_size
-        if event.medium not in _MAIN_MEDIA or event.kv_cache_spec_kind not in _WHOLE_PROMPT_KINDS:
+        if event.medium not in _MAIN_MEDIA or event.kv_cache_spec_kind not in _FULL_ATTENTION_KINDS:
             return False
         if not event.block_hashes or (blocks.block_tokens and event.group_idx != self._group):
             return False
@@ -92,7 +92,7 @@ class Reader:
             if event.kv_cache_spec_kind is None and event.group_idx is not None:
                 return False  # a sparse group, from a version that does not name the kinds
             raise ValueError("a BlockStored's tokens do not fill its blocks")
-        if size > blocks.block_tokens:  # any before it were parts of blocks
+        if size > blocks.block_tokens:  # earlier, smaller sizes were parts of blocks
             blocks.clear(blocks.missing)
             blocks.block_tokens, self._group = size, event.group_idx
         return size == blocks.block_tokens
@@ -102,8 +102,8 @@ class Reader:
         adapter = event.lora_name or (f"#{event.lora_id}" if event.lora_id else None)
         if adapter:
             self._cache.adapters[adapter] = True
-        # An engine that had a prompt's first block would not compute it again, so a known run
-        # from the start is a report of reuse (`kv_cache_report_mode`) and not a second copy.
+        # An engine does not recompute a first block that it has. So known blocks from the start of
+        # a prompt report a reuse (`kv_cache_report_mode`), not a second copy.
         are_new = parent is not None
         for start in range(0, len(event.block_hashes), _BLOCKS_PER_STEP):
             end = start + _BLOCKS_PER_STEP
@@ -121,7 +121,10 @@ class Reader:
             yield len(names)
 
     def _hash_of(self, parent: BlockName, ids: bytes) -> int | None:
-        """A prefix in constant use is never announced again, so one that was missed is inferred."""
+        """The parent's hash.
+
+        A missed parent is inferred, as a busy prefix is not announced again.
+        """
         blocks = self._blocks
         if blocks.hash_of(parent) is None and (leading := self._cache.blocks_before(ids)):
             blocks.adopt(parent, leading)
@@ -129,7 +132,7 @@ class Reader:
 
 
 def _marks(extra_keys: Sequence[Sequence[object] | None], adapter: str | None) -> dict[int, bytes]:
-    """The adapter's name opens the keys of each block, and is in the root hash already."""
+    """Each block's extra keys as bytes, less the adapter's name, which is in the root hash."""
     return {
         position: mark_of(keys[1:] if adapter and keys[0] == adapter else keys)
         for position, keys in enumerate(extra_keys)

@@ -1,4 +1,4 @@
-"""Where a backend publishes. Its own word can lead the proxy to no host but its own."""
+"""Finds a backend's KV event publishers. A backend may name only endpoints on its own host."""
 
 import asyncio
 
@@ -30,7 +30,10 @@ async def ask_for_sources(endpoint: Endpoint) -> tuple[KvEventSource, ...]:
 
 
 async def read_sources(reply: bytes, host: str) -> tuple[KvEventSource, ...]:
-    """From the reply to `/kv_event_sources`. Raises ValueError, or OSError if `host` is unknown."""
+    """Parses the reply to `/kv_event_sources`.
+
+    Raises ValueError, or OSError if `host` cannot be resolved.
+    """
     publishers = msgspec.json.decode(reply, type=dict[int, _Publisher])
     if not publishers:
         raise ValueError("it lists no publisher; see vLLM's --kv-events-config")
@@ -75,7 +78,7 @@ async def _checked(publishers: list[_Publisher], host: str) -> tuple[KvEventSour
 
 
 def on_host(source: KvEventSource, host: str) -> KvEventSource:
-    """With the backend's host in place of a wildcard that is to be connected to."""
+    """The source, with the backend's host in place of each wildcard that the proxy connects to."""
 
     def placed(endpoint: str) -> str:
         if (tcp := TCP_ENDPOINT.fullmatch(endpoint)) and tcp[1] in _WILDCARDS:

@@ -1,4 +1,4 @@
-"""Keeps up with one publisher: in order, through gaps, across lost connections and restarts."""
+"""Subscribes to one publisher, and recovers from gaps, lost connections and restarts."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _SOCKET_OPTIONS = {
     # An idle publisher sends nothing, so only ZMQ's own pings tell it from a dead one.
     zmq.HEARTBEAT_IVL: 1000,
     zmq.HEARTBEAT_TIMEOUT: 5000,
-    # vLLM sends its whole log at once, and drops what finds no room.
+    # vLLM replays its whole log at once, and drops the messages that do not fit the queue.
     zmq.RCVHWM: 10_000,
 }
 
@@ -43,7 +43,7 @@ class Subscriber:
     ) -> None:
         self.blocks = AnnouncedBlocks()
         self.error: str | None = None
-        """Why it has no socket."""
+        """The error that keeps it from opening a socket, if there is one."""
         self._name = name
         self._source = source
         self._reader = Reader(precise, self.blocks, on_reset)
@@ -61,7 +61,7 @@ class Subscriber:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _stay_connected(self) -> None:
-        """Each connection has a new socket, so that no message of an earlier one is left in it."""
+        """Follows one connection, on a new socket that holds no message of an earlier one."""
         source, changes = self._source, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         with _socket(zmq.SUB, source.endpoint) as live, live.get_monitor_socket(changes) as monitor:
             try:
@@ -79,36 +79,39 @@ class Subscriber:
     async def _follow(self, live: zmq.asyncio.Socket) -> None:
         self.blocks.link_fallback = Fallback.CATCHING_UP
         if not await self._is_same_publisher():
-            self._start_afresh()
+            self._restart()
         await self._catch_up()
         last_number = -1
         while True:
             frames = await live.recv_multipart()
             if len(frames) != 3 or len(frames[1]) != 8:
-                self._distrust("a message did not have a topic, a number and a batch")
+                self._note_lost_events("a message did not have a topic, a number and a batch")
                 await asyncio.sleep(0)
                 continue
             if (number := int.from_bytes(frames[1])) < last_number:
-                self._start_afresh()
+                self._restart()
             last_number = number
             if number > self._next_number:
                 await self._catch_up()
-            await self._take(number, frames[2], is_live=True)
+            await self._apply(number, frames[2], is_live=True)
 
     async def _is_same_publisher(self) -> bool:
-        """A new one may have passed the old one's number, but not with the same batch."""
+        """Whether the publisher's copy of the last batch is the one that was applied.
+
+        Sequence numbers cannot tell, as a restarted publisher may have passed the old number.
+        """
         if self._last_digest is not None:
             async with contextlib.aclosing(self._replay(self._next_number - 1)) as batches:
                 async for _, payload in batches:
                     return xxh3_64_intdigest(payload) == self._last_digest
         return False
 
-    def _start_afresh(self) -> None:
-        self._reader.start_afresh()
+    def _restart(self) -> None:
+        self._reader.restart()
         self._next_number, self._last_digest = 0, None
 
     async def _catch_up(self) -> None:
-        """A replay can have gaps too, so it is asked for again for as long as that helps."""
+        """Replays missed batches. A replay can have gaps too, so it repeats while that helps."""
         self.blocks.link_fallback, asked_from = Fallback.CATCHING_UP, None
         while asked_from != self._next_number:
             asked_from = self._next_number
@@ -121,11 +124,11 @@ class Subscriber:
                     elif number > self._next_number > asked_from:
                         break
                     else:
-                        await self._take(number, payload, is_live=False)
+                        await self._apply(number, payload, is_live=False)
         self.blocks.link_fallback = None
 
     async def _replay(self, first: int) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Numbers and batches, up to the end marker. It stops short if the publisher does."""
+        """Yields numbered batches up to the end marker, or until the publisher stops answering."""
         if (endpoint := self._source.replay_endpoint) is None:
             return
         with _socket(zmq.DEALER, endpoint) as dealer, contextlib.suppress(zmq.Again):
@@ -138,25 +141,27 @@ class Subscriber:
                 if number == _END_OF_REPLAY:
                     return
 
-    async def _take(self, number: int, payload: bytes, *, is_live: bool) -> None:
+    async def _apply(self, number: int, payload: bytes, *, is_live: bool) -> None:
         if self._next_number <= number < _END_OF_REPLAY:
             if number == 0:
                 self.blocks.clear()
             elif number > self._next_number:
-                self._distrust(f"batches {self._next_number} to {number - 1} could not be replayed")
-            # Should the connection end halfway, the picture is then not carried over to the next.
+                self._note_lost_events(
+                    f"batches {self._next_number} to {number - 1} could not be replayed"
+                )
+            # With no digest, a batch that is cut off halfway makes the next connection start over.
             self._next_number, self._last_digest = number + 1, None
             try:
                 for _ in self._reader.apply(payload, is_live=is_live):
                     await asyncio.sleep(0)
             except (ValueError, TypeError, OverflowError, RecursionError) as error:
-                self._distrust(f"a batch was malformed: {error}"[:200])
+                self._note_lost_events(f"a batch was malformed: {error}"[:200])
             self._last_digest = xxh3_64_intdigest(payload)
         # With messages waiting, receiving does not yield, and a burst would hold up every stream.
         await asyncio.sleep(0)
 
-    def _distrust(self, cause: str) -> None:
-        """Any block may have been removed by what was lost."""
+    def _note_lost_events(self, cause: str) -> None:
+        """Empties the index, since the lost events may have removed any block."""
         if not self.blocks.missing:
             log.warning("%s has lost KV events: %s", self._name, cause)
         self.blocks.clear(cause)

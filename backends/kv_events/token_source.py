@@ -15,8 +15,8 @@ _MAX_FAILURES = 3
 _TRIAL_INTERVAL_S = 1.0
 _MAX_REPLY_BYTES = 32 << 20
 _TEXT_BYTES_PER_STEP = 32_768
-# These speak of the request, so a client could otherwise turn tokenising off for everyone.
-_REFUSALS = (400, 413, 422)
+# These are not failures of the backend, or one client could turn tokenising off for everyone.
+_BAD_REQUEST_STATUSES = (400, 413, 422)
 
 
 class _Reply(msgspec.Struct):
@@ -27,7 +27,7 @@ class TokenSource:
     def __init__(self, endpoint: Endpoint, clock: Callable[[], float]) -> None:
         self.num_waiting = self.num_calls = 0
         self.total_s = 0.0
-        """That requests have waited for it."""
+        """The total time that requests have waited for it."""
         self.last_failure = Fallback.TOKENIZE_FAILED
         self._endpoint = endpoint
         self._clock = clock
@@ -39,40 +39,40 @@ class TokenSource:
     def is_working(self) -> bool:
         return self._num_failures < _MAX_FAILURES
 
-    async def tokenize(self, question: bytes, timeout_s: float) -> bytes | Fallback:
-        """The packed ids, or why there are none."""
+    async def tokenize(self, request_body: bytes, timeout_s: float) -> bytes | Fallback:
+        """The packed token ids, or the reason why there are none."""
         started_at = self._clock()
         self.num_waiting += 1
         try:
-            return await self._ask(question, timeout_s)
+            return await self._call(request_body, timeout_s)
         finally:
             self.num_waiting -= 1
             self.num_calls += 1
             self.total_s += self._clock() - started_at
 
-    def start_trial(self, question: bytes, timeout_s: float) -> bool:
-        """Finds out whether it works again, with no request waiting. False if it is too soon."""
+    def start_trial(self, request_body: bytes, timeout_s: float) -> bool:
+        """Tests in the background whether it works again. Returns False if it is too soon."""
         if (now := self._clock()) < self._trial_due_at:
             return False
         self._trial_due_at = now + timeout_s + _TRIAL_INTERVAL_S
-        self._trial = asyncio.create_task(self._ask(question, timeout_s))
+        self._trial = asyncio.create_task(self._call(request_body, timeout_s))
         return True
 
     def stop(self) -> None:
         if self._trial:
             self._trial.cancel()
 
-    async def _ask(self, question: bytes, timeout_s: float) -> bytes | Fallback:
+    async def _call(self, request_body: bytes, timeout_s: float) -> bytes | Fallback:
         failure = Fallback.TOKENIZE_FAILED
         try:
             async with asyncio.timeout(timeout_s):
                 payload = aiohttp.BytesIOPayload(
-                    io.BytesIO(question), content_type="application/json", disposition=None
+                    io.BytesIO(request_body), content_type="application/json", disposition=None
                 )
                 status, body = await self._endpoint.call(
                     "/tokenize", data=payload, max_bytes=_MAX_REPLY_BYTES
                 )
-                if status in _REFUSALS:
+                if status in _BAD_REQUEST_STATUSES:
                     return Fallback.NOT_TOKENIZABLE
                 if status == 200 and (ids := await _read_ids(body)):
                     self._num_failures = 0
@@ -87,7 +87,7 @@ class TokenSource:
 
 
 async def _read_ids(body: bytes) -> bytes:
-    """A piece at a time, since a long prompt's ids take tens of milliseconds to parse."""
+    """Parses the token ids in pieces, since those of a long prompt take tens of milliseconds."""
     text = bytes(msgspec.json.decode(body, type=_Reply).tokens)
     if not text.startswith(b"["):
         raise ValueError("`tokens` is not a list")

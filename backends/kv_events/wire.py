@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-# With a bound on a name, a bound on the number of blocks is one on memory.
+# Names are bounded in length, so that a limit on the number of blocks also limits memory.
 _Name = int | Annotated[bytes, msgspec.Meta(max_length=64)]
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
-# Not a tuple, whose bounded items in a union crash msgspec 0.23 at the next garbage collection.
+# This is a list because a tuple of bounded items in a union crashes msgspec 0.23's garbage
+# collection.
 _Pair = Annotated[list[int], msgspec.Meta(min_length=2, max_length=2)]
 
 
@@ -15,7 +16,7 @@ class BlockStored(msgspec.Struct, tag="BlockStored"):
     block_hashes: list[_Name]
     parent_block_hash: _Name | None
     token_ids: list[_TokenId | _Pair]
-    """Under EAGLE, SGLang pairs each token with the next. `decode_event` leaves no pairs."""
+    """The token ids. Under EAGLE, SGLang sends pairs, of which `decode_event` keeps the first."""
     block_size: Annotated[int, msgspec.Meta(ge=0)]
     lora_id: int | None = None
     medium: str | None = None
@@ -39,7 +40,7 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class SaltedBlockStored(BlockStored, tag="BlockStored"):
-    """Only a map has SGLang's field for the salt, which vLLM puts among the extra keys."""
+    """The map form of the event, with SGLang's salt field. vLLM puts the salt in `extra_keys`."""
 
     cache_salt: str | None = None
 
@@ -57,7 +58,7 @@ class _ClearedArray(AllBlocksCleared, array_like=True):
 
 
 class _Batch(msgspec.Struct, array_like=True):
-    """The rank that follows is not needed, as each rank has a publisher of its own."""
+    """A batch of events. Its trailing rank is ignored, as each rank has its own publisher."""
 
     ts: float
     events: list[msgspec.Raw]
@@ -70,7 +71,7 @@ _ARRAY_OPENINGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
 
 def split_batch(payload: bytes) -> list[msgspec.Raw]:
-    """Raises ValueError, as `decode_event` does."""
+    """The batch's events, still encoded. Raises ValueError, as `decode_event` does."""
     return _BATCHES.decode(payload).events
 
 

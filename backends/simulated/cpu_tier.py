@@ -1,6 +1,7 @@
 """A second cache in host memory, like vLLM's native offloading.
 
-Every prompt is written through to it. What has left the GPU is reloaded while others run on.
+Every prompt is written through to it. Blocks that the GPU has evicted are reloaded from it while
+other requests keep running.
 """
 
 from collections import OrderedDict
@@ -25,14 +26,14 @@ class TieredBlocks(BlockManager):
         return max(0, self._tokens_on_cpu(sequence) - on_gpu)
 
     def start(self, sequence: Sequence, num_tokens: int) -> bool:
-        """The caller has already waited for as long as `tokens_to_reload` take."""
+        """Starts a sequence. The caller has already waited for its reload from the CPU tier."""
         if not super().start(sequence, num_tokens):
             return False
         if sequence.started_at is None and not sequence.on_room:
             self._totals.wanted_tokens += sequence.num_prompt_tokens - sequence.num_computed
             num_reloaded = max(0, self._tokens_on_cpu(sequence) - sequence.num_computed)
             self.advance(sequence, num_reloaded)
-            # The scheduler counts all that is computed as a local hit, and vLLM counts these apart.
+            # The scheduler counts all computed tokens as local hits, but vLLM counts reloads apart.
             self._totals.cached_tokens -= num_reloaded
             self._totals.received_tokens += num_reloaded
         self._write_through(sequence)

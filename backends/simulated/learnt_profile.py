@@ -1,4 +1,4 @@
-"""What the proxy has learnt of a backend, in the keys of a simulated server's profile."""
+"""Turns what the proxy has learnt about a backend into a simulated server's profile."""
 
 from policies.predict.cost_model import Costs
 from policies.scheduler.backend import Backend
@@ -8,7 +8,7 @@ from tracing.records import BackendRecord
 def cost_keys(costs: Costs) -> dict[str, float]:
     scaled = {
         "request_ms": costs.request_s * 1e3,
-        # A profile's step must take some time, and a fit may put it all on the answers.
+        # A profile's step must take some time, but a fit may put it all on the sequences.
         "step_ms": max(costs.step_s * 1e3, 1e-3),
         "prefill_token_us": costs.prefill_token_s * 1e6,
         "attention_pair_ns": costs.attention_pair_s * 1e9,
@@ -19,7 +19,7 @@ def cost_keys(costs: Costs) -> dict[str, float]:
 
 
 def learnt_profile(backend: Backend) -> dict[str, float]:
-    """Only the keys that are known, so it is empty for a new backend with no metrics."""
+    """The profile keys that are known. It is empty for a new backend with no metrics."""
     profile: dict[str, float] = {}
     if costs := backend.batch.model.costs:
         profile = cost_keys(costs) | {"token_budget": max(1, round(costs.step_budget))}

@@ -1,4 +1,4 @@
-"""How long a simulated server's step takes."""
+"""The speed and size of a simulated server."""
 
 import math
 from typing import Annotated
@@ -15,7 +15,7 @@ _Cost = Annotated[float, Meta(ge=0)]
 
 
 class Profile(Settings, frozen=True):
-    """The defaults model Llama-3.1-8B in bfloat16 on one H100."""
+    """A server's costs and limits. The defaults model Llama-3.1-8B in bfloat16 on one H100."""
 
     step_ms: PositiveFloat = 6.0
     prefill_token_us: _Cost = 19.0
@@ -73,30 +73,30 @@ class Profile(Settings, frozen=True):
         return self.request_ms / 1e3 + num_tokens * self.reload_token_us / 1e6
 
     def transfer_s(self, num_tokens: int) -> float:
-        """To pull that many tokens' blocks from another server, with the link to itself."""
+        """The time to pull that many tokens' blocks from another server over an idle link."""
         return num_tokens * self.kv_bytes_per_token / (self.link_gb_per_s * 1e9)
 
-    def decode_s(self, num_answers: int, context_tokens: int) -> float:
-        """A step with no prefill in it."""
-        answers_s = num_answers * self.answer_us / 1e6 + (num_answers > 1) * self.batch_ms / 1e3
-        return self.step_ms / 1e3 + answers_s + context_tokens * self.context_token_ns / 1e9
+    def decode_s(self, num_decoding: int, context_tokens: int) -> float:
+        """The time of a step that has no prefill in it."""
+        decoding_s = num_decoding * self.answer_us / 1e6 + (num_decoding > 1) * self.batch_ms / 1e3
+        return self.step_ms / 1e3 + decoding_s + context_tokens * self.context_token_ns / 1e9
 
     def prefill_s(self, start: int, end: int) -> float:
-        """The steps that compute those positions of a prompt, with nothing else to do."""
+        """The time to compute those positions of a prompt on an idle server."""
         size = end - start
         token_ns = self.prefill_token_us * 1e3 + self.attention_pair_ns * (start + size / 2)
         return math.ceil(size / self.token_budget) * self.step_ms / 1e3 + size * token_ns / 1e9
 
     def step_s(self, chunks: list[Chunk]) -> float:
-        num_answers = context_tokens = 0
+        num_decoding = context_tokens = 0
         prefill_ns = 0.0
         for chunk in chunks:
             if (size := len(chunk.tokens)) == 1 and chunk.sequence.num_output_tokens:
-                num_answers += 1
+                num_decoding += 1
                 context_tokens += chunk.end
             else:
                 attention_ns = self.attention_pair_ns * (chunk.start + size / 2)
                 prefill_ns += size * (self.prefill_token_us * 1e3 + attention_ns)
-        if self.batch_ms and num_answers < 2 <= len(chunks):
+        if self.batch_ms and num_decoding < 2 <= len(chunks):
             prefill_ns += self.batch_ms * 1e6
-        return self.decode_s(num_answers, context_tokens) + prefill_ns / 1e9
+        return self.decode_s(num_decoding, context_tokens) + prefill_ns / 1e9

@@ -9,7 +9,7 @@ from backends.engine.sequence import Sequence, TokenLogprobs
 from backends.simulated.profile import Profile
 from backends.simulated.tokenizer import END, WORD, ByteTokenizer
 
-_ANSWER_TOKENS = 256
+_OUTPUT_TOKENS = 256
 _MAX_CATCH_UP_S = 0.02
 
 
@@ -45,7 +45,7 @@ class _SimulatedEngine(Engine):
 
 
 def _next_token(sequence: Sequence) -> int:
-    is_over = sequence.num_output_tokens >= max(_ANSWER_TOKENS, sequence.sampling.min_tokens)
+    is_over = sequence.num_output_tokens >= max(_OUTPUT_TOKENS, sequence.sampling.min_tokens)
     token = END if is_over else WORD
     if sequence.logprobs is not None:
         top = [(token, 0.0)][: sequence.sampling.top_logprobs]

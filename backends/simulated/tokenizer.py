@@ -1,4 +1,4 @@
-"""Four bytes are one token, so equal text gives equal tokens at no cost."""
+"""A tokenizer that makes a token of every four bytes, so equal text gives equal tokens cheaply."""
 
 from array import array
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The same server on a virtual clock."""
+"""The simulated server on a virtual clock."""
 
 import heapq
 from array import array
@@ -34,7 +34,11 @@ class VirtualClock:
 
 
 class VirtualServer:
-    """Most steps only add a token to every answer. It coasts through those, unplanned."""
+    """A server that runs the engine's scheduler, with steps that take a profile's time.
+
+    Most steps only add a token to every sequence. For speed it "coasts" through those, which means
+    that it does not ask the scheduler to plan them.
+    """
 
     def __init__(self, profile: Profile, clock: VirtualClock, may_coast: bool = True) -> None:
         self.profile = profile
@@ -115,7 +119,7 @@ class VirtualServer:
         self._coast()
 
     def _uneventful_steps(self) -> int:
-        """Before any could start, finish or run out of blocks."""
+        """The number of steps before any sequence could start, finish or run out of blocks."""
         running, blocks = self.scheduler.running, self.scheduler.blocks
         waiting, has_any_ended = self.scheduler.waiting, len(running) != len(self._chunks)
         if waiting and (has_any_ended or not self._is_queue_stuck or waiting[0].num_output_tokens):

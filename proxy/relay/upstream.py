@@ -141,7 +141,7 @@ class Upstream:
             lifecycle.will_retry,
             self.resumable.transcript if self.resumable else None,
             rest.splice if rest else None,
-            lambda: server.tokens_counted_at if b'"tools"' in body else 0.0,
+            lambda: server.endpoint.tokens_counted_at if b'"tools"' in body else 0.0,
             self.egress.lag_s,
         )
         self._relay = relay = Relay(job, connection, self.client, self.egress.clock)

@@ -62,7 +62,7 @@ trtllm_kv_cache_tokens_per_block{engine_type="pytorch"} 32.0
 )
 def test_load_and_capacity_are_read(page, kind, report):
     reading = read_metrics(page)
-    assert (reading.adapter.name, reading.whole, reading.is_asleep) == (kind, report, False)
+    assert (reading.adapter.name, reading.combined, reading.is_asleep) == (kind, report, False)
 
 
 def test_the_cpu_tier_is_read():
@@ -73,7 +73,7 @@ vllm:prefix_cache_hits_total{engine="0"} 0.0
 vllm:external_prefix_cache_hits_total{engine="0"} 512.0
 vllm:cache_config_info{engine="0",kv_offloading_size="1.5"} 1.0
 """
-    assert read_metrics(page).whole == EngineReport(
+    assert read_metrics(page).combined == EngineReport(
         0,
         0,
         offload_bytes=3 << 29,
@@ -102,7 +102,7 @@ def test_a_nodes_engines_are_counted_from_zero_and_share_the_summed_blocks():
 @pytest.mark.parametrize("value", ["-1", "1e308", "+Inf"])
 def test_an_impossible_figure_is_left_out(value):
     page = "vllm:num_requests_running 1\n" + f"vllm:num_requests_waiting {value}\n" * 2
-    assert read_metrics(page).whole == EngineReport(1, 0)
+    assert read_metrics(page).combined == EngineReport(1, 0)
 
 
 def test_a_page_of_too_many_series_is_not_parsed():
