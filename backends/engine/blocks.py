@@ -11,7 +11,7 @@ from backends.engine.sequence import Sequence
 
 
 class Stored(NamedTuple):
-    """Blocks that follow one another in a sequence can now be shared."""
+    """Consecutive blocks of a sequence have entered the prefix cache."""
 
     hashes: list[bytes]
     parent: bytes | None
@@ -31,7 +31,7 @@ CacheEvent = Stored | Removed | Cleared
 
 
 class BlockManager:
-    """A block that no sequence holds keeps its content until it is needed for another."""
+    """Allocates KV blocks. A free block keeps its content until it is needed for another."""
 
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.num_blocks = num_blocks
@@ -47,7 +47,7 @@ class BlockManager:
         return len(self._free)
 
     def start(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Gives it its cached prefix and room for `num_tokens` in all, or else nothing."""
+        """Gives the sequence its cached prefix and room for `num_tokens` in all, if that fits."""
         # The last token is always computed, since the next one comes from its logits.
         cached = self._find_prefix(sequence, len(sequence.tokens) - 1)
         num_in_use = sum(block not in self._free for block in cached)
@@ -60,7 +60,7 @@ class BlockManager:
         return self.grow(sequence, num_tokens)
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Gives it room for `num_tokens` in all, or else nothing."""
+        """Gives the sequence room for `num_tokens` in all, if that fits."""
         num_needed = self._blocks_for(num_tokens) - len(sequence.blocks)
         if num_needed > self.num_free:
             return False
@@ -97,7 +97,7 @@ class BlockManager:
         sequence.blocks, sequence.num_computed = [], 0
 
     def forget_prefixes(self) -> bool:
-        """Refuses while any block is held."""
+        """Empties the prefix cache, or returns False if any block is in use."""
         if self.num_free < self.num_blocks:
             return False
         self._block_by_hash.clear()
@@ -107,7 +107,7 @@ class BlockManager:
         return True
 
     def _stored(self, sequence: Sequence, filled: range) -> Iterator[Stored]:
-        """Leaves out the blocks that only repeat one already cached."""
+        """The events for newly filled blocks, less those that repeat a cached one."""
         hashes, size = sequence.block_hashes, self.block_tokens
         for is_new, run in groupby(filled, lambda at: sequence.blocks[at] in self._hash_by_block):
             if is_new:
@@ -126,7 +126,7 @@ class BlockManager:
         return blocks
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
-        """Cryptographic, because a collision would put another client's text in an answer."""
+        """A block's hash. It is cryptographic, as a collision would leak another client's text."""
         hashes, size = sequence.block_hashes, self.block_tokens
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else blake2b(sequence.cache_salt.encode()).digest()

@@ -1,4 +1,4 @@
-"""Runs steps for as long as there is work. All state changes on the event loop."""
+"""The engine's loop, which runs steps while there is work. All state changes on the event loop."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from backends.engine.transfer import KvStore
 
 
 class EngineError(Exception):
-    """Why an engine cannot start."""
+    """An error that keeps an engine from starting."""
 
 
 class Tokenizer(Protocol):
@@ -33,12 +33,12 @@ class Tokenizer(Protocol):
         """Turns each next token into the whole characters that it completes."""
 
     def decode(self, tokens: list[int]) -> str:
-        """Keeps special tokens."""
+        """The text of the tokens, including special ones."""
 
     def token_bytes(self, token: int) -> bytes: ...
 
     def compile_grammar(self, lark: str) -> Callable[[], Grammar]:
-        """Gives a function that starts an answer in it. Raises ValueError if it is unusable."""
+        """Compiles a grammar into a factory of matchers. Raises ValueError if it is unusable."""
 
 
 @dataclass
@@ -48,8 +48,10 @@ class Engine:
     tokenizer: Tokenizer
     scheduler: Scheduler
     run_step: Callable[[list[Chunk]], Awaitable[list[list[int]]]]
-    """Gives the new tokens of each chunk that yields any. That is one token, unless guesses were
-    accepted or a grammar was not ready."""
+    """Runs the model, and returns the new tokens of each chunk that yields any.
+
+    That is one token, or more if draft tokens were accepted, or none if a grammar was not ready.
+    """
     store: KvStore
     default_sampling: Sampling = Sampling(temperature=1.0)
     speculative_tokens: int = 0
@@ -81,7 +83,7 @@ class Engine:
             self._has_work.clear()
 
     async def step(self) -> bool:
-        """Returns False if there was nothing to run."""
+        """Runs one step, or returns False if there is nothing to run."""
         scheduler = self.scheduler
         if not (chunks := scheduler.plan_step(time.monotonic())):
             return False
@@ -100,6 +102,6 @@ class Engine:
         for number, token in enumerate(tokens):
             if sequence.finish_reason:
                 break
-            if number:  # the token before was a right guess, which this step has cached
+            if number:  # the token before was an accepted draft, which this step has cached
                 self.scheduler.blocks.advance(sequence, 1)
             self.scheduler.end_step([chunk], [token], now)

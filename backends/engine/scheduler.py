@@ -1,4 +1,4 @@
-"""Fills each step's token budget: a token for every running answer, then chunks of prompts."""
+"""Fills each step's token budget: a token for every sequence in decode, then chunks of prompts."""
 
 from array import array
 from collections import deque
@@ -30,7 +30,7 @@ class Totals:
     cached_tokens: int = 0
     computed_prompt_tokens: int = 0
     wanted_tokens: int = 0
-    """Of prompts that another engine computed, the tokens that were not cached here."""
+    """The tokens that were not cached here, of prompts that another engine computed."""
     received_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
@@ -43,11 +43,11 @@ class Scheduler:
         self.max_running = max_running
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first. Only the last can be partway through its prompt, so decodes lead."""
+        """The running sequences, oldest first. Only the last can be partway through its prompt."""
         self.receiving: set[Sequence] = set()
-        """They hold blocks for a prompt that is on its way from another engine."""
+        """The sequences that hold blocks for a prompt on its way from another engine."""
         self.leased: set[Sequence] = set()
-        """They have ended, and hold their blocks for another engine to read."""
+        """The sequences that have ended, and hold their blocks for another engine to read."""
         self.totals = Totals()
 
     def add(self, sequence: Sequence) -> None:
@@ -66,13 +66,13 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def end_lease(self, sequence: Sequence) -> None:
-        """Frees the blocks of one that `keeps_blocks`, if it still has them."""
+        """Frees the blocks of a sequence with `keeps_blocks`, if it still has them."""
         if sequence in self.leased:
             self.leased.remove(sequence)
             self.blocks.release(sequence)
 
     def end_receiving(self, sequence: Sequence, now: float) -> None:
-        """Its `to_receive` is in its blocks, so it runs from the next step on."""
+        """Lets a sequence run from the next step on, now that its blocks have been received."""
         self.receiving.remove(sequence)
         sequence.started_at, num_received = now, len(sequence.to_receive)
         self.totals.received_tokens += num_received
@@ -82,7 +82,7 @@ class Scheduler:
         self.running.insert(len(self.running) - is_last_partway, sequence)
 
     def plan_step(self, now: float) -> list[Chunk]:
-        """Empty when nothing can run until a sequence is added, received or let go."""
+        """The next step's chunks. It is empty until a sequence is added, received or freed."""
         chunks: list[Chunk] = []
         budget = self.token_budget
         while budget and (len(chunks) < len(self.running) or self._start_next(now)):
@@ -96,8 +96,8 @@ class Scheduler:
 
     def end_step(self, chunks: Iterable[Chunk], tokens: Iterable[int], now: float) -> None:
         """Takes a token for each chunk that yields one."""
-        answering = [chunk.sequence for chunk in chunks if chunk.yields_token]
-        for sequence, token in zip(answering, tokens, strict=True):
+        yielding = [chunk.sequence for chunk in chunks if chunk.yields_token]
+        for sequence, token in zip(yielding, tokens, strict=True):
             if sequence.finish_reason != "abort":
                 self.totals.output_tokens += 1
                 sequence.append(token, now)
@@ -108,10 +108,10 @@ class Scheduler:
                     self._stop(sequence)
 
     def _start_next(self, now: float) -> bool:
-        """Whether one more is running. Those ahead of it may have begun to receive."""
+        """Starts the next waiting sequence that can run here, and returns whether there was one."""
         while self.waiting and len(self.running) + len(self.receiving) < self.max_running:
             sequence = self.waiting[0]
-            # Room for the whole prompt, so that no prefill is thrown away for want of room to end.
+            # Reserve room for the whole prompt, so that no prefill is preempted halfway.
             if not self.blocks.start(sequence, len(sequence.tokens)):
                 return False
             self.waiting.popleft()
@@ -136,13 +136,14 @@ class Scheduler:
         if start < sequence.num_prompt_tokens:
             num_left = sequence.num_prompt_tokens - start
             self.totals.computed_prompt_tokens += min(len(tokens), num_left)
-        # Shared at once: each layer writes all of a step's keys before it reads any.
+        # Others may share these blocks at once, as a layer writes all of a step's keys before it
+        # reads any.
         self.blocks.advance(sequence, len(tokens))
         is_last = sequence.num_computed == len(sequence.tokens)
         return Chunk(sequence, start, tokens, sequence.blocks.copy(), yields_token=is_last)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It starts again first, from whatever of it is still cached by then."""
+        """Puts a sequence at the head of the queue. It restarts from whatever is still cached."""
         self._stop(sequence)
         self.waiting.appendleft(sequence)
         self.totals.preemptions += 1

@@ -1,4 +1,4 @@
-"""One answer while it is being generated."""
+"""The state of one sequence while it is being generated."""
 
 from array import array
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Sampling(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
-    """0 keeps every token."""
+    """The number of likeliest tokens to sample from, or 0 for all."""
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -40,10 +40,10 @@ class TokenLogprobs(NamedTuple):
 
 
 class Grammar(Protocol):
-    """One answer's place in a grammar that limits which tokens may come next."""
+    """One sequence's place in a grammar that limits which tokens may come next."""
 
     error: str | None
-    """Why it could not go on. It then allows only the end of the answer."""
+    """The error that stopped it, if any. It then allows only an end token."""
 
     def next_mask(self) -> Future[bytes]:
         """A bit for each token, set if it is allowed."""
@@ -54,7 +54,7 @@ class Grammar(Protocol):
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: "array[int]"
-    """The prompt, then the answer so far."""
+    """The prompt, followed by the output so far."""
     max_tokens: int
     sampling: Sampling = Sampling()
     rng: Random = field(default_factory=Random)
@@ -62,13 +62,15 @@ class Sequence:
     cache_salt: str = ""
     on_token: Callable[[int], None] = lambda token: None
     keeps_blocks: bool = False
-    """When it ends, its blocks stay leased for another engine to read."""
+    """Whether its blocks stay leased after it ends, for another engine to read."""
     on_room: Callable[[], None] | None = None
-    """Set if another engine has computed the prompt. Called from within `plan_step`, once there
-    are blocks to receive it in; call `end_receiving` later, not from it."""
+    """Is set if another engine computed the prompt, and is called once there are blocks for it.
+
+    The call comes from within `plan_step`, so it must not call `end_receiving` itself.
+    """
     grammar: Grammar | None = None
     logprobs: list[TokenLogprobs] | None = None
-    """If it is a list, the model adds an entry for each token of the answer."""
+    """Gets an entry for each output token, unless it is None."""
 
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0
@@ -93,7 +95,7 @@ class Sequence:
 
     @property
     def to_receive(self) -> range:
-        """The positions it lacks, less the last: the first token comes from that one's logits."""
+        """The prompt positions to receive. The last is computed here, as its logits are needed."""
         return range(self.num_computed, self.num_prompt_tokens - 1)
 
     @property

@@ -11,7 +11,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """What is None is chosen to suit the model and the device."""
+    """The model and its limits. A setting that is None is chosen to suit the model and device."""
 
     model: str
     served_name: str | None = None
@@ -29,7 +29,7 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class KvSettings:
-    """What the engine shares of its KV cache. A port of 0 is any free one."""
+    """The settings for KV events and transfers. A port of 0 is any free one."""
 
     events: bool = False
     events_port: int = 0

@@ -1,4 +1,4 @@
-"""Speculation by prompt lookup: guesses that an answer will go on copying earlier text.
+"""Speculative decoding by prompt lookup, which guesses that the output copies earlier text.
 
 The guessed tokens run in the same step as the real one, and only those that the model would
 have chosen are kept.
@@ -32,7 +32,7 @@ def add_drafts(
 
 
 def look_up(tokens: "array[int]") -> "array[int]":
-    """What followed the last few tokens when they last occurred, if they have."""
+    """The tokens that followed the last few when those last occurred, if they have."""
     data, size = tokens.tobytes(), tokens.itemsize
     for num_matched in _MATCH_TOKENS:
         start = data.rfind(data[-num_matched * size :], 0, -size)
@@ -48,7 +48,7 @@ def draft_of(chunk: Chunk) -> "array[int]":
 
 
 def accept(draft: "array[int]", chosen: list[int]) -> list[int]:
-    """Takes the model's choice before and after each guess, and gives those that are valid."""
+    """The model's tokens, up to and including the first that differs from the draft."""
     num_right = 0
     while num_right < len(draft) and draft[num_right] == chosen[num_right]:
         num_right += 1

@@ -1,4 +1,4 @@
-"""What an engine needs in order to move a prompt's keys and values to another."""
+"""The interface through which a prompt's keys and values move between engines."""
 
 from hashlib import blake2b
 from typing import Protocol
@@ -10,14 +10,14 @@ class KvStore(Protocol):
     """The memory behind the blocks. `positions` count tokens along a sequence's `blocks`."""
 
     format: str
-    """Equal for two engines only if each can use what the other has computed."""
+    """A label that two engines share only if each can use what the other has computed."""
     bytes_per_token: int
 
     async def read(self, blocks: list[int], positions: range) -> bytes:
-        """May run beside a step, so the blocks must be ones that no step writes."""
+        """Reads the positions. It may run during a step, so no step may write those blocks."""
 
     async def write(self, blocks: list[int], positions: range, data: bytes) -> None:
-        """Never lands after a step that is planned later, even if it is cancelled."""
+        """Writes the positions before any step that is planned later, even if it is cancelled."""
 
 
 def prompt_digest(sequence: Sequence) -> str:

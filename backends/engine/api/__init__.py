@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP face of an engine."""
+"""The engine's HTTP server, with the APIs of OpenAI and Anthropic."""

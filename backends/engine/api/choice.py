@@ -1,4 +1,4 @@
-"""Reads one sequence's tokens back as an answer."""
+"""Turns one sequence's tokens into the text, reasoning and tool calls of a choice."""
 
 from typing import NamedTuple
 

@@ -24,7 +24,7 @@ _PHASE_FIELDS = {
 
 
 class _ChoicesReply(Reply):
-    """A streamed choice has the same form as a whole one, with one token's piece in it."""
+    """A reply with `choices`. A streamed choice has the form of a whole one, with one token."""
 
     id_prefix: str
     whole_object: str
@@ -140,7 +140,7 @@ class ChatReply(_ChoicesReply):
                 texts[kind] += text
             elif calls:
                 calls[-1]["function"]["arguments"] += text
-            else:  # of a call that an earlier chunk began
+            else:  # these continue a call that an earlier chunk began
                 calls.append({"function": {"arguments": text}})
         if texts["reasoning"]:
             message["reasoning"] = texts["reasoning"]

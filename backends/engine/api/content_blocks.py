@@ -1,4 +1,4 @@
-"""The Messages and Responses APIs both write an answer as a list of numbered blocks."""
+"""The base of the Messages and Responses APIs, whose output is a list of numbered blocks."""
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator
@@ -24,12 +24,12 @@ class Block:
     id: str
     tool_name: str = ""
     text: str = ""
-    """For a call, its arguments."""
+    """Its text, or for a call its arguments."""
     logprobs: list[Json] = field(default_factory=list)
 
 
 class BlocksReply(Reply):
-    """Has one choice. A subclass gives the events for the start, deltas and end of each block."""
+    """A reply of one choice. A subclass gives the events that start, extend and end a block."""
 
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         super().__init__(engine, generation, fields)

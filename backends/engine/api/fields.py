@@ -17,7 +17,7 @@ class RequestError(Exception):
 
 
 def read_fields(body: bytes) -> Json:
-    """Leaves out those that are null."""
+    """The fields of a JSON body, without those that are null."""
     try:
         return without_nulls(msgspec.json.decode(body, type=Json))
     except (ValueError, RecursionError) as error:
@@ -36,11 +36,11 @@ def convert(fields: Json, kind: type[S]) -> S:
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        problem, is_nested, place = str(error).rpartition(" - at `$.")
+        reason, is_nested, place = str(error).rpartition(" - at `$.")
         if not is_nested:
             raise RequestError(None, f"The request is invalid: {error}.") from None
         place = place.removesuffix("`")
-        raise RequestError(place, f"`{place}` is invalid: {problem}.") from None
+        raise RequestError(place, f"`{place}` is invalid: {reason}.") from None
 
 
 def unsupported(param: str, kind: str, supported: str) -> RequestError:

@@ -26,7 +26,7 @@ class Generation:
                 index, parser = len(self.choices), new_parser() if new_parser else None
                 sequence = Sequence(
                     prompt[:],
-                    request.answer_limit(len(prompt), engine.max_model_len),
+                    request.output_limit(len(prompt), engine.max_model_len),
                     sampling,
                     Random(None if request.seed is None else f"{request.seed} {number}"),
                     frozenset([*eos_tokens, *request.stop_token_ids]),
@@ -41,12 +41,12 @@ class Generation:
         # A prompt counts once, however many choices share it.
         self._first_of_each_prompt = [choice.sequence for choice in self.choices[:: request.n]]
         self.first = self.choices[0].sequence
-        """The one whose prompt goes to another engine or comes from one."""
+        """The first sequence, which is the one whose prompt a KV transfer moves."""
         self.cached_at_prefill: int | None = None
-        """What another engine had cached of the prompt, which vLLM reports in place of its own."""
+        """The prefill engine's cached tokens, which vLLM reports in place of the decoder's."""
 
     def start(self) -> None:
-        """Submits the choices that a transfer has not."""
+        """Submits the sequences that a KV transfer has not started already."""
         for choice in self.choices:
             if choice.sequence.started_at is None:
                 self._engine.submit(choice.sequence)
@@ -56,7 +56,7 @@ class Generation:
             self._engine.abort(choice.sequence)
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """A choice's `finish_reason` is set when its last piece is given."""
+        """Yields each token of any choice. A choice has its `finish_reason` at its last piece."""
         num_open = len(self.choices)
         while num_open:
             index, token = await self._tokens.get()
@@ -88,7 +88,10 @@ class Generation:
 
     @property
     def phases(self) -> dict[str, tuple[float, float]]:
-        """The start and end of those that the first choice ended. A transfer is within `queue`."""
+        """The start and end of each finished phase of the first choice.
+
+        `queue` spans a transfer.
+        """
         first = self.first
         phases = {
             "queue": (self.arrived_at, first.started_at),

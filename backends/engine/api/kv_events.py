@@ -21,7 +21,7 @@ _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
 
 class Publisher:
-    """The scheduler only queues an event. It is encoded and sent while the model runs."""
+    """Sends the block manager's events. It encodes and sends them while the model runs."""
 
     def __init__(self, blocks: BlockManager) -> None:
         self._blocks = blocks
@@ -59,7 +59,7 @@ class Publisher:
         for number in count():
             events = [await self._events.get()]
             events += [self._events.get_nowait() for _ in range(self._events.qsize())]
-            batch = [time.time(), [self._spell(event) for event in events], 0]
+            batch = [time.time(), [self._as_vllm_event(event) for event in events], 0]
             self._sent.append([_TOPIC, number.to_bytes(8), msgspec.msgpack.encode(batch)])
             await self._live.send_multipart(self._sent[-1])
 
@@ -72,8 +72,8 @@ class Publisher:
                     await self._replay.send_multipart([client, b"", *frames])
                     await asyncio.sleep(0)  # a long replay must not hold up the steps
 
-    def _spell(self, event: CacheEvent) -> dict[str, Any]:
-        place = {"medium": "GPU", "group_idx": 0}  # vLLM's main cache is `GPU` on any device
+    def _as_vllm_event(self, event: CacheEvent) -> dict[str, Any]:
+        common = {"medium": "GPU", "group_idx": 0}  # vLLM's main cache is `GPU` on any device
         match event:
             case Stored(hashes, parent, tokens, cache_salt):
                 first_keys = [cache_salt] if cache_salt and parent is None else None
@@ -87,15 +87,15 @@ class Publisher:
                     "lora_name": None,
                     "extra_keys": [first_keys] + [None] * (len(hashes) - 1),
                     "kv_cache_spec_kind": "full_attention",
-                } | place
+                } | common
             case Removed(digest):
-                return {"type": "BlockRemoved", "block_hashes": [_as_int(digest)]} | place
+                return {"type": "BlockRemoved", "block_hashes": [_as_int(digest)]} | common
             case Cleared():
                 return {"type": "AllBlocksCleared"}
 
 
 def _bind(socket: zmq.asyncio.Socket, addresses: list[str], port: int) -> str:
-    """Gives the endpoint with a wildcard, which to vLLM's subscribers means the server's host."""
+    """Binds the socket. The endpoint returned has a wildcard, which means the server's host."""
     for address in addresses:
         socket.setsockopt(zmq.IPV6, is_ipv6 := ":" in address)
         try:

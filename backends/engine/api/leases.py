@@ -1,4 +1,4 @@
-"""The prefill side of a split request: holds a prompt's blocks while a decoder reads them."""
+"""The prefill side of a KV transfer, which holds a prompt's blocks while a decoder reads them."""
 
 import asyncio
 import secrets

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from backends.engine.api.chat_inputs import Part, ToolName, text_of
 from backends.engine.api.content_blocks import Block, BlocksReply, Event
 from backends.engine.api.fields import (
     Json,
@@ -17,7 +18,6 @@ from backends.engine.api.fields import (
     without_nulls,
 )
 from backends.engine.api.replies import named_event, required
-from backends.engine.api.requests import Part, ToolName, text_of
 
 _WITHOUT_EFFECT = {"cache_control", "context_management", "inference_geo", "speed"}
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
@@ -46,7 +46,7 @@ class _Message(Struct):
     content: str | list[_InputBlock]
 
     def as_chat(self) -> Iterator[Json]:
-        """Each tool result becomes a message of its own, before the rest."""
+        """Converts it to chat messages. Each tool result becomes its own, ahead of the rest."""
         if isinstance(self.content, str):
             yield {"role": self.role, "content": self.content}
             return
@@ -124,13 +124,13 @@ class MessagesReply(BlocksReply):
     def translate(fields: Json) -> Json:
         request = convert(required(fields, "messages"), _Request)
         messages = [chat for message in request.messages for chat in message.as_chat()]
-        is_begun = bool(messages) and messages[-1]["role"] == "assistant"
+        is_continued = bool(messages) and messages[-1]["role"] == "assistant"
         if messages and (system := text_of(request.system, "system")):
             messages.insert(0, {"role": "system", "content": system})
         chat: Json = {
             "messages": messages,
-            "add_generation_prompt": not is_begun,
-            "continue_final_message": is_begun,
+            "add_generation_prompt": not is_continued,
+            "continue_final_message": is_continued,
             "stop": request.stop_sequences,
             "tools": [tool.as_chat() for tool in request.tools],
             "tool_choice": request.tool_choice.as_chat(),

@@ -1,31 +1,32 @@
-"""The decode side of a split request: pulls a prompt's blocks from an engine that it trusts."""
+"""The decode side of a KV transfer, which pulls a prompt's blocks from an engine that it trusts."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 import aiohttp
 import msgspec
 from msgspec import Meta, Struct
 
 from backends.address import Address
-from backends.engine.api.fields import RequestError, convert
+from backends.engine.api.fields import Json, RequestError, convert
 from backends.engine.api.leases import FORMAT_HEADER, PROMPT_HEADER, ROUTE
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
 from backends.engine.transfer import prompt_digest
+from tracing.tasks import Background
 
 log = logging.getLogger("tokenlane.engine")
 
-# Running answers wait while a slice is written to the cache.
+# Running sequences wait while a slice is written to the cache.
 _SLICE_BYTES = 16 << 20
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
 class Offer(Struct, frozen=True):
-    """What a prefill engine put in `kv_transfer_params`."""
+    """The `kv_transfer_params` with which a prefill engine offers its blocks."""
 
     remote_host: str
     remote_port: int
@@ -37,7 +38,7 @@ class _Offered(Struct):
     kv_transfer_params: Offer
 
 
-def offer_in(fields: dict[str, Any]) -> Offer | None:
+def offer_in(fields: Json) -> Offer | None:
     params = fields.get("kv_transfer_params")
     if isinstance(params, dict) and params.get("do_remote_prefill"):
         return convert(fields, _Offered).kv_transfer_params
@@ -52,7 +53,7 @@ class Peers:
     def __init__(self, engine: Engine, trusted: Iterable[Address]) -> None:
         self._engine = engine
         self._roots = {(address.host, address.port): address.root for address in trusted}
-        self._releases: set[asyncio.Task[None]] = set()
+        self._releases = Background()
         self.num_failed = 0
 
     async def __aenter__(self) -> None:
@@ -60,8 +61,7 @@ class Peers:
         self._session = aiohttp.ClientSession(connector=connector, timeout=_CALL_TIMEOUT)
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._releases:
-            task.cancel()
+        self._releases.cancel()
         await self._session.close()
 
     async def receive(self, offer: Offer, sequence: Sequence) -> None:
@@ -83,10 +83,9 @@ class Peers:
         self._engine.end_receiving(sequence)
 
     def release(self, offer: Offer) -> None:
-        """Does not wait, so that it also works in a handler that is being cancelled."""
+        """Releases the offered blocks in the background, so a cancelled handler can call it too."""
         if url := self._url(offer):
-            self._releases.add(task := asyncio.create_task(self._delete(url)))
-            task.add_done_callback(self._releases.remove)
+            self._releases.start(self._delete(url))
 
     def _url(self, offer: Offer) -> str | None:
         root = self._roots.get((offer.remote_host, offer.remote_port))

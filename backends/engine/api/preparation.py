@@ -1,4 +1,4 @@
-"""The slow work before a request can run: its template, tokens and grammar. It runs on a thread."""
+"""Prepares a request on a thread: renders its template, tokenises it and compiles its grammar."""
 
 from array import array
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     prompts: "list[array[int]]"
     new_grammar: Callable[[], Grammar] | None
     new_parser: Callable[[], AnswerParser] | None
-    """None if the whole answer is text."""
+    """Makes a parser of reasoning and tool calls. It is None if the output is all text."""
 
 
 def prepare(fields: Json, engine: Engine) -> Prepared:
@@ -48,20 +48,20 @@ def prepare(fields: Json, engine: Engine) -> Prepared:
     transfer = request.kv_transfer_params
     if len(prompts) > 1 and (transfer.do_remote_decode or transfer.do_remote_prefill):
         raise RequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
-    answered = array("I")
+    output_so_far = array("I")
     if request.messages and (given := transfer.prompt_token_ids):
         check_tokens(given, "kv_transfer_params", tokenizer.vocab_size)
         [templated], prompts = prompts, [array("I", given)]
         if prompts[0][: len(templated)] == templated:
-            answered = prompts[0][len(templated) :]
-    if answered and request.is_constrained:
+            output_so_far = prompts[0][len(templated) :]
+    if output_so_far and request.is_constrained:
         raise RequestError("kv_transfer_params", "A constrained answer cannot be continued.")
     if request.wants_logprobs:
         tokenizer.token_bytes(0)  # the first call builds a table, which would stall the streams
     new_grammar = _compile(request, tokenizer, reasoning) if request.is_constrained else None
     tools, style = request.callable_tools, tokenizer.chat_format.tools
     is_plain = not tools and reasoning == "none"
-    text_so_far = "" if is_plain else tokenizer.decode(answered.tolist())
+    text_so_far = "" if is_plain else tokenizer.decode(output_so_far.tolist())
 
     def new_parser() -> AnswerParser:
         parser = AnswerParser(style, tools, reasoning, request.allows_parallel_calls)
@@ -72,7 +72,7 @@ def prepare(fields: Json, engine: Engine) -> Prepared:
 
 
 def tokenize(request: TokenizeRequest, tokenizer: Tokenizer, max_tokens: int) -> Prompts:
-    """A prompt that is far over `max_tokens` is refused before most of it has been tokenized."""
+    """Tokenises the prompts. One that is far over `max_tokens` is refused early."""
     if request.messages is None:
         prompt = request.prompt
         is_batch = isinstance(prompt, list) and prompt and type(prompt[0]) is not int

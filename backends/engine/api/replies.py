@@ -1,4 +1,4 @@
-"""What the replies of all the APIs have in common."""
+"""The base class and helpers that the replies of all the APIs share."""
 
 import time
 import uuid
@@ -15,7 +15,7 @@ from backends.engine.sequence import TokenLogprobs
 
 
 class Reply(ABC):
-    """One API: how its requests become the engine's, and how it writes a generation."""
+    """One API. It translates requests into the engine's own, and writes a generation as a reply."""
 
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         """`fields` are those that the client sent."""
@@ -46,7 +46,7 @@ class Reply(ABC):
 
     @abstractmethod
     def error_event(self, error: RequestError) -> bytes:
-        """The end of a stream that has failed."""
+        """The last event of a stream that has failed."""
 
     def _logprobs_entry(self, token: int, logprobs: TokenLogprobs) -> Json:
         top = [self._scored(*each) for each in logprobs.top]

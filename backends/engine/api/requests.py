@@ -1,14 +1,14 @@
-"""The engine's one kind of request, which has the fields of OpenAI's chat and completions APIs.
+"""The engine's requests, which have the fields of OpenAI's chat and completions APIs.
 
-What the engine could not honour is refused, and never ignored.
+A field that the engine cannot honour is refused, not ignored.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 
-from backends.engine.api.fields import Json, RequestError, convert, unsupported, without_nulls
+from backends.engine.api.chat_inputs import ChatMessage, ChatTool
+from backends.engine.api.fields import Json, RequestError, convert, without_nulls
 from backends.engine.chat.conversation import Conversation
 from backends.engine.chat.grammar import Schema
 from backends.engine.sequence import MAX_TOP_LOGPROBS, Sampling
@@ -36,7 +36,6 @@ _Token = Annotated[int, Meta(ge=0)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _NumTop = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
-ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -48,84 +47,7 @@ class _TransferSteps(Struct, frozen=True):
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
     prompt_token_ids: list[_Token] | None = None
-    """As in vLLM, a chat runs on these and not on what its template makes."""
-
-
-class Part(Struct):
-    type: str
-    text: str = ""
-
-
-def text_of(content: str | list[Part] | None, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text"):
-            raise unsupported(param, part.type, "text")
-    return "\n".join(part.text for part in content)
-
-
-class _CalledFunction(Struct):
-    name: str
-    arguments: str | Json = ""
-
-
-class _ToolCall(Struct):
-    function: _CalledFunction
-    id: str = ""
-
-    def for_template(self) -> Json:
-        name, arguments = self.function.name, self.function.arguments or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = msgspec.json.decode(arguments, type=Json)
-            except (ValueError, RecursionError) as error:
-                message = f"The arguments of a call of `{name}` are not a JSON object: {error}."
-                raise RequestError("messages", message) from None
-        function = {"name": name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-class _Message(Struct):
-    role: str
-    content: str | list[Part] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Json:
-        fields = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text_of(self.content, "messages"),
-            "reasoning_content": self.reasoning or self.reasoning_content,
-            "tool_calls": [call.for_template() for call in self.tool_calls or ()] or None,
-            "tool_call_id": self.tool_call_id,
-        }
-        return without_nulls(fields)
-
-
-class _Function(Struct):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def for_template(self) -> Json:
-        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": without_nulls(fields)}
-
-    @property
-    def schema(self) -> Schema:
-        """A function takes no argument that it does not list, unless its schema says otherwise."""
-        given = self.parameters or {"properties": {}}
-        closed = {"additionalProperties": False} if "properties" in given else {}
-        return Schema(closed | given | {"type": "object"}, is_strict=bool(self.strict))
-
-
-class _Tool(Struct):
-    function: _Function
-    type: Literal["function"] = "function"
+    """Token ids that replace the rendered template of a chat, as in vLLM."""
 
 
 class _JsonSchema(Struct):
@@ -144,11 +66,11 @@ class _ResponseFormat(Struct):
 class TokenizeRequest(Struct, kw_only=True):
     model: str | None = None
     prompt: str | list[Any] | None = None
-    messages: list[_Message] | None = None
-    tools: list[_Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    messages: list[ChatMessage] | None = None
+    tools: list[ChatTool] = []
+    tool_choice: Literal["none", "auto", "required"] | ChatTool = "auto"
     add_special_tokens: bool | None = None
-    """By default a `prompt` gets them, and `messages` get only those of their template."""
+    """Whether to add special tokens. By default a `prompt` gets them and `messages` do not."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
@@ -174,7 +96,7 @@ class TokenizeRequest(Struct, kw_only=True):
     @property
     def callable_tools(self) -> dict[str, Schema]:
         functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, _Tool):
+        if isinstance(self.tool_choice, ChatTool):
             functions = [each for each in functions if each.name == self.tool_choice.function.name]
         return {function.name: function.schema for function in functions}
 
@@ -237,11 +159,11 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.logprobs is not False  # whereas 0 asks for those of the chosen tokens
+        return self.logprobs is not False  # 0 asks for those of the chosen tokens
 
     @property
     def allows_parallel_calls(self) -> bool:
-        return self.parallel_tool_calls and not isinstance(self.tool_choice, _Tool)
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, ChatTool)
 
     @property
     def text_schema(self) -> Schema | None:
@@ -271,7 +193,7 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
             given["top_logprobs"] = self.logprobs
         return defaults._replace(**given)
 
-    def answer_limit(self, prompt_tokens: int, max_model_len: int) -> int:
+    def output_limit(self, prompt_tokens: int, max_model_len: int) -> int:
         room = max_model_len - prompt_tokens
         sizes = f"The prompt has {prompt_tokens} tokens, and the context holds {max_model_len}"
         if room < 1:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from backends.engine.api.chat_inputs import Part, text_of
 from backends.engine.api.content_blocks import Block, BlocksReply, Event
 from backends.engine.api.fields import (
     Json,
@@ -17,7 +18,6 @@ from backends.engine.api.fields import (
 )
 from backends.engine.api.generation import Generation
 from backends.engine.api.replies import named_event, required
-from backends.engine.api.requests import Part, text_of
 from backends.engine.engine import Engine
 
 _WITHOUT_EFFECT = {"client_metadata", "max_tool_calls", "stream_options"}
@@ -148,18 +148,18 @@ class ResponsesReply(BlocksReply):
         item = self._item(block, is_done=False)
         yield "response.output_item.added", {"output_index": block.index, "item": item}
         if block.kind != "call":
-            yield "response.content_part.added", _place(block) | {"part": _part(block)}
+            yield "response.content_part.added", _position(block) | {"part": _part(block)}
 
     def _block_delta(self, block: Block, text: str, logprobs: list[Json]) -> Event:
         more = {"logprobs": logprobs} if block.kind == "text" else {}
-        return f"{_EVENTS[block.kind][0]}.delta", _place(block) | {"delta": text} | more
+        return f"{_EVENTS[block.kind][0]}.delta", _position(block) | {"delta": text} | more
 
     def _block_end(self, block: Block) -> Iterator[Event]:
         name, key = _EVENTS[block.kind]
         more = {"logprobs": block.logprobs} if block.kind == "text" else {}
-        yield f"{name}.done", _place(block) | {key: block.text} | more
+        yield f"{name}.done", _position(block) | {key: block.text} | more
         if block.kind != "call":
-            yield "response.content_part.done", _place(block) | {"part": _part(block)}
+            yield "response.content_part.done", _position(block) | {"part": _part(block)}
         item = self._item(block, is_done=True)
         yield "response.output_item.done", {"output_index": block.index, "item": item}
 
@@ -229,7 +229,7 @@ def _as_function(tool: Json, param: str) -> Json:
     return {"function": tool}
 
 
-def _place(block: Block) -> Json:
+def _position(block: Block) -> Json:
     in_content = {} if block.kind == "call" else {"content_index": 0}
     return {"item_id": block.id, "output_index": block.index} | in_content
 

@@ -1,4 +1,4 @@
-"""An engine's routes, and the life of its process."""
+"""The engine's routes, and the start and stop of its server."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from backends.engine.api.answering import APIS, Answering
 from backends.engine.api.fields import RequestError, read_fields
+from backends.engine.api.handler import APIS, GenerationHandler
 from backends.engine.api.kv_events import Publisher
 from backends.engine.api.leases import ROUTE, Leases
 from backends.engine.api.messages import MessagesReply
@@ -36,7 +36,7 @@ from backends.engine.settings import KvSettings
 log = logging.getLogger("tokenlane.engine")
 
 _MAX_BODY_BYTES = 32 << 20
-# The routes that only count may go past the context, as far as this or twice its length.
+# The routes that only count tokens accept this many, or twice the context if that is more.
 _MAX_COUNTED_TOKENS = 1 << 17
 _NO_SHARING = KvSettings()
 
@@ -120,15 +120,15 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 async def listening(
     engine: Engine, host: str, port: int, kv: KvSettings = _NO_SHARING
 ) -> AsyncIterator[int]:
-    """Yields the port. If a step fails, the error ends the block: the cache cannot be trusted."""
+    """Runs the server and yields its port. A failed step ends it, as the cache may be corrupt."""
     leases, peers = Leases(engine, kv.lease_s), Peers(engine, kv.peers)
     telemetry = Telemetry(engine, leases, peers)
-    answering = Answering(engine, telemetry, leases, peers)
+    generator = GenerationHandler(engine, telemetry, leases, peers)
     events = Publisher(engine.scheduler.blocks) if kv.events else None
     handlers = _Handlers(engine, telemetry, events)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_BODY_BYTES)
     for path in APIS:
-        app.router.add_post(path, answering.generate)
+        app.router.add_post(path, generator.generate)
     app.router.add_post("/v1/messages/count_tokens", handlers.count_tokens)
     app.router.add_get(ROUTE, leases.read)
     app.router.add_delete(ROUTE, leases.release)
@@ -141,13 +141,13 @@ async def listening(
     if events:
         app.router.add_post("/reset_prefix_cache", handlers.reset_prefix_cache)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-    async with contextlib.AsyncExitStack() as at_end:
-        at_end.push_async_callback(telemetry.tracer.close)
+    async with contextlib.AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(telemetry.tracer.close)
         if events:
-            at_end.callback(events.close)
-        await at_end.enter_async_context(peers)
+            cleanup.callback(events.close)
+        await cleanup.enter_async_context(peers)
         await runner.setup()
-        at_end.push_async_callback(runner.cleanup)
+        cleanup.push_async_callback(runner.cleanup)
         try:
             await web.TCPSite(runner, host, port, backlog=1024).start()
         except OSError as error:
@@ -162,7 +162,7 @@ async def listening(
 
 
 def serve(engine: Engine, host: str, port: int, kv: KvSettings) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Runs the server until SIGTERM or Ctrl-C."""
 
     async def run() -> None:
         stop = asyncio.Event()

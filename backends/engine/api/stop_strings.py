@@ -1,4 +1,4 @@
-"""Ends an answer at a stop string, of which no part may have been sent."""
+"""Ends the output at a stop string, and holds back text that might be the start of one."""
 
 
 class StopStrings:

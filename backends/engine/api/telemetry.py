@@ -23,6 +23,20 @@ _PHASE_HISTOGRAMS = {
     "prefill": "vllm:request_prefill_time_seconds",
     "decode": "vllm:request_decode_time_seconds",
 }
+_HELP = {
+    "num_requests_running": "Requests in the running batch",
+    "num_requests_waiting": "Requests that wait to start, or for a KV transfer",
+    "kv_cache_usage_perc": "Share of the KV cache that requests hold, from 0 to 1",
+    "prompt_tokens": "Prompt tokens of the requests that have started",
+    "generation_tokens": "Output tokens that were generated",
+    "prefix_cache_queries": "Prompt tokens that were looked up in the prefix cache",
+    "prefix_cache_hits": "Prompt tokens that were found in the prefix cache",
+    "external_prefix_cache_queries": "Prompt tokens asked of another engine or the CPU tier",
+    "external_prefix_cache_hits": "Prompt tokens received from another engine or the CPU tier",
+    "nixl_num_failed_transfers": "KV transfers to this engine that failed",
+    "nixl_num_kv_expired_reqs": "Leases on KV blocks that expired before a decoder released them",
+    "num_preemptions": "Times that a running request was stopped to free KV blocks",
+}
 
 
 class Telemetry:
@@ -88,7 +102,7 @@ class Telemetry:
         }
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, value in values.items():
-                family = kind(f"vllm:{name}", name.replace("_", " "), labels=["model_name"])
+                family = kind(f"vllm:{name}", _HELP[name], labels=["model_name"])
                 family.add_metric([self._engine.model_name], value)
                 yield family
         yield self._prompt_tokens_by_source()
@@ -104,13 +118,19 @@ class Telemetry:
         }
         if offload_bytes := self._engine.offload_bytes:
             config["kv_offloading_size"] = f"{offload_bytes / 2**30:.6g}"
-        info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache", labels=list(config))
+        info = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV cache's settings, as labels", labels=list(config)
+        )
         info.add_metric(list(config.values()), 1)
         return info
 
     def _prompt_tokens_by_source(self) -> Metric:
         totals, labels = self._engine.scheduler.totals, ["model_name", "source"]
-        family = CounterMetricFamily("vllm:prompt_tokens_by_source", "Prompt tokens", labels=labels)
+        family = CounterMetricFamily(
+            "vllm:prompt_tokens_by_source",
+            "Prompt tokens, by where their KV came from",
+            labels=labels,
+        )
         for source, value in (
             ("local_compute", totals.computed_prompt_tokens),
             ("local_cache_hit", totals.cached_tokens),

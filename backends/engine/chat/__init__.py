@@ -1,1 +1,1 @@
-"""How chat models write tool calls and reasoning: what to tell them, and how to read them."""
+"""Prompts for and parses the tool calls and reasoning of chat models."""

@@ -36,7 +36,7 @@ class Conversation(NamedTuple):
         return self
 
     def reasoning_after(self, prompt: str) -> Reasoning:
-        """For a model that reasons, given the prompt that the template made."""
+        """How a reasoning model's output begins, given the prompt that the template made."""
         if self.continue_final_message:
             begun = self.messages[-1]["content"]
             return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "none"
@@ -70,7 +70,7 @@ def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 
 def _with_short_ids(message: Json) -> Json:
-    """Mistral's templates accept only ids of nine letters and digits."""
+    """Hashes the message's call ids to nine characters, which Mistral's templates require."""
 
     def short(call_id: str) -> str:
         return blake2b(call_id.encode()).hexdigest()[:9]

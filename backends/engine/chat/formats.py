@@ -16,14 +16,14 @@ _JSON_HEAD = (
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written as `before`, then each call with `between` among them, then `after`.
+    """How a model writes tool calls: `before`, the calls joined by `between`, then `after`.
 
     One call is `head`, with the tool's name in place of NAME, then its arguments, then `tail`.
     """
 
     before: str
     between: str | None
-    """None if the model makes one call at a time."""
+    """The text between two calls, or None if the model makes one call at a time."""
     after: str = ""
     head: str = '{"name": "NAME", "arguments": '
     tail: str = "}"
@@ -50,8 +50,8 @@ MISTRAL_ARGS = ToolFormat(
     needs_short_ids=True,
 )
 
-# The first of these texts that a chat template holds tells its format.
-_SIGNS = {
+# A chat template has the format of the first of these texts that it contains.
+_FORMAT_BY_MARKER = {
     "[ARGS]": MISTRAL_ARGS,
     "[TOOL_CALLS]": MISTRAL_LIST,
     "<tool_call>": HERMES,
@@ -63,14 +63,14 @@ _SIGNS = {
 class ChatFormat:
     tools: ToolFormat = HERMES
     template_has_tools: bool = False
-    """If not, the engine describes the tools in the system message."""
+    """Whether the template shows tools. If not, the engine puts them in the system message."""
     has_reasoning: bool = False
     marker_tokens: Mapping[str, int] = field(default_factory=dict)
     """The markers that are single tokens of the vocabulary."""
 
     @classmethod
     def detect(cls, template: str, added_tokens: Mapping[str, int]) -> "ChatFormat":
-        known = next((tools for sign, tools in _SIGNS.items() if sign in template), None)
+        known = next((tools for text, tools in _FORMAT_BY_MARKER.items() if text in template), None)
         markers = {THINK, END_THINK, *TOOL_MARKERS} & added_tokens.keys()
         return cls(
             known or HERMES,

@@ -14,7 +14,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 class Schema(NamedTuple):
     json_schema: Json
     is_strict: bool = True
-    """If not, a keyword that cannot be enforced is ignored, where it would be an error."""
+    """Whether a keyword that cannot be enforced is an error. Otherwise it is ignored."""
 
 
 def answer_grammar(
@@ -24,7 +24,7 @@ def answer_grammar(
     tools: Mapping[str, Schema],
     is_parallel: bool,
 ) -> str:
-    """After any reasoning, the answer is JSON of the schema `text`, or calls of `tools`."""
+    """A grammar for any reasoning, followed by JSON of the schema `text` or calls of `tools`."""
     tokens, style = chat_format.marker_tokens, chat_format.tools
 
     def literal(text: str) -> str:

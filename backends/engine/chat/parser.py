@@ -18,7 +18,7 @@ _AROUND_CALLS = "[],; \n\t\r"
 class Delta(NamedTuple):
     kind: Kind
     text: str
-    """For a `call`, the tool's name. The `arguments` that follow it are that call's."""
+    """The text, or for a `call` the tool's name. Later `arguments` belong to that call."""
 
 
 class AnswerParser:
@@ -87,7 +87,7 @@ class AnswerParser:
             self._state = self._start
 
     def _start(self) -> None:
-        """In a format without a marker, only the start of the answer can be a call."""
+        """Checks for a call at the start, which is the only place for one that has no marker."""
         if not self._names or self._format.opener:
             self._state = self._text
             return

@@ -96,7 +96,7 @@ class _Prefill(NamedTuple):
 
 
 class _Decodes(NamedTuple):
-    """Single tokens whose contexts are padded to one length."""
+    """A group of decodes, whose contexts are padded to one length."""
 
     rows: Tensor
     blocks: Tensor
@@ -116,7 +116,7 @@ class GatheringAttention(Attention):
             if len(chunk.tokens) > 1
         ]
         singles = [(row, chunk) for row, chunk in placed if len(chunk.tokens) == 1]
-        groups = _alike_in_length(singles, MAX_GROUP_TOKENS[cache.device.type])
+        groups = _group_by_length(singles, MAX_GROUP_TOKENS[cache.device.type])
         self._decodes = [self._pad(group) for group in groups]
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
@@ -165,10 +165,10 @@ def _gather(cache: Tensor, blocks: Tensor, num_sequences: int) -> tuple[Tensor, 
     return copy.transpose(1, 2).chunk(2, 1)
 
 
-def _alike_in_length(
+def _group_by_length(
     singles: list[tuple[int, Chunk]], max_tokens: int
 ) -> Iterator[list[tuple[int, Chunk]]]:
-    """Groups in which padding at most doubles a context."""
+    """Groups decodes by context length, so that padding at most doubles a context."""
     group: list[tuple[int, Chunk]] = []
     for single in sorted(singles, key=lambda single: -single[1].end):
         longest = group[0][1].end if group else 0

@@ -15,7 +15,7 @@ _TILE_TOKENS = 64
 
 
 def causal_anywhere(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """On a GPU this takes the memory-efficient kernel, which wants a key for each query head."""
+    """Causal attention on any device. A GPU's kernel needs a key head for each query head."""
     from torch.nn.attention.bias import causal_lower_right  # slow to import, and unused on a CPU
 
     keys, values = (each.repeat_interleave(query.shape[2], 1) for each in (keys, values))
@@ -26,7 +26,7 @@ def causal_anywhere(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def causal_on_cpu(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The CPU's kernel is faster without a mask, so earlier tokens get a call of their own."""
+    """Causal attention on a CPU. Earlier tokens get their own call, which needs no slow mask."""
     num_tokens, num_kv_heads, num_sharing, width = query.shape
     start = keys.shape[2] - num_tokens
     attend = torch._scaled_dot_product_flash_attention_for_cpu

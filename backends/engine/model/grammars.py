@@ -10,9 +10,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from backends.engine.sequence import Grammar
 
-# Its other limits are the defaults, which bound the work of each mask.
+# llguidance's other limits keep their defaults, which bound the work of each mask.
 _LIMITS = LLParserLimits(max_grammar_size=20_000, verbose_errors=False)
-# Its time to compile a `multipleOf` grows with the number, and none of its limits covers that.
+# The time to compile a `multipleOf` grows with the number, and no limit of llguidance covers it.
 _LONG_MULTIPLE = re.compile(r'"multipleOf": [0.]*(?:(?:\d\.?){6}|[\d.]+e\+)')
 _MAX_COMPILE_S = 5
 _COMPILE_THREADS = 2
@@ -32,7 +32,7 @@ class Grammars:
         self._compiling = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
 
     def vocabulary(self) -> LLTokenizer:
-        """It is built on first use, since that takes up to a second."""
+        """The vocabulary for llguidance. It is built on first use, which takes up to a second."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = LLTokenizer(

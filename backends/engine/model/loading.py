@@ -48,15 +48,15 @@ def load_engine(settings: EngineSettings) -> Engine:
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
 
-    torch.cuda.empty_cache()  # of the weights as they were before fusing
+    torch.cuda.empty_cache()  # frees the weights as they were before fusing
     token_budget = settings.token_budget or _TOKEN_BUDGETS[device]
     runner, block_tokens = _new_runner(transformer, settings.block_tokens)
     thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
     try:
-        # On a GPU, what the largest step needs is then no longer counted as free.
+        # On a GPU, the memory that the largest step needs then no longer counts as free.
         num_rows = min(token_budget, settings.max_running * (1 + settings.speculative_tokens))
         sizes = (token_budget, num_rows, max_model_len) if device == "cuda" else (2, 1, 2)
-        thread.submit(runner.rehearse, *sizes).result()
+        thread.submit(runner.profile_run, *sizes).result()
     except torch.OutOfMemoryError:
         raise EngineError(
             "its largest step does not fit in memory; "
@@ -86,7 +86,7 @@ def load_engine(settings: EngineSettings) -> Engine:
 
 
 def _new_runner(model: Transformer, block_tokens: int | None) -> tuple[Runner, int]:
-    """Also gives the size of its blocks."""
+    """A runner with the best attention for the device, and its block size in tokens."""
     has_flash = supports_flash(model.embedding.device, model.embedding.dtype, model.head_width)
     block_tokens = block_tokens or (FLASH_BLOCK_TOKENS if has_flash else _BLOCK_TOKENS)
     if has_flash and block_tokens % FLASH_BLOCK_TOKENS == 0:
@@ -95,7 +95,7 @@ def _new_runner(model: Transformer, block_tokens: int | None) -> tuple[Runner, i
 
 
 def _default_sampling(model: Any) -> Sampling:
-    """What the model's generation_config.json sets, over OpenAI's defaults."""
+    """The sampling settings of the model's generation_config.json, over OpenAI's defaults."""
     given = model.generation_config.to_diff_dict()
     chosen = {name: given[name] for name in _SAMPLING_DEFAULTS if given.get(name) is not None}
     return Sampling(temperature=1.0)._replace(**chosen)
@@ -108,7 +108,7 @@ def _pick_device(settings: EngineSettings) -> str:
 
 
 def _check_servable(config: Any, max_model_len: int | None) -> int:
-    """Returns the context length to serve."""
+    """Returns the context length to serve, or raises EngineError if the model is unsupported."""
     if config.model_type not in FAMILIES:
         raise EngineError(f"it is a {config.model_type} model, not one of {', '.join(FAMILIES)}")
     if getattr(config, "quantization_config", None):

@@ -27,15 +27,15 @@ class Runner:
         self.block_bytes = self.cache.nbytes
 
     def allocate(self, num_blocks: int) -> None:
-        """The cache is zeroed, since a mask does not hide a NaN in padding."""
+        """Allocates the KV cache. It is zeroed, since a mask does not hide a NaN in padding."""
         num_layers, _, *block_shape = self.cache.shape
         self.cache = self.cache.new_zeros((num_layers, num_blocks, *block_shape))
 
     @torch.inference_mode()
-    def rehearse(self, token_budget: int, num_rows: int, max_model_len: int) -> None:
+    def profile_run(self, token_budget: int, num_rows: int, max_model_len: int) -> None:
         """Runs the step that needs the most memory, on block 0, before anything is cached.
 
-        Its prompt ends at the context's limit, its answers make the largest copies of the cache,
+        Its prompt ends at the context's limit, its decodes make the largest copies of the cache,
         and every row is sampled in the costliest way.
         """
         sampling = Sampling(1.0, top_p=0.9, repetition_penalty=2, top_logprobs=MAX_TOP_LOGPROBS)
@@ -64,7 +64,7 @@ class Runner:
         if not yielding:
             return []
         by_row = [each for each in yielding for _ in range(len(drafts[each]) + 1)]
-        if late := _late(masks, may_wait_long=len(masks) == len(chunks)):
+        if late := _without_mask(masks, may_wait_long=len(masks) == len(chunks)):
             logits = logits[[row for row, each in enumerate(by_row) if each not in late]]
             by_row = [each for each in by_row if each not in late]
         ready = {row: masks[each].result() for row, each in enumerate(by_row) if each in masks}
@@ -90,8 +90,8 @@ class Runner:
         return self._model.logits(token_ids, position_ids, attention, row_ids)
 
 
-def _late(masks: dict[Sequence, Future[bytes]], may_wait_long: bool) -> set[Sequence]:
-    """The sequences that sit this step out, because their masks are still being computed."""
+def _without_mask(masks: dict[Sequence, Future[bytes]], may_wait_long: bool) -> set[Sequence]:
+    """The sequences that skip this step, because their masks are still being computed."""
     if not masks:
         return set()
     if may_wait_long:

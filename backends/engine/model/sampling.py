@@ -1,6 +1,6 @@
 """Picks the next tokens from a step's logits, for the whole batch at once.
 
-The order of the adjustments is vLLM's. Nothing here waits for a GPU once for each sequence.
+The adjustments come in vLLM's order. No code here synchronises with the GPU per sequence.
 """
 
 from collections.abc import Sequence as Rows
@@ -16,7 +16,10 @@ _BANNED = -1e9
 
 
 def sample(logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> list[int]:
-    """`masks` has a grammar's bit for each token, by row. Log-probabilities go to the sequences."""
+    """Picks a token for each row, and appends log-probabilities to the sequences that want them.
+
+    `masks` has, for each constrained row, a bit for each token that its grammar allows.
+    """
     if logits.dtype == torch.float16:  # an overflow must spoil one answer, not end the engine
         logits = logits.nan_to_num()
     logits = logits.float()
@@ -45,10 +48,12 @@ def _adjust(logits: Tensor, sequences: list[Sequence]) -> None:
         if sampling.repetition_penalty != 1:
             repetitions.add(row, sequence.tokens, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            said, times = np.unique(
+            generated, times = np.unique(
                 sequence.tokens[sequence.num_prompt_tokens :], return_counts=True
             )
-            counts.add(row, said, -sampling.presence_penalty - sampling.frequency_penalty * times)
+            counts.add(
+                row, generated, -sampling.presence_penalty - sampling.frequency_penalty * times
+            )
     flat = logits.view(-1)
     if biases:
         flat.index_add_(0, *biases.tensors())
@@ -92,7 +97,7 @@ def _constrain(logits: Tensor, masks: dict[int, bytes]) -> None:
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Uses one number of each sequence's own generator, so the batch cannot change its draw."""
+    """Draws a token for each row from its own generator, so the batch cannot change the draw."""
     vocab_size = logits.shape[1]
     options = [
         (s.temperature, s.min_p, min(s.top_k or vocab_size, vocab_size), s.top_p, each.rng.random())

@@ -16,7 +16,7 @@ _NOT_OF_THE_MODEL = {"_name_or_path", "transformers_version", "dtype"}
 
 
 class TensorStore:
-    """Moves single tokens, since the rest of a block may hold another request's values."""
+    """Copies the KV of single tokens, since the rest of a block may hold another request's."""
 
     def __init__(self, cache: Tensor, model_digest: str, step_thread: Executor) -> None:
         """`cache` is [layer, block, token in block, head, feature]."""
@@ -54,7 +54,7 @@ class TensorStore:
 
 
 def model_digest(model: Any) -> str:
-    """Of its config and a sample of every weight, which tells a fine-tune from its base."""
+    """A hash of the config and a sample of every weight, which tells a fine-tune from its base."""
     config = {k: v for k, v in model.config.to_dict().items() if k not in _NOT_OF_THE_MODEL}
     digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode(), digest_size=8)
     for weight in model.parameters():

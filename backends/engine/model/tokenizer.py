@@ -71,7 +71,8 @@ class ModelTokenizer:
             nonlocal stream
             try:
                 return stream.step(backend, token) or ""
-            except Exception:  # untyped; a stray byte has changed how earlier bytes read
+            # the library's error has no type; a stray byte changed how earlier ones decode
+            except Exception:
                 stream = DecodeStream(skip_special_tokens=True)
                 return stream.step(backend, token) or ""
 
@@ -79,5 +80,5 @@ class ModelTokenizer:
 
 
 def _template_for_tools(tokenizer: Any) -> str:
-    """Some models have several templates, and one of them for requests with tools."""
+    """The chat template for requests with tools, as some models have several templates."""
     return str(tokenizer.get_chat_template(tools=[])) if tokenizer.chat_template else ""

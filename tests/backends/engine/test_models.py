@@ -211,7 +211,7 @@ def test_the_rehearsal_is_as_large_as_any_step(tmp_path):
             super().__init__(chunks, cache)
 
     model = Transformer(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)))
-    runner.Runner(model, 16, Watched).rehearse(token_budget=600, num_rows=3, max_model_len=500)
+    runner.Runner(model, 16, Watched).profile_run(token_budget=600, num_rows=3, max_model_len=500)
     assert steps == [[(1, 500), (1, 500), (1, 1), (500, 500), (100, 500)]]
 
 

@@ -1,4 +1,4 @@
-"""Serves a request to generate: whole, or either step of vLLM's `kv_transfer_params` handshake."""
+"""Serves a generation request, or either step of vLLM's `kv_transfer_params` handshake."""
 
 import asyncio
 import contextlib
@@ -30,26 +30,26 @@ APIS: dict[str, type[Reply]] = {
 
 
 @dataclass
-class Answering:
+class GenerationHandler:
     engine: Engine
     telemetry: Telemetry
     leases: Leases
     peers: Peers
 
     async def generate(self, http: web.Request) -> web.StreamResponse:
-        """aiohttp cancels it when the client leaves, so every `await` is a way out."""
+        """Serves one request. aiohttp cancels it at any `await` if the client leaves."""
         engine, arrived_at, api = self.engine, time.monotonic(), APIS[http.path]
         fields = read_fields(await http.read())
-        with contextlib.ExitStack() as at_end:
-            remote_lease = at_end.enter_context(contextlib.ExitStack())
+        with contextlib.ExitStack() as cleanup:
+            remote_lease = cleanup.enter_context(contextlib.ExitStack())
             if offer := offer_in(fields):  # first, so that a refusal releases it too
                 remote_lease.callback(self.peers.release, offer)
             prepared = await asyncio.to_thread(lambda: prepare(api.translate(fields), engine))
             request, generation = prepared.request, Generation(engine, prepared, arrived_at)
             reply = api(engine, generation, fields)
             trace = self.telemetry.tracer.begin(http.headers)
-            at_end.callback(self.telemetry.record, generation, trace)
-            at_end.callback(generation.abort)
+            cleanup.callback(self.telemetry.record, generation, trace)
+            cleanup.callback(generation.abort)
             if offer:  # before any header is sent, so that a failure is a 500
                 await self.peers.receive(offer, generation.first)
                 remote_lease.close()
@@ -66,7 +66,7 @@ class Answering:
         try:
             fields = await reply.whole()
             return _json(fields | {"kv_transfer_params": self.leases.offer(sequence, http)})
-        except BaseException:  # no one will learn of the blocks
+        except BaseException:  # the offer is never sent, so nobody would release the blocks
             self.engine.end_lease(sequence)
             raise
 
