@@ -1,4 +1,4 @@
-"""Who may look at the proxy's state, and who may change it."""
+"""Decides who may read the proxy's state, and who may change it."""
 
 import contextlib
 import hmac
@@ -19,6 +19,7 @@ _WRONG_KEY = bad_request(
 
 
 def refusal(request: web.Request, config: Config, bound_host: str) -> RequestError | None:
+    """The error with which to refuse an admin request, or None if it is allowed."""
     is_reading = request.method == "GET" or request.path == "/admin/explain"
     is_for_workers = request.path.startswith("/workers")
     # Browsers send an origin, and no web page may add a backend that would be sent the prompts.
@@ -36,7 +37,8 @@ def refusal(request: web.Request, config: Config, bound_host: str) -> RequestErr
         return _NO_KEY_SET
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     key = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-    # A browser sends a password by itself, also for another site's form, so it may only read.
+    # A browser sends a saved password by itself, even for another site's form, so basic
+    # authentication may only read.
     if scheme.lower() == "basic" and is_reading:
         with contextlib.suppress(ValueError):
             key = b64decode(given).partition(b":")[2]

@@ -9,13 +9,12 @@ from aiohttp import web
 
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
+from proxy.admin.replies import Json, error_reply, json_reply
 from proxy.admin.state import ProxyState
-from proxy.admin.status import Json, endpoint_status, json_reply, status_of
+from proxy.admin.status import endpoint_status, status_of
 from proxy.admin.worker_routes import WorkerRoutes
 from proxy.config.schema import Config
-from proxy.ingress.routes import Api
-from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.relay.error_replies import error_response
+from proxy.lifecycle.errors import bad_request
 from proxy.replicas.messages import CacheReset
 from proxy.server.workers.merging import merged_status, with_all_in_flight
 from proxy.server.workers.siblings import Worker
@@ -31,11 +30,11 @@ _BUILT_IN_NAMES = {None, *(name for policies in BUILT_IN.values() for name in po
 
 class Admin:
     def __init__(
-        self, state: ProxyState, current_config: Callable[[], Config], siblings: Worker | None
+        self, state: ProxyState, current_config: Callable[[], Config], worker: Worker | None
     ) -> None:
         self._state = state
         self._current_config = current_config
-        self._worker = siblings
+        self._worker = worker
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -59,7 +58,7 @@ class Admin:
 
     async def _backend(self, request: web.Request) -> web.Response:
         if (server := self._state.fleet.named(request.match_info["name"])) is None:
-            return _error(_UNKNOWN_BACKEND)
+            return error_reply(_UNKNOWN_BACKEND)
         if (action := request.match_info.get("action")) == "forget_cache":
             self._state.fleet.forget_cache(server.name)
             if self._state.replica:
@@ -70,7 +69,7 @@ class Admin:
                     request.query.get("deadline_s"), _Deadline, strict=False
                 )
             except msgspec.ValidationError:
-                return _error(_BAD_DEADLINE)
+                return error_reply(_BAD_DEADLINE)
             for rank in server.endpoint.servers:
                 rank.health.set_draining(action == "drain", deadline_s)
             if self._state.replica:
@@ -83,11 +82,11 @@ class Admin:
 
     async def _reload(self, request: web.Request) -> web.Response:
         if self._state.reloads.now is None:
-            return _error(_NO_CONFIG_FILE)
+            return error_reply(_NO_CONFIG_FILE)
         if self._worker:
             await self._worker.ask_others("POST", request.path)
         if error := await self._state.reloads.now():
-            return _error(_CONFIG_REFUSED.saying(f"The last good config stays: {error}"))
+            return error_reply(_CONFIG_REFUSED.saying(f"The last good config stays: {error}"))
         last = self._state.reloads.last
         return json_reply({"status": "applied", "needs_restart": last and last.needs_restart})
 
@@ -115,7 +114,3 @@ def _without_secrets(config: Config) -> Json:
             options = section.keys() - {"policy", *QueueLimits.__struct_fields__}
             section |= dict.fromkeys(options, _HIDDEN)
     return tree
-
-
-def _error(error: RequestError) -> web.Response:
-    return error_response(error, Api.OPENAI, {})

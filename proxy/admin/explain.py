@@ -9,13 +9,12 @@ from policies.api.request import NOBODY
 from policies.scheduler.candidates import preferred
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Pause, Split, Verdict, Wait
-from proxy.admin.status import Json, json_reply
+from proxy.admin.replies import Json, error_reply, json_reply
 from proxy.ingress.body_memory import BodyMemory, Buffer
 from proxy.ingress.intake import Ingress
-from proxy.ingress.routes import CHAT, Api
+from proxy.ingress.routes import CHAT
 from proxy.lifecycle.errors import RequestError, bad_request
 from proxy.lifecycle.lifecycle import preview
-from proxy.relay.error_replies import error_response
 from tracing.timeline import Timeline
 
 _UNKNOWN_ROUTE = bad_request("unknown_route", "`route` is not a route of this proxy.")
@@ -34,9 +33,9 @@ class Explain:
         """Takes the body and the headers that a client would send to `?route=`."""
         ingress = self._current_ingress()
         if (route := ingress.setup.routes.find("POST", http.query.get("route", CHAT.path))) is None:
-            return error_response(_UNKNOWN_ROUTE, Api.OPENAI, {})
+            return error_reply(_UNKNOWN_ROUTE)
         if (tenant := _tenant_of(http, ingress)) is None:
-            return error_response(_UNKNOWN_TENANT, Api.OPENAI, {})
+            return error_reply(_UNKNOWN_TENANT)
         timeline = Timeline(
             request_id=http.headers.get("x-request-id", ""),
             method="POST",
@@ -47,7 +46,7 @@ class Explain:
         )
         intake = await ingress.take_in(http, route, tenant, timeline, Buffer(BodyMemory()))
         if isinstance(intake, RequestError):
-            return error_response(intake, Api.OPENAI, {})
+            return error_reply(intake)
         request, verdict = preview(self._scheduler, intake.request, intake.only)
         return json_reply(
             {
@@ -58,11 +57,11 @@ class Explain:
                 "expected_output_tokens": request.expected_output_tokens,
                 "targets": request.targets._asdict(),
                 "decision": _decision(intake.error or verdict),
-                "backends": self._prospects(request, ingress),
+                "backends": self._predictions(request, ingress),
             }
         )
 
-    def _prospects(self, request: Request, ingress: Ingress) -> list[Json]:
+    def _predictions(self, request: Request, ingress: Ingress) -> list[Json]:
         now = ingress.clock()
         candidates = preferred(self._scheduler.candidates(request), request, now)
         return [

@@ -6,17 +6,13 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import msgspec
-from aiohttp import web
-
 from backends.endpoint import Endpoint
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from backends.simulated.learnt_profile import learnt_profile
 from policies.scheduler.residency import Residency
+from proxy.admin.replies import Json
 from proxy.admin.state import ProxyState
-
-Json = dict[str, object]
 
 _STATES = ("up", "ejected", "down", "draining", "drained")
 _OVER_RANKS: Mapping[str, Callable[[list[Any]], object]] = {
@@ -66,7 +62,7 @@ def status_of(state: ProxyState) -> Json:
 
 
 def endpoint_status(endpoint: Endpoint, feeds: Mapping[Server, Feed] | None = None) -> Json:
-    """One backend. With data-parallel ranks, it has their sums, and each of them under `ranks`."""
+    """The status of one backend. With ranks, it has their totals and each one under `ranks`."""
     ranks = [_backend_status(server) for server in endpoint.servers]
     if feeds is not None:
         for status, server in zip(ranks, endpoint.servers, strict=True):
@@ -104,10 +100,6 @@ def _backend_status(server: Server) -> Json:
         "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
         "profile": learnt_profile(server.backend),
     }
-
-
-def json_reply(content: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
 def _session_status(residency: Residency) -> Json:

@@ -14,7 +14,7 @@ _MESSAGES = {
 
 
 def explain_error(code: str) -> str:
-    """A sentence on what the code means, or nothing if a policy made it up."""
+    """A sentence that explains an error code. It is empty for a code that a plugin made up."""
     if (status := code.removeprefix("backend_")).isdecimal():
         return f"The backend answered with status {status}."
     return _MESSAGES.get(code, "")

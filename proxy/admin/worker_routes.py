@@ -11,13 +11,11 @@ from backends.address import Address
 from backends.endpoint import Endpoint
 from backends.roster import WorkerOrder
 from backends.settings import BackendSettings
+from proxy.admin.replies import Json, error_reply, json_reply
 from proxy.admin.state import ProxyState
-from proxy.admin.status import Json, json_reply
 from proxy.config.checks import may_hold_backend_keys
 from proxy.config.schema import Config
-from proxy.ingress.routes import Api
 from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.relay.error_replies import error_response
 from proxy.server.workers.siblings import Worker
 
 _MAX_WORKERS = 10_000
@@ -27,7 +25,7 @@ _CONFLICT = bad_request("worker_conflict", "Another worker has that name.", 409)
 
 
 class _Spec(msgspec.Struct):
-    """SMG's other fields are ignored. Nothing here can name a file or a socket on this host."""
+    """The body of a POST. SMG's other fields are ignored, and none can name a local file."""
 
     url: str
     name: str | None = None
@@ -38,11 +36,11 @@ class _Spec(msgspec.Struct):
 
 class WorkerRoutes:
     def __init__(
-        self, state: ProxyState, current_config: Callable[[], Config], siblings: Worker | None
+        self, state: ProxyState, current_config: Callable[[], Config], worker: Worker | None
     ) -> None:
         self._state = state
         self._current_config = current_config
-        self._siblings = siblings
+        self._worker = worker
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -58,23 +56,23 @@ class WorkerRoutes:
 
     async def _show(self, request: web.Request) -> web.Response:
         endpoint = self._find(request.match_info["id"])
-        return json_reply(_described(endpoint)) if endpoint else _error(_NOT_FOUND)
+        return json_reply(_described(endpoint)) if endpoint else error_reply(_NOT_FOUND)
 
     async def _add(self, request: web.Request) -> web.Response:
         if isinstance(settings := self._settings_in(await request.read()), RequestError):
-            return _error(settings)
+            return error_reply(settings)
         if self._find(settings.display_name) not in (None, self._find(settings.url)):
-            return _error(_CONFLICT)
+            return error_reply(_CONFLICT)
         if len(self._state.fleet.endpoints) >= _MAX_WORKERS:
-            return _error(_CONFLICT.saying(f"There are {_MAX_WORKERS} workers already."))
-        self._carry_out(self._state.roster.add(settings))
+            return error_reply(_CONFLICT.saying(f"There are {_MAX_WORKERS} workers already."))
+        self._apply(self._state.roster.add(settings))
         added = self._find(settings.url)  # if the config lists it too, its name there stands
         return await self._accept(request, added.settings if added else settings)
 
     async def _remove(self, request: web.Request) -> web.Response:
         if (endpoint := self._find(request.match_info["id"])) is None:
-            return _error(_NOT_FOUND)
-        self._carry_out(self._state.roster.remove(endpoint.address))
+            return error_reply(_NOT_FOUND)
+        self._apply(self._state.roster.remove(endpoint.address))
         return await self._accept(request, endpoint.settings)
 
     def _settings_in(self, body: bytes) -> BackendSettings | RequestError:
@@ -100,14 +98,14 @@ class WorkerRoutes:
         endpoints = self._state.fleet.endpoints
         return next((e for e in endpoints if e.name == name_or_url or e.address == address), None)
 
-    def _carry_out(self, order: WorkerOrder) -> None:
+    def _apply(self, order: WorkerOrder) -> None:
         self._state.configure_fleet()
         if self._state.replica:
             self._state.replica.share(order)
 
     async def _accept(self, request: web.Request, settings: BackendSettings) -> web.Response:
-        if self._siblings:  # directly too, since Redis may be out of reach
-            await self._siblings.ask_others(request.method, request.raw_path, await request.read())
+        if self._worker:  # directly too, since Redis may be out of reach
+            await self._worker.ask_others(request.method, request.raw_path, await request.read())
         name = settings.display_name
         location = f"/workers/{name}"
         reply = {"status": "accepted", "worker_id": name, "url": settings.url, "location": location}
@@ -125,7 +123,3 @@ def _described(endpoint: Endpoint) -> Json:
         "load": endpoint.num_in_flight,
         "labels": settings.labels,
     }
-
-
-def _error(error: RequestError) -> web.Response:
-    return error_response(error, Api.OPENAI, {})

@@ -16,7 +16,7 @@ from proxy.admin.control import Admin
 from proxy.admin.dashboard.routes import Dashboard
 from proxy.admin.explain import Explain
 from proxy.admin.gauges import StateCollector
-from proxy.admin.status import json_reply
+from proxy.admin.replies import json_reply
 from proxy.ingress.model_names import not_found, with_aliases
 from proxy.ingress.routes import Api, Route, api_of
 from proxy.lifecycle import errors

@@ -1,17 +1,15 @@
-"""What one process has seen lately: of ended requests, and of those that are still running."""
+"""One process's recent figures, of both ended and running requests."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
 
+from proxy.admin.replies import Json
 from proxy.admin.state import ProxyState
 from proxy.admin.status import status_of
 from tracing.misses import Miss, explain, last_output_at, overdue_target
 from tracing.recent import BUCKET_S, CALLS_KEPT_S, NUM_BUCKETS, Tally
 from tracing.timeline import Timeline
-
-Json = dict[str, Any]
 
 WINDOW_S = 60
 """The verdict covers the requests that ended within this time."""
@@ -46,7 +44,7 @@ class Figures:
         }
 
     def _history(self, now: float) -> list[Json]:
-        """A bucket's percentiles are kept for as long as its counts stay the same."""
+        """The charts' points. A bucket's percentiles are recomputed only when its counts change."""
         known, self._points = self._points, {}
         for bucket, tallies in self._recorder.recent.buckets:
             if now // BUCKET_S - bucket < NUM_BUCKETS:
@@ -82,10 +80,10 @@ class Figures:
     def _by_backend(
         self, running: list[Timeline], overdue: list[Timeline], now: float
     ) -> list[Json]:
-        heard_at: defaultdict[str, float] = defaultdict(float)
+        output_at: defaultdict[str, float] = defaultdict(float)
         for timeline in running:
             if call := timeline.last_call:
-                heard_at[call.backend] = max(heard_at[call.backend], last_output_at(timeline))
+                output_at[call.backend] = max(output_at[call.backend], last_output_at(timeline))
         dispatches = defaultdict(list)
         for timeline in overdue:
             if (call := timeline.last_call) and not call.ended_at:
@@ -108,7 +106,7 @@ class Figures:
                     "best_tpot_ms": _percentile(tpots_ms, 20),
                     "overdue": len(dispatches[name]),
                     "longest_overdue_s": now - min(dispatches[name], default=now),
-                    "quiet_s": now - max([heard_at[name], *answered_at]),
+                    "quiet_s": now - max([output_at[name], *answered_at]),
                 }
             )
         return figures

@@ -1,12 +1,12 @@
-"""Gives the likeliest reason for some misses, from where their time went and the fleet's state."""
+"""Gives the likeliest reason for missed targets, from the misses and the fleet's state."""
 
 from collections import Counter
 
-from proxy.admin.dashboard.figures import Json
 from proxy.admin.dashboard.outliers import SILENT_S
+from proxy.admin.replies import Json
 from proxy.admin.wording import counted, explain_error
 
-_MOSTLY = 0.7
+_CULPRIT_SHARE = 0.7
 _FULL_KV_USAGE = 0.9
 _MAX_NAMED = 3
 
@@ -39,7 +39,7 @@ def reason_for(misses: list[Json], state: Json) -> str:
         if (miss["cause"], miss["detail"]) == (cause, detail) and miss["backend"]:
             by_backend[miss["backend"]] += miss["count"]
     culprit = next(
-        (n for n, count in by_backend.items() if count >= _MOSTLY * by_backend.total()), None
+        (n for n, count in by_backend.items() if count >= _CULPRIT_SHARE * by_backend.total()), None
     )
     where = f" on {culprit}" if culprit else ""
     if cause == "error":

@@ -8,8 +8,8 @@ from aiohttp import web
 from proxy.admin.dashboard.figures import Figures
 from proxy.admin.dashboard.snapshot import snapshot_of
 from proxy.admin.lookup.routes import Lookup
+from proxy.admin.replies import json_reply
 from proxy.admin.state import ProxyState
-from proxy.admin.status import json_reply
 from proxy.config.schema import Config
 from proxy.server.workers.merging import ask_promptly
 from proxy.server.workers.siblings import Worker
@@ -17,7 +17,7 @@ from proxy.server.workers.siblings import Worker
 _STATIC = files(__package__) / "static"
 _TYPES = {"html": "text/html", "svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
-    # Were a client's text ever to get into the page as markup, it could still run and load nothing.
+    # If a client's text ever got into the page as markup, it still could not run or load anything.
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
     "cache-control": "no-cache",
 }
@@ -28,12 +28,12 @@ class Dashboard:
         self,
         state: ProxyState,
         current_config: Callable[[], Config],
-        siblings: Worker | None,
+        worker: Worker | None,
     ) -> None:
         self._clock = state.scheduler.clock
         self._figures = Figures(state)
-        self._lookup = Lookup(state, current_config, siblings)
-        self._worker = siblings
+        self._lookup = Lookup(state, current_config, worker)
+        self._worker = worker
 
     def routes(self) -> list[web.RouteDef]:
         names = [each.name for each in _STATIC.iterdir() if each.name != "index.html"]

@@ -4,14 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from proxy.admin.dashboard.figures import WINDOW_S, Json
+from proxy.admin.dashboard.figures import WINDOW_S
 from proxy.admin.dashboard.outliers import mark_outliers
 from proxy.admin.dashboard.verdict import verdict_of
+from proxy.admin.replies import Json
 from proxy.server.workers.merging import grouped, merged_status
 from tracing.misses import Result
 from tracing.recent import BUCKET_S
 
-_LATELY_S = 15
+_LATEST_WINDOW_S = 15
 _PERCENTILES = [f"{name}_{part}" for name in ("ttft", "tpot") for part in ("p50", "p95", "target")]
 _TOKENS = [
     *(f"{kind}_tokens" for kind in ("prompt", "cached", "output")),
@@ -20,7 +21,7 @@ _TOKENS = [
 
 
 def snapshot_of(own: Json, others: Sequence[Json | None], now: float) -> Json:
-    """A worker that did not answer is None among the `others`."""
+    """The page's data. A worker that did not answer is None among the `others`."""
     answered = [own, *filter(None, others)]
 
     def of_all(key: str) -> list[list[Json]]:
@@ -36,7 +37,7 @@ def snapshot_of(own: Json, others: Sequence[Json | None], now: float) -> Json:
         "usage": {key: _usage(of_all("usage"), key) for key in ("tenant", "model")},
     }
     state["classes"] = _classes(state, of_all("running"))
-    measured = {alike[0]["name"]: _measured(alike) for alike in grouped(of_all("measured"), "name")}
+    measured = {group[0]["name"]: _measured(group) for group in grouped(of_all("measured"), "name")}
     state["backends"] = [each | measured[each["name"]] for each in state["backends"]]
     mark_outliers(state["backends"])
     state["verdict"] = verdict_of(state)
@@ -44,13 +45,13 @@ def snapshot_of(own: Json, others: Sequence[Json | None], now: float) -> Json:
 
 
 def _history(histories: list[list[Json]], now: float) -> list[Json]:
-    """Connections are dealt at random, so each worker's percentile estimates the same figure."""
+    """Merges the workers' points. Connections land at random, so percentiles can be averaged."""
     return [
-        {"ago_s": max(0, int(now // BUCKET_S) - alike[0]["bucket"]) * BUCKET_S}
-        | {"class": alike[0]["class"]}
-        | _sums(alike, "requests", "good", "given_up")
-        | {key: _mean(alike, key, "requests") for key in _PERCENTILES}
-        for alike in grouped(histories, "bucket", "class")
+        {"ago_s": max(0, int(now // BUCKET_S) - group[0]["bucket"]) * BUCKET_S}
+        | {"class": group[0]["class"]}
+        | _sums(group, "requests", "good", "given_up")
+        | {key: _mean(group, key, "requests") for key in _PERCENTILES}
+        for group in grouped(histories, "bucket", "class")
     ]
 
 
@@ -64,7 +65,7 @@ def _classes(state: Json, running: list[list[Json]]) -> list[Json]:
         count = counts.setdefault(point["class"], Counter())
         if point["ago_s"] < WINDOW_S:
             count.update(ended=point["requests"], good=point["good"], given_up=point["given_up"])
-        if point["ago_s"] < _LATELY_S:
+        if point["ago_s"] < _LATEST_WINDOW_S:
             count.update(ended_lately=point["requests"], good_lately=point["good"])
     known = {each["name"]: each for each in state["classes"]}
     keys = "running", "overdue", "stuck", "ended", "good", "given_up", "ended_lately", "good_lately"
@@ -75,20 +76,21 @@ def _classes(state: Json, running: list[list[Json]]) -> list[Json]:
     ]
 
 
-def _measured(alike: list[Json]) -> Json:
-    longest_overdue_s = max(each["longest_overdue_s"] for each in alike)
-    return _sums(alike, "calls", "good", "failed", "streams", "overdue") | {
-        "ttft_ms": _mean(alike, "ttft_ms", "calls"),
-        "tpot_ms": _mean(alike, "tpot_ms", "streams"),
-        "best_tpot_ms": _mean(alike, "best_tpot_ms", "streams"),
-        # It is silent only while it owes an overdue answer and no worker hears from it.
-        "silent_s": min(longest_overdue_s, *(each["quiet_s"] for each in alike)),
+def _measured(group: list[Json]) -> Json:
+    longest_overdue_s = max(each["longest_overdue_s"] for each in group)
+    return _sums(group, "calls", "good", "failed", "streams", "overdue") | {
+        "ttft_ms": _mean(group, "ttft_ms", "calls"),
+        "tpot_ms": _mean(group, "tpot_ms", "streams"),
+        "best_tpot_ms": _mean(group, "best_tpot_ms", "streams"),
+        # A backend is silent only while it has an overdue request and no worker gets output from
+        # it.
+        "silent_s": min(longest_overdue_s, *(each["quiet_s"] for each in group)),
     }
 
 
 def _usage(usages: list[list[Json]], key: str) -> list[Json]:
     rows = [
-        {"name": alike[0][key]} | _sums(alike, *Result, *_TOKENS) for alike in grouped(usages, key)
+        {"name": group[0][key]} | _sums(group, *Result, *_TOKENS) for group in grouped(usages, key)
     ]
     return sorted(rows, key=lambda row: row["name"])
 

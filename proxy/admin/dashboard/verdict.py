@@ -5,15 +5,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from proxy.admin.dashboard.figures import Json
 from proxy.admin.dashboard.reasons import reason_for
+from proxy.admin.replies import Json
 from proxy.admin.wording import TARGET_NAMES, counted
 
-# The report's bound for a healthy run, and that of the alert on missed targets.
+# The report uses the first share for a healthy run, and the missed-targets alert uses the second.
 HEALTHY_SHARE, FAILING_SHARE = 0.99, 0.95
 _MIN_OVERDUE = 3
 _MIN_RECOVERED = 20
-_MOSTLY = 0.8
+_TENANT_SHARE = 0.8
 _MAX_BACKEND_NOTES = 3
 
 Level = Literal["good", "idle", "warning", "bad"]
@@ -25,23 +25,23 @@ class Verdict(Struct):
     evidence: str = ""
     reason: str = ""
     notes: list[str] = []
-    """Whatever else is wrong, whether or not it costs a target."""
+    """Anything else that is wrong, whether or not it makes requests miss a target."""
 
 
 def verdict_of(state: Json) -> Verdict:
-    """Also gives each class its `share` within target, and its `level`."""
+    """The verdict on the fleet. It also sets each class's `share` within target and `level`."""
     for each in state["classes"]:
         num_counted = each["ended"] + each["overdue"]
         each["share"] = each["good"] / num_counted if num_counted else None
         each["level"] = _level(each)
     missing = [each for each in state["classes"] if each["level"] in ("warning", "bad")]
     missing.sort(key=lambda each: (each["level"] != "bad", each["share"]))
-    verdict = _on_class(missing[0], state) if missing else _all_met(state["classes"])
+    verdict = _class_verdict(missing[0], state) if missing else _all_met(state["classes"])
     if not state["ready"]:
         cause = "The proxy is shutting down" if state["shutting_down"] else "No backend is up"
         verdict = Verdict("bad", f"{cause}, so requests cannot be served", verdict.evidence)
-    elif not missing and (flaw := _flaw(state)):
-        verdict = Verdict("warning", flaw, verdict.evidence)
+    elif not missing and (fault := _proxy_fault(state)):
+        verdict = Verdict("warning", fault, verdict.evidence)
     verdict.notes = [
         *(f"Also missing targets: {each['name']}. {_evidence(each)}" for each in missing[1:]),
         *(note for note in _notes(state) if note not in f"{verdict.reason} {verdict.headline}."),
@@ -49,21 +49,21 @@ def verdict_of(state: Json) -> Verdict:
     return verdict
 
 
-def _level(of_class: Json) -> Level:
-    share, overdue = of_class["share"], of_class["overdue"]
+def _level(figures: Json) -> Level:
+    share, overdue = figures["share"], figures["overdue"]
     # In a sudden outage, the last minute's good requests would hide the few that hang.
-    if 2 * overdue >= of_class["running"] and (overdue >= _MIN_OVERDUE or of_class["stuck"]):
+    if 2 * overdue >= figures["running"] and (overdue >= _MIN_OVERDUE or figures["stuck"]):
         return "bad"
     if share is None:
         return "idle"
-    if share < FAILING_SHARE and not _has_recovered(of_class):
+    if share < FAILING_SHARE and not _has_recovered(figures):
         return "bad"
-    return "warning" if share < HEALTHY_SHARE or of_class["stuck"] else "good"
+    return "warning" if share < HEALTHY_SHARE or figures["stuck"] else "good"
 
 
-def _has_recovered(of_class: Json) -> bool:
-    is_clean = not of_class["overdue"] and of_class["good_lately"] == of_class["ended_lately"]
-    return is_clean and of_class["ended_lately"] >= _MIN_RECOVERED
+def _has_recovered(figures: Json) -> bool:
+    is_clean = not figures["overdue"] and figures["good_lately"] == figures["ended_lately"]
+    return is_clean and figures["ended_lately"] >= _MIN_RECOVERED
 
 
 def _all_met(classes: list[Json]) -> Verdict:
@@ -79,18 +79,18 @@ def _all_met(classes: list[Json]) -> Verdict:
     return Verdict("idle", "There have been no requests to judge in the last minute")
 
 
-def _on_class(of_class: Json, state: Json) -> Verdict:
-    misses = [each for each in state["misses"] if each["class"] == of_class["name"]]
-    # While most of what is running is overdue, that is the trouble now.
-    if 2 * of_class["overdue"] >= of_class["running"]:
+def _class_verdict(figures: Json, state: Json) -> Verdict:
+    misses = [each for each in state["misses"] if each["class"] == figures["name"]]
+    # While most running requests are overdue, they explain the present better than ended ones.
+    if 2 * figures["overdue"] >= figures["running"]:
         misses = [each for each in misses if each["running"]] or misses
     target = _commonest(misses, "target")[0]
     misses = [each for each in misses if each["target"] == target]
-    who = f"class {of_class['name']}"
+    who = f"class {figures['name']}"
     tenant, share = _commonest(misses, "tenant")
-    if tenant and share >= _MOSTLY:
+    if tenant and share >= _TENANT_SHARE:
         who += f", {'for' if share == 1 else 'mostly for'} tenant {tenant}"
-    has_recovered = _has_recovered(of_class)
+    has_recovered = _has_recovered(figures)
     if target in TARGET_NAMES:
         verb = "was" if has_recovered else "is being"
         headline = f"The {TARGET_NAMES[target]} target {verb} missed in {who}"
@@ -98,7 +98,7 @@ def _on_class(of_class: Json, state: Json) -> Verdict:
         headline = f"Requests {'were' if has_recovered else 'are'} failing in {who}"
     if has_recovered:
         headline += ", but the latest requests are good"
-    return Verdict(of_class["level"], headline, _evidence(of_class), reason_for(misses, state))
+    return Verdict(figures["level"], headline, _evidence(figures), reason_for(misses, state))
 
 
 def _commonest(misses: list[Json], key: str) -> tuple[str | None, float]:
@@ -119,20 +119,21 @@ def _evidence(counts: Json) -> str:
     return " ".join(sentences)
 
 
-def _flaw(state: Json) -> str | None:
-    """What keeps the verdict from being green although no class misses a target."""
+def _proxy_fault(state: Json) -> str | None:
+    """A fault that keeps the verdict from being green even if no class misses a target."""
     if silent := state["silent_workers"]:
         workers = counted(silent + state["workers"], "worker")
         return f"No answer from {silent} of {workers}, so these figures are incomplete"
     if state["saturated"]:
         return "The proxy is short of CPU, and adds latency itself"
-    if not any(each["state"] == "up" for each in state["backends"]):
+    states = {each["state"] for each in state["backends"]}
+    if "ejected" in states and "up" not in states:
         return "Every backend in service has been ejected for faults"
     return None
 
 
 def _notes(state: Json) -> list[str]:
-    notes = [f"{flaw}."] if (flaw := _flaw(state)) else []
+    notes = [f"{fault}."] if (fault := _proxy_fault(state)) else []
     backends = [
         f"Backend {each['name']} {each['unlike']['text']}."
         if each["unlike"] and each["state"] != "down"

@@ -1,1 +1,1 @@
-"""Finds requests, be they running, kept in memory or in the record files, and describes them."""
+"""Finds and describes requests that are running, kept in memory or in the record files."""

@@ -1,4 +1,4 @@
-"""All that is known of one request: how it did against its targets, and where its time went."""
+"""The details of one request: how it did against its targets, and where its time went."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ class Detail(Struct, kw_only=True):
     targets: list[Target]
     phases: list[Phase]
     record: Record
-    """Its `gaps_us` has the longest of every `gaps_per_point` gaps."""
+    """The record. Its `gaps_us` keeps only the longest of every `gaps_per_point` gaps."""
     gaps_per_point: int
     trace_url: str | None = None
 
@@ -116,7 +116,7 @@ def _miss_in_words(target: Target) -> str:
 
 
 def _longest_phase(record: Record, phases: list[Phase], missed: list[str]) -> Phase:
-    """Among those that count toward the missed targets."""
+    """The longest of the phases that count toward the missed targets."""
     first_ms = record.ttft_ms or 0
     if missed == ["ttft"]:
         phases = [phase for phase in phases if phase.start_ms < first_ms] or phases

@@ -28,7 +28,7 @@ class Finder:
         self._one_search_at_a_time = asyncio.Lock()
 
     async def rows(self, query: Query) -> tuple[list[Row], bool]:
-        """Also says whether the search was complete. Only one with `q` reads the files."""
+        """The matching rows, and whether the search was complete. Only a `q` searches the files."""
         now = self._scheduler.clock()
         matches = [
             (trace_id, timeline)
@@ -37,12 +37,13 @@ class Finder:
             and (not query.result or query.admits_result(result_at(timeline, now)))
         ]
         highest = heapq.nlargest(
-            query.limit, matches, key=lambda match: _figure(match[1], query.sort, now)
+            query.limit, matches, key=lambda match: _sort_value(match[1], query.sort, now)
         )
         rows = [row_of_timeline(trace_id, timeline, now) for trace_id, timeline in highest]
         if not query.q:
             return rows, True
-        # The files also have most of what memory has. A duration tells two with one id apart.
+        # The files repeat most of what is in memory. The duration tells apart two requests with one
+        # id.
         in_memory = {
             (timeline.request_id, round((timeline.ended_at - timeline.arrived_at) * 1000, 3))
             for _, timeline in matches
@@ -128,7 +129,7 @@ def _as_trace_id(text: str) -> int | None:
         return None
 
 
-def _figure(timeline: Timeline, name: str, now: float) -> float:
+def _sort_value(timeline: Timeline, name: str, now: float) -> float:
     if name == "arrived_unix_ms":
         return timeline.arrived_at
     if name == "total_ms":

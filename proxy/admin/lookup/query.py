@@ -1,4 +1,4 @@
-"""What a search for requests asks for."""
+"""The filters and the order of a search for requests."""
 
 from typing import Annotated, Literal
 
@@ -27,7 +27,7 @@ class Query(Struct, frozen=True, forbid_unknown_fields=True):
     sort: Literal["arrived_unix_ms", "total_ms", "queue_ms", "ttft_ms", "tpot_ms"] = (
         "arrived_unix_ms"
     )
-    """The highest comes first."""
+    """The figure to sort by, with the highest first."""
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
 
     def admits(self, request: Timeline | Brief) -> bool:

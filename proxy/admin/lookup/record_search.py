@@ -16,13 +16,13 @@ from tracing.settings import RecordSettings
 MAX_SEARCH_S = 5.0
 # The search holds the GIL for one block at a time, so a small one keeps streams flowing.
 _BLOCK_BYTES = 256 * 1024
-# The first is also the end of `trace_id`. A pattern that starts with plain text is found quickly.
+# The first key also matches `trace_id`. A pattern that starts with plain text is found quickly.
 _KEYS = b'id":', b'session":'
 
 
 class Found(NamedTuple):
     records: list[tuple[Record, float]]
-    """Each with the Unix time at which its run started."""
+    """The records, each with the Unix time at which its run started."""
     is_complete: bool
     """False if time ran out before the oldest file was read."""
 

@@ -14,12 +14,10 @@ from proxy.admin.lookup.finder import Finder
 from proxy.admin.lookup.query import Query
 from proxy.admin.lookup.record_search import MAX_SEARCH_S
 from proxy.admin.lookup.rows import Row
+from proxy.admin.replies import error_reply, json_reply
 from proxy.admin.state import ProxyState
-from proxy.admin.status import json_reply
 from proxy.config.schema import Config
-from proxy.ingress.routes import Api
-from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.relay.error_replies import error_response
+from proxy.lifecycle.errors import bad_request
 from proxy.server.workers.merging import SIBLING_WAIT_S, ask_promptly
 from proxy.server.workers.siblings import Worker
 
@@ -44,14 +42,17 @@ class _Wanted(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class Lookup:
     def __init__(
-        self, state: ProxyState, current_config: Callable[[], Config], siblings: Worker | None
+        self, state: ProxyState, current_config: Callable[[], Config], worker: Worker | None
     ) -> None:
         self._finder = Finder(state, current_config)
         self._current_config = current_config
-        self._worker = siblings
+        self._worker = worker
 
     def routes(self) -> list[web.RouteDef]:
-        """The page has routes of its own, so that a gateway can expose /ui alone."""
+        """The routes.
+
+        The page has its own under /ui, so that a gateway can expose only that path.
+        """
         return [
             web.get("/admin/requests", self._list),
             web.get("/admin/requests/{id:.+}", self._show),
@@ -64,7 +65,7 @@ class Lookup:
         try:
             query = msgspec.convert(given, Query, strict=False)
         except msgspec.ValidationError as error:
-            return _error(_INVALID_QUERY.saying(f"The query is not valid: {error}."))
+            return error_reply(_INVALID_QUERY.saying(f"The query is not valid: {error}."))
         wait_s = SIBLING_WAIT_S + (MAX_SEARCH_S if query.q else 0)
         (rows, is_complete), others = await asyncio.gather(
             self._finder.rows(query),
@@ -81,7 +82,7 @@ class Lookup:
         try:
             wanted = msgspec.convert({**request.query, **request.match_info}, _Wanted, strict=False)
         except msgspec.ValidationError as error:
-            return _error(_INVALID_QUERY.saying(f"The query is not valid: {error}."))
+            return error_reply(_INVALID_QUERY.saying(f"The query is not valid: {error}."))
         # No worker reads its files for a request that another still has in memory.
         for source in [wanted.source] if wanted.source else ["memory", "records"]:
             if found := await self._find(wanted, source):
@@ -90,7 +91,7 @@ class Lookup:
                     template = self._current_config().admin.trace_url
                     detail.trace_url = template.replace("{trace_id}", trace_id)
                 return json_reply(detail)
-        return _error(_NOT_FOUND)
+        return error_reply(_NOT_FOUND)
 
     async def _find(self, wanted: _Wanted, source: str) -> list[Detail]:
         path = f"/ui/request?{urlencode(msgspec.to_builtins(wanted) | {'source': source})}"
@@ -107,10 +108,6 @@ class Lookup:
 
 
 def _preference(detail: Detail, at: int | None) -> int:
-    """The one nearest to `at` is preferred, or else the latest."""
+    """A score that prefers the request that arrived nearest to `at`, or else the latest."""
     arrived_unix_ms = detail.request.arrived_unix_ms
     return arrived_unix_ms if at is None else -abs(arrived_unix_ms - at)
-
-
-def _error(error: RequestError) -> web.Response:
-    return error_response(error, Api.OPENAI, {})

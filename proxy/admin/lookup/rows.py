@@ -1,4 +1,4 @@
-"""One request in brief, as a list shows it."""
+"""The summary of one request, as a row of the list shows it."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from tracing.timeline import Timeline
 class Row(Struct, kw_only=True):
     id: str
     arrived_unix_ms: int
-    """With the id it names one request, as a client may use an id twice."""
+    """The arrival time. It tells requests apart, as a client may use an id twice."""
     trace_id: str | None
     session: str | None
     turn: int | None
@@ -25,7 +25,7 @@ class Row(Struct, kw_only=True):
     class_name: str | None = field(name="class")
     backends: list[str]
     rank: int | None = None
-    """The data-parallel rank on the last of them. A record does not have it."""
+    """The data-parallel rank on the last backend. A record does not have it."""
     prompt_tokens: int | None
     cached_tokens: int | None
     output_tokens: int | None

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tracing.records import AttemptRecord, LegRecord, Record
 
-# A shorter moment between two phases is counted with its neighbour.
+# A shorter time between two phases is counted as part of its neighbour.
 _MIN_PHASE_MS = 1.0
 _ROUNDING_MS = 0.1
 
@@ -22,7 +22,7 @@ class Phase(Struct):
 
 
 class Waterfall:
-    """Each phase starts where the one before it ends, so no time goes unaccounted for."""
+    """A request's phases. Each starts where the one before ends, so all time is accounted for."""
 
     def __init__(self, record: Record, upload_ms: float, is_running: bool) -> None:
         self.phases: list[Phase] = []

@@ -165,7 +165,8 @@ async def test_failures_are_named_and_an_empty_fleet_is_never_green(lab):
     verdict = await verdict_saying(proxy, "They end with backend_504 on a")
     assert verdict["headline"] == "Requests are failing in class chat"
     await server.stop()
-    assert (await verdict_saying(proxy, "No backend is up"))["level"] == "bad"
+    verdict = await verdict_saying(proxy, "No backend is up")
+    assert verdict["level"] == "bad" and verdict["notes"] == ["Backend a is down."]
 
 
 async def test_a_backend_unlike_its_peers_is_named_in_a_healthy_fleet(lab):

@@ -1,6 +1,6 @@
 // Reads JSON from the proxy, and gives up on one that hangs.
 
-/** Throws an Error whose message says what went wrong, with the `status` of any reply. */
+/** Fetches JSON. A failure throws an Error with a readable message and the `status` of any reply. */
 export async function get(path, parameters = {}, timeoutMs = 5000) {
   // This leaves out any credentials in the page's own address, which fetch would refuse.
   const url = `${location.origin}${location.pathname}/${path}?${new URLSearchParams(parameters)}`;
@@ -16,5 +16,5 @@ export async function get(path, parameters = {}, timeoutMs = 5000) {
   throw Object.assign(new Error(message), { status: reply.status });
 }
 
-/** Long enough for a search through the record files. */
+/** This is long enough for a search through the record files. */
 export const SEARCH_TIMEOUT_MS = 20000;

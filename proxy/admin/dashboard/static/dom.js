@@ -56,7 +56,7 @@ export function isInUse(node) {
   return node.contains(document.activeElement) || (!selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node));
 }
 
-/** Changes only what differs. What is in use stays, and the container then says that it is behind. */
+/** Updates only the nodes that differ. One that has the focus or a selection is kept, with a notice. */
 export function show(container, ...children) {
   const isCurrent = patchChildren(container, element("div", {}, children));
   setPaused(container, !isCurrent && "The selected text is not being updated.");

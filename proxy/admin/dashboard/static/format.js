@@ -12,20 +12,20 @@ export function duration(ms) {
   return ms >= 10000 ? `${number(ms / 1000, 1)} s` : `${number(ms, ms < 100 ? 1 : 0)} ms`;
 }
 
-/** Rounds down, so that 100% means all. */
+/** A share as a percentage. It rounds down, so that 100% means all. */
 export function percent(share) {
   if (!isKnown(share)) return "–";
   return share === 1 ? "100%" : `${number(Math.floor(share * 1000 + 1e-9) / 10, 1)}%`;
 }
 
-/** The date is left out if it is today's. */
+/** A time of day, with the date unless that is today's. */
 export function time(unixMs) {
   const date = new Date(unixMs);
   const isToday = date.toDateString() === new Date().toDateString();
   return isToday ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
-/** A count of which `estimated` came from the proxy's own estimate. */
+/** A count of tokens, marked as approximate if the proxy estimated any of them. */
 export function tokens(count, estimated) {
   return `${estimated && isKnown(count) ? "≈ " : ""}${number(count)}`;
 }

@@ -14,13 +14,13 @@ let latest = null;
 
 byId("plotted").onchange = () => latest && showHistory(latest);
 
-/** A class keeps its colour for as long as the page is open. */
+/** The CSS class that colours a request class. It stays the same while the page is open. */
 export function seriesOf(name) {
   if (!seen.includes(name)) seen.push(name);
   return `series-${seen.indexOf(name) % NUM_SERIES}`;
 }
 
-/** A target holds across the times without traffic. */
+/** Fills each gap with the last value, so that a target's line continues while there is no traffic. */
 function carried(values) {
   let last = values.find((value) => value !== null) ?? null;
   return values.map((value) => (last = value ?? last));

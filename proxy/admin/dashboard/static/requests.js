@@ -23,7 +23,7 @@ export function searchFor(text) {
   form.elements.q.focus();
 }
 
-/** Pods' names differ only at the end, so the list leaves out a long start that all of them share. */
+/** A long start that all the names share. The list leaves it out, as pods' names differ only at the end. */
 function sharedStart(names) {
   const parts = names[0]?.match(/[^-._]*[-._]/g) ?? [];
   const starts = parts.map((_, index) => parts.slice(0, index + 1).join(""));
@@ -63,7 +63,7 @@ function requestTable(requests) {
   return table(columns, requests, (r) => ({ "data-key": linkTo(r) }));
 }
 
-/** Rows move as requests arrive, so the list holds still while one of them is in use. */
+/** Why the list must hold still, if a row is in use. Otherwise new requests would move the row. */
 function whyPaused() {
   const rows = list.querySelector("tbody");
   if (rows && isInUse(rows)) return "Paused while a row has the focus or selected text.";
@@ -95,7 +95,7 @@ async function load(isAskedFor) {
   byId("more").hidden = listing.requests.length < limit || limit >= MAX_LIMIT;
 }
 
-/** A search reads files, so it is not repeated unasked. */
+/** Updates the filters and the list. A search reads files, so it is not repeated at each poll. */
 export function refreshRequests({ classes, backends, usage }) {
   const namesOf = (items) => items.map((each) => each.name).filter((name) => !["(none)", "(other)"].includes(name));
   const choices = { class: classes, backend: backends, tenant: usage.tenant, model: usage.model };

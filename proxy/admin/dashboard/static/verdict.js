@@ -28,7 +28,7 @@ export function showVerdict({ verdict: { level, headline, evidence, reason, note
   );
 }
 
-/** `heardAtMs` is when the figures on the page came, if any have. */
+/** Warns that the page is out of date. `heardAtMs` is when its figures came, if any have. */
 export function showStale(heardAtMs, why) {
   document.body.classList.add("is-stale");
   const age = heardAtMs && `The figures shown are from ${time(heardAtMs)}, ${Math.round((Date.now() - heardAtMs) / 1000)} s ago.`;
