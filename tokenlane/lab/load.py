@@ -118,7 +118,7 @@ class Load:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with self._session.get(self._target.address.root + "/metrics") as reply:
                 if found := read_metrics(await reply.text()):
-                    return found.whole
+                    return found.combined
         return None
 
     async def _find_model(self) -> dict[str, Any]:
