@@ -41,7 +41,7 @@ def parse_yaml(content: bytes, folder: Path = Path()) -> dict[str, Any]:
         tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(place, f"not valid YAML: {error.problem}") from None
+        raise ConfigError(place, f"not valid YAML: {error.problem}{_hint(content)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError("", f"not valid YAML: {str(error).splitlines()[0]}") from None
     if tree is None:
@@ -53,6 +53,13 @@ def parse_yaml(content: bytes, folder: Path = Path()) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError("", "an anchor refers to itself") from None
     return expanded
+
+
+def _hint(content: bytes) -> str:
+    """Points to a no-break space. Text from a web page has them, and an editor shows none."""
+    before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    number = before.count(b"\n") + 1
+    return f"; line {number} has a no-break space, which YAML takes for a letter" if found else ""
 
 
 def _expand(value: Any, place: str, folder: Path) -> Any:

@@ -85,13 +85,27 @@ class Source:
         except OSError as error:
             raise ConfigError("", f"cannot be read: {error.strerror}") from None
 
+    def read_tree(self) -> dict[str, Any]:
+        """The file's YAML, with its variables filled in."""
+        return parse_yaml(self.read(), self.folder)
+
     def load(
         self, content: bytes, *, needs_backends: bool = True, bound: Listen | None = None
     ) -> Setup:
-        """`bound` is where a running proxy listens, whatever the file now says."""
-        tree, folder = parse_yaml(content, self.folder), self.folder
+        """Checks the content of a config file, and builds its set-up.
+
+        `bound` is where a running proxy listens, whatever the file now says.
+        """
+        tree = parse_yaml(content, self.folder)
+        return self.load_tree(tree, needs_backends=needs_backends, bound=bound)
+
+    def load_tree(
+        self, tree: dict[str, Any], *, needs_backends: bool = True, bound: Listen | None = None
+    ) -> Setup:
+        """Does the same for a config that is already parsed, and fills in no variables."""
+        folder = self.folder
         if self.backend_urls:
-            tree["backends"] = [{"url": url} for url in self.backend_urls]
+            tree = tree | {"backends": [{"url": url} for url in self.backend_urls]}
         config = convert(tree, Config)
         host, port = self.host or config.listen.host, config.listen.port
         config = replace(

@@ -17,15 +17,14 @@ from typer import Option
 
 from backends.address import Address
 from proxy.config.reader import ConfigError
-from proxy.config.setup import Source
 from proxy.server.serve import raise_open_file_limit
 from tokenlane.commands import options
-from tokenlane.commands.output import check_html, show
+from tokenlane.commands.output import check_output, show
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
-from tokenlane.lab.record_files import check_writable, write_records
+from tokenlane.lab.record_files import write_records
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.summary import AnySummary, CrowdSummary, RunSummary
 from tokenlane.lab.sweep import Dimension, Sweep, Sweeper
@@ -92,12 +91,11 @@ def bench(
     with reporting(ValueError):
         address = Address.parse(url)
     with reporting(ConfigError, config), reporting(LabError):
-        source = Source(config)
-        classes = source.load(source.read(), needs_backends=False).rules.classes
+        classes = options.read_setup(config).rules.classes
         salt = random.getrandbits(32) if salt is None else salt
         target = Target(address, model, api_key, classes, ignore_eos, timeout_s, salt)
-        if out:
-            check_writable(out)
+        check_output("--records", out, [config, workload])
+        check_output("--html", html, [config, out])
         if sweep:
             _sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
         elif users:
@@ -145,7 +143,6 @@ def _sweep(
 ) -> None:
     from tokenlane.report.sections import sweep_sections
 
-    check_html(html, [out] if out else [])
     load, num_points = Load(target, run := Run()), len(sweep.values) * len(sweep.loads)
     try:
         result = _with_progress(load, num_points, lambda tick: Sweeper(sweep, load, tick).run())

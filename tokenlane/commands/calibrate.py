@@ -15,10 +15,10 @@ from proxy.server.serve import raise_open_file_limit
 from tokenlane.commands import options
 from tokenlane.commands.terminal import reporting
 from tokenlane.lab.calibration.measuring import Bounds, Measurements, Measurer
+from tokenlane.lab.files import check_writable, write_file
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.probe import Probe
-from tokenlane.lab.record_files import check_writable
 
 _USUAL = Bounds()
 # The rest of a model's context is left for its chat template, its tokenizer and the answer.
@@ -55,8 +55,8 @@ def calibrate(
         calibration = calibration_of(found)
     text = calibration.yaml(f"{load.run.model_card['id']}, as `tokenlane calibrate` measured it.")
     typer.echo(text)
-    with reporting(OSError):
-        out.write_text(text, encoding="utf-8")
+    with reporting(LabError):
+        write_file(out, text.encode())
     typer.echo(f"Use it with: tokenlane simulate --profile {out}")
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from typer import Option
 
 from backends.simulated.profile import Profile
-from proxy.config.reader import ConfigError, convert, parse_yaml
-from proxy.config.setup import Source
+from proxy.config.reader import ConfigError, convert
+from proxy.config.setup import Setup, Source
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
@@ -88,6 +88,12 @@ def with_users(workload: Workload, users: Users) -> Workload:
     return replace(workload, users=users)
 
 
+def read_setup(config: Path | None) -> Setup:
+    """The set-up of a config for a command that does not serve, so it need list no backends."""
+    source = Source(config)
+    return source.load(source.read(), needs_backends=False)
+
+
 def read_profile(path: Path) -> Profile:
     with reporting(ConfigError, path):
-        return convert(parse_yaml(Source(path).read()), Profile)
+        return convert(Source(path).read_tree(), Profile)

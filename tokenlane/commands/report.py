@@ -7,10 +7,10 @@ import typer
 from typer import Argument, Option
 
 from proxy.config.reader import ConfigError
-from proxy.config.setup import Source
 from tokenlane.commands import options
-from tokenlane.commands.output import check_html, check_output, show, write_output
+from tokenlane.commands.output import check_output, show
 from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.files import write_file
 from tokenlane.lab.jobs import LabError
 
 _REGRESSION_STATUS = 3
@@ -61,18 +61,18 @@ def report(
     given = {"--warm-up-s": warm_up_s, "--config": config, "--profile": profile}
     flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
     with reporting(ConfigError, config), reporting(LabError):
-        inputs = [*run, *filter(None, (config, profile))]
-        check_html(html, inputs)
-        check_output("--csv", csv, [*inputs, *filter(None, [html])])
+        inputs = [*run, config, profile]
+        check_output("--html", html, inputs)
+        check_output("--csv", csv, [*inputs, html])
         if config:
-            Source(config).load(Source(config).read(), needs_backends=False)
+            options.read_setup(config)
         speed = options.read_profile(profile) if profile else None
         replays = ReplayOptions(replay, config, speed, flags)
         columns = read_columns(run)
         steady = steady_state(columns, warm_up_s)
         title = f"Report on {', '.join(path.name for path in run)}"
         if csv:  # the byte order mark tells a spreadsheet that it is UTF-8
-            write_output(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
+            write_file(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
         if changes:
             tried = try_changes(columns, steady, replays, tuple(changes))
             show(title, [tried_section(tried)], html, tried if as_json else None)
@@ -115,7 +115,7 @@ def compare(
         fail("give two files of records, or one file and --model twice")
     sides = [(base, None), (new, None)] if new else [(base, model) for model in models or ()]
     with reporting(LabError):
-        check_html(html, [path for path, _ in sides])
+        check_output("--html", html, [base, new])
         before, after = (read_columns([path], model) for path, model in sides)
         runs = {"base": before, "new": after}
         gate = Gate(max_good_drop_pct, max_slowdown_pct, same_answers)

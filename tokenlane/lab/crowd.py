@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tokenlane.lab.jobs import Job, Piece
+from tokenlane.lab.jobs import Job, Piece, ended_at_s
 from tokenlane.lab.sessions import Session, SessionSet, Turn
 from tracing.records import Record
 from tracing.timeline import Outcome
@@ -48,7 +48,7 @@ class Delivery(NamedTuple):
 
     @property
     def ended_s(self) -> float:
-        return _ended_s(self.record)
+        return ended_at_s(self.record)
 
     @property
     def wait_s(self) -> float:
@@ -156,7 +156,7 @@ class Crowd:
 
         def end_try(first_sent_s: float | None, record: Record) -> None:
             first_sent_s = record.arrived_s if first_sent_s is None else first_sent_s
-            retry_s = _ended_s(record) + _RETRY_S
+            retry_s = ended_at_s(record) + _RETRY_S
             is_final = record.outcome in (Outcome.OK, Outcome.CLIENT_ERROR)
             if is_final or retry_s >= self.users.duration_s:
                 on_end(Delivery(first_sent_s, record))
@@ -190,7 +190,3 @@ def _cut(pieces: tuple[Piece, ...], num_tokens: int) -> tuple[Piece, ...]:
             return (*pieces[:index], Piece(piece.id, num_tokens))
         num_tokens -= piece.num_tokens
     return pieces
-
-
-def _ended_s(record: Record) -> float:
-    return record.arrived_s + record.ended_ms / 1000

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from proxy.config.reader import parse_yaml
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
@@ -19,7 +18,7 @@ from tokenlane.lab.workload import Workload
 from tracing.records import new_header
 
 
-class Finding(NamedTuple):
+class Limit(NamedTuple):
     value: float | None
     summary: AnySummary | None
     """Of the run at that value."""
@@ -35,18 +34,20 @@ class Experiment(NamedTuple):
 
     def with_policy(self, name: str) -> "Experiment":
         """The config's options stay if it names that policy itself."""
-        tree = parse_yaml(self.config, self.source.folder)
-        routing = tree.get("routing")
-        if not (isinstance(routing, dict) and routing.get("policy") == name):
-            # A path on the command line counts from the working folder, not from the config's.
-            tree["routing"] = {"policy": str(Path.cwd() / name) if ".py:" in name else name}
-        return self._replace(config=json.dumps(tree, default=str).encode())
+        routing = json.loads(self.config).get("routing") or {}
+        if routing.get("policy") == name:
+            return self
+        # A path on the command line counts from the working folder, not from the config's.
+        policy = str(Path.cwd() / name) if ".py:" in name else name
+        return self._with_sections(routing={"policy": policy})
 
     def with_pools(self, num_prefill: int, mode: str) -> "Experiment":
-        tree = parse_yaml(self.config, self.source.folder)
-        tree["disaggregation"] = {**(tree.get("disaggregation") or {}), "mode": mode}
+        section = json.loads(self.config).get("disaggregation") or {}
         fleet = self.fleet._replace(num_prefill=num_prefill)
-        return self._replace(config=json.dumps(tree, default=str).encode(), fleet=fleet)
+        return self._with_sections(disaggregation=section | {"mode": mode})._replace(fleet=fleet)
+
+    def _with_sections(self, **sections: object) -> "Experiment":
+        return self._replace(config=json.dumps(json.loads(self.config) | sections).encode())
 
     def with_users(self, count: int) -> "Experiment":
         assert self.workload.users
@@ -54,7 +55,7 @@ class Experiment(NamedTuple):
         return self._replace(workload=replace(self.workload, users=users))
 
     def load(self) -> Setup:
-        return self.source.load(self.config, needs_backends=False)
+        return self.source.load_tree(json.loads(self.config), needs_backends=False)
 
     def run(self, out: Path | None = None) -> AnySummary:
         setup = self.load()
@@ -77,25 +78,25 @@ class Experiment(NamedTuple):
             write_records(out, header, records)
         return summary
 
-    def find_rate(self, good_pct: float) -> Finding:
+    def find_rate(self, good_pct: float) -> Limit:
         @cache
         def run_at(rate: float) -> AnySummary:
             return self._replace(workload=replace(self.workload, rate=rate)).run()
 
         start = self.workload.mean_rate()
         rate = highest_rate(lambda rate: run_at(rate).good_pct >= good_pct, start)
-        return Finding(rate, run_at(rate) if rate and rate < math.inf else None)
+        return Limit(rate, run_at(rate) if rate and rate < math.inf else None)
 
-    def find_backends(self, good_pct: float) -> Finding:
+    def find_backends(self, good_pct: float) -> Limit:
         @cache
         def run_on(count: int) -> AnySummary:
             return self._replace(fleet=self.fleet._replace(num_backends=count)).run()
 
         start = self.fleet.num_backends
         count = fewest_backends(lambda count: run_on(count).good_pct >= good_pct, start)
-        return Finding(count, run_on(count) if count else None)
+        return Limit(count, run_on(count) if count else None)
 
-    def find_users(self, good_pct: float) -> Finding:
+    def find_users(self, good_pct: float) -> Limit:
         @cache
         def run_with(count: int) -> AnySummary:
             return self.with_users(count).run()
@@ -103,4 +104,4 @@ class Experiment(NamedTuple):
         assert self.workload.users
         start = self.workload.users.count
         count = most_users(lambda count: run_with(count).good_pct >= good_pct, start)
-        return Finding(count, run_with(count) if count else None)
+        return Limit(count, run_with(count) if count else None)

@@ -1,4 +1,4 @@
-"""Reads the lab's input files."""
+"""Reads and writes the lab's files, with errors that name the cause."""
 
 import gzip
 import zlib
@@ -24,3 +24,25 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise LabError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if is_empty:
         raise LabError("it is empty")
+
+
+def check_writable(path: Path) -> None:
+    """Tries a file before a run, so that the results are not lost after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not path.exists()
+        path.open("ab").close()
+        if is_new:
+            path.resolve().unlink()
+    except OSError as error:
+        raise LabError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Writes a whole file. If that fails, as on a full disk, no part of it is left behind."""
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        if path.is_file():
+            path.unlink()
+        raise LabError(f"{path} cannot be written: {error.strerror}") from None

@@ -3,9 +3,12 @@
 from functools import cache, lru_cache
 from itertools import accumulate
 from random import Random
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from proxy.ingress.routes import CHAT
+from tracing.records import Brief
 from tracing.timeline import Timeline
 
 # Each is one token in common vocabularies, and with its space one of the simulator's.
@@ -19,6 +22,9 @@ _POOL_WORDS = 1 << 16
 _LABEL_WORDS = 8
 
 SESSION_HEADER = "x-session-id"
+
+TokenCount = Annotated[int, Meta(ge=0, le=10_000_000)]
+"""A length that a trace or a file of sessions may give."""
 
 
 class LabError(Exception):
@@ -94,6 +100,11 @@ class Job(NamedTuple):
     def prefix(self) -> tuple[list[int], list[int]]:
         hashes = accumulate(self.pieces, lambda link, piece: hash((link, piece)) % 2**48, initial=0)
         return list(hashes)[1:], [piece.num_tokens for piece in self.pieces]
+
+
+def ended_at_s(record: Brief) -> float:
+    """When a request ended, on the run's clock."""
+    return record.arrived_s + record.ended_ms / 1000
 
 
 @lru_cache(maxsize=512)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from tokenlane.lab.jobs import Job, LabError, Piece
-from tokenlane.lab.text_files import read_lines
+from tokenlane.lab.files import read_lines, write_file
+from tokenlane.lab.jobs import Job, LabError, Piece, ended_at_s
 from tracing.records import FORMAT, VERSION, Brief, Header, Record
 
 _decode_record = msgspec.json.Decoder(Record).decode
@@ -19,20 +19,8 @@ class _Version(msgspec.Struct):
     version: int
 
 
-def check_writable(path: Path) -> None:
-    """Before a run, so that its results are not lost after it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        is_new = not path.exists()
-        path.open("ab").close()
-        if is_new:
-            path.resolve().unlink()
-    except OSError as error:
-        raise LabError(f"{path} cannot be written: {error.strerror}") from None
-
-
 def write_records(path: Path, header: Header, records: Iterable[Record]) -> None:
-    path.write_bytes(msgspec.json.Encoder().encode_lines([header, *records]))
+    write_file(path, msgspec.json.Encoder().encode_lines([header, *records]))
 
 
 def is_header(line: str) -> bool:
@@ -110,13 +98,18 @@ def replay_jobs(path: Path, is_closed_loop: bool = True) -> list[Job]:
         raise LabError(f"{path}: {error}") from None
 
 
+def is_replayed(record: Brief) -> bool:
+    """Whether a replay sends the request again. It must have had a prompt, and generate text."""
+    return bool(record.generates and record.prompt_tokens)
+
+
 def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]:
     """One for each request that had a prompt and generates, in the order of arrival.
 
     Requests that got no answer keep their place, with an answer of the median length. In a closed
     loop, a turn that came after the one before it in its session waits for that one again.
     """
-    records = [record for record in records if record.generates and record.prompt_tokens]
+    records = [record for record in records if is_replayed(record)]
     if not (lengths := sorted(record.output_tokens for record in records if record.output_tokens)):
         raise LabError("it holds no answered requests")
     sizes: dict[int, int] = {}
@@ -138,7 +131,7 @@ def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]
             leader, ended_s = last_turns.get(record.session, (None, math.inf))
             if ended_s <= record.arrived_s:
                 job = job._replace(at_s=record.arrived_s - ended_s, follows=leader)
-            last_turns[record.session] = len(jobs), record.arrived_s + record.ended_ms / 1000
+            last_turns[record.session] = len(jobs), ended_at_s(record)
         jobs.append(job)
     return jobs
 

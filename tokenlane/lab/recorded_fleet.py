@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
-from pathlib import Path
 from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
@@ -12,7 +11,6 @@ import msgspec
 
 from backends.simulated.profile import Profile
 from tokenlane.lab.jobs import LabError
-from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.request_time import Served, request_ms
 from tracing.records import BackendRecord, Brief, Header
 
@@ -77,12 +75,6 @@ class RecordedFleet(NamedTuple):
             | ({"models": each.models} if each.models else {})
             for number, each in enumerate(self.backends)
         ]
-
-
-def recorded_fleet(paths: Sequence[Path]) -> RecordedFleet:
-    reader = RecordReader(paths)
-    reader.is_brief = True
-    return fleet_of(reader.headers, reader)
 
 
 def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFleet:

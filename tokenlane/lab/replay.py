@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from proxy.config.recorded import RecordedConfig, recorded_config
 from tokenlane.lab.jobs import LabError
-from tokenlane.lab.record_files import RecordReader, holds_records
+from tokenlane.lab.record_files import RecordReader, holds_records, is_replayed
 from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
 from tokenlane.lab.summary import RunSummary
 from tracing.records import Brief
@@ -16,6 +16,7 @@ class Replay(NamedTuple):
     config: RecordedConfig
     records: list[Brief]
     """Those that are replayed, in the order of arrival."""
+    torn_lines: list[str]
 
     @classmethod
     def find(cls, source: str) -> "Replay | None":
@@ -30,8 +31,8 @@ class Replay(NamedTuple):
             fleet = fleet_of(reader.headers, records)
         except (TypeError, AttributeError) as error:
             raise LabError(f"{source}: its header's `setup` is damaged: {error}") from None
-        replayed = [record for record in records if record.generates and record.prompt_tokens]
-        return cls(fleet, config, sorted(replayed, key=lambda record: record.arrived_s))
+        replayed = sorted(filter(is_replayed, records), key=lambda record: record.arrived_s)
+        return cls(fleet, config, replayed, reader.torn_lines)
 
     def summary(self, num_requests: int | None) -> RunSummary:
         return RunSummary.of((), self.records[:num_requests])

@@ -10,29 +10,28 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-from tokenlane.lab.jobs import LabError
+from tokenlane.lab.files import read_lines
+from tokenlane.lab.jobs import LabError, TokenCount, ended_at_s
 from tokenlane.lab.record_files import RecordReader, holds_records
 from tokenlane.lab.sessions import Session, SessionSet, Turn
-from tokenlane.lab.text_files import read_lines
 from tracing.records import Record
 from tracing.timeline import Outcome
 
 T = TypeVar("T")
 
-_Tokens = Annotated[int, Meta(ge=0, le=10_000_000)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class _Compact(Struct):
-    turns: list[tuple[_Seconds, _Tokens, _Tokens, _Tokens]]
+    turns: list[tuple[_Seconds, TokenCount, TokenCount, TokenCount]]
 
 
 class _Entry(Struct, gc=False):
     """A request in a kv-cache-tester trace or, if it has `requests`, a subagent."""
 
     t: float
-    prompt_tokens: _Tokens | None = field(name="in", default=None)
-    output_tokens: _Tokens = field(name="out", default=1)
+    prompt_tokens: TokenCount | None = field(name="in", default=None)
+    output_tokens: TokenCount = field(name="out", default=1)
     hash_ids: list[int] = []
     api_time: float | None = None
     think_time: float | None = None
@@ -174,5 +173,5 @@ def _recorded_session(records: list[Record]) -> Session:
                 tenant=record.tenant or "",
             )
         )
-        ended_s = record.arrived_s + record.ended_ms / 1000
+        ended_s = ended_at_s(record)
     return tuple(turns)

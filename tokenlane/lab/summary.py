@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tokenlane.lab.crowd import Crowd, Delivery
-from tokenlane.lab.jobs import Job
+from tokenlane.lab.jobs import Job, ended_at_s
 from tracing.records import Brief
 from tracing.timeline import Outcome
 
@@ -85,7 +85,7 @@ class RunSummary(NamedTuple):
                 record.arrived_s if job.follows is None else opened_s[job.follows]
             )
             if job.follows is not None:
-                durations_s[start_s] = record.arrived_s + record.ended_ms / 1000 - start_s
+                durations_s[start_s] = ended_at_s(record) - start_s
         mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
         groups = by_class(records)
         groups |= _by("tenant", records, "tenant ") | _by("model", records, "model ")

@@ -11,14 +11,13 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from tokenlane.lab.jobs import Job, LabError, Piece
+from tokenlane.lab.files import read_lines
+from tokenlane.lab.jobs import Job, LabError, Piece, TokenCount
 from tokenlane.lab.spreadsheets import moments_s, plain_name, read_columns, without_separators
-from tokenlane.lab.text_files import read_lines
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
-_Tokens = Annotated[int, Meta(ge=0, le=10_000_000)]
 _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 
 
@@ -59,8 +58,8 @@ def _mooncake_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
         row = _Fields(number, fields)
         yield _Row(
             row.get("timestamp", _Milliseconds, "a number of milliseconds") / 1000,
-            row.get("input_length", _Tokens, "a number of tokens"),
-            row.get("output_length", _Tokens, "a number of tokens"),
+            row.get("input_length", TokenCount, "a number of tokens"),
+            row.get("output_length", TokenCount, "a number of tokens"),
             row.get("hash_ids", tuple[int, ...] | None, "a list of whole numbers", None) or (),
         )
 
@@ -70,7 +69,7 @@ def _azure_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
     time_name, *count_names = _AZURE_COLUMNS
     prompts, outputs = (
         [
-            _Fields(number, {name: cell}).get(name, _Tokens, "a number of tokens")
+            _Fields(number, {name: cell}).get(name, TokenCount, "a number of tokens")
             for number, cell in without_separators(column, name)
         ]
         for name, column in zip(count_names, counts, strict=True)

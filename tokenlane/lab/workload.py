@@ -9,12 +9,12 @@ from msgspec import Meta, Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from tokenlane.lab.crowd import Crowd, Users
+from tokenlane.lab.files import read_lines
 from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.record_files import holds_records, replay_jobs
 from tokenlane.lab.session_files import holds_sessions, read_sessions
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS, SessionSet, built_in_sessions
 from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
-from tokenlane.lab.text_files import read_lines
 from tokenlane.lab.trace_files import read_trace
 
 _SYNTHETIC_REQUESTS = 1000

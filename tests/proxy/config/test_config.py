@@ -53,6 +53,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(content):
             "routing: {policy: session, heder: x}",
             "routing: unknown key `heder`; did you mean `header`",
         ),
+        ("queue:\n  policy:\xa0fifo\n  max_waiting: 9", "line 4 has a no-break space"),
         ("routing: round_robin", "routing: expected a mapping, got text"),
         ("admission: [{limit: 3}]", "admission[0]: needs the key `policy`"),
         ("admission: [{policy: concurrency}]", "admission[0]: set at least one of limit"),

@@ -17,8 +17,9 @@ from tests.support.commands import run
 from tests.support.simulations import backend_of, job, saved, simulation
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
+from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader, jobs_of, write_records
-from tokenlane.lab.recorded_fleet import recorded_fleet
+from tokenlane.lab.replay import Replay
 from tokenlane.lab.summary import summarise
 from tokenlane.lab.workload import Workload
 from tracing.fleet_snapshots import FleetSnapshots
@@ -56,7 +57,7 @@ def test_a_simulation_names_its_hardware_and_its_records_replay_on_it(tmp_path):
 
 def test_the_records_of_the_first_release_replay_on_a_guess():
     path = ROOT / "tests/fixtures/records_v1.jsonl"
-    fleet = recorded_fleet([path])
+    fleet = Replay.find(path).fleet
     assert fleet.is_guess and {each.role for each in fleet.backends} == {"prefill", "decode"}
     output = run("simulate", "--workload", path).output
     assert (
@@ -68,7 +69,7 @@ def test_what_the_scheduler_learnt_gives_the_same_figures_again(tmp_path):
     live = simulation(2, [SLOW])
     records = live.run(Workload("mix", 150, rate=1.5, scale=0.5).jobs())
     records[-1].fleet = [backend_record(backend) for backend in live.servers]
-    fleet = recorded_fleet([saved(tmp_path, records)])
+    fleet = Replay.find(saved(tmp_path, records)).fleet
     assert not fleet.is_guess and fleet.profiles[0].cache_tokens == SLOW.max_model_len
     assert fleet.profiles[0].request_ms == pytest.approx(20, rel=0.25)
     was = summarise(records)
@@ -82,7 +83,7 @@ def test_the_fleet_is_the_one_that_served_most_with_its_mean_costs(tmp_path):
     for index, names, step_ms in [(1, "ab", 10), (7, "ab", 20), (9, "c", 90)]:
         profile = {"step_ms": step_ms, "cache_tokens": 1000 * index, "from_the_future": 1}
         records[index].fleet = [BackendRecord(name, profile=profile) for name in names]
-    fleet = recorded_fleet([saved(tmp_path, records)])
+    fleet = Replay.find(saved(tmp_path, records)).fleet
     assert [each.name for each in fleet.backends] == ["a", "b"]
     assert (fleet.profiles[0].step_ms, fleet.profiles[0].cache_tokens) == (17.5, 7000)
     assert fleet.backends[0].known == {"step_ms", "cache_tokens"}
@@ -119,6 +120,36 @@ def test_a_plugin_is_recorded_without_options_and_never_run_from_records(tmp_pat
     assert result.exit_code == 0 and f"without {plugin}:P" in result.output
 
 
+def test_records_cannot_make_a_replay_read_a_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "secret")
+    records = simulation(1).run([job(0, 100, 2)])
+    records[0].fleet = [BackendRecord("a", labels={"zone": "${PRIVATE}"})]
+    run("simulate", "--workload", saved(tmp_path, records), "--records", out := tmp_path / "r")
+    assert json.loads(out.read_text().splitlines()[0])["setup"]["labels"] == [
+        {"zone": "${PRIVATE}"}
+    ]
+
+
+def test_a_replay_names_the_torn_line_that_it_leaves_out(tmp_path):
+    path = saved(tmp_path, simulation(1).run([job(n, 100, 2) for n in range(3)]))
+    path.write_bytes(path.read_bytes()[:-20])
+    output = run("simulate", "--workload", path).output
+    assert "2 requests" in title(output) and f"left out: {path}, line 4" in output
+
+
+async def test_a_replay_does_not_overwrite_its_own_records(lab):
+    server, path = await lab.server(), saved(lab.folder, simulation(1).run([job(0, 100, 2)]))
+    before = path.read_bytes()
+    for command in ["simulate"], ["bench", server.url, "--timeout-s=1"]:
+        result = run(*command, "--workload", path, "--records", path)
+        assert "--records would overwrite" in result.output and path.read_bytes() == before
+
+
+def test_records_that_cannot_be_written_after_the_run_give_a_plain_error(tmp_path):
+    with pytest.raises(LabError, match="cannot be written: Is a directory"):
+        write_records(tmp_path, new_header("simulate", {}, {}), [])
+
+
 def test_a_recorded_config_schedules_as_the_config_did():
     source = Source(ROOT / "configs/tokenlane.yaml")
     setup = source.load(source.read())
@@ -144,7 +175,7 @@ async def test_the_proxy_shows_and_records_what_it_has_learnt(lab):
         await proxy.ask(chat(text(2000, number), model="simulated", max_tokens=8))
     await eventually(lambda: proxy.service.recorder.record_counts["written"] == 20)
     [shown] = status_of(proxy.service.state)["backends"]
-    fleet = recorded_fleet([lab.folder / "run.jsonl"])
+    fleet = Replay.find(lab.folder / "run.jsonl").fleet
     assert not fleet.is_guess and fleet.backends[0].name == shown["name"]
     assert msgspec.convert(shown["profile"], Profile).cache_tokens == Profile().max_model_len
     assert "that the proxy learnt" in run("simulate", "--workload", lab.folder / "run.jsonl").output
