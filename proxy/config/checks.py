@@ -1,4 +1,4 @@
-"""What can be wrong between the sections of a config, each of which is valid alone."""
+"""Checks that the sections of a config, each of which is valid alone, agree with each other."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_worke
 
 
 def may_hold_backend_keys(config: Config, host: str) -> bool:
-    """Whether a backend's key would serve only those who are meant to use it."""
+    """Whether the proxy may use backends' API keys, because no stranger can send it requests."""
     has_client_keys = any(tenant.keys for tenant in config.tenants)
     return has_client_keys or config.allow_anonymous or is_loopback(host)
 
@@ -69,7 +69,7 @@ def _check_classes(config: Config, rules: Rules, routes: RouteTable) -> None:
 
 
 def _may_have_backend(config: Config, labels: dict[str, str]) -> bool:
-    """With none at all, they are still to come by a flag."""
+    """Whether some backend can have these labels. With none configured, a flag will add them."""
     fixed, pods = (*config.backends, *config.discovery.dns), config.discovery.kubernetes
     return (
         not (fixed or pods)

@@ -29,7 +29,10 @@ _METHODS: dict[type[Policy], tuple[str, ...]] = {
 
 
 class PolicyLoader:
-    """Runs each plugin file once, so a new loader sees the file's newest code."""
+    """Builds the policies of one config.
+
+    It runs each plugin file once, so a new loader sees the file's newest code.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -42,7 +45,10 @@ class PolicyLoader:
         place: str,
         other_keys: tuple[str, ...] = (),
     ) -> Named[P]:
-        """`other_keys` belong in the section without being the policy's options."""
+        """Builds the policy that a section names, with the section's keys as its options.
+
+        `other_keys` are allowed in the section, but are not options of the policy.
+        """
         name, other_keys = section.get("policy") or DEFAULTS.get(kind), ("policy", *other_keys)
         if not isinstance(name, str):
             raise ConfigError(place, "needs the key `policy`, with a policy's name")
@@ -85,7 +91,7 @@ class PolicyLoader:
     def _run_file(self, source: str) -> ModuleType:
         path = self._folder / source
         if path not in self._files:
-            # Not importlib, whose bytecode cache misses an edit of the same size within a second.
+            # importlib's bytecode cache would miss an edit of the same size within one second.
             module = ModuleType(f"tokenlane_plugin_{xxh64_hexdigest(bytes(path))}")
             module.__file__ = str(path)
             sys.modules[module.__name__] = self._files[path] = module
@@ -94,7 +100,7 @@ class PolicyLoader:
 
 
 def describe(error: BaseException) -> str:
-    """The error on one line, with the place in the plugin that raised it."""
+    """Describes an error on one line, with the place in the plugin that raised it."""
     text = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError | OSError | ImportError):
         return text

@@ -19,13 +19,15 @@ _YAML_WORDS = {"`object`": "a mapping", "`array`": "a list", "`str`": "text", "`
 
 
 class ConfigError(Exception):
+    """A mistake in a config or a profile, with the place where it is."""
+
     def __init__(self, place: str, reason: str) -> None:
         super().__init__(f"{place}: {reason}" if place else reason)
 
 
 class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would let the later of two equal keys win in silence."""
+        """Refuses a key that is given twice. PyYAML would silently keep the later one."""
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen:
@@ -36,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def parse_yaml(content: bytes, folder: Path = Path()) -> dict[str, Any]:
-    """The files that it names are read from `folder`."""
+    """Parses a YAML mapping and fills in its variables. It reads ${file:PATH} from `folder`."""
     try:
         tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -85,7 +87,7 @@ def _text_of(path: Path) -> str:
 
 
 def named_files(content: bytes, folder: Path) -> list[str]:
-    """The texts of the files that a config names, by which a rotated secret is noticed."""
+    """Reads the files that a config names, so that a reload can notice a rotated secret."""
     texts = []
     for _, name in _VARIABLE.findall(content.decode(errors="replace")):
         with contextlib.suppress(OSError, ValueError):
@@ -94,6 +96,7 @@ def named_files(content: bytes, folder: Path) -> list[str]:
 
 
 def convert(tree: object, kind: type[T], place: str = "") -> T:
+    """Converts parsed YAML to typed settings. `place` is where the tree is in its file."""
     tree = _checked(tree, inspect.type_info(kind), place)
     try:
         return msgspec.convert(tree, kind, strict=False)  # a variable's value is always text
@@ -107,6 +110,7 @@ def convert(tree: object, kind: type[T], place: str = "") -> T:
 
 
 def unknown(what: str, given: str, valid: Collection[str], place: str) -> ConfigError:
+    """The error for an unknown name, which suggests the nearest valid one."""
     reason = f"unknown {what} `{given}`"
     if nearest := difflib.get_close_matches(given.lower(), valid, n=1, cutoff=0.5):
         return ConfigError(place, f"{reason}; did you mean `{nearest[0]}`?")
@@ -114,7 +118,7 @@ def unknown(what: str, given: str, valid: Collection[str], place: str) -> Config
 
 
 def _checked(value: object, kind: inspect.Type, place: str) -> object:
-    """Says what msgspec would, but in a user's words, and takes a key with no value as left out."""
+    """Checks keys and patterns with clearer errors than msgspec's, and drops keys with no value."""
     if isinstance(kind, inspect.UnionType):
         return _checked(value, kind.types[0], place) if kind.includes_none else value
     if isinstance(kind, inspect.Metadata):
@@ -139,7 +143,7 @@ def _checked(value: object, kind: inspect.Type, place: str) -> object:
 
 
 def check_keys(given: Collection[str], valid: Collection[str], place: str) -> None:
-    """The hint leaves out the keys that are there already, since none may be given twice."""
+    """Refuses an unknown key. It suggests none that is already there, as none may be repeated."""
     for key in given:
         if key not in valid:
             raise unknown("key", key, [each for each in valid if each not in given] or valid, place)

@@ -1,4 +1,4 @@
-"""The part of a config that decides scheduling, as a record file's header holds it."""
+"""Puts the scheduling sections of a config in a record file's header, and gets them back."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from policies.scheduler.rules import QueueLimits
 
 Tree = dict[str, Any]
 
-# These have no place for a secret, apart from tenants' keys and plugins' options.
+# The only secrets that these sections can hold are tenants' keys and plugins' options.
 _SECTIONS = (
     *("classifier", "admission", "queue", "routing", "disaggregation", "limits", "health"),
     *("prefix_index", "sessions", "models", "tenants"),
@@ -16,13 +16,18 @@ _SECTIONS = (
 
 
 class RecordedConfig(NamedTuple):
+    """The config that a replay runs with."""
+
     tree: Tree
     left_out: list[str]
     """The policies that a replay runs without."""
 
 
 def without_secrets(config: Tree) -> Tree:
-    """A plugin keeps only its name. The classes are left out, since the header has them too."""
+    """The sections to record, without tenants' keys and plugins' options.
+
+    The classes are left out too, because the header has them in another place.
+    """
     tree = _change_plugins(config, lambda name: {"policy": name})
     tree["tenants"] = [dict(each, keys=[]) for each in tree.get("tenants", ())]
     tree["health"] = {k: v for k, v in tree.get("health", {}).items() if k == "metrics_interval_s"}
@@ -30,14 +35,17 @@ def without_secrets(config: Tree) -> Tree:
 
 
 def recorded_config(setup: Tree) -> RecordedConfig:
-    """From a header's `setup`. Plugins are left out, so that a record file never runs code."""
+    """Rebuilds a config from a header's `setup`.
+
+    Plugins are left out, so that opening a record file never runs code.
+    """
     left_out: list[str] = []
 
     def leave_out(name: str) -> Tree:
         left_out.append(name)
         return {}
 
-    if (config := setup.get("config")) is None:  # its policies are named, without their options
+    if (config := setup.get("config")) is None:  # 0.1.0 recorded only the policies' names
         left_out += setup.get("admission", ())
         config = {key: {"policy": setup[key]} for key in ("queue", "routing") if key in setup}
         config["disaggregation"] = {"mode": setup.get("disaggregation", "auto")}
@@ -47,6 +55,7 @@ def recorded_config(setup: Tree) -> RecordedConfig:
 
 
 def _change_plugins(config: Tree, replacement: Callable[[str], Tree]) -> Tree:
+    """Copies the recorded sections, with `replacement(name)` in place of each plugin."""
     built_in = {None, *(name for names in BUILT_IN.values() for name in names)}
 
     def changed(section: Tree) -> Tree:

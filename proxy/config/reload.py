@@ -19,6 +19,8 @@ POLL_INTERVAL_S = 0.5
 
 
 class Reload(NamedTuple):
+    """The outcome of one reload."""
+
     unix_s: float
     error: str | None
     needs_restart: tuple[str, ...] = ()
@@ -27,12 +29,12 @@ class Reload(NamedTuple):
 
 @dataclass
 class Reloads:
-    """How reloads have gone so far."""
+    """The reloads so far, for the admin API and the metrics."""
 
     counts: Counter[str] = field(default_factory=lambda: Counter(applied=0, refused=0))
     last: Reload | None = None
     now: Callable[[], Awaitable[str | None]] | None = None
-    """Reloads the file and returns why it was refused. There is none without a config file."""
+    """Reloads the file and returns why it was refused, if it was. None without a config file."""
 
     def note(self, error: str | None, needs_restart: tuple[str, ...] = ()) -> None:
         self.counts["applied" if error is None else "refused"] += 1
@@ -40,13 +42,18 @@ class Reloads:
 
 
 class _Reading(NamedTuple):
+    """What one poll found in the config file and in the files that it names."""
+
     content: bytes | str
     """The file's content, or why there is none."""
     named_files: list[str]
 
 
 class Reloader:
-    """Polls by path and compares content, which no editor's save or symlink swap can get past."""
+    """Watches the config file, and applies it when it changes.
+
+    It polls by path and compares content, so it notices any editor's save and a symlink swap.
+    """
 
     def __init__(
         self,
@@ -66,7 +73,7 @@ class Reloader:
         self._one_at_a_time = asyncio.Lock()
 
     def ask(self) -> None:
-        """Reloads even an unchanged file, since a plugin's code may have changed."""
+        """Asks for a reload even if the file is unchanged, since a plugin's code may be new."""
         self._is_asked.set()
 
     async def watch(self) -> None:
@@ -76,14 +83,14 @@ class Reloader:
             is_asked = self._is_asked.is_set()
             self._is_asked.clear()
             async with self._one_at_a_time:
-                content = await asyncio.to_thread(self._read)
-                # Read twice alike, so that a save in progress is not taken for the new config.
-                if is_asked or previous == content != self._tried:
-                    await self._reload(content)
-            previous = content
+                reading = await asyncio.to_thread(self._read)
+                # Two polls must agree, so that a half-saved file is not taken for the config.
+                if is_asked or previous == reading != self._tried:
+                    await self._reload(reading)
+            previous = reading
 
     async def reload_now(self) -> str | None:
-        """Returns why the file was refused, if it was."""
+        """Reloads the file, and returns why it was refused, if it was."""
         async with self._one_at_a_time:
             await self._reload(await asyncio.to_thread(self._read))
             return self._reloads.last.error if self._reloads.last else None

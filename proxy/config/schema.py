@@ -1,4 +1,4 @@
-"""The shape of the config file."""
+"""The sections and keys of the config file."""
 
 from typing import Annotated, Any, Literal
 

@@ -30,6 +30,8 @@ _Backend = TypeVar("_Backend", bound=BackendSettings)
 
 
 class Setup(NamedTuple):
+    """A checked config, and the objects that were built from it."""
+
     config: Config
     rules: Rules
     routes: RouteTable
@@ -49,7 +51,7 @@ class Setup(NamedTuple):
 
     @property
     def described(self) -> dict[str, Any]:
-        """For a record file's header. Plugins' options are left out, as they may be secret."""
+        """The set-up for a record file's header. Plugins' options may be secret, so it has none."""
         rules = self.rules
         return {
             "classes": msgspec.to_builtins(rules.classes),
@@ -64,7 +66,7 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Where the settings come from. Flags win over the file."""
+    """The config file and the command line's flags. Flags win over the file."""
 
     path: Path | None = None
     backend_urls: tuple[str, ...] = ()
@@ -116,7 +118,7 @@ class Source:
             ),
             log=replace(config.log, format=self.log_format or config.log.format),
             backends=_with_ca_files(config.backends, "backends", folder),
-            discovery=_with_files(config.discovery, folder),
+            discovery=_with_discovery_files(config.discovery, folder),
             records=self._record_settings(config.records, folder),
         )
         # Workers may all be added by API, but a file that was cut short must not empty the fleet.
@@ -164,7 +166,7 @@ def _with_tls(listen: Listen, folder: Path) -> Listen:
     return listen
 
 
-def _with_files(discovery: DiscoverySettings, folder: Path) -> DiscoverySettings:
+def _with_discovery_files(discovery: DiscoverySettings, folder: Path) -> DiscoverySettings:
     pods = _with_ca_files(discovery.kubernetes, "discovery.kubernetes", folder)
     return DiscoverySettings(
         _with_ca_files(discovery.dns, "discovery.dns", folder),
@@ -199,6 +201,7 @@ def _with_ca_file(backend: _Backend, place: str, folder: Path) -> _Backend:
 
 
 def _top_priority(config: Config) -> int | None:
+    """The highest priority that a request can have, or None if all have the same."""
     tenants = [Tenant(each.name, each.priority) for each in config.tenants] or [Tenant()]
     priorities = {
         request_class.priority + tenant.priority

@@ -1,4 +1,4 @@
-"""`bench`."""
+"""The `bench` command."""
 
 import contextlib
 import math
@@ -41,7 +41,7 @@ _NOTABLY_LATE_S = 0.25
 def bench(
     url: Annotated[str, typer.Argument(help="An OpenAI-compatible server, or a proxy.")],
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="The classes and targets to judge by.")
+        Path | None, Option(metavar="FILE", help="Config whose classes give the latency targets.")
     ] = None,
     workload: options.WorkloadName = None,
     requests: options.Requests = None,
@@ -51,28 +51,34 @@ def bench(
     seed: options.Seed = 0,
     salt: Annotated[
         int | None,
-        Option(help="Runs with one salt send the same text.", show_default="new, for a cold cache"),
+        Option(
+            help="Runs with the same salt send the same text.", show_default="new, for a cold cache"
+        ),
     ] = None,
     model: options.Model = None,
     api_key: options.ApiKey = None,
     ignore_eos: options.IgnoreEos = True,
-    timeout_s: Annotated[float, Option(callback=options.positive, help="For one request.")] = 600,
+    timeout_s: Annotated[
+        float, Option(callback=options.positive, help="Time limit for one request.")
+    ] = 600,
     out: options.Records = None,
     sweep: Annotated[
-        Dimension | None, Option(help="In place of a workload, vary only this, idle and loaded.")
+        Dimension | None, Option(help="Vary this, with and without load, in place of a workload.")
     ] = None,
     values: Annotated[
         list[int] | None, Option("--value", min=1, help="A point of the sweep; repeat for more.")
     ] = None,
-    load: Annotated[int, Option(min=0, help="Other answers in the sweep's loaded half.")] = 8,
+    load: Annotated[
+        int, Option(min=0, help="Background requests while a sweep is under load.")
+    ] = 8,
     html: options.Html = None,
     as_json: options.AsJson = False,
     users: Annotated[
-        int | None, options.session_option("Agents that play sessions.", min=1)
+        int | None, options.session_option("Number of agents that replay sessions.", min=1)
     ] = None,
-    duration_s: options.Duration = options.USUAL.duration_s,
-    warm_up_s: options.WarmUp = options.USUAL.warm_up_s,
-    max_pause_s: options.MaxPause = options.USUAL.max_pause_s,
+    duration_s: options.Duration = options.DEFAULT_USERS.duration_s,
+    warm_up_s: options.WarmUp = options.DEFAULT_USERS.warm_up_s,
+    max_pause_s: options.MaxPause = options.DEFAULT_USERS.max_pause_s,
     anonymous: options.Anonymous = False,
     chat_rate: options.ChatRate = 0.0,
 ) -> None:
@@ -97,48 +103,53 @@ def bench(
         check_output("--records", out, [config, workload])
         check_output("--html", html, [config, out])
         if sweep:
-            _sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
+            _run_sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
         elif users:
-            _play(target, work, out)
+            _run_users(target, work, out)
         else:
-            _bench(target, work, out)
+            _run_requests(target, work, out)
 
 
-def _bench(target: Target, workload: Workload, out: Path | None) -> None:
+def _run_requests(target: Target, workload: Workload, out: Path | None) -> None:
     jobs, load = workload.jobs(), Load(target, run := Run())
-    with contextlib.suppress(KeyboardInterrupt):  # what has ended is still worth having
+    with contextlib.suppress(KeyboardInterrupt):  # the finished requests are still reported
         _with_progress(load, len(jobs), partial(load.send, jobs))
-    if not (records := _keep(target, run, workload.described, out)):
+    if not (records := _save_records(target, run, workload.described, out)):
         fail("no request had ended")
-    is_whole = len(records) == len(jobs)
+    is_complete = len(records) == len(jobs)
     title = f"{len(records)} requests of {workload.source} at {workload.mean_rate():.3g} a second"
-    _conclude(title, target, run, RunSummary.of(jobs if is_whole else (), records), is_whole)
+    _print_result(
+        title, target, run, RunSummary.of(jobs if is_complete else (), records), is_complete
+    )
 
 
-def _play(target: Target, workload: Workload, out: Path | None) -> None:
+def _run_users(target: Target, workload: Workload, out: Path | None) -> None:
     crowd, load = workload.crowd(), Load(target, run := Run())
     stopped_s = math.inf
     try:
         _with_progress(load, None, partial(load.play, crowd))
     except KeyboardInterrupt:
         stopped_s = load.elapsed_s if run.records else 0
-    if not _keep(target, run, workload.described, out):
+    if not _save_records(target, run, workload.described, out):
         fail("no request had ended")
     title = f"Sessions of {workload.source} for {min(stopped_s, crowd.users.duration_s):.0f} s"
-    _conclude(title, target, run, CrowdSummary.of(crowd, stopped_s), stopped_s == math.inf)
+    _print_result(title, target, run, CrowdSummary.of(crowd, stopped_s), stopped_s == math.inf)
 
 
-def _conclude(title: str, target: Target, run: Run, summary: AnySummary, is_whole: bool) -> None:
+def _print_result(
+    title: str, target: Target, run: Run, summary: AnySummary, is_complete: bool
+) -> None:
+    """Prints the figures, and exits with status 1 if the run was cut short or nothing succeeded."""
     print_runs(title, {target.address.authority: summary}, "server")
     if run.max_late_s > _NOTABLY_LATE_S:
         typer.echo(f"This client fell {run.max_late_s:.2f} s behind, so the figures include it.")
     if run.first_error:
         typer.echo(f"The first error: {run.first_error}")
-    if not (is_whole and any(record.outcome is Outcome.OK for record in run.records.values())):
+    if not (is_complete and any(record.outcome is Outcome.OK for record in run.records.values())):
         raise typer.Exit(1)
 
 
-def _sweep(
+def _run_sweep(
     target: Target, sweep: Sweep, out: Path | None, html: Path | None, as_json: bool
 ) -> None:
     from tokenlane.report.sections import sweep_sections
@@ -147,7 +158,7 @@ def _sweep(
     try:
         result = _with_progress(load, num_points, lambda tick: Sweeper(sweep, load, tick).run())
     finally:
-        _keep(target, run, {"source": f"sweep of {sweep.dimension}"}, out)
+        _save_records(target, run, {"source": f"sweep of {sweep.dimension}"}, out)
     title = f"Sweep of {sweep.dimension} on {run.model_card['id']}"
     show(title, sweep_sections(result), html, result if as_json else None)
 
@@ -166,7 +177,10 @@ def _with_progress(
         return uvloop.run(run())
 
 
-def _keep(target: Target, run: Run, workload: dict[str, Any], out: Path | None) -> list[Record]:
+def _save_records(
+    target: Target, run: Run, workload: dict[str, Any], out: Path | None
+) -> list[Record]:
+    """Writes the run's records to `out`, if it is given, and returns them in order."""
     records = [run.records[index] for index in sorted(run.records)]
     if out and records:
         setup = {"url": target.address.root, "model": run.model_card, "salt": target.salt}

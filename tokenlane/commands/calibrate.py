@@ -1,4 +1,4 @@
-"""`calibrate`."""
+"""The `calibrate` command."""
 
 import random
 from pathlib import Path
@@ -20,7 +20,7 @@ from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.probe import Probe
 
-_USUAL = Bounds()
+_DEFAULT_BOUNDS = Bounds()
 # The rest of a model's context is left for its chat template, its tokenizer and the answer.
 _CONTEXT_SHARE = 0.85
 
@@ -32,14 +32,14 @@ def calibrate(
     api_key: options.ApiKey = None,
     ignore_eos: options.IgnoreEos = True,
     budget_s: Annotated[
-        float, Option(callback=options.positive, help="About how long it may take.")
-    ] = _USUAL.budget_s,
+        float, Option(callback=options.positive, help="Rough limit on the time that it takes.")
+    ] = _DEFAULT_BOUNDS.budget_s,
     max_concurrency: Annotated[
         int, Option(min=2, help="The most requests that it sends at once.")
-    ] = _USUAL.max_concurrency,
+    ] = _DEFAULT_BOUNDS.max_concurrency,
     max_prompt_tokens: Annotated[
         int, Option(min=64, help="The longest prompt that it sends.")
-    ] = _USUAL.max_prompt_tokens,
+    ] = _DEFAULT_BOUNDS.max_prompt_tokens,
 ) -> None:
     """Measure a server, and write the profile that `simulate` reads."""
     from tokenlane.lab.calibration.profiling import calibration_of  # numpy is slow to import

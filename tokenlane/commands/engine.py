@@ -1,4 +1,4 @@
-"""`engine` and `demo`. torch is imported only once one of them runs."""
+"""The `engine` and `demo` commands. They import torch only when they run."""
 
 import gc
 from importlib.util import find_spec
@@ -33,13 +33,15 @@ def engine(
     dtype: Annotated[Dtype, Option(help="auto is float32 on a CPU, else 16 bits.")] = "auto",
     threads: Annotated[int | None, Option(min=1, help="CPU threads.", show_default="all")] = None,
     max_model_len: Annotated[
-        int | None, Option(min=2, help="Tokens of prompt and answer.", show_default="the model's")
+        int | None,
+        Option(min=2, help="Most tokens of a prompt and its answer.", show_default="the model's"),
     ] = None,
     token_budget: Annotated[
-        int | None, Option(min=1, help="Tokens in one step.", show_default="256; 4096 on a GPU")
+        int | None,
+        Option(min=1, help="Most tokens in one step.", show_default="256; 4096 on a GPU"),
     ] = None,
     max_running: Annotated[
-        int, Option(min=1, help="Answers in one step.")
+        int, Option(min=1, help="Most sequences in one step.")
     ] = EngineSettings.max_running,
     block_tokens: Annotated[
         int | None,
@@ -58,10 +60,11 @@ def engine(
         bool, Option("--kv-events", help="Publish the prefix cache's changes, as vLLM does.")
     ] = False,
     kv_events_port: Annotated[
-        int, Option(min=0, max=65535, help="Port of the events.", show_default="any free one")
+        int, Option(min=0, max=65535, help="Port for KV events.", show_default="any free one")
     ] = 0,
     kv_replay_port: Annotated[
-        int, Option(min=0, max=65535, help="Port of their replay.", show_default="any free one")
+        int,
+        Option(min=0, max=65535, help="Port for replaying KV events.", show_default="any free one"),
     ] = 0,
     kv_peer: Annotated[
         list[str] | None,
@@ -78,7 +81,7 @@ def engine(
     ] = None,
 ) -> None:
     """Serve a model with the bundled engine."""
-    from backends.engine.api import server  # with ZMQ, which no other command should wait for
+    from backends.engine.api import server  # it imports ZMQ, which other commands do not need
 
     start_logging()
     if (kv_events_port or kv_replay_port) and not kv_events:
@@ -88,8 +91,8 @@ def engine(
     kv = KvSettings(kv_events, kv_events_port, kv_replay_port, peers, kv_lease_s)
     if simulate:
         sizes = max_running, block_tokens or 16, gpu_memory_share
-        usual = EngineSettings.max_running, 16, EngineSettings.gpu_memory_share
-        if token_budget or cache_mb or max_model_len or sizes != usual:
+        defaults = EngineSettings.max_running, 16, EngineSettings.gpu_memory_share
+        if token_budget or cache_mb or max_model_len or sizes != defaults:
             fail("a simulated server takes its sizes from --profile")
         if threads or device != "auto" or dtype != "auto":
             fail("a simulated server runs no model, so it takes no --device, --dtype or --threads")
@@ -101,7 +104,7 @@ def engine(
             server.serve(simulated, host, port, kv)
         return
     if model is None or profile:
-        fail("name a MODEL, or pass --simulate, which is what takes --profile")
+        fail("name a MODEL, or pass --simulate; --profile goes only with --simulate")
     _require_engine_extra()
     settings = EngineSettings(
         model=model,

@@ -17,7 +17,7 @@ from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.workload import Workload
 
-USUAL = Users(1)
+DEFAULT_USERS = Users(1)
 
 
 def positive(value: float | None) -> float | None:
@@ -33,6 +33,7 @@ def _not_negative(value: float) -> float:
 
 
 def session_option(meaning: str, *names: str, **settings: Any) -> Any:
+    """An option that `--help` lists under agents' sessions."""
     return Option(*names, help=meaning, rich_help_panel="Agents' sessions", **settings)
 
 
@@ -47,36 +48,44 @@ WorkloadName = Annotated[
     ),
 ]
 Requests = Annotated[
-    int | None, Option(min=1, help="How many.", show_default="1000, or the whole trace")
+    int | None, Option(min=1, help="Number of requests.", show_default="1000, or the whole trace")
 ]
 Rate = Annotated[
     float | None,
     Option(callback=positive, help="Requests a second.", show_default="2, or the trace's own"),
 ]
-Scale = Annotated[float, Option(callback=positive, help="Multiplies every length.")]
+Scale = Annotated[
+    float, Option(callback=positive, help="Multiplies the length of every prompt and answer.")
+]
 Unstreamed = Annotated[float, Option(min=0, max=1, help="Share of requests that are not streamed.")]
-Seed = Annotated[int, Option(help="For all that is random in the workload.")]
+Seed = Annotated[int, Option(help="Seed of the workload's random choices.")]
 Records = Annotated[
     Path | None, Option("--records", metavar="FILE", help="Write one record for each request.")
 ]
-Model = Annotated[str | None, Option(show_default="the first that it lists")]
-ApiKey = Annotated[str | None, Option(envvar="TOKENLANE_API_KEY")]
-IgnoreEos = Annotated[bool, Option(help="Makes answers as long as was asked.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")]
+Model = Annotated[str | None, Option(help="Model to ask for.", show_default="the server's first")]
+ApiKey = Annotated[str | None, Option(envvar="TOKENLANE_API_KEY", help="The server's API key.")]
+IgnoreEos = Annotated[
+    bool, Option(help="Send ignore_eos, so that answers have the length asked for.")
+]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML page, with plots.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
-Duration = Annotated[float, session_option("How long the users play.", callback=positive)]
-WarmUp = Annotated[float, session_option("Left out of the figures.", callback=_not_negative)]
-MaxPause = Annotated[float, session_option("Caps a pause between turns.", callback=_not_negative)]
-Anonymous = Annotated[bool, session_option("Send no x-session-id.", "--anonymous")]
+Duration = Annotated[float, session_option("How long the users send turns.", callback=positive)]
+WarmUp = Annotated[
+    float, session_option("Time at the start that the figures leave out.", callback=_not_negative)
+]
+MaxPause = Annotated[
+    float, session_option("Longest pause between two turns.", callback=_not_negative)
+]
+Anonymous = Annotated[bool, session_option("Send no x-session-id header.", "--anonymous")]
 ChatRate = Annotated[
-    float, session_option("Short chats a second, beside the users.", callback=_not_negative)
+    float, session_option("Short chats a second, in addition to the users.", callback=_not_negative)
 ]
 
 
 def with_users(workload: Workload, users: Users) -> Workload:
-    """Checks that the flags go together. A count of 0 stands for no --users."""
+    """Adds the users to a workload, once their flags are checked. A count of 0 means no --users."""
     if not users.count:
-        if replace(users, count=USUAL.count) != USUAL:
+        if replace(users, count=DEFAULT_USERS.count) != DEFAULT_USERS:
             fail(
                 "--duration-s, --warm-up-s, --max-pause-s, --anonymous and --chat-rate need --users"
             )

@@ -1,4 +1,4 @@
-"""Where a report goes: to the terminal or as JSON, and to an HTML file."""
+"""Prints a report to the terminal or as JSON, and writes its HTML page."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from tokenlane.report.page.document import Section, as_html, print_sections
 
 
 def check_output(flag: str, path: Path | None, others: Sequence[Path | str | None]) -> None:
-    """Refuses an output file that cannot be written, or that is one of the command's others."""
+    """Refuses an output file that cannot be written, or that the command also uses otherwise."""
     if path is None:
         return
     if path.resolve() in [Path(each).resolve() for each in others if each]:
@@ -21,7 +21,8 @@ def check_output(flag: str, path: Path | None, others: Sequence[Path | str | Non
 
 
 def show(title: str, sections: Sequence[Section], html: Path | None, as_json: object) -> None:
-    if html:  # first, since a reader such as `head` may close the output
+    """Prints `as_json` if it is given, and else the sections."""
+    if html:  # written first, since a pipe into `head` may stop this process
         write_file(html, as_html(title, sections).encode())
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(as_json)))

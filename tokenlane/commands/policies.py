@@ -1,4 +1,4 @@
-"""Prints every policy that a config can name without a path, from the classes themselves."""
+"""The `policies` command. It takes the names, help and options from the policies' classes."""
 
 from importlib.metadata import entry_points
 from typing import get_args

@@ -1,4 +1,4 @@
-"""`serve` and `check`."""
+"""The `serve` and `check` commands."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,12 +9,13 @@ from proxy.config.reader import ConfigError
 from proxy.config.setup import Source
 from proxy.server import serve as server
 from proxy.server.logs import start_logging
+from tokenlane.commands import options
 from tokenlane.commands.terminal import reporting
 
 Backends = Annotated[
     list[str] | None,
     typer.Option(
-        "--backend", metavar="URL", help="A server; repeat for more. Replaces the file's."
+        "--backend", metavar="URL", help="A backend; repeat for more. Replaces the config's."
     ),
 ]
 Host = Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")]
@@ -30,12 +31,12 @@ def serve(
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Port to listen on.", show_default="8080")
     ] = None,
-    records: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write one record for each request.")
+    records: options.Records = None,
+    log_format: Annotated[
+        Literal["text", "json"] | None, typer.Option(help="Format of the log.", show_default="text")
     ] = None,
-    log_format: Annotated[Literal["text", "json"] | None, typer.Option(show_default="text")] = None,
     workers: Annotated[
-        int, typer.Option(min=1, max=1024, help="Processes on the port. More than one need Redis.")
+        int, typer.Option(min=1, max=1024, help="Number of processes. Several need Redis.")
     ] = 1,
 ) -> None:
     """Run the proxy."""

@@ -1,4 +1,4 @@
-"""`report` and `compare`."""
+"""The `report` and `compare` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +17,11 @@ _REGRESSION_STATUS = 3
 
 WarmUp = Annotated[
     float | None,
-    Option(min=0, help="Seconds to set apart.", show_default="a tenth of the run, at most 60"),
+    Option(
+        min=0,
+        help="Seconds at the start to leave out.",
+        show_default="a tenth of the run, at most 60",
+    ),
 ]
 Replay = Annotated[bool, Option(help="Test each cause by replaying the run without it.")]
 
@@ -36,15 +40,18 @@ def report(
     changes: Annotated[
         list[str] | None,
         Option(
-            "--try", metavar="KEY=VALUE", help="Only replay the run with this change, or these."
+            "--try",
+            metavar="KEY=VALUE",
+            help="Only replay the run with this change; repeat for more.",
         ),
     ] = None,
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="For replays.", show_default="the recorded one")
+        Path | None,
+        Option(metavar="FILE", help="Config for replays.", show_default="the recorded one"),
     ] = None,
     profile: Annotated[
         Path | None,
-        Option(metavar="FILE", help="The backends' speed.", show_default="the recorded ones"),
+        Option(metavar="FILE", help="Profile for replays.", show_default="the recorded ones"),
     ] = None,
 ) -> None:
     """Say how a run went, and why it was slow."""
@@ -84,17 +91,19 @@ def report(
 
 def compare(
     base: Annotated[Path, Argument(help="The records from before a change.")],
-    new: Annotated[Path | None, Argument(help="Those from after it.")] = None,
+    new: Annotated[Path | None, Argument(help="The records from after it.")] = None,
     models: Annotated[
         list[str] | None,
-        Option("--model", help="Twice, in place of NEW: a baseline and its canary in one run."),
+        Option("--model", help="Give it twice, in place of NEW, to compare two models in one run."),
     ] = None,
     expect: Annotated[str | None, Option(help="A note of the effect that you expect.")] = None,
     max_good_drop_pct: Annotated[
-        float, Option(min=0, metavar="POINTS", help="Of the good share, or a rise in errors.")
+        float,
+        Option(min=0, metavar="POINTS", help="Allowed drop in the good share, or rise in errors."),
     ] = 1.0,
     max_slowdown_pct: Annotated[
-        float | None, Option(min=0, metavar="PCT", help="Of any median or p95.", show_default="any")
+        float | None,
+        Option(min=0, metavar="PCT", help="Allowed rise in any median or p95.", show_default="any"),
     ] = None,
     same_answers: Annotated[
         bool, Option("--same-answers", help="Count a changed answer as a regression.")

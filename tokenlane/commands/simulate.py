@@ -33,7 +33,8 @@ _SEARCHES = {
 
 def simulate(
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="The classes and policies, as `serve` takes them.")
+        Path | None,
+        Option(metavar="FILE", help="Config with the classes and policies to simulate."),
     ] = None,
     policies: Annotated[
         list[str] | None,
@@ -50,11 +51,13 @@ def simulate(
         Option(
             "--sender",
             metavar="KEY=VALUE,...",
-            help="A part of the traffic, by tenant, model, workload and share; repeat to mix.",
+            help="Part of the traffic, with the keys tenant, model, workload and share;"
+            " repeat to mix.",
         ),
     ] = None,
     backends: Annotated[
-        int | None, Option(min=1, help="Servers.", show_default="the config's, the records', or 4")
+        int | None,
+        Option(min=1, help="Number of servers.", show_default="the config's, the records', or 4"),
     ] = None,
     profiles: Annotated[
         list[Path] | None,
@@ -62,31 +65,35 @@ def simulate(
     ] = None,
     prefill_backends: Annotated[
         list[int] | None,
-        Option(min=1, metavar="N", help="So many prefill and the rest decode; repeat to compare."),
+        Option(
+            min=1, metavar="N", help="N servers prefill and the rest decode; repeat to compare."
+        ),
     ] = None,
-    tokens_per_event: Annotated[int, Option(min=1, help="Tokens in a stream's event.")] = 1,
+    tokens_per_event: Annotated[int, Option(min=1, help="Tokens in each event of a stream.")] = 1,
     find_rate: Annotated[
         float | None,
-        Option(min=1, max=100, metavar="PCT", help="Find the highest rate with this much good."),
+        Option(
+            min=1, max=100, metavar="PCT", help="Find the highest rate with PCT% good requests."
+        ),
     ] = None,
     find_backends: Annotated[
         float | None,
-        Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with this much good."),
+        Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with PCT% good."),
     ] = None,
     out: options.Records = None,
     user_counts: Annotated[
         list[int] | None,
-        options.session_option("Agents that play sessions; repeat to compare.", "--users", min=1),
+        options.session_option("Number of agents; repeat to compare.", "--users", min=1),
     ] = None,
     find_users: Annotated[
         float | None,
         options.session_option(
-            "Find the most users with this much good.", min=1, max=100, metavar="PCT"
+            "Find the most users with PCT% good turns.", min=1, max=100, metavar="PCT"
         ),
     ] = None,
-    duration_s: options.Duration = options.USUAL.duration_s,
-    warm_up_s: options.WarmUp = options.USUAL.warm_up_s,
-    max_pause_s: options.MaxPause = options.USUAL.max_pause_s,
+    duration_s: options.Duration = options.DEFAULT_USERS.duration_s,
+    warm_up_s: options.WarmUp = options.DEFAULT_USERS.warm_up_s,
+    max_pause_s: options.MaxPause = options.DEFAULT_USERS.max_pause_s,
     anonymous: options.Anonymous = False,
     chat_rate: options.ChatRate = 0.0,
 ) -> None:

@@ -1,4 +1,4 @@
-"""How every command fails."""
+"""Ends a command with an error message of one line."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ def fail(message: str) -> NoReturn:
 
 @contextlib.contextmanager
 def reporting(kind: type[Exception], subject: object = None) -> Iterator[None]:
-    """Turns this kind of error into one line that starts with what it is about."""
+    """Fails the command on this kind of error. The message starts with `subject`, if given."""
     try:
         yield
     except kind as error:

@@ -1,4 +1,4 @@
-"""Users who each play one session after another, and send a turn only when the last has ended.
+"""A closed-loop workload: each user replays sessions, and sends a turn when the last has ended.
 
 It does no I/O and reads no clock, so `simulate` and `bench` drive the same users.
 """
@@ -18,8 +18,8 @@ from tracing.timeline import Outcome
 
 Send = Callable[[Job, Callable[[Record], None]], None]
 """Sends a job at its `at_s`, and calls back with its record."""
-_Then = Callable[[float], None]
-"""What follows a session. It takes the time."""
+_AfterSession = Callable[[float], None]
+"""Called with the time at which a session ended."""
 
 _PIECE_TOKENS = 512
 _RETRY_S = 1.0
@@ -27,17 +27,19 @@ _CHAT_PROMPT_TOKENS, _CHAT_OUTPUT_TOKENS = (200, 2000), (50, 400)
 
 
 class Users(Struct, frozen=True):
+    """The settings of a closed-loop run."""
+
     count: int
     duration_s: float = 540.0
     warm_up_s: float = 120.0
-    """Left out of the figures. The users join during its first half."""
+    """The time that the figures leave out. The users join during its first half."""
     max_pause_s: float = 60.0
     is_anonymous: bool = False
     chat_rate: float = 0.0
 
 
 class Delivery(NamedTuple):
-    """A turn or a chat, from its first try to the record of its last."""
+    """One turn or chat: when it was first sent, and the record of its last try."""
 
     first_sent_s: float
     record: Record
@@ -52,21 +54,22 @@ class Delivery(NamedTuple):
 
     @property
     def wait_s(self) -> float:
-        """For the first token, or for the end if there was no such token to see."""
+        """The time from the first try to the first token, or to the end if none was seen."""
         record = self.record
         return record.arrived_s - self.first_sent_s + (record.ttft_ms or record.ended_ms) / 1000
 
     @property
     def is_good(self) -> bool:
-        was_retried, target_ms = (
-            self.record.arrived_s > self.first_sent_s,
-            self.record.ttft_target_ms,
-        )
+        """Whether it met its targets, with any retries counted in its TTFT."""
+        was_retried = self.record.arrived_s > self.first_sent_s
+        target_ms = self.record.ttft_target_ms
         is_late = was_retried and target_ms is not None and self.wait_s * 1000 > target_ms
         return self.record.good and not is_late
 
 
 class Crowd:
+    """The users of one run, and what became of their turns."""
+
     def __init__(
         self, users: Users, sessions: SessionSet, seed: int = 0, scale: float = 1.0
     ) -> None:
@@ -81,7 +84,7 @@ class Crowd:
         self._system = self._extended((), self._scaled(sessions.shared_tokens, least=0))
 
     def start(self, send: Send) -> None:
-        """No turn is sent after the duration. Those under way are left to end."""
+        """Starts the users. They send no turn after the duration, but running turns may finish."""
         self._send = send
         for user in range(self.users.count):
             joins_s = self.users.warm_up_s / 2 * user / self.users.count
@@ -96,18 +99,18 @@ class Crowd:
 
     def _next_session(self, user: int, number: int, rng: Random, now_s: float) -> None:
         session = rng.choice(self._sessions)
-        if not number:  # joined midway, so that the run starts with prompts of every age
+        if not number:  # a user's first session starts midway, so prompts have every length
             first, *rest = session[rng.randrange(len(session)) :]
             session = (first._replace(pause_s=0, subagents=()), *rest)
-        then = partial(self._next_session, user, number + 1, rng)
-        self._play(f"u{user}-{number}", session, then, now_s)
+        after = partial(self._next_session, user, number + 1, rng)
+        self._play(f"u{user}-{number}", session, after, now_s)
 
-    def _play(self, name: str, session: Session, then: _Then, now_s: float) -> None:
+    def _play(self, name: str, session: Session, after: _AfterSession, now_s: float) -> None:
         prompts: list[tuple[Piece, ...]] = []
 
         def begin_turn(now_s: float) -> None:
             if len(prompts) == len(session):
-                then(now_s)
+                after(now_s)
             else:
                 subagents = session[len(prompts)].subagents
                 self._play_together(f"{name}.{len(prompts)}", subagents, send_turn, now_s)
@@ -132,27 +135,28 @@ class Crowd:
             if delivery.is_served:
                 begin_turn(delivery.ended_s)
             else:  # such as a prompt that is too long, after which the session cannot go on
-                then(delivery.ended_s + _RETRY_S)
+                after(delivery.ended_s + _RETRY_S)
 
         begin_turn(now_s)
 
     def _play_together(
-        self, name: str, sessions: Sequence[Session], then: _Then, now_s: float
+        self, name: str, sessions: Sequence[Session], after: _AfterSession, now_s: float
     ) -> None:
+        """Plays subagents' sessions side by side, and goes on when the last has ended."""
         ends_s: list[float] = []
 
         def end_one(ended_s: float) -> None:
             ends_s.append(ended_s)
             if len(ends_s) == len(sessions):
-                then(max(ends_s))
+                after(max(ends_s))
 
         for number, session in enumerate(sessions):
             self._play(f"{name}.{number}", session, end_one, now_s)
         if not sessions:
-            then(now_s)
+            after(now_s)
 
     def _deliver(self, job: Job, on_end: Callable[[Delivery], None]) -> None:
-        """Sends it again after a refusal or a failure, unless the request itself is at fault."""
+        """Sends a job, and retries it after any refusal or failure but a client error."""
 
         def end_try(first_sent_s: float | None, record: Record) -> None:
             first_sent_s = record.arrived_s if first_sent_s is None else first_sent_s
@@ -169,13 +173,13 @@ class Crowd:
     def _prompt(self, turn: Turn, earlier: Sequence[tuple[Piece, ...]]) -> tuple[Piece, ...]:
         kept = self._system
         if turn.turns_back <= len(earlier):
-            repeated = _cut(earlier[-turn.turns_back], self._scaled(turn.kept_tokens))
+            repeated = _first_tokens(earlier[-turn.turns_back], self._scaled(turn.kept_tokens))
             kept = repeated if len(repeated) > len(kept) else kept
         num_tokens = self._scaled(turn.prompt_tokens)
-        return self._extended(_cut(kept, num_tokens), num_tokens)
+        return self._extended(_first_tokens(kept, num_tokens), num_tokens)
 
     def _extended(self, pieces: tuple[Piece, ...], num_tokens: int) -> tuple[Piece, ...]:
-        """With new text up to `num_tokens`, in short pieces so that records show what is shared."""
+        """Adds new text up to `num_tokens`. Short pieces let the records show what is shared."""
         start, size = sum(piece.num_tokens for piece in pieces), self._scaled(_PIECE_TOKENS)
         sizes = [min(size, num_tokens - at) for at in range(start, num_tokens, size)]
         return (*pieces, *(Piece(next(self._piece_ids), each) for each in sizes))
@@ -184,7 +188,7 @@ class Crowd:
         return max(least, round(num_tokens * self._scale))
 
 
-def _cut(pieces: tuple[Piece, ...], num_tokens: int) -> tuple[Piece, ...]:
+def _first_tokens(pieces: tuple[Piece, ...], num_tokens: int) -> tuple[Piece, ...]:
     for index, piece in enumerate(pieces):
         if num_tokens <= piece.num_tokens:
             return (*pieces[:index], Piece(piece.id, num_tokens))

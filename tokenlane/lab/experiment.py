@@ -1,4 +1,4 @@
-"""One set-up to simulate. It holds only plain values, so that it can go to another process."""
+"""Simulates one workload on one fleet, or searches for the most that the fleet can take."""
 
 import json
 import math
@@ -19,21 +19,26 @@ from tracing.records import new_header
 
 
 class Limit(NamedTuple):
+    """The result of a search: a rate, a number of backends or a number of users."""
+
     value: float | None
     summary: AnySummary | None
-    """Of the run at that value."""
+    """The figures of the run at that value."""
 
 
 class Experiment(NamedTuple):
+    """A config, a workload and a fleet. It holds plain values, so it can go to another process."""
+
     source: Source
     config: bytes
+    """The config as JSON, with its variables already filled in."""
     workload: Workload
     fleet: Fleet
     hardware: str = ""
     """Where the fleet's profiles came from."""
 
     def with_policy(self, name: str) -> "Experiment":
-        """The config's options stay if it names that policy itself."""
+        """A copy with this routing policy. If the config names the same one, its options stay."""
         routing = json.loads(self.config).get("routing") or {}
         if routing.get("policy") == name:
             return self

@@ -34,7 +34,7 @@ def base_experiment(
     num_backends: int | None,
     tokens_per_event: int,
 ) -> Experiment:
-    """The experiment that the others vary. Flags win over the config, and that over the records."""
+    """The experiment that the others vary. Flags win over the config, which wins over records."""
     tree = dict(replay.config.tree) if replay and not source.path else source.read_tree()
     profiles, hardware = [Profile()], f"the default profile, {DEFAULT_HARDWARE}, not measured"
     if replay:

@@ -9,7 +9,7 @@ from tokenlane.lab.jobs import LabError
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Reads the lines that are not blank, with their numbers. A .gz file is decompressed."""
     is_empty = True
     try:
         opener = gzip.open if path.suffix.lower() == ".gz" else open

@@ -1,4 +1,4 @@
-"""Fits costs to timed points, and says how far the points support them."""
+"""Fits unit costs to measured durations, and estimates how certain they are."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,25 @@ from typing import NamedTuple
 import numpy as np
 
 # However well the points agree, a timing is not trusted to be better than this.
-_LEAST_NOISE = 0.005
+_MIN_NOISE = 0.005
 _RIDGE = 1e-12
 
 
 class Sample(NamedTuple):
+    """One measured duration, and the work that was done in it."""
+
     work: tuple[float, ...]
-    """How much there was of each kind that has a cost."""
+    """The amount of each kind of work."""
     duration_s: float
     known_s: float = 0.0
     """The part of the duration that is already explained."""
 
 
 class CostFit:
-    """Least squares on the relative error, with no cost below zero."""
+    """A least-squares fit of a cost to each kind of work, on relative error and never below 0."""
 
     def __init__(self, samples: Sequence[Sample], kinds: Sequence[int] | None = None) -> None:
-        """It fits the costs of `kinds`, which are places in `work`, and leaves the others at 0."""
+        """Fits the costs of `kinds`, which are indexes into `work`, and leaves the others at 0."""
         self.samples = samples
         self.kinds = list(range(len(samples[0].work)) if kinds is None else kinds)
         self._work = np.array([np.divide(each.work, each.duration_s) for each in samples])
@@ -37,27 +39,29 @@ class CostFit:
     def predict_s(self, work: Sequence[float]) -> float:
         return float(np.dot(self.costs, work))
 
-    def doubt(self, work: Sequence[float]) -> float:
-        """The standard error of `predict_s`, as a share of it.
+    def relative_error(self, work: Sequence[float]) -> float:
+        """The standard error of `predict_s`, divided by the prediction.
 
-        It is huge for a kind of work that never varied apart from the others.
+        It is huge for a kind of work that never varied independently of the others.
         """
-        num_spare = len(self.samples) - len(self.kinds)
-        if num_spare < 1 or not (predicted_s := self.predict_s(work)):
+        degrees_of_freedom = len(self.samples) - len(self.kinds)
+        if degrees_of_freedom < 1 or not (predicted_s := self.predict_s(work)):
             return math.inf
-        noise = max(_LEAST_NOISE, math.sqrt(self._squared_error(self.costs) / num_spare))
+        noise = max(_MIN_NOISE, math.sqrt(self._squared_error(self.costs) / degrees_of_freedom))
         seen, asked = (self._work / self._units)[:, self.kinds], (work / self._units)[self.kinds]
         gram = seen.T @ seen + _RIDGE * np.eye(len(self.kinds))
         return noise * math.sqrt(asked @ np.linalg.solve(gram, asked)) / predicted_s
 
-    def without_doubtful(self, optional: Sequence[int], max_doubt: float) -> "CostFit":
-        """Fitted again without those of the `optional` costs that the points do not support."""
+    def without_uncertain(self, optional: Sequence[int], max_error: float) -> "CostFit":
+        """Fits again without the `optional` costs whose relative error is above `max_error`."""
         ones = np.eye(len(self.costs)).tolist()
-        doubts = [(self.doubt(ones[kind]), kind) for kind in optional if kind in self.kinds]
-        if not doubts or max(doubts)[0] <= max_doubt:
+        errors = [
+            (self.relative_error(ones[kind]), kind) for kind in optional if kind in self.kinds
+        ]
+        if not errors or max(errors)[0] <= max_error:
             return self
-        kinds = [kind for kind in self.kinds if kind != max(doubts)[1]]
-        return CostFit(self.samples, kinds).without_doubtful(optional, max_doubt)
+        kinds = [kind for kind in self.kinds if kind != max(errors)[1]]
+        return CostFit(self.samples, kinds).without_uncertain(optional, max_error)
 
     def held_out_errors(self) -> list[float]:
         """Each point's relative error in a fit to all the others."""

@@ -11,7 +11,7 @@ from proxy.ingress.routes import CHAT
 from tracing.records import Brief
 from tracing.timeline import Timeline
 
-# Each is one token in common vocabularies, and with its space one of the simulator's.
+# Each word with its space is one token, in common vocabularies and in the simulated server.
 _WORDS = (
     " the and for you not are but all can her was one our out day get has him his how man new now"
     " old see two way who boy did its let put say she too use act add age ago air arm art ask bad"
@@ -28,28 +28,33 @@ TokenCount = Annotated[int, Meta(ge=0, le=10_000_000)]
 
 
 class LabError(Exception):
-    pass
+    """An error in a command's input or run, with a message for the user."""
 
 
 class Piece(NamedTuple):
-    """Pieces with the same id are the same text."""
+    """A stretch of a prompt. Pieces with the same id have the same text."""
 
     id: int
     num_tokens: int
 
     @classmethod
     def unique(cls, number: int, num_tokens: int) -> "Piece":
-        """Below the ids of traces, and below -2, which Python hashes as it does -1."""
+        """A piece that no other prompt has.
+
+        Its id is negative, unlike those in traces. It is below -2, which Python hashes like -1.
+        """
         return cls(-3 - number, num_tokens)
 
 
 class Job(NamedTuple):
+    """One request of a workload."""
+
     at_s: float
     pieces: tuple[Piece, ...]
     output_tokens: int
     streamed: bool = True
     follows: int | None = None
-    """The job whose end `at_s` counts from, if not from the start of the run."""
+    """The index of the job whose end `at_s` counts from. None means the start of the run."""
     tenant: str = ""
     session: str = ""
     """If set, it is sent as the header `SESSION_HEADER`."""
@@ -69,11 +74,11 @@ class Job(NamedTuple):
         return sum(piece.num_tokens for piece in self.pieces)
 
     def text(self, salt: int = 0) -> str:
-        """Different salts share no text, so one run cannot warm the cache for the next."""
+        """The prompt. Different salts share no text, so a run cannot warm the next one's cache."""
         return "".join([_text_of(piece, salt) for piece in self.pieces])
 
     def messages(self, salt: int = 0) -> list[dict[str, str]]:
-        """The same text, as a chat. Templates need a user's message, so the last piece is one."""
+        """The prompt as a chat. The last piece is always the user's, as chat templates require."""
         cut = min(self.num_system_pieces, len(self.pieces) - 1)
         parts = {"system": self.pieces[:cut], "user": self.pieces[cut:]}
         return [
@@ -98,6 +103,7 @@ class Job(NamedTuple):
         )
 
     def prefix(self) -> tuple[list[int], list[int]]:
+        """The chained hash and the length of each piece, for the job's record."""
         hashes = accumulate(self.pieces, lambda link, piece: hash((link, piece)) % 2**48, initial=0)
         return list(hashes)[1:], [piece.num_tokens for piece in self.pieces]
 
@@ -111,7 +117,7 @@ def ended_at_s(record: Brief) -> float:
 def _text_of(piece: Piece, salt: int) -> str:
     number, size = hash((piece.id, salt)), piece.num_tokens * _WORD_BYTES
     pool = _pool()
-    # Two short cuts first, so that pieces differ from their first few words on.
+    # Two short slices come first, so that any two pieces differ within their first few words.
     first, second, third = ((number >> shift) % _POOL_WORDS * _WORD_BYTES for shift in (0, 16, 32))
     cut = _LABEL_WORDS // 2 * _WORD_BYTES
     text = pool[first : first + cut] + pool[second : second + cut] + pool[third : third + size]

@@ -33,6 +33,8 @@ _MAX_ERROR_LENGTH = 300
 
 @dataclass(frozen=True)
 class Target:
+    """The server to load, and the settings of the requests to it."""
+
     address: Address
     model: str | None = None
     api_key: str | None = None
@@ -44,7 +46,7 @@ class Target:
 
 @dataclass
 class Run:
-    """Filled in as the run goes, so that an interrupted one keeps what it has."""
+    """The results of a run. They are filled in as it goes, so an interrupted run keeps them."""
 
     records: dict[int, Record] = field(default_factory=dict)
     model_card: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +56,8 @@ class Run:
 
 
 class Load:
+    """The client that sends jobs to a target."""
+
     def __init__(self, target: Target, run: Run) -> None:
         self._target = target
         self.run = run
@@ -72,7 +76,7 @@ class Load:
             yield
 
     async def send(self, jobs: Sequence[Job], on_progress: Callable[[], None]) -> None:
-        """Each on schedule, however slowly the server answers."""
+        """Sends each job on schedule, however slowly the server answers."""
         followers = defaultdict(list)
         for index, job in enumerate(jobs):
             followers[job.follows].append(index)
@@ -92,6 +96,7 @@ class Load:
             await send_followers(None)
 
     async def play(self, crowd: Crowd, on_progress: Callable[[], None]) -> None:
+        """Sends the turns of a crowd's users, until the last has ended."""
         indices = count()
 
         async def send_one(job: Job, on_end: Callable[[Record], None]) -> None:
@@ -114,7 +119,7 @@ class Load:
         self.run.max_late_s = max(self.run.max_late_s, time.monotonic() - due_at)
 
     async def read_report(self) -> EngineReport | None:
-        """The server's own figures, if it has metrics of a known kind."""
+        """Reads the server's metrics. It gives None if they are missing or of an unknown kind."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with self._session.get(self._target.address.root + "/metrics") as reply:
                 if found := read_metrics(await reply.text()):
@@ -138,6 +143,7 @@ class Load:
         return cards[0] if cards else {"id": wanted}
 
     async def ask(self, index: int, job: Job) -> Record:
+        """Sends one job now, and returns its record. A failure is recorded, not raised."""
         body = {
             "model": self.run.model_card["id"],
             "messages": job.messages(self._target.salt),
@@ -151,32 +157,32 @@ class Load:
             headers[SESSION_HEADER] = f"{job.session}-{self._target.salt}"
         timeline = job.timeline(index, time.monotonic())
         timeline.model, timeline.max_tokens = self.run.model_card["id"], job.output_tokens
-        problem: RequestError | None
+        failure: RequestError | None
         messages: list[bytes] = []
         try:
             url = self._target.address.root + CHAT.path
             async with self._session.post(url, data=data, headers=headers) as reply:
-                self._note_head(timeline, reply)
-                problem = await self._read(timeline, reply, messages)
+                self._note_headers(timeline, reply)
+                failure = await self._read(timeline, reply, messages)
         except TimeoutError:
-            problem = errors.REPLY_TIMEOUT
+            failure = errors.REPLY_TIMEOUT
         except aiohttp.ClientError as error:
-            problem = errors.BROKEN if timeline.status else errors.UNREACHABLE
+            failure = errors.BROKEN if timeline.status else errors.UNREACHABLE
             self._note_error(str(error))
         timeline.ended_at = time.monotonic()
-        if problem:
-            timeline.outcome, timeline.error = problem.outcome, problem.code
-            self._note_error(problem.message)
+        if failure:
+            timeline.outcome, timeline.error = failure.outcome, failure.code
+            self._note_error(failure.message)
         if call := timeline.last_call:
             call.ended_at, call.error = timeline.ended_at, timeline.error
-        self._judge(timeline, job)
+        self._set_targets(timeline, job)
         self.run.records[index] = record = record_of(timeline, self._started_at)
         record.session = job.session or None
-        record.answer_hash = None if problem else _answer_hash(messages)
+        record.answer_hash = None if failure else _answer_hash(messages)
         return record
 
-    def _note_head(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> None:
-        """What a Tokenlane in front of the server tells."""
+    def _note_headers(self, timeline: Timeline, reply: aiohttp.ClientResponse) -> None:
+        """Notes the status, and the class, wait and backend if the target is a Tokenlane."""
         timeline.status, headers = reply.status, reply.headers
         timeline.class_name = headers.get("x-tokenlane-class")
         if queue_ms := headers.get("x-tokenlane-queue-ms"):
@@ -205,8 +211,12 @@ class Load:
             return errors.from_backend_status(observer.error_status)
         return None if observer.is_whole else errors.BROKEN
 
-    def _judge(self, timeline: Timeline, job: Job) -> None:
-        """By the class that a proxy gave it if the config has that, and else by its lengths."""
+    def _set_targets(self, timeline: Timeline, job: Job) -> None:
+        """Sets the request's class and targets.
+
+        The class is the one that a proxy gave it, if the config has that, or else the first that
+        matches.
+        """
         prompt_tokens = timeline.answer.prompt_tokens or job.prompt_tokens
         classes = self._target.classes
         named = [each for each in classes if each.name == timeline.class_name]
@@ -231,7 +241,7 @@ class Load:
 
 
 def _answer_hash(messages: list[bytes]) -> str | None:
-    """Of the text alone, so that it does not depend on how the text was cut into events."""
+    """Hashes an answer's text, however that was divided into events."""
     digest = xxh3_64()
     try:
         for message in messages:

@@ -1,4 +1,4 @@
-"""Sends chosen requests to one server, and reads its steps from their tokens' times."""
+"""Sends chosen requests to one server, and infers its step times from the tokens' times."""
 
 import asyncio
 import time
@@ -15,6 +15,8 @@ _MIN_STEPS = 6
 
 
 class Probe:
+    """A client for measurements, in which any failed request is an error."""
+
     def __init__(self, load: Load) -> None:
         self._load = load
         self._numbers = count()
@@ -23,11 +25,11 @@ class Probe:
         return time.monotonic()
 
     def new_job(self, prompt_tokens: int, output_tokens: int, at_s: float = 0.0) -> Job:
-        """Its prompt shares nothing with any other."""
+        """Makes a job whose prompt shares no prefix with any other."""
         return Job(at_s, (Piece.unique(next(self._numbers), prompt_tokens),), output_tokens)
 
     async def send(self, jobs: Sequence[Job]) -> list[Record]:
-        """Together, each `at_s` from now. The first that fails stops the others."""
+        """Sends each job `at_s` seconds from now. The first failure cancels the others."""
         tasks = [asyncio.create_task(self._ask(job)) for job in jobs]
         try:
             return await asyncio.gather(*tasks)
@@ -48,7 +50,7 @@ class Probe:
 
 
 def event_times_s(record: Record) -> list[float]:
-    """On the run's clock. It is empty for an answer that showed no text."""
+    """The times of a stream's events, on the run's clock. It is empty if no text came."""
     if record.ttft_ms is None:
         return []
     first_s = record.arrived_s + record.ttft_ms / 1000
@@ -62,23 +64,23 @@ class SteadyBatch(NamedTuple):
     context_tokens: float
     step_s: float
     num_left_waiting: int
-    """Requests that had been sent before, and did not start in all that time."""
+    """The requests that were sent before that stretch, and did not start during it."""
 
     @classmethod
     def among(cls, records: Sequence[Record]) -> "SteadyBatch | None":
-        """None if that stretch was too short to time."""
+        """Finds that stretch in the records, or gives None if it was too short to time."""
         streams = [(record, times) for record in records if (times := event_times_s(record))]
         if not streams:
             return None
-        witness, witness_times = min(streams, key=lambda stream: stream[1][-1])
+        first_ended, token_times = min(streams, key=lambda stream: stream[1][-1])
         # A request that takes the first one's slot may seem to start just before that one ends.
-        end_s = witness_times[max(0, len(witness_times) - 2)]
+        end_s = token_times[max(0, len(token_times) - 2)]
         running = [(record, times) for record, times in streams if times[0] < end_s]
         start_s = max((times[0] for _, times in running), default=end_s)
-        seen = witness_times[bisect_left(witness_times, start_s) + 1 : -1]
+        seen = token_times[bisect_left(token_times, start_s) + 1 : -1]
         if len(seen) <= _MIN_STEPS or seen[0] == seen[-1]:
             return None
-        tokens_per_event = max(1, (witness.output_tokens or 0) / len(witness_times))
+        tokens_per_event = max(1, (first_ended.output_tokens or 0) / len(token_times))
         middle_s = seen[len(seen) // 2]
         context_tokens = sum(
             (record.prompt_tokens or 0) + bisect_left(times, middle_s) * tokens_per_event

@@ -35,15 +35,15 @@ def holds_records(path: Path) -> bool:
 
 
 class RecordReader:
-    """Reads files as one run, on the clock of the first header."""
+    """Reads record files as one run, with times that count from the first header's start."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         self.headers: list[Header] = []
         self.torn_lines: list[str] = []
-        """Where a crash or a full disk cut a line short."""
+        """The places of lines that a crash or a full disk cut short."""
         self.is_brief = False
-        """May be set between records, to skip the next one's long lists."""
+        """Whether to skip the long lists of each record. It may change between records."""
 
     def __iter__(self) -> Iterator[Brief]:
         for path in self._paths:
@@ -91,6 +91,7 @@ def _header_in(line: str, number: int) -> Header | None:
 
 
 def replay_jobs(path: Path, is_closed_loop: bool = True) -> list[Job]:
+    """Reads a record file as a workload."""
     records = [record for record in RecordReader([path]) if isinstance(record, Record)]
     try:
         return jobs_of(records, is_closed_loop)
@@ -104,24 +105,24 @@ def is_replayed(record: Brief) -> bool:
 
 
 def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]:
-    """One for each request that had a prompt and generates, in the order of arrival.
+    """Makes a job of each replayed record, in the order of arrival.
 
-    Requests that got no answer keep their place, with an answer of the median length. In a closed
-    loop, a turn that came after the one before it in its session waits for that one again.
+    A request that got no answer is given one of the median length. In a closed loop, a turn that
+    was sent after its session's previous turn had ended waits for that turn again.
     """
     records = [record for record in records if is_replayed(record)]
     if not (lengths := sorted(record.output_tokens for record in records if record.output_tokens)):
         raise LabError("it holds no answered requests")
     sizes: dict[int, int] = {}
     prompts = [_pieces_of(record, number, sizes) for number, record in enumerate(records)]
-    first_s, usual = min(record.arrived_s for record in records), lengths[len(lengths) // 2]
+    first_s, median_tokens = min(record.arrived_s for record in records), lengths[len(lengths) // 2]
     jobs: list[Job] = []
     last_turns: dict[str, tuple[int, float]] = {}
     for record, pieces in sorted(zip(records, prompts, strict=True), key=lambda p: p[0].arrived_s):
         job = Job(
             record.arrived_s - first_s,
             pieces,
-            record.output_tokens or usual,
+            record.output_tokens or median_tokens,
             record.streamed,
             tenant=record.tenant or "",
             session=record.session or "",
@@ -137,7 +138,10 @@ def jobs_of(records: Sequence[Record], is_closed_loop: bool = True) -> list[Job]
 
 
 def _pieces_of(record: Record, number: int, sizes: dict[int, int]) -> tuple[Piece, ...]:
-    """A shared piece must be as long in every prompt, though its tokens were estimated."""
+    """Splits a prompt into pieces.
+
+    A shared piece keeps the size that it had first, because recorded sizes are estimates.
+    """
     pieces, left = [], record.prompt_tokens or 0
     for digest, tokens in zip(record.prefix_hashes, record.prefix_tokens, strict=False):
         if size := min(left, sizes.setdefault(digest, tokens)):

@@ -1,4 +1,4 @@
-"""The fleet that served a run, as far as its records tell."""
+"""Reconstructs the fleet that served a run from its records."""
 
 import math
 from collections import Counter
@@ -34,7 +34,7 @@ class RecordedBackend(NamedTuple):
 
 class RecordedFleet(NamedTuple):
     backends: list[RecordedBackend]
-    """Empty if the records name none, as those of `bench` on a bare server do."""
+    """The backends. It is empty if the records name none, as with `bench` on a bare server."""
     was_simulated: bool = False
 
     @property
@@ -47,6 +47,7 @@ class RecordedFleet(NamedTuple):
 
     @property
     def origin(self) -> str:
+        """Where the profiles came from, as a phrase for the user."""
         if self.is_guess:
             return (
                 f"a guess, {DEFAULT_HARDWARE}, as the records hold no learnt profile;"
@@ -69,7 +70,7 @@ class RecordedFleet(NamedTuple):
 
     @property
     def config_section(self) -> list[dict[str, Any]]:
-        """A config's `backends`. A simulation reaches none of their URLs."""
+        """The fleet as a config's `backends`. A simulation never connects to their URLs."""
         return [
             {"url": f"http://backend-{number}", "role": each.role, "labels": each.labels}
             | ({"models": each.models} if each.models else {})
@@ -78,7 +79,10 @@ class RecordedFleet(NamedTuple):
 
 
 def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFleet:
-    """If backends came and went, it is the set that served the most requests."""
+    """Finds the fleet. If backends came and went, it is the set that served the most requests.
+
+    `headers` is read after `records`, so it may be a list that their reader is still filling.
+    """
     snapshots: list[tuple[int, list[BackendRecord]]] = []
     roles: dict[str, str] = {}
     served: dict[str, list[Served]] = {}
@@ -93,8 +97,8 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
         for leg in (leg for attempt in record.attempts for leg in attempt.legs):
             if roles.setdefault(leg.backend, "both") == "both" and leg.stage != "whole":
                 roles[leg.backend] = leg.stage
-            if len(some := served.setdefault(leg.backend, [])) < _MAX_SERVED_KEPT:
-                some.append(Served.of(record, leg))
+            if len(requests := served.setdefault(leg.backend, [])) < _MAX_SERVED_KEPT:
+                requests.append(Served.of(record, leg))
     if headers and "profiles" in (setup := headers[-1].setup):
         return RecordedFleet(_simulated_backends(setup, roles), was_simulated=True)
     if not snapshots:
@@ -102,7 +106,7 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
         return RecordedFleet([_backend(each, {}) for each in named])
     block_tokens = _block_tokens(cached_tokens, median_low(prompts_tokens))
     backends = [
-        _backend(each, {"block_tokens": block_tokens}) for each in _usual_backends(snapshots)
+        _backend(each, {"block_tokens": block_tokens}) for each in _main_backends(snapshots)
     ]
     return RecordedFleet([_with_request_time(each, served.get(each.name, [])) for each in backends])
 
@@ -117,8 +121,8 @@ def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[Re
     ]
 
 
-def _usual_backends(snapshots: list[tuple[int, list[BackendRecord]]]) -> list[BackendRecord]:
-    """Each snapshot counts for the requests since the one before."""
+def _main_backends(snapshots: list[tuple[int, list[BackendRecord]]]) -> list[BackendRecord]:
+    """The set that served most. A snapshot counts for the requests since the one before it."""
     num_served: Counter[tuple[str, ...]] = Counter()
     latest: dict[str, BackendRecord] = {}
     history: dict[str, list[tuple[int, dict[str, float]]]] = {}
@@ -135,7 +139,10 @@ def _usual_backends(snapshots: list[tuple[int, list[BackendRecord]]]) -> list[Ba
 
 
 def _mean_profile(history: list[tuple[int, dict[str, float]]]) -> dict[str, float]:
-    """A step's time is linear in the costs, so their means give its mean. Sizes are the latest."""
+    """Averages a backend's learnt costs, and keeps its latest sizes.
+
+    A step's time is linear in the costs, so their means give the mean step.
+    """
     profile = {key: value for _, each in history for key, value in each.items()}
     for key in profile:
         if key.endswith(("_ms", "_us", "_ns")):
@@ -150,15 +157,15 @@ def _with_request_time(backend: RecordedBackend, served: list[Served]) -> Record
     return backend._replace(profile=msgspec.structs.replace(backend.profile, request_ms=found_ms))
 
 
-def _block_tokens(cached_tokens: set[int], usual_prompt_tokens: int) -> int:
-    """Engines match whole blocks, so the counts of cached tokens give a block's size away."""
+def _block_tokens(cached_tokens: set[int], median_prompt_tokens: int) -> int:
+    """Infers the cache's block size. Engines cache whole blocks, so it divides every count."""
     seen = math.gcd(*cached_tokens) if len(cached_tokens) > 3 else 0
-    coarse = min(usual_prompt_tokens // _BLOCKS_PER_PROMPT, Profile().block_tokens)
+    coarse = min(median_prompt_tokens // _BLOCKS_PER_PROMPT, Profile().block_tokens)
     return max(seen, coarse, _MIN_BLOCK_TOKENS)
 
 
 def _backend(recorded: BackendRecord, inferred: Mapping[str, float]) -> RecordedBackend:
-    """Keys from a later release are passed over."""
+    """Builds a backend from its record, and ignores profile keys that a later release added."""
     known = {k: v for k, v in recorded.profile.items() if k in Profile.__struct_fields__}
     try:
         profile = msgspec.convert({**inferred, **known}, Profile, strict=False)

@@ -1,4 +1,4 @@
-"""A recorded run, from which a simulation takes the set-up that its flags leave open."""
+"""Reads what a simulation needs to replay a recorded run."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +12,17 @@ from tracing.records import Brief
 
 
 class Replay(NamedTuple):
+    """A recorded run. A simulation takes from it whatever the flags and the config leave open."""
+
     fleet: RecordedFleet
     config: RecordedConfig
     records: list[Brief]
-    """Those that are replayed, in the order of arrival."""
+    """The records that are replayed, in the order of arrival."""
     torn_lines: list[str]
 
     @classmethod
     def find(cls, source: str) -> "Replay | None":
-        """None unless the workload is a file of records."""
+        """Reads the run if the workload is a record file, and gives None otherwise."""
         if not holds_records(Path(source)):
             return None
         reader = RecordReader([Path(source)])

@@ -1,6 +1,7 @@
-"""Finds what a request takes on its way into an engine, from the first tokens in records.
+"""Estimates a profile's `request_ms` from the TTFTs in records.
 
-The proxy learns mostly from streams under way, which that time does not slow.
+That is a request's fixed overhead before it reaches the engine's queue. The proxy's cost model
+misses it, because it learns mostly from running streams.
 """
 
 from collections.abc import Iterable
@@ -38,16 +39,16 @@ class Served(NamedTuple):
 
 
 def request_ms(profile: Profile, served: Iterable[Served]) -> float | None:
-    """By the requests that had no prompt ahead of them. None if those are too few."""
+    """The median overhead of the requests that waited for no other prefill, or None if too few."""
     answering_until_s = prefilling_until_s = 0.0
-    rests_s = []
+    overheads_s = []
     for each in sorted(served, key=lambda each: each.start_s):
         if each.ttft_s and each.gap_s and each.start_s >= prefilling_until_s:
-            rest_s = each.ttft_s - profile.prefill_s(each.cached_tokens, each.prompt_tokens)
+            overhead_s = each.ttft_s - profile.prefill_s(each.cached_tokens, each.prompt_tokens)
             if each.start_s < answering_until_s:  # it waited half a step, and shared the next
-                rest_s -= 1.5 * each.gap_s - profile.step_ms / 1000
-            rests_s.append(rest_s)
+                overhead_s -= 1.5 * each.gap_s - profile.step_ms / 1000
+            overheads_s.append(overhead_s)
         prefilled_s = each.start_s + each.ttft_s if each.ttft_s else each.end_s
         prefilling_until_s = max(prefilling_until_s, prefilled_s)
         answering_until_s = max(answering_until_s, each.end_s)
-    return max(0, 1000 * median(rests_s)) if len(rests_s) >= _MIN_REQUESTS else None
+    return max(0, 1000 * median(overheads_s)) if len(overheads_s) >= _MIN_REQUESTS else None

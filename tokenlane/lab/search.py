@@ -1,4 +1,4 @@
-"""Finds the limit of a fleet by running it again and again."""
+"""Finds the limit of a fleet by bisection over repeated runs."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,10 @@ MAX_USERS = 4096
 
 
 def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None:
-    """To within 1.5%. None if even a 64th of `start` fails, and infinite if 64 times it passes."""
+    """The highest good rate, to within 1.5%.
+
+    It is None if even a 64th of `start` fails, and infinite if 64 times `start` passes.
+    """
     passes, factor = is_good(start), 1.1
     near = start
     while is_good(far := near * factor if passes else near / factor) == passes:
@@ -26,7 +29,7 @@ def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None
 
 
 def fewest_backends(is_good: Callable[[int], bool], start: int) -> int | None:
-    """None if not even `MAX_BACKENDS` do."""
+    """The smallest good number of backends, or None if `MAX_BACKENDS` are too few."""
     bad, good = 0, start
     while not is_good(good):
         if good >= MAX_BACKENDS:
@@ -39,7 +42,7 @@ def fewest_backends(is_good: Callable[[int], bool], start: int) -> int | None:
 
 
 def most_users(is_good: Callable[[int], bool], start: int) -> int:
-    """To within 3%. It is 0 if one user is too many, and at most `MAX_USERS`."""
+    """The largest good number of users, to within 3%. It is from 0 to `MAX_USERS`."""
     good, bad = 0, start
     while is_good(bad):
         if bad >= MAX_USERS:

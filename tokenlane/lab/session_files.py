@@ -23,6 +23,8 @@ _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class _Compact(Struct):
+    """One line of the compact form."""
+
     turns: list[tuple[_Seconds, TokenCount, TokenCount, TokenCount]]
 
 
@@ -45,12 +47,12 @@ class _Trace(Struct):
 
 
 def holds_sessions(first_line: str) -> bool:
-    """By the keys of its first JSON object, unless that is spread over several lines."""
+    """Whether a file starts like sessions: with their keys, or with a JSON object left open."""
     return bool(re.match(r'\s*\{(\s*$|.*"(turns|requests)"\s*:\s*\[)', first_line))
 
 
 def read_sessions(path: Path) -> SessionSet:
-    """Of one file, or of the JSON files in a folder."""
+    """Reads the sessions of one file, or of all the JSON files in a folder."""
     if holds_records(path):
         found = _recorded_sessions(path)
     else:
@@ -91,7 +93,7 @@ class _Prefixes:
         self._holders: dict[int, int] = {}
 
     def add(self, number: int, hashes: Sequence[int]) -> tuple[int, int | None]:
-        """How many of its blocks came before, and the last prompt that had them."""
+        """Adds a prompt. Returns the number of its known blocks, and their last holder."""
         depth = bisect_left(hashes, True, key=lambda each: each not in self._holders)
         holder = self._holders[hashes[depth - 1]] if depth else None
         self._holders.update(dict.fromkeys(hashes, number))
@@ -99,6 +101,7 @@ class _Prefixes:
 
 
 def _traced_session(entries: list[_Entry], block_tokens: int) -> Session:
+    """Converts the requests of a kv-cache-tester trace to a session."""
     turns: list[Turn] = []
     subagents: list[_Entry] = []
     prefixes, ended_s = _Prefixes(), entries[0].t if entries else 0.0
@@ -128,7 +131,7 @@ def _traced_session(entries: list[_Entry], block_tokens: int) -> Session:
 
 
 def _recorded_sessions(path: Path) -> SessionSet:
-    """Only the requests that were served: the others were sent again, or given up."""
+    """Groups the served requests into sessions. The others were retried or given up."""
     records = [
         record
         for record in RecordReader([path])
@@ -153,7 +156,7 @@ def _recorded_sessions(path: Path) -> SessionSet:
 
 
 def _continues(record: Record, earlier: Record, depth: int) -> bool:
-    """It repeats the earlier prompt, but for a last piece that the next turn may complete."""
+    """Whether the prompt repeats the earlier one, whose last piece may have grown since."""
     return record.tenant == earlier.tenant and depth >= len(earlier.prefix_hashes) - 1
 
 

@@ -1,4 +1,4 @@
-"""Agents' sessions as lengths and pauses, and the built-in set of them."""
+"""Describes agents' sessions as lengths and pauses, and makes the built-in ones."""
 
 from random import Random
 from typing import NamedTuple
@@ -12,16 +12,18 @@ _COMPACTION_SHARE = 0.003
 
 
 class Turn(NamedTuple):
+    """One request of a session."""
+
     pause_s: float
-    """From the end of the turn before, or of its own subagents."""
+    """The pause before it, from the end of the previous turn or of its own subagents."""
     prompt_tokens: int
     kept_tokens: int
-    """The prefix that it shares with an earlier turn."""
+    """The length of the prefix that it shares with an earlier turn."""
     output_tokens: int
     turns_back: int = 1
     """How far back that earlier turn is."""
     subagents: tuple["Session", ...] = ()
-    """They run side by side before this turn."""
+    """The sessions that run side by side before this turn."""
     streamed: bool = True
     tenant: str = ""
 
@@ -32,7 +34,7 @@ Session = tuple[Turn, ...]
 class SessionSet(NamedTuple):
     sessions: list[Session]
     shared_tokens: int = SYSTEM_PROMPT_TOKENS
-    """The system prompt that every session opens with."""
+    """The length of the system prompt that every session opens with."""
 
 
 def built_in_sessions(rng: Random) -> SessionSet:
@@ -40,7 +42,7 @@ def built_in_sessions(rng: Random) -> SessionSet:
 
 
 def _coding_session(rng: Random) -> Session:
-    """Its medians and spreads are those of Claude Code's sessions in kv-cache-tester."""
+    """Makes up a session with the medians and spreads of Claude Code's in kv-cache-tester."""
 
     def about(median: float, spread: float) -> float:
         return median * min(30, rng.lognormvariate(0, spread))

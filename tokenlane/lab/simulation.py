@@ -15,23 +15,27 @@ from proxy.config.plugins import describe
 from proxy.config.setup import Setup
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import Job, LabError
-from tokenlane.lab.virtual_exchange import VirtualExchange, World
+from tokenlane.lab.virtual_exchange import SimulationState, VirtualExchange
 from tokenlane.lab.virtual_proxy import VirtualProxy
 from tracing.records import Record
 
 
 class Fleet(NamedTuple):
+    """The simulated servers."""
+
     num_backends: int
     profiles: Sequence[Profile] = (Profile(),)
-    """Dealt to the backends in turn, as are the config's labels, roles and models."""
+    """The backends take these in turn, as they do the config's labels, roles and models."""
     tokens_per_event: int = 1
     num_prefill: int | None = None
-    """In place of the config's roles: so many prefill and the rest decode. With 0, all do both."""
+    """If set, this many backends prefill and the rest decode, or with 0 all do both."""
     error_shares: Sequence[float] = (0.0,)
-    """The share of its requests that a backend refuses with 503. They are dealt out in turn."""
+    """The share of requests that a backend answers with 503. The backends take these in turn."""
 
 
 class Simulation:
+    """One run of the scheduler over simulated servers."""
+
     def __init__(self, setup: Setup, fleet: Fleet, seed: int = 0) -> None:
         proxy = VirtualProxy(setup.rules, setup.config, seed, self._stop_at_policy_error)
         self.clock, self.scheduler = proxy.clock, proxy.scheduler
@@ -41,7 +45,7 @@ class Simulation:
             backend: VirtualServer(profile, self.clock)
             for backend, profile in zip(backends, cycle(fleet.profiles))
         }
-        self._world = World(
+        self._state = SimulationState(
             self.clock,
             setup,
             proxy.shared,
@@ -55,7 +59,7 @@ class Simulation:
         self._followers: defaultdict[int | None, list[int]] = defaultdict(list)
 
     def run(self, jobs: Sequence[Job]) -> list[Record]:
-        """One record for each job, in their order."""
+        """Runs the jobs, and returns one record for each, in the same order."""
         self._jobs = jobs
         for index, job in enumerate(jobs):
             self._followers[job.follows].append(index)
@@ -65,7 +69,7 @@ class Simulation:
         return [self._records[index] for index in range(len(jobs))]
 
     def play(self, crowd: Crowd) -> list[Record]:
-        """One record for each request that the crowd sends, in the order of arrival."""
+        """Runs a crowd's users, and returns their requests' records in the order of arrival."""
         jobs: list[Job] = []
 
         def send(job: Job, on_end: Callable[[Record], None]) -> None:
@@ -75,7 +79,7 @@ class Simulation:
 
             index = len(jobs)
             jobs.append(job)
-            self.clock.call_at(job.at_s, VirtualExchange(self._world, index, job, end).arrive)
+            self.clock.call_at(job.at_s, VirtualExchange(self._state, index, job, end).arrive)
 
         self._jobs = jobs
         crowd.start(send)
@@ -90,18 +94,19 @@ class Simulation:
     def _release_followers(self, leader: int | None) -> None:
         for index in self._followers.pop(leader, ()):
             job = self._jobs[index]
-            exchange = VirtualExchange(self._world, index, job, partial(self._take_record, index))
+            exchange = VirtualExchange(self._state, index, job, partial(self._take_record, index))
             self.clock.call_at(self.clock.now + job.at_s, exchange.arrive)
 
     def _stop_at_policy_error(self, name: str, error: Exception) -> None:
-        """The proxy would fall back on another policy, and the figures would be that one's."""
+        """Stops the run, since a fallback policy's figures would pass for the failed one's."""
 
         def stop() -> None:
             raise LabError(f"the policy {name} failed: {describe(error)}")
 
-        self.clock.call_at(self.clock.now, stop)  # and not from within the scheduler's pass
+        self.clock.call_at(self.clock.now, stop)  # so that it is raised outside the scheduler
 
     def _scrape(self) -> None:
+        """Gives the scheduler each server's metrics, at intervals until the last job ends."""
         now = self.clock.now
         for backend, server in self.servers.items():
             backend.take_report(server.report(), now)

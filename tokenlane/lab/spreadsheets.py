@@ -1,4 +1,4 @@
-"""Reads the columns of a CSV file, also as a spreadsheet saves them."""
+"""Reads the columns of a CSV file, including one that a spreadsheet has saved."""
 
 import contextlib
 import csv
@@ -11,12 +11,12 @@ from tokenlane.lab.jobs import LabError
 
 Lines = Sequence[tuple[int, str]]
 Column = list[tuple[int, str]]
-"""Cells, with the numbers of their lines."""
+"""The cells of a column, each with its line number."""
 
 _MAX_TITLE_LINES = 30
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
 _THREE_DECIMALS = re.compile(r"\d+[.,]000")
-_MOMENT = re.compile(r"(.+?)[T,\s]+(\d{1,2})(:\d\d\S*?)\s*([AP]M)?", re.IGNORECASE)
+_TIMESTAMP = re.compile(r"(.+?)[T,\s]+(\d{1,2})(:\d\d\S*?)\s*([AP]M)?", re.IGNORECASE)
 _DATE_FORMATS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y"),
     *("%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%d %b %y"),
@@ -25,11 +25,15 @@ _A_TIME = "a time such as 2023-11-16 18:15:46.680"
 
 
 def plain_name(name: str) -> str:
+    """A column's name without letter case, spaces or punctuation."""
     return "".join(filter(str.isalnum, name.lower()))
 
 
 def read_columns(lines: Lines, wanted: Sequence[str]) -> list[Column]:
-    """The header is the first line that names most of them; titles and `sep=` may precede it."""
+    """Reads the wanted columns.
+
+    The header is the first line that names the most of them, so titles and `sep=` may precede it.
+    """
 
     def num_named(place: int) -> int:
         return len(set(map(plain_name, wanted)) & set(_header(lines[place][1])[1]))
@@ -52,7 +56,7 @@ def read_columns(lines: Lines, wanted: Sequence[str]) -> list[Column]:
 
 
 def without_separators(column: Column, name: str) -> Column:
-    """Of whole numbers, in which a mark before three digits can only set thousands apart."""
+    """Removes thousands separators from a column of whole numbers."""
     if column and all(_THREE_DECIMALS.fullmatch(cell) for _, cell in column):
         number, cell = column[0]
         raise LabError(
@@ -65,16 +69,19 @@ def without_separators(column: Column, name: str) -> Column:
     ]
 
 
-def moments_s(column: Column, name: str) -> list[float]:
-    """Seconds since 1970. One way of writing dates must fit all, and no other."""
+def timestamps_s(column: Column, name: str) -> list[float]:
+    """Reads a column of times as seconds since 1970.
+
+    All cells must fit one date format. If two formats fit and disagree, the column is refused.
+    """
     readings: dict[str, list[float]] = {each: [] for each in _DATE_FORMATS}
     for number, cell in column:
-        found = {each: _moment_s(cell, each) for each in readings}
+        found = {each: _timestamp_s(cell, each) for each in readings}
         readings = {each: readings[each] for each in found if found[each] is not None}
         if not readings:
             raise LabError(f"line {number}: {name} must be {_A_TIME}, not {cell!r:.60}")
-        for each, moments in readings.items():
-            moments.append(found[each] or 0.0)
+        for each, timestamps in readings.items():
+            timestamps.append(found[each] or 0.0)
     first, *others = readings.values()
     if any(other != first for other in others):
         number, cell = column[0]
@@ -85,9 +92,9 @@ def moments_s(column: Column, name: str) -> list[float]:
     return first
 
 
-def _moment_s(cell: str, date_format: str) -> float | None:
+def _timestamp_s(cell: str, date_format: str) -> float | None:
     with contextlib.suppress(ValueError):
-        if match := _MOMENT.fullmatch(cell.replace(" +", "+").removesuffix(" UTC")):
+        if match := _TIMESTAMP.fullmatch(cell.replace(" +", "+").removesuffix(" UTC")):
             day, hour, rest, half = match.groups()
             clock = time.fromisoformat(f"{int(hour) % 12 if half else int(hour):02}{rest}")
             moment = datetime.combine(_date(day, date_format), clock)

@@ -14,12 +14,12 @@ ALL = "all classes"
 
 
 class Summary(NamedTuple):
-    """A figure that no request defines is None."""
+    """The figures of a group of requests. A figure that no request defines is None."""
 
     requests: int
     good_pct: float
     good_tokens_pct: float | None
-    """The share of prompt tokens that are in good requests, since shedding drops the long ones."""
+    """The share of prompt tokens in good requests. It shows if long requests are shed."""
     unserved: int
     cached_pct: float | None
     split_pct: float
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
 
 def percentile(values: Iterable[float | None], rank: float) -> float | None:
-    """Leaves out what is undefined."""
+    """The percentile of the values that are not None, or None if there are none."""
     ordered = sorted(value for value in values if value is not None)
     return ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)] if ordered else None
 
@@ -55,12 +55,12 @@ def summarise(records: Sequence[Brief]) -> Summary:
 
 
 def by_class(records: Sequence[Brief]) -> dict[str, list[Brief]]:
-    """All of them first, and then each class if there are several."""
+    """Groups the records: all of them first, and then each class if there are several."""
     return {ALL: list(records)} | _by("class_name", records)
 
 
 def _by(field: str, records: Sequence[Brief], label: str = "") -> dict[str, list[Brief]]:
-    """The records for each value of the field, or nothing if all have the same."""
+    """Groups the records by a field. It gives no groups if all have the same value."""
     groups = defaultdict(list)
     for record in records:
         groups[label + (getattr(record, field) or "none")].append(record)
@@ -68,6 +68,8 @@ def _by(field: str, records: Sequence[Brief], label: str = "") -> dict[str, list
 
 
 class RunSummary(NamedTuple):
+    """The figures of a run, for all requests and for each class, tenant and model."""
+
     classes: dict[str, Summary]
     conversation_s: float | None
     """The mean time from first request to last answer, where turns wait for each other."""
@@ -93,7 +95,7 @@ class RunSummary(NamedTuple):
 
 
 class CrowdSummary(NamedTuple):
-    """Of the turns that ended after the warm-up. Times count from a turn's first try."""
+    """The figures of the turns that ended after the warm-up. Times count from the first try."""
 
     users: int
     turns_per_s: float
@@ -103,9 +105,9 @@ class CrowdSummary(NamedTuple):
     ttft_p90_s: float | None
     ttft_p99_s: float | None
     longest_wait_s: float | None
-    """Of any turn, in the warm-up and after the end too."""
+    """The longest wait of any turn, including those in the warm-up and after the end."""
     unserved: int
-    """Tries that were refused or failed."""
+    """The number of tries that were refused or failed."""
     chat_good_pct: float | None
 
     @classmethod

@@ -11,7 +11,9 @@ _MEAN_CHAT_TURNS = 4
 _NUM_DOCUMENTS = 50
 
 
-class _Maker:
+class _Conversations:
+    """Makes the jobs of one conversation of each kind, with times from its start."""
+
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self._ids = count()
@@ -19,7 +21,7 @@ class _Maker:
         self._documents = [self._piece(16_000, 0.6) for _ in range(_NUM_DOCUMENTS)]
 
     def chat(self) -> list[Job]:
-        """Turns on a system prompt that all share, at times that do not wait for the answers."""
+        """A few turns on a shared system prompt, sent without waiting for the answers."""
         jobs, at_s, history = [], 0.0, [self._chat_system]
         for _ in range(self._rng.randint(1, 2 * _MEAN_CHAT_TURNS - 1)):
             history.append(self._piece(80))
@@ -29,7 +31,7 @@ class _Maker:
         return jobs
 
     def documents(self) -> list[Job]:
-        """A short answer about a long document, which half of the time others ask about too."""
+        """A short answer about a long document. Half of the documents are shared."""
         is_shared = self._rng.random() < 0.5
         document = self._rng.choice(self._documents) if is_shared else self._piece(16_000, 0.6)
         return [Job(0, (document, self._piece(50)), self._length(150))]
@@ -46,7 +48,7 @@ class _Maker:
         return answers + [Job(at_s, (self._piece(24_000, 0),), 2) for at_s in (0.5, 1.5)]
 
     def agent(self) -> list[Job]:
-        """Each turn adds a tool's output, and is sent shortly after the one before has ended."""
+        """Turns that each add a tool's output, sent shortly after the previous one has ended."""
         jobs, history = [], [self._agent_system]
         for turn in range(_AGENT_TURNS):
             history.append(self._piece(700, 0.9))
@@ -62,19 +64,19 @@ class _Maker:
         return max(1, round(median_tokens * min(6, self._rng.lognormvariate(0, spread))))
 
 
-SYNTHETIC: dict[str, Callable[[_Maker], list[Job]]] = {
-    "chat": _Maker.chat,
-    "documents": _Maker.documents,
-    "long_answers": _Maker.long_answers,
-    "mix": _Maker.mix,
-    "agent": _Maker.agent,
-    "interference": _Maker.interference,
+SYNTHETIC: dict[str, Callable[[_Conversations], list[Job]]] = {
+    "chat": _Conversations.chat,
+    "documents": _Conversations.documents,
+    "long_answers": _Conversations.long_answers,
+    "mix": _Conversations.mix,
+    "agent": _Conversations.agent,
+    "interference": _Conversations.interference,
 }
 
 
 def synthetic_jobs(name: str, num_requests: int, rate: float, rng: Random) -> list[Job]:
     jobs: list[Job] = []
-    for started_at, conversation in _conversations(name, rate, rng):
+    for started_at, conversation in _timed_conversations(name, rate, rng):
         for job in conversation[: num_requests - len(jobs)]:
             if job.follows is None:
                 jobs.append(job._replace(at_s=started_at + job.at_s))
@@ -89,8 +91,8 @@ def synthetic_jobs(name: str, num_requests: int, rate: float, rng: Random) -> li
     return jobs
 
 
-def _conversations(name: str, rate: float, rng: Random) -> Iterator[tuple[float, list[Job]]]:
-    maker, started_at = _Maker(rng), 0.0
+def _timed_conversations(name: str, rate: float, rng: Random) -> Iterator[tuple[float, list[Job]]]:
+    maker, started_at = _Conversations(rng), 0.0
     while True:
         yield started_at, (conversation := SYNTHETIC[name](maker))
         started_at += rng.expovariate(rate) * len(conversation)

@@ -17,7 +17,7 @@ _CROWD_HEADINGS = (
 
 
 def plain_console() -> Console:
-    """Wide enough that a table in a file or a pipe keeps its figures whole."""
+    """A console with no markup. In a file or a pipe it is wide enough for a whole table."""
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 150) if not console.is_terminal else console.width
     return console

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from tokenlane.lab.files import read_lines
 from tokenlane.lab.jobs import Job, LabError, Piece, TokenCount
-from tokenlane.lab.spreadsheets import moments_s, plain_name, read_columns, without_separators
+from tokenlane.lab.spreadsheets import plain_name, read_columns, timestamps_s, without_separators
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -34,7 +34,7 @@ def read_trace(path: Path, rng: Random) -> list[Job]:
     rows = sorted(_mooncake_rows(lines) if is_json else _azure_rows(lines))
     if not rows:
         raise LabError("it holds no requests")
-    # Rows that share a time stamp are spread up to the next, as a coarse clock lumped them.
+    # A coarse clock gives many rows one time stamp, so those are spread out up to the next.
     ticks = [(at_s, list(alike)) for at_s, alike in groupby(rows, key=lambda row: row.at_s)]
     ends_s = [at_s for at_s, _ in ticks[1:] + ticks[-1:]]
     jobs: list[Job] = []
@@ -51,8 +51,8 @@ def _mooncake_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
         try:
             fields = json.loads(line)
         except ValueError as error:
-            problem = getattr(error, "msg", error)
-            raise LabError(f"line {number} is not one JSON object: {problem}") from None
+            reason = getattr(error, "msg", error)
+            raise LabError(f"line {number} is not one JSON object: {reason}") from None
         if not isinstance(fields, dict):
             raise LabError(f"line {number} is not a JSON object; write one for each request")
         row = _Fields(number, fields)
@@ -74,10 +74,12 @@ def _azure_rows(lines: list[tuple[int, str]]) -> Iterator[_Row]:
         ]
         for name, column in zip(count_names, counts, strict=True)
     )
-    return map(_Row, moments_s(times, time_name), prompts, outputs)
+    return map(_Row, timestamps_s(times, time_name), prompts, outputs)
 
 
 class _Fields:
+    """The values of one line, by names in any letter case."""
+
     def __init__(self, line_number: int, fields: dict[str, object]) -> None:
         self._place = f"line {line_number}"
         self._fields = {plain_name(name): value for name, value in fields.items()}

@@ -29,7 +29,9 @@ from tracing.timeline import Answer, UpstreamCall
 _TOO_LONG = errors.bad_request("prompt_too_long", "The request does not fit the cache.")
 
 
-class World(NamedTuple):
+class SimulationState(NamedTuple):
+    """What all the requests of a simulation share."""
+
     clock: VirtualClock
     setup: Setup
     shared: Shared
@@ -40,11 +42,13 @@ class World(NamedTuple):
 
 
 class VirtualExchange:
+    """One simulated request. It takes the place of the proxy's `Exchange` and its relay."""
+
     def __init__(
-        self, world: World, index: int, job: Job, on_end: Callable[[Record], None]
+        self, state: SimulationState, index: int, job: Job, on_end: Callable[[Record], None]
     ) -> None:
-        self._world = world
-        self._clock = world.clock
+        self._state = state
+        self._clock = state.clock
         self._index = index
         self._job = job
         self._on_end = on_end
@@ -54,12 +58,15 @@ class VirtualExchange:
     def arrive(self) -> None:
         self._timeline = self._job.timeline(self._index, self._clock.now)
         wake = partial(self._advance, None)
-        self._lifecycle = Lifecycle(self._world.shared, self._timeline, wake)
+        self._lifecycle = Lifecycle(self._state.shared, self._timeline, wake)
         self._take(self._lifecycle.begin(self._request()))
 
     def _request(self) -> Request:
-        """The job as the proxy would read it. It has no max_tokens, which would tell its length."""
-        job, setup = self._job, self._world.setup
+        """Reads the job with the proxy's own ingress code.
+
+        The body has no max_tokens, which would tell the scheduler the answer's length.
+        """
+        job, setup = self._job, self._state.setup
         tenant = setup.tenants.by_name.get(job.tenant) or Tenant(job.tenant or None)
         body = {"model": job.model, "messages": job.messages(), "stream": job.streamed}
         order = order_for(setup, CHAT, tenant, self._clock.now)
@@ -81,12 +88,12 @@ class VirtualExchange:
             self._call(step)
 
     def _call(self, call: Call) -> None:
-        job, world, backend = self._job, self._world, call.lease.backend
-        server, error = world.servers[backend], None
-        profiles = [world.servers[each].profile for each in (backend, call.decoder or backend)]
+        job, state, backend = self._job, self._state, call.lease.backend
+        server, error = state.servers[backend], None
+        profiles = [state.servers[each].profile for each in (backend, call.decoder or backend)]
         if job.prompt_tokens + job.output_tokens > min(each.max_model_len for each in profiles):
             error = _TOO_LONG
-        elif (share := world.error_shares[backend]) and world.rng.random() < share:
+        elif (share := state.error_shares[backend]) and state.rng.random() < share:
             error = errors.from_backend_status(503)
         if error:
             self._clock.call_at(self._clock.now, partial(self._advance, error))
@@ -119,7 +126,7 @@ class VirtualExchange:
         answer, made_before = self._timeline.answer, self._num_tokens
         self._num_tokens += 1
         is_last = self._num_tokens == self._job.output_tokens
-        is_sent = is_last or not made_before % self._world.tokens_per_event
+        is_sent = is_last or not made_before % self._state.tokens_per_event
         if is_sent and self._job.streamed:
             answer.note_token(0, self._clock.now)
             if not made_before:
@@ -146,6 +153,7 @@ class VirtualExchange:
 
 
 def _engine_ms(sequence: Sequence, call: UpstreamCall, now: float) -> dict[str, float]:
+    """The times that an engine would report for the request's phases."""
     assert sequence.started_at is not None and sequence.first_token_at is not None
     phases_s = {
         "queue": sequence.started_at - call.dispatched_at,

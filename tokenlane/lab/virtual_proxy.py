@@ -14,7 +14,7 @@ from proxy.config.schema import Config
 from proxy.lifecycle.lifecycle import Shared
 from proxy.lifecycle.retries import RetryBudget
 
-# A simulated backend's ejection is no news for the terminal.
+# Keeps the warnings about simulated backends, such as an ejection, off the terminal.
 logging.getLogger("tokenlane.backends").addHandler(logging.NullHandler())
 
 
@@ -40,7 +40,7 @@ class VirtualProxy:
         self._timer_at: float | None = None
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
-        """Backends that are new to it count as up."""
+        """Applies the rules and the backends. A new backend starts as up."""
         for backend in (backends := list(backends)):
             if backend not in self._health:
                 backend.is_up, self._health[backend] = True, Health(backend, self.scheduler)
@@ -48,9 +48,9 @@ class VirtualProxy:
         self.scheduler.configure(rules, backends)
 
     def _set_timer(self, when: float) -> None:
-        def ring() -> None:
+        def fire() -> None:
             if self._timer_at == when:
                 self.scheduler.on_timer()
 
         self._timer_at = when
-        self.clock.call_at(when, ring)
+        self.clock.call_at(when, fire)

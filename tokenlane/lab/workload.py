@@ -1,4 +1,4 @@
-"""What `bench` and `simulate` are asked to run."""
+"""Turns a workload's name or file into the jobs that `bench` and `simulate` run."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +40,8 @@ class Sender(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Workload(Struct, frozen=True):
+    """The traffic of a run, as the flags describe it."""
+
     source: str
     """A built-in name, a trace, or a file of records."""
     num_requests: int | None = None
@@ -55,7 +57,7 @@ class Workload(Struct, frozen=True):
 
     @property
     def described(self) -> dict[str, Any]:
-        """For the header of its records."""
+        """The workload as the header of its records gives it."""
         fields: dict[str, Any] = to_builtins(self)
         return {
             key: value for key, value in fields.items() if value or key not in ("users", "senders")
@@ -72,9 +74,9 @@ class Workload(Struct, frozen=True):
             size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.rate or _SYNTHETIC_RATE
             jobs = synthetic_jobs(self.source, size, rate, Random(self.seed))
         else:
-            jobs = self._paced(self._trace(is_closed_loop=self.rate is None))
+            jobs = self._at_rate(self._trace(is_closed_loop=self.rate is None))
         rng = Random(self.seed)
-        return [self._varied(job, rng) for job in jobs]
+        return [self._adjusted(job, rng) for job in jobs]
 
     def mean_rate(self) -> float:
         if self.rate or self.source in SYNTHETIC:
@@ -83,6 +85,7 @@ class Workload(Struct, frozen=True):
         return len(jobs) / (jobs[-1].at_s or 1)
 
     def _mixed(self) -> list[Job]:
+        """Makes the jobs of all the senders."""
         jobs: list[Job] = []
         size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.mean_rate()
         for number, sender in enumerate(self.senders):
@@ -113,7 +116,8 @@ class Workload(Struct, frozen=True):
             return _replay(self.source, is_closed_loop)[: self.num_requests]
         return _trace(self.source, self.seed)[: self.num_requests]
 
-    def _paced(self, jobs: list[Job]) -> list[Job]:
+    def _at_rate(self, jobs: list[Job]) -> list[Job]:
+        """Stretches or squeezes a trace's times to the wanted rate."""
         if self.rate is None:
             return jobs
         if not jobs[-1].at_s:  # all at one moment, so there is no pattern to keep
@@ -121,7 +125,8 @@ class Workload(Struct, frozen=True):
         factor = len(jobs) / self.rate / jobs[-1].at_s
         return [job._replace(at_s=job.at_s * factor) for job in jobs]
 
-    def _varied(self, job: Job, rng: Random) -> Job:
+    def _adjusted(self, job: Job, rng: Random) -> Job:
+        """Applies `scale` and `unstreamed_share` to a job."""
         job = job._replace(streamed=rng.random() >= self.unstreamed_share and job.streamed)
         if self.scale == 1:
             return job
@@ -132,7 +137,7 @@ class Workload(Struct, frozen=True):
 
 @lru_cache(maxsize=1)
 def _trace(source: str, seed: int) -> list[Job]:
-    """Kept, because a search runs one trace at many rates."""
+    """Reads a trace. It is cached, because a search runs one trace at many rates."""
     needs_users = "it holds sessions, so say how many play them with --users"
     if source == BUILT_IN_SESSIONS or Path(source).is_dir():
         raise LabError(f"{source}: {needs_users}")

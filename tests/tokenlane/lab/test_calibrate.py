@@ -110,7 +110,7 @@ async def test_what_lies_beyond_its_bounds_is_not_claimed():
     probe = VirtualProbe(GPU)
     findings = (
         await calibrated(probe, 100_000, max_concurrency=10, max_prompt_tokens=900)
-    ).findings
+    ).estimates
     assert max(map(len, probe.sent)) == 10
     assert max(job.prompt_tokens for jobs in probe.sent for job in jobs) == 900
     assert findings["max_running"].note == "not measured: at least 10"

@@ -1,4 +1,4 @@
-"""The requests that calibration sends. Each stage grows them until its share of time is spent."""
+"""Sends calibration's requests. Each stage makes them larger until its share of time is spent."""
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _SHORT_PROMPT_TOKENS = 16
 _OUTPUT_TOKENS = 20
 _NUM_PASSES = 3
-# Larger batches only look for the slots: they time the client as much as the server.
+# Larger batches are used only to find the slots, as the client's own time distorts them.
 _MAX_TIMED_BATCH = 64
 _ODD_BATCHES = (3, 6, 11)
 _MAX_CACHE_SHARE = 0.9
@@ -24,13 +24,15 @@ _MIN_FILLER_TOKENS = 1025
 
 
 class Bounds(NamedTuple):
+    """The limits on calibration's time and load."""
+
     budget_s: float = 150.0
     max_concurrency: int = 1280
     max_prompt_tokens: int = 32_768
 
 
 class Interruption(NamedTuple):
-    """A long prompt, and the gaps of an answer while it was computed."""
+    """A long prompt, and the gaps between another request's tokens while it was computed."""
 
     prompt_tokens: int
     gaps_s: list[float]
@@ -38,27 +40,31 @@ class Interruption(NamedTuple):
 
 @dataclass
 class Measurements:
+    """What calibration has measured so far."""
+
     prompts: dict[int, list[Record]] = field(default_factory=dict)
-    """Alone on the server, by their length."""
+    """The requests that ran alone, by their prompts' length."""
     batches: dict[tuple[int, int], list[SteadyBatch]] = field(default_factory=dict)
-    """By their size and their prompts' length."""
+    """The timed batches, by their size and their prompts' length."""
     interruptions: list[Interruption] = field(default_factory=list)
     template_tokens: int = 0
-    """What the chat template adds to every prompt."""
+    """The tokens that the chat template adds to every prompt."""
     peak_running: int = 1
     is_peak_a_limit: bool = False
     block_tokens: int | None = None
     cache_tokens: int | None = None
     is_cache_reported: bool = False
     least_cache_tokens: int = 0
-    """What it was seen to hold, if its limit was not found."""
+    """The most that the cache was seen to hold, if its limit was not found."""
 
     def own_tokens(self, record: Record) -> int:
-        """A workload's lengths leave the template out, so its cost counts as the request's."""
+        """The prompt's length without the chat template, whose cost goes into `request_ms`."""
         return max(1, (record.prompt_tokens or 0) - self.template_tokens)
 
 
 class Measurer:
+    """Runs the stages of calibration against one server."""
+
     def __init__(
         self,
         probe: Probe,
@@ -104,7 +110,7 @@ class Measurer:
         await self._find_block_tokens()
 
     async def _find_block_tokens(self) -> None:
-        """Engines match whole blocks, so the cached tokens of prefixes give the size away."""
+        """Finds the cache's block size, which divides the cached tokens of every prefix."""
         [piece] = self._longest_job.pieces
         counts = set()
         for number in range(_NUM_PREFIXES):
@@ -117,7 +123,7 @@ class Measurer:
             self._found.block_tokens = math.gcd(*counts)
 
     async def _interrupt_answers(self) -> None:
-        """An answer gets one token a step, so its gaps show the chunks of a prompt beside it."""
+        """Sends a long prompt beside a running answer, whose gaps then show the prompt's chunks."""
         alone = self._found.prompts[min(self._found.prompts)][-1]
         lead_s = (alone.ttft_ms or 0) / 1000 + 4 * (alone.tpot_ms or 0) / 1000
         num_tokens = max(self._found.prompts)
@@ -125,8 +131,8 @@ class Measurer:
         async for _ in self._while_time_lasts(range(_NUM_PASSES + 2), growth=1.5):
             answer = self._probe.new_job(_SHORT_PROMPT_TOKENS, output_tokens)
             jobs = [answer, self._probe.new_job(num_tokens, 2, lead_s)]
-            witness, long = await self._probe.send(jobs)
-            times_s, long_times_s = event_times_s(witness), event_times_s(long)
+            running, long = await self._probe.send(jobs)
+            times_s, long_times_s = event_times_s(running), event_times_s(long)
             if not (times_s and long_times_s) or times_s[0] > long.arrived_s:
                 lead_s *= 2
             elif times_s[-1] <= long_times_s[0]:
@@ -138,13 +144,14 @@ class Measurer:
                 self._found.interruptions.append(Interruption(self._found.own_tokens(long), gaps_s))
 
     async def _time_batches(self) -> None:
+        """Times ever larger batches of short requests, until some have to wait for a slot."""
         found = self._found
 
         def sizes() -> Iterator[int]:
             candidates = range(2, self._bounds.max_concurrency + 1)
             fitting = (size for size in candidates if self._fits(size, _SHORT_PROMPT_TOKENS))
             largest = max(fitting, default=2)
-            # Not only powers of two, at which kernels are at their best.
+            # Kernels are fastest at powers of two, so some other sizes are timed too.
             ladder = sorted({*_doubling(2, largest), *(n for n in _ODD_BATCHES if n < largest)})
             return takewhile(lambda _: not found.is_peak_a_limit, ladder)
 
@@ -155,6 +162,7 @@ class Measurer:
             await self._time_batch(size, _SHORT_PROMPT_TOKENS, size // 6)
 
     async def _time_contexts(self) -> None:
+        """Times small batches of long prompts."""
         found = self._found
         num_tokens = max(_SHORT_PROMPT_TOKENS + 1, max(found.prompts) // 3)
         steps_each = max((len(each.gaps_s) for each in found.interruptions), default=3) / 3
@@ -168,7 +176,7 @@ class Measurer:
         return (self._found.cache_tokens or math.inf) * _MAX_CACHE_SHARE
 
     def _fits(self, size: int, prompt_tokens: int) -> bool:
-        """Whether the cache holds such a batch, with the blocks that its requests only begin."""
+        """Whether the cache holds such a batch, with each request rounded up to whole blocks."""
         block = self._found.block_tokens or 1
         each = prompt_tokens + self._found.template_tokens + _OUTPUT_TOKENS
         return size * math.ceil((each + size // 6) / block) * block < self._room_tokens
@@ -192,7 +200,7 @@ class Measurer:
         return batch
 
     async def _fill_cache(self) -> None:
-        """Sends new prompts, and then again from the newest back. The first miss is the limit."""
+        """Finds the cache's size. It sends new prompts, then repeats them until one is a miss."""
         sent: list[tuple[Job, Record]] = []
         longest, total_tokens = max(self._found.prompts), 0
         async for wanted_tokens in self._while_time_lasts(_doubling(4096, 2**26), growth=2):
@@ -201,7 +209,7 @@ class Measurer:
                 [cold] = await self._probe.send([job := self._probe.new_job(num_tokens, 1)])
                 sent.append((job, cold))
                 total_tokens += num_tokens
-            sent.reverse()  # which is also the order of their last use, once all are asked again
+            sent.reverse()  # newest first; the repeats below leave the last one the newest
             held_tokens = 0
             for job, cold in sent:
                 [again] = await self._probe.send([job])
@@ -210,13 +218,13 @@ class Measurer:
                 found_tokens = job.prompt_tokens * is_fast if found_tokens is None else found_tokens
                 held_tokens += found_tokens
                 if found_tokens < job.prompt_tokens / 2:
-                    # If even the newest is missing, it keeps no prefixes and this tells nothing.
+                    # If even the newest is a miss, the server has no prefix cache to measure.
                     self._found.cache_tokens = None if job is sent[0][0] else held_tokens
                     return
             self._found.least_cache_tokens = held_tokens
 
     async def _in_passes(self, sizes: Iterable[int]) -> AsyncIterator[int]:
-        """Climbs as far as two thirds of the time allow, and repeats those sizes in the rest."""
+        """Yields growing sizes for two thirds of the stage's time, and then repeats them."""
         reached = []
         async for size in self._while_time_lasts(sizes, growth=2.2, share=2 / 3):
             reached.append(size)
@@ -227,7 +235,7 @@ class Measurer:
     async def _while_time_lasts(
         self, items: Iterable[T], growth: float, share: float = 1.0
     ) -> AsyncIterator[T]:
-        """Each item is expected to take `growth` times as long as the one before."""
+        """Yields items while the next, at `growth` times the last one's duration, would fit."""
         now = self._probe.now()
         ends_at = now + (self._stage_ends_at - now) * share
         for item in items:

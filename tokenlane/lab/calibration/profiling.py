@@ -1,4 +1,4 @@
-"""Turns a server's measurements into a profile, with no more than they support."""
+"""Turns a server's measurements into a profile, and leaves out what they do not support."""
 
 import math
 from bisect import bisect_left
@@ -12,32 +12,36 @@ from tokenlane.lab.calibration.measuring import Interruption, Measurements
 from tokenlane.lab.fitting import CostFit, Sample
 from tokenlane.lab.jobs import LabError
 
-_MAX_DOUBT = 0.5
+_MAX_RELATIVE_ERROR = 0.5
 _MIN_POINTS = 3
 _MIN_BLOCK_TOKENS = 16
 # Operators choose powers of two, so a budget this near to one is taken to be it.
 _ROUND_WITHIN = 0.08
-_UNRESOLVED = "too small to tell from the noise"
+_TOO_SMALL = "too small to tell from the noise"
 
 
-class Finding(NamedTuple):
+class Estimate(NamedTuple):
+    """The value of one key of the profile, and its comment in the file."""
+
     value: float
     note: str = ""
 
 
 class Calibration(NamedTuple):
-    findings: dict[str, Finding]
-    """By the profile's keys."""
+    """A measured profile, and the fits behind it."""
+
+    estimates: dict[str, Estimate]
+    """The estimates, by the profile's keys."""
     decode: CostFit
     prefill: CostFit
 
     @property
     def profile(self) -> Profile:
-        return msgspec.convert({key: each.value for key, each in self.findings.items()}, Profile)
+        return msgspec.convert({key: each.value for key, each in self.estimates.items()}, Profile)
 
     @property
     def accuracy(self) -> list[str]:
-        """What was covered, and how well each point is predicted by a fit to the others."""
+        """Sentences on the sizes measured, and how well a fit to the rest predicts each point."""
         _, _, batch, context = map(
             max, zip(*(each.work for each in self.decode.samples), strict=True)
         )
@@ -57,7 +61,7 @@ class Calibration(NamedTuple):
 
     def yaml(self, heading: str) -> str:
         lines = [f"# {line}" for line in (*heading.splitlines(), *self.accuracy)] + [""]
-        for key, (value, note) in self.findings.items():
+        for key, (value, note) in self.estimates.items():
             number = f"{value:.6f}".rstrip("0").rstrip(".")
             lines.append(f"{f'{key}: {number}':<28}{note and f'# {note}'}".rstrip())
         return "\n".join(lines) + "\n"
@@ -80,12 +84,12 @@ def calibration_of(found: Measurements) -> Calibration:
         "answer_us": answer_s * 1e6,
         "context_token_ns": context_token_s * 1e9,
     }
-    findings = {
-        key: Finding(float(f"{cost:.4g}")) if cost else Finding(0, _UNRESOLVED)
+    estimates = {
+        key: Estimate(float(f"{cost:.4g}")) if cost else Estimate(0, _TOO_SMALL)
         for key, cost in costs.items()
     }
-    findings["token_budget"] = budget
-    return Calibration(findings | _sizes(found), decode, prefill)
+    estimates["token_budget"] = budget
+    return Calibration(estimates | _sizes(found), decode, prefill)
 
 
 def _fit_decode(found: Measurements) -> CostFit:
@@ -101,7 +105,7 @@ def _fit_decode(found: Measurements) -> CostFit:
             "too few answers could be timed; the server must stream them token by token and honour"
             " ignore_eos, and a slow one needs a larger --budget-s"
         )
-    return CostFit(samples).without_doubtful((1, 2, 3), _MAX_DOUBT)
+    return CostFit(samples).without_uncertain((1, 2, 3), _MAX_RELATIVE_ERROR)
 
 
 def _fit_prefill(found: Measurements, decode: CostFit, token_budget: float) -> CostFit:
@@ -113,10 +117,10 @@ def _fit_prefill(found: Measurements, decode: CostFit, token_budget: float) -> C
             samples.append(Sample((1, size, size**2 / 2), median(ttfts_ms) / 1000, steps_s))
     if len(samples) < _MIN_POINTS:
         raise LabError("too few prompts could be timed; raise --budget-s or --max-prompt-tokens")
-    return CostFit(samples).without_doubtful((2,), _MAX_DOUBT)
+    return CostFit(samples).without_uncertain((2,), _MAX_RELATIVE_ERROR)
 
 
-def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Finding:
+def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Estimate:
     budgets = [_chunk_tokens(each, decode, prefill) for each in found.interruptions]
     if not budgets:
         return _unknown("token_budget", "no answer ran beside a prompt")
@@ -124,11 +128,14 @@ def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Fin
         longest = max(each.prompt_tokens for each in found.interruptions)
         return _unknown("token_budget", f"at least {longest}", longest)
     power = 2 ** round(math.log2(budget))
-    return Finding(power if abs(budget / power - 1) < _ROUND_WITHIN else round(budget))
+    return Estimate(power if abs(budget / power - 1) < _ROUND_WITHIN else round(budget))
 
 
 def _chunk_tokens(interruption: Interruption, decode: CostFit, prefill: CostFit) -> float:
-    """From the number of slow steps, and the share of the prompt's time that the last one took."""
+    """Estimates the token budget from one interruption.
+
+    It goes by the number of slow steps, and the share of the prompt's time that the last one took.
+    """
 
     def cost_s(size: float) -> float:
         return prefill.predict_s((0, size, size**2 / 2))
@@ -145,20 +152,21 @@ def _chunk_tokens(interruption: Interruption, decode: CostFit, prefill: CostFit)
     return 1 + max(in_full_steps / num_full, num_tokens / (num_full + 1))  # 1 is the answer's
 
 
-def _sizes(found: Measurements) -> dict[str, Finding]:
+def _sizes(found: Measurements) -> dict[str, Estimate]:
     peak, least = found.peak_running, found.least_cache_tokens
     cache_origin = "from its metrics" if found.is_cache_reported else "found by filling it"
-    slots, cache = Finding(peak), Finding(found.cache_tokens or 0, cache_origin)
+    slots, cache = Estimate(peak), Estimate(found.cache_tokens or 0, cache_origin)
     if not found.is_peak_a_limit:
         slots = _unknown("max_running", f"at least {peak}", peak)
     if not found.cache_tokens:
         seen = f"at least {least}" if least else "no metrics, and no prompt was found cached"
         cache = _unknown("cache_tokens", seen, least)
-    block = Finding(max(found.block_tokens or 0, _MIN_BLOCK_TOKENS))
+    block = Estimate(max(found.block_tokens or 0, _MIN_BLOCK_TOKENS))
     if not found.block_tokens:
-        block = Finding(_MIN_BLOCK_TOKENS, "not measured: usage did not show it")
+        block = Estimate(_MIN_BLOCK_TOKENS, "not measured: usage did not show it")
     return {"max_running": slots, "cache_tokens": cache, "block_tokens": block}
 
 
-def _unknown(key: str, seen: str, least: int = 0) -> Finding:
-    return Finding(max(getattr(Profile(), key), least), f"not measured: {seen}")
+def _unknown(key: str, seen: str, least: int = 0) -> Estimate:
+    """The estimate of a limit that was never reached: the default, or the most that was seen."""
+    return Estimate(max(getattr(Profile(), key), least), f"not measured: {seen}")
