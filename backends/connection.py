@@ -42,7 +42,8 @@ class Connection(asyncio.Protocol):
         self._parts: list[bytes] = []
         self.on_body = self._parts.append  # the parser calls this without entering Python
         self._parser = httptools.HttpResponseParser(self)
-        self._is_complete = False
+        self.is_complete = False
+        """Whether the whole reply has been read."""
         self._may_reuse = False
         self._num_requests = 0
         self.read_at = 0.0
@@ -55,7 +56,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_reusable(self) -> bool:
-        return self._is_complete and self._may_reuse and self.is_open
+        return self.is_complete and self._may_reuse and self.is_open
 
     @property
     def was_stale(self) -> bool:
@@ -66,7 +67,7 @@ class Connection(asyncio.Protocol):
         self._receiver = receiver
         self._headers: Headers = []
         self._status = self._head_bytes = 0
-        self._has_head = self._is_complete = self._ends_at_close = self._is_between_chunks = False
+        self._has_head = self.is_complete = self._ends_at_close = self._is_between_chunks = False
         self._num_requests += 1
         if self.is_open:
             self._transport.writelines((head, body))
@@ -118,9 +119,9 @@ class Connection(asyncio.Protocol):
             if self._receiver:
                 receiver.on_body(body, now)
         # The parser does not report a partial chunk-size line, so check the bytes too.
-        if self._is_complete or not (self._is_between_chunks and data.endswith(b"\n\r\n")):
+        if self.is_complete or not (self._is_between_chunks and data.endswith(b"\n\r\n")):
             self.shortcut = None
-        if self._is_complete and self._receiver:
+        if self.is_complete and self._receiver:
             self._receiver = None
             # A backend that answered before reading the whole request would misread the rest.
             self._may_reuse &= not self._transport.get_write_buffer_size()
@@ -138,7 +139,7 @@ class Connection(asyncio.Protocol):
     # Called by the parser.
 
     def on_message_begin(self) -> None:
-        if self._is_complete:
+        if self.is_complete:
             raise ValueError("a second reply to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -163,4 +164,4 @@ class Connection(asyncio.Protocol):
         self._is_between_chunks = True
 
     def on_message_complete(self) -> None:
-        self._is_complete = self._status > 0
+        self.is_complete = self._status > 0

@@ -67,6 +67,8 @@ class LoopWatch:
         return is_overdue or self.is_saturated
 
     def lags_between(self, start: float, end: float) -> list[Interval]:
+        if not self._lags or self._lags[-1][1] <= start:
+            return []
         return clip(list(takewhile(lambda lag: lag[1] > start, reversed(self._lags))), start, end)
 
     def lag_s(self, start: float, end: float) -> float:

@@ -5,8 +5,9 @@ The SDK's span objects and encoder cost six times as much, a third of a short re
 
 from collections.abc import Iterable, Mapping
 from random import getrandbits
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 from opentelemetry.trace import SpanContext
 
@@ -15,14 +16,16 @@ Attributes = Mapping[str, object]
 _VALUE_FIELDS = {str: "string_value", int: "int_value", float: "double_value", bool: "bool_value"}
 
 
-class Trace(NamedTuple):
+class Trace(Struct, frozen=True):
     """A request's place in a trace: its own span, and the caller's if there is one."""
 
-    span: SpanContext
+    trace_id: int
+    span_id: int
+    is_sampled: bool
     parent: SpanContext | None
 
 
-class EncodedSpans(NamedTuple):
+class EncodedSpans(Struct, frozen=True):
     data: bytes
     """A ScopeSpans message, which protobuf merges with others by concatenation."""
     num_spans: int
@@ -33,8 +36,8 @@ class SpanWriter:
 
     def __init__(self, trace: Trace, moment: float, moment_unix_ns: int) -> None:
         self._trace = trace
-        self._trace_id = trace.span.trace_id.to_bytes(16)
-        self._span_id = trace.span.span_id.to_bytes(8)
+        self._trace_id = trace.trace_id.to_bytes(16)
+        self._span_id = trace.span_id.to_bytes(8)
         self._moment, self._moment_unix_ns = moment, moment_unix_ns
         self._message = ScopeSpans()
 
@@ -59,7 +62,8 @@ class SpanWriter:
             start_time_unix_nano=self._unix_ns(start),
             end_time_unix_nano=self._unix_ns(end),
         )
-        set_attributes(span.attributes, attributes)
+        if attributes:
+            set_attributes(span.attributes, attributes)
         if error:
             span.status.code, span.status.message = Status.STATUS_CODE_ERROR, error
         return span
@@ -79,10 +83,16 @@ def set_attributes(key_values: Any, attributes: Attributes) -> None:
     """Leaves out the attributes whose value is None, and keeps times to the microsecond."""
     add = key_values.add
     for key, value in attributes.items():
-        if type(value) is float:
+        if value is None:
+            continue
+        if type(value) is str:
+            add(key=key).value.string_value = value
+        elif type(value) is int:
+            add(key=key).value.int_value = value
+        elif type(value) is float:
             add(key=key).value.double_value = round(value, 3 if key.endswith("_ms") else 6)
-        elif field := _VALUE_FIELDS.get(type(value)):
-            setattr(add(key=key).value, field, value)
+        elif type(value) is bool:
+            add(key=key).value.bool_value = value
         elif isinstance(value, list | tuple):
             items = add(key=key).value.array_value.values
             for item in value:

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from random import random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tracing.kept import KeptTimelines
 from tracing.misses import Miss, Result, miss_of, overdue_target
@@ -37,7 +38,7 @@ class Tally:
     """By tenant and kind."""
 
 
-class CallSample(NamedTuple):
+class CallSample(Struct, frozen=True):
     """How one call to a backend went."""
 
     ended_at: float

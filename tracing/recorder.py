@@ -87,7 +87,7 @@ class Recorder:
         return self.tracer.begin(headers)
 
     def note_arrival(self, trace: Trace, timeline: Timeline) -> None:
-        self.running[id(timeline)] = trace.span.trace_id, timeline
+        self.running[id(timeline)] = trace.trace_id, timeline
 
     def end(self, trace: Trace, timeline: Timeline) -> None:
         self.running.pop(id(timeline), None)
@@ -112,7 +112,7 @@ class Recorder:
                 self.tracer.end(trace, timeline)
                 result = result_of(timeline.outcome, timeline.is_good)
                 self.usage.add(timeline, result)
-                self.recent.add(trace.span.trace_id, timeline, result)
+                self.recent.add(trace.trace_id, timeline, result)
                 if self.record_log:
                     self.record_log.put(timeline)
             except Exception:

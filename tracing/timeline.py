@@ -7,11 +7,12 @@ Those of the answer are cached, so read them only after the end.
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
+
+from msgspec import Struct, field
+from propcache.api import cached_property
 
 Interval = tuple[float, float]
 
@@ -29,22 +30,21 @@ class Outcome(StrEnum):
     PROXY_ERROR = "proxy_error"
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """What was seen of a reply, apart from its text."""
 
-    token_times: dict[int, "array[float]"] = field(default_factory=dict)
+    token_times: dict[int, "array[float]"] = {}
     """When each output event arrived, by choice."""
     id: str | None = None
     model: str | None = None
     fingerprint: str | None = None
     """Its `system_fingerprint`, in which vLLM gives its version."""
-    finish_reasons: list[str] = field(default_factory=list)
+    finish_reasons: list[str] = []
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
     reasoning_tokens: int | None = None
-    engine_ms: dict[str, float] = field(default_factory=dict)
+    engine_ms: dict[str, float] = {}
     """The engine's own queue, transfer, prefill and decode times, where it gives them."""
 
     def note_token(self, choice: int, now: float) -> None:
@@ -63,8 +63,7 @@ class Answer:
         return (self.num_events or None) if self.output_tokens is None else self.output_tokens
 
 
-@dataclass(slots=True)
-class UpstreamCall:
+class UpstreamCall(Struct):
     """One call to one backend on behalf of a request."""
 
     backend: str
@@ -92,15 +91,14 @@ class Handover(NamedTuple):
     """The rest. Unless the engine times its transfers, there is no telling the two apart."""
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     """One wait in the queue, and the upstream calls that followed it."""
 
     queued_at: float
     decided_at: float = math.inf
     held_by: str | None = None
     hold_reason: str | None = None
-    calls: list[UpstreamCall] = field(default_factory=list)
+    calls: list[UpstreamCall] = []
 
 
 class Break(NamedTuple):
@@ -117,8 +115,7 @@ class Break(NamedTuple):
     """What was seen of that backend's part."""
 
 
-@dataclass(kw_only=True)
-class Timeline:
+class Timeline(Struct, kw_only=True, dict=True):
     request_id: str
     method: str
     route: str
@@ -152,16 +149,16 @@ class Timeline:
     tpot_target_ms: float | None = None
     total_target_ms: float | None = None
 
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = []
     answer: Answer = field(default_factory=Answer)
-    breaks: list[Break] = field(default_factory=list)
+    breaks: list[Break] = []
     not_resumed: str | None = None
     """Why a stream that broke off was not carried on, if resuming is enabled."""
-    client_waits: list[Interval] = field(default_factory=list)
+    client_waits: list[Interval] = []
     """When the backend went unread because the client was not keeping up."""
-    loop_lags: list[Interval] = field(default_factory=list)
+    loop_lags: list[Interval] = []
     """When the proxy's own event loop ran late."""
-    neighbours: list[Sequence[float]] = field(default_factory=list)
+    neighbours: list[Sequence[float]] = []
     """The event times of a few streams on the same backend."""
 
     outcome: Outcome = Outcome.OK
@@ -222,10 +219,10 @@ class Timeline:
 
     def queue_ms_at(self, now: float) -> float:
         """The time in the queue so far. The wait of a resumption is part of a gap instead."""
-        attempts = self.attempts
-        if self.breaks:
-            attempts = attempts[: self.breaks[0].attempt_index + 1]
-        return total_ms([(each.queued_at, min(each.decided_at, now)) for each in attempts])
+        attempts, total_s = self.attempts, 0.0
+        for each in attempts[: self.breaks[0].attempt_index + 1] if self.breaks else attempts:
+            total_s += min(each.decided_at, now) - each.queued_at
+        return total_s * 1000
 
     @cached_property
     def ttft_ms(self) -> float | None:
@@ -281,7 +278,7 @@ class Timeline:
 
 
 def total_ms(intervals: list[Interval]) -> float:
-    return sum([end - start for start, end in intervals]) * 1000
+    return sum([end - start for start, end in intervals]) * 1000 if intervals else 0.0
 
 
 def clip(intervals: list[Interval], start: float, end: float) -> list[Interval]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.trace import SpanContext, TraceFlags, get_current_span
+from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tracing.destination import Destination
@@ -16,7 +16,7 @@ from tracing.spans import encode_spans
 from tracing.timeline import Timeline
 
 _PROPAGATOR = TraceContextTextMapPropagator()
-_SAMPLED, _NOT_SAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
+_TRACEPARENT = "00-%032x-%016x-%02x"
 _LAST_EXPORT_S = 5.0
 
 
@@ -42,23 +42,23 @@ class Tracer:
             if (caller := get_current_span(context).get_span_context()).is_valid:
                 parent = caller
         trace_id = parent.trace_id if parent else new_id(128)
-        flags = _SAMPLED if self._queue and self._sampler.takes(trace_id, parent) else _NOT_SAMPLED
-        return Trace(SpanContext(trace_id, new_id(64), False, flags), parent)
+        is_sampled = self._queue is not None and self._sampler.takes(trace_id, parent)
+        return Trace(trace_id, new_id(64), is_sampled, parent)
 
     def traceparent(self, trace: Trace) -> str | None:
-        """For the backend. With no export, the caller's span stays the backend's parent."""
-        span = trace.span if self._queue else trace.parent
-        if span is None:
-            return None
-        return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+        """The header for the backend. With no export, the caller's span stays its parent."""
+        if self._queue:
+            return _TRACEPARENT % (trace.trace_id, trace.span_id, trace.is_sampled)
+        span = trace.parent
+        return _TRACEPARENT % (span.trace_id, span.span_id, span.trace_flags) if span else None
 
     def end(self, trace: Trace, timeline: Timeline) -> None:
-        if trace.span.trace_flags.sampled:
-            timeline.trace_id = trace.span.trace_id
+        if trace.is_sampled:
+            timeline.trace_id = trace.trace_id
         self.export(trace, lambda: encode_spans(timeline, trace, self.settings))
 
     def export(self, trace: Trace, encode: Callable[[], EncodedSpans]) -> None:
-        if self._queue and trace.span.trace_flags.sampled:
+        if self._queue and trace.is_sampled:
             self._queue.put(encode())
 
     async def close(self) -> None:

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import repeat, takewhile
+
+from msgspec import Struct
 
 from policies.api.request import Request
 from policies.kv_cache.capacity import Capacity
@@ -27,8 +28,7 @@ class PrefixIndexSettings(Settings, frozen=True):
         return int(self.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(Struct, eq=False):
     """The consecutive blocks that one request was the last to use."""
 
     blocks: Sequence[int]

@@ -19,10 +19,6 @@ class CpuTier:
         """The time to reload a token, once that has been measured."""
         self._samples: deque[float] = deque(maxlen=_NUM_SAMPLES)
 
-    def __bool__(self) -> bool:
-        """Whether the backend has one."""
-        return bool(self.cache.capacity.upper_bound)
-
     def set_size(self, size_bytes: int | None) -> None:
         capacity = self.cache.capacity
         if (upper_bound := (size_bytes or 0) // _LEAST_BYTES_PER_TOKEN) != capacity.upper_bound:

@@ -1,7 +1,8 @@
 """What the index expected to be cached for a request, and the evidence of what really was."""
 
 from collections import deque
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from policies.api.backend import EngineReport
 
@@ -10,8 +11,7 @@ _MAX_UNCOUNTED = 64
 _LENGTH_TOLERANCE = 0.1
 
 
-@dataclass(slots=True, eq=False)
-class Guess:
+class Guess(Struct, eq=False):
     """The prediction for one request on one backend. All counts are in estimated tokens."""
 
     prompt_tokens: int

@@ -8,10 +8,10 @@ or a compacted history gets one of its own, whatever name it carries.
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachetools import LRUCache
+from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from policies.api.request import Request, Session, Tenant
@@ -55,8 +55,7 @@ class Kind(NamedTuple):
         return 1 << 2 * self.size
 
 
-@dataclass(slots=True, eq=False)
-class Context:
+class Context(Struct, eq=False):
     """The latest turn of a conversation."""
 
     session: Session
@@ -107,9 +106,8 @@ class Sessions:
         depths = {num_shared + int((len(blocks) - num_shared) * each) for each in _ANCHOR_SHARES}
         anchors = [blocks[depth - 1] ^ seed for depth in depths if depth > num_shared]
         kind, tokens = Kind.of(request), request.own_tokens
-        context = Context(
-            session, request.tenant._replace(priority=request.priority), kind, tokens, anchors
-        )
+        tenant = Tenant(request.tenant.name, request.priority, request.tenant.weight)
+        context = Context(session, tenant, kind, tokens, anchors)
         self._running[context] = None
         self._by_anchor.update(dict.fromkeys(anchors, context))
         return context
@@ -139,10 +137,10 @@ class Sessions:
     def _find(self, request: Request) -> tuple[Context | None, int]:
         """The context that the request continues, and the number of blocks that they share."""
         blocks, seed, known = request.prompt.blocks, _seed_of(request.tenant.name), self._by_anchor
-        for depth in range(len(blocks), 0, -1):
-            if (anchor := blocks[depth - 1] ^ seed) in known:
-                return known[anchor], depth
-        return None, 0
+        anchors = map(seed.__xor__, reversed(blocks)) if seed else reversed(blocks)
+        if (anchor := next(filter(known.__contains__, anchors), None)) is None:
+            return None, 0
+        return known[anchor], blocks.index(anchor ^ seed) + 1
 
     def _forget(self, context: Context) -> None:
         del self._idle[context]

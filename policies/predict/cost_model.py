@@ -5,6 +5,8 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from policies.predict.fit import Fit, Sums
 from policies.predict.in_flight import attention_pairs
 
@@ -20,7 +22,7 @@ class Work(NamedTuple):
     attention_pairs: float = 0
 
 
-class Costs(NamedTuple):
+class Costs(Struct, frozen=True, gc=False):
     """Seconds for one of each kind of `Work`, and the prefill tokens that fit in a step."""
 
     request_s: float

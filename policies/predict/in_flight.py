@@ -1,14 +1,14 @@
 """One request on one backend, as far as the proxy can see or predict it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from policies.api.request import Request
 from policies.kv_cache.guesses import Guess
 
 
-class Reading(NamedTuple):
+class Reading(Struct, frozen=True, gc=False):
     """A backend's running totals at one moment."""
 
     at: float
@@ -19,8 +19,7 @@ class Reading(NamedTuple):
     attention_pairs: float
 
 
-@dataclass(slots=True, eq=False)
-class InFlightRequest:
+class InFlightRequest(Struct, eq=False):
     """A request that a backend is computing, first in prefill and then in decode."""
 
     request: Request
@@ -32,7 +31,7 @@ class InFlightRequest:
     prefill_steps: int
     tpot_target_s: float | None
 
-    token_times: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    token_times: Mapping[int, Sequence[float]] = {}
     """The times of each choice's events. The relay appends to them, so they cost nothing here."""
     events: Sequence[float] | None = None
     """The times of the first choice's events, once it has one."""

@@ -1,7 +1,8 @@
 """The output-length distribution of one class, as the share of answers that reach each length."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import add, mul
 
 MAX_TOKENS = 4096
 _RENEW_EVERY = 128
@@ -24,8 +25,8 @@ class LengthDistribution:
         self._num_answers += 1
         if self._num_answers % _RENEW_EVERY == 0:
             self.renew()
-            self.counts = [count * _KEPT_AT_RENEWAL for count in self.counts]
+            self.counts = list(map(mul, self.counts, repeat(_KEPT_AT_RENEWAL)))
 
     def renew(self) -> None:
         tails = reversed(list(accumulate(reversed(self.counts))))
-        self.at_least = [tail + prior for tail, prior in zip(tails, _PRIOR, strict=True)]
+        self.at_least = list(map(add, tails, _PRIOR))

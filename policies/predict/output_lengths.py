@@ -1,9 +1,8 @@
 """Expects an answer to be as long as the recent answers to similar requests."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from statistics import median_high
-
-from cachetools import LRUCache
 
 from policies.api.request import Request
 
@@ -14,7 +13,9 @@ _MAX_SAMPLES = 31
 
 class OutputLengths:
     def __init__(self, max_groups: int = 20_000) -> None:
-        self._recent: LRUCache[Hashable, list[int]] = LRUCache(max_groups)
+        self._max_groups = max_groups
+        self._recent: OrderedDict[Hashable, list[int]] = OrderedDict()
+        """The last lengths of each group. The group that has learnt least recently is first."""
 
     def expect(self, request: Request) -> int:
         """The number of tokens expected in each choice."""
@@ -27,15 +28,17 @@ class OutputLengths:
         if was_cut and output_tokens < self._typical(request):
             return
         for group in _groups(request):
-            lengths = self._recent.get(group) or []
+            lengths = self._recent.setdefault(group, [])
             lengths.append(output_tokens)
             del lengths[:-_MAX_SAMPLES]
-            self._recent[group] = lengths
+            self._recent.move_to_end(group)
+        while len(self._recent) > self._max_groups:
+            self._recent.popitem(last=False)
 
     def _typical(self, request: Request) -> int:
-        for group in _groups(request, size_offsets=(0, -1, 1)):
-            lengths = self._recent.get(group)
-            if lengths and len(lengths) >= _MIN_SAMPLES:
+        groups = _groups(request, size_offsets=(0, -1, 1))
+        for lengths in filter(None, map(self._recent.get, groups)):
+            if len(lengths) >= _MIN_SAMPLES:
                 return median_high(lengths)
         return _DEFAULT_TOKENS
 

@@ -1,6 +1,6 @@
 """The service that each flow has had, by which a fair queue orders them."""
 
-from cachetools import LRUCache
+from collections import OrderedDict
 
 from policies.api.request import Request
 from policies.scheduler.lease import Lease, LeaseObserver
@@ -14,7 +14,7 @@ class Accounts(LeaseObserver):
     """Charges a request's expected tokens at dispatch, and corrects that at its end."""
 
     def __init__(self) -> None:
-        self._service: LRUCache[tuple[str | None, int], float] = LRUCache(_MAX_FLOWS)
+        self._service: OrderedDict[tuple[str | None, int], float] = OrderedDict()
         self._latest_service = 0.0
 
     def service(self, request: Request) -> float:
@@ -25,7 +25,7 @@ class Accounts(LeaseObserver):
         """Limits the credit for time away, or a flow could come back and shut the others out."""
         floor = self._latest_service - _MAX_CREDIT_TOKENS
         if self.service(request) < floor:
-            self._service[request.tenant.name, request.flow] = floor
+            self._set(request, floor)
 
     def on_start(self, lease: Lease, now: float) -> None:
         if (request := lease.request).stage != "prefill" and not request.is_resumption:
@@ -45,5 +45,10 @@ class Accounts(LeaseObserver):
             self._charge(request, -request.expected_tokens)
 
     def _charge(self, request: Request, tokens: int) -> None:
-        service = self.service(request) + tokens / request.tenant.weight
-        self._service[request.tenant.name, request.flow] = service
+        self._set(request, self.service(request) + tokens / request.tenant.weight)
+
+    def _set(self, request: Request, service: float) -> None:
+        self._service[flow := (request.tenant.name, request.flow)] = service
+        self._service.move_to_end(flow)
+        if len(self._service) > _MAX_FLOWS:
+            self._service.popitem(last=False)

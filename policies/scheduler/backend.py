@@ -57,6 +57,9 @@ class Backend:
         # The observers of leases keep these.
         self.approximate = ApproximateCache()
         self.cpu_tier = CpuTier()
+        self.has_cpu_tier = False
+        self.tiers: tuple[ApproximateCache, ...] = (self.approximate,)
+        """The models of its caches, of which the last is the largest."""
         self.hit_counters = HitCounters()
         self.precise: PreciseCache | None = None
         self.batch = BatchState(Estimate())
@@ -98,11 +101,6 @@ class Backend:
         if batch.prefilling and not batch.prefilling[0].request.streamed:
             batch.advance(self._clock())  # no first token will show that its prefill has ended
         return batch.prefill_tokens
-
-    @property
-    def tiers(self) -> tuple[ApproximateCache, ...]:
-        """The models of its caches, of which the last is the largest."""
-        return (self.approximate, self.cpu_tier.cache) if self.cpu_tier else (self.approximate,)
 
     @property
     def cache_tokens(self) -> int | None:
@@ -153,13 +151,17 @@ class Backend:
             capacity_tokens = report.kv_capacity_tokens if report.caches_prefixes else 0
             self.approximate.capacity.reported_tokens = capacity_tokens
             self.cpu_tier.set_size(report.offload_bytes)
+            self.has_cpu_tier = bool(self.cpu_tier.cache.capacity.upper_bound)
+            self.tiers = (self.approximate, self.cpu_tier.cache)[: 1 + self.has_cpu_tier]
             self.hit_counters.take_report(report)
 
     # `BackendView` describes the rest.
 
     def cached_tokens(self, request: Request) -> int:
         tokens = self.gpu_cached_tokens(request)
-        return max(tokens, self.cpu_tier.cache.cached_tokens(request)) if self.cpu_tier else tokens
+        return (
+            max(tokens, self.cpu_tier.cache.cached_tokens(request)) if self.has_cpu_tier else tokens
+        )
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:
         if self.precise:
@@ -194,7 +196,7 @@ class Backend:
         if request.stage != "decode":
             cache_tokens = self.report.kv_capacity_tokens if self.report else None
             forecast = self.batch.forecast(request, cached_tokens, cache_tokens, now)
-            if not (forecast and self.cpu_tier):
+            if not (forecast and self.has_cpu_tier):
                 return forecast
             reload_tokens = cached_tokens - self.gpu_cached_tokens(request)
             reload_s = self.cpu_tier.reload_s(reload_tokens, forecast.prefill_token_s)

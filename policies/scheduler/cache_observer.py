@@ -1,7 +1,8 @@
 """Keeps the indexes of each backend's prefix cache, and corrects them by what it reports."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from policies.api import Request
 from policies.kv_cache.approximate import ApproximateCache, PrefixIndex, Run
@@ -15,8 +16,7 @@ _MIN_CHECKED_TOKENS = 256
 _LATE_SHARE = 0.5
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct):
     """What is kept about a lease between its arrival and its end."""
 
     runs: list[tuple[ApproximateCache, Run, int]]
@@ -98,7 +98,7 @@ class CacheObserver(LeaseObserver):
         backend.hit_counters.expect(guess)
         # Its first token will wait for a slot, and so tell nothing about its prefill.
         guess.is_unsure = backend.view.load > (backend.slots.limit or math.inf)
-        if backend.cpu_tier:
+        if backend.has_cpu_tier:
             guess.reload_tokens = lease.cached_tokens - backend.gpu_cached_tokens(request)
         elif backend.precise and backend.precise.cached_tokens(request) is not None:
             _correct_by_events(request, cache, lease.cached_tokens)

@@ -8,25 +8,30 @@ from collections.abc import Sequence
 from policies.api.request import Request
 from policies.scheduler.backend import Backend
 
-# A backlog as small as this does one backend no harm.
-_MIN_BACKLOG_SHARE = 8
-
 
 def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequence[Backend]:
     if len(backends) < 2:
         return backends
-    backends = _roomy(backends, request)
+    model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
+    for backend in backends:
+        if (
+            backend.context_tokens.get(model, needed) < needed
+            or backend.ejected_until > now
+            or backend.shunned_until > now
+            or not backend.is_settled(now)
+        ):
+            break
+    else:
+        return backends  # the usual case, in one pass
+    backends = _roomy(backends, model, needed)
     backends = [backend for backend in backends if backend.ejected_until <= now] or backends
     backends = [backend for backend in backends if backend.shunned_until <= now] or backends
     return _within_slow_start(backends, now)
 
 
-def _roomy(backends: Sequence[Backend], request: Request) -> Sequence[Backend]:
+def _roomy(backends: Sequence[Backend], model: str | None, needed: int) -> Sequence[Backend]:
     """The backends whose context fits the estimate, or else those with the longest."""
-    model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
     lengths = [backend.context_tokens.get(model, needed) for backend in backends]
-    if min(lengths) >= needed:
-        return backends
     enough = min(needed, max(lengths))
     return [each for each, length in zip(backends, lengths, strict=True) if length >= enough]
 
@@ -42,16 +47,3 @@ def _within_slow_start(backends: Sequence[Backend], now: float) -> Sequence[Back
         for each in backends
         if each.is_settled(now) or each.num_in_flight <= usual * each.slow_start_share(now)
     ]
-
-
-def within_backlog_share(
-    backends: list[Backend], num_expected: int, num_waiting: int, progress: float
-) -> list[Backend]:
-    """After an outage, the backends that do not yet have their part of what has piled up.
-
-    That part grows as `progress` goes from 0 to 1, in case the other backends stay away.
-    """
-    num_requests = num_waiting + sum(each.num_in_flight for each in backends)
-    share = (1 - progress) / num_expected + progress / len(backends)
-    most = max(_MIN_BACKLOG_SHARE, share * num_requests)
-    return [each for each in backends if each.num_in_flight < most]

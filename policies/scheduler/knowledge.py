@@ -4,7 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from policies.api import Request
 from policies.kv_cache.approximate import PrefixIndex
 from policies.kv_cache.sessions import Sessions
 from policies.predict.cost_model import Estimate
@@ -38,16 +40,27 @@ class Knowledge:
     )
     long_prefills: LongPrefills = field(default_factory=LongPrefills)
 
+    def describe(self, request: Request) -> Request:
+        """The request with its estimated lengths and its session."""
+        prompt_tokens = self.prompt_lengths.estimate(request.model, request.prompt)
+        if request.tokenized:
+            prompt_tokens = request.tokenized.num_tokens or prompt_tokens
+        max_wait_s = self.sessions.settings.max_wait_s
+        request = replace(
+            request,
+            prompt_tokens=prompt_tokens,
+            expected_output_tokens=self.output_lengths.expect(request),
+            may_defer_until=max_wait_s and request.arrived_at + max_wait_s,
+        )
+        return replace(request, session=self.sessions.identify(request))
+
     def lessons(self) -> Lessons:
         costs = self.costs.costs
         return Lessons(
-            costs and (self.costs.fit.sums, costs.step_budget),
+            (self.costs.fit.sums, costs.step_budget) if costs else None,
             (self.transfer_cost.tokens, self.transfer_cost.seconds),
             self.prompt_lengths.samples(),
-            {
-                name: length_distributions.counts
-                for name, length_distributions in self.length_distributions.items()
-            },
+            {name: each.counts for name, each in self.length_distributions.items()},
         )
 
     def take_lessons(self, lessons: Lessons, now: float) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from policies.api.backend import Forecast
 from policies.api.request import Request
@@ -12,6 +12,7 @@ from policies.predict.in_flight import InFlightRequest
 from policies.scheduler.backend import Backend
 
 Ending = Literal["finish", "fail", "release"]
+Transition = Literal["on_start", "on_hand_over", "on_arrival", "on_first_token", "on_end"]
 TokenTimes = Mapping[int, Sequence[float]]
 
 
@@ -54,16 +55,40 @@ class LeaseObserver:
         """The lease has been given back. `lease.ending` says how."""
 
 
-class Ledger(NamedTuple):
+class Ledger:
     """The scheduler state and callbacks that all leases share."""
 
-    in_flight: InFlight
-    clock: Callable[[], float]
-    observers: Sequence[LeaseObserver]
-    on_error: Callable[[Exception], None]
-    on_change: Callable[[], None]
-    is_remote: bool = False
-    """Whether its leases mirror those of other replicas."""
+    def __init__(
+        self,
+        in_flight: InFlight,
+        clock: Callable[[], float],
+        on_error: Callable[[Exception], None],
+        on_change: Callable[[], None],
+        is_remote: bool = False,
+    ) -> None:
+        self.in_flight = in_flight
+        self.clock = clock
+        self.on_error = on_error
+        self.on_change = on_change
+        self.is_remote = is_remote
+        """Whether its leases mirror those of other replicas."""
+        self._listeners: dict[Transition, list[Callable[[Lease, float], None]]] = {
+            transition: [] for transition in get_args(Transition)
+        }
+
+    def observe(self, observer: LeaseObserver) -> None:
+        for transition, listeners in self._listeners.items():
+            if getattr(type(observer), transition) is not getattr(LeaseObserver, transition):
+                listeners.append(getattr(observer, transition))
+
+    def tell(self, transition: Transition, lease: "Lease") -> None:
+        """Tells each observer. One that fails costs neither the request nor the others' turn."""
+        now = self.clock()
+        for listener in self._listeners[transition]:
+            try:
+                listener(lease, now)
+            except Exception as error:
+                self.on_error(error)
 
 
 class Lease:
@@ -100,7 +125,7 @@ class Lease:
 
         self._count(1)
         backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
-        self._tell("on_start")
+        self._ledger.tell("on_start", self)
         if request.stage != "decode":
             self._arrive()
 
@@ -114,7 +139,7 @@ class Lease:
         if self.ending or self.has_arrived or self.handed_over_at is not None:
             return
         self.handed_over_at = self._ledger.clock()
-        self._tell("on_hand_over")
+        self._ledger.tell("on_hand_over", self)
         if not self.request.streamed:  # the end of its transfer will not show
             self._arrive()
 
@@ -124,7 +149,7 @@ class Lease:
         self.token_times = token_times
         if not self.has_arrived:
             self._arrive()
-        self._tell("on_first_token")
+        self._ledger.tell("on_first_token", self)
         self._ledger.on_change()
 
     def finish(self, usage: Usage = Usage()) -> None:  # noqa: B008
@@ -143,7 +168,7 @@ class Lease:
         self._count_inbound(-1)
         self.has_arrived, self._num_reports = True, self.backend.num_reports
         self.backend.unreported_tokens += self.uncached_tokens
-        self._tell("on_arrival")
+        self._ledger.tell("on_arrival", self)
 
     def _end(self, ending: Ending, usage: Usage) -> None:
         if self.ending:
@@ -152,7 +177,7 @@ class Lease:
         if self.backend.num_reports == self._num_reports:
             self.backend.unreported_tokens -= self.uncached_tokens
         self._count(-1)
-        self._tell("on_end")
+        self._ledger.tell("on_end", self)
         self._ledger.on_change()
 
     def _count(self, change: int) -> None:
@@ -173,15 +198,6 @@ class Lease:
         if self.request.stage == "decode" and not self.has_arrived:
             self.backend.inbound.num_requests += change
             self.backend.inbound.tokens += change * self.uncached_tokens
-
-    def _tell(self, transition: str) -> None:
-        """Tells each observer. One that fails costs neither the request nor the others' turn."""
-        now = self._ledger.clock()
-        for observer in self._ledger.observers:
-            try:
-                getattr(observer, transition)(self, now)
-            except Exception as error:
-                self._ledger.on_error(error)
 
 
 class SplitLeases(NamedTuple):

@@ -14,6 +14,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+from msgspec import Struct
+
 from policies.api import BackendView, Refusal, Request, Tenant
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease, SplitLeases
@@ -29,8 +31,7 @@ Order = tuple[float, ...]
 _FIRST: Order = (-math.inf,)
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """One try at getting a backend for a request."""
 
     request: Request

@@ -16,11 +16,11 @@ from policies.api import BackendView, Choice, Context, Forecast, Refusal, Reques
 from policies.kv_cache.precise import share_memory
 from policies.scheduler.accounts import Accounts
 from policies.scheduler.backend import Backend
-from policies.scheduler.candidates import within_backlog_share
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.knowledge import Knowledge
 from policies.scheduler.lease import InFlight, Lease, LeaseObserver, Ledger, SplitLeases
 from policies.scheduler.observers import observers_for
+from policies.scheduler.outages import Outages, sharing_backlog
 from policies.scheduler.peers import Peers
 from policies.scheduler.placement import Placement
 from policies.scheduler.priorities import Priorities
@@ -46,8 +46,6 @@ _MAX_HELD = 64
 # After this many a pass goes on from a timer, so that running streams get their turn.
 _MAX_OFFERS_PER_PASS = 64
 _SWEEP_INTERVAL_S = 0.01
-# After an outage, the others are given this long to come back before one backend gets it all.
-_BACKLOG_S = 5.0
 # All deferred requests are asked about together, and with many of them less often.
 _MAX_DEFERRED = 2000
 _LOOK_INTERVAL_S = 0.5
@@ -78,18 +76,18 @@ class Scheduler:
         self._num_unswept = 0
         self._look_again_at = math.inf
         self.residency = Residency(self.knowledge.sessions, clock)
-        self._expects_backend_until = 0.0
-        self._give_up_at = 0.0
-        """When the next of the requests that have no backend stops waiting for one."""
+        self._outages = Outages()
         self._on_error = on_error
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
 
         self.knowledge.costs.on_error = on_learning_error = partial(on_error, "learning")
-        observers = [self._accounts, self._priorities, *observers_for(self.knowledge)]
+        self._ledger = Ledger(self.in_flight, clock, on_learning_error, self.run_pass)
         # A replica wakes the scheduler once for a batch of remote leases, not for each.
         self._remote_ledger = Ledger(
-            self.in_flight, clock, observers, on_learning_error, lambda: None, is_remote=True
+            self.in_flight, clock, on_learning_error, lambda: None, is_remote=True
         )
+        for observer in (self._accounts, self._priorities, *observers_for(self.knowledge)):
+            self.observe(observer)
         self.work_with(Peers())
 
     # Changes to the policies and the fleet.
@@ -97,23 +95,20 @@ class Scheduler:
     def work_with(self, peers: Peers) -> None:
         """Makes this one of several replicas. It must come before the first request."""
         self.peers = self.residency.peers = peers
-        remote = self._remote_ledger
-        self._ledger = remote._replace(
-            observers=[*remote.observers, peers], on_change=self.run_pass, is_remote=False
-        )
+        self._ledger.observe(peers)
         self.configure(self.rules, self._backends.values())
 
     def observe(self, observer: LeaseObserver) -> None:
         """Adds an observer of every lease. It must come before the first request."""
-        remote = self._remote_ledger
-        self._remote_ledger = remote._replace(observers=[*remote.observers, observer])
-        self.work_with(self.peers)
+        self._ledger.observe(observer)
+        self._remote_ledger.observe(observer)
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
         """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
         if rules is not self.rules:
             rules.inherit_state(self.rules)
         self.rules, self.policies = rules, GuardedPolicies(rules, self._on_error)
+        self._outages.max_wait_s = rules.limits.no_backend_wait_s
         before, self._backends = self._backends, {backend.view: backend for backend in backends}
         if any(backend.is_up and view not in self._backends for view, backend in before.items()):
             self.note_loss()
@@ -137,7 +132,7 @@ class Scheduler:
 
     def note_loss(self) -> None:
         """Notes that a backend has gone. In a rollout another will come, so requests wait."""
-        self._expects_backend_until = self.clock() + self.rules.limits.no_backend_wait_s
+        self._outages.note_loss(self.clock())
 
     def note_restart(self, backend: Backend) -> None:
         """Forgets the cache of a backend that has restarted, or that is likely to."""
@@ -149,22 +144,12 @@ class Scheduler:
 
     def classify(self, request: Request) -> Request:
         """The request with its estimated lengths, its session, its class and its flow."""
-        prompt_tokens = self.knowledge.prompt_lengths.estimate(request.model, request.prompt)
-        if request.tokenized:
-            prompt_tokens = request.tokenized.num_tokens or prompt_tokens
-        output_tokens = self.knowledge.output_lengths.expect(request)
-        request = replace(
-            request, prompt_tokens=prompt_tokens, expected_output_tokens=output_tokens
-        )
-        max_wait_s = self.rules.sessions.max_wait_s
-        request = replace(
-            request,
-            session=self.knowledge.sessions.identify(request),
-            may_defer_until=max_wait_s and request.arrived_at + max_wait_s,
-        )
+        request = self.knowledge.describe(request)
         up = [view for view, backend in self._backends.items() if backend.is_up]
         found = self.policies.classify(request, up, self.context())
-        request = replace(request, request_class=found, targets=found.targets(prompt_tokens))
+        request = replace(
+            request, request_class=found, targets=found.targets(request.prompt_tokens)
+        )
         return replace(request, flow=flow) if (flow := self.policies.flow(request)) else request
 
     def submit(self, ticket: Ticket) -> None:
@@ -176,6 +161,7 @@ class Scheduler:
             self._match()
         elif decision := self._offer(ticket, now):  # the usual case, which needs no place in line
             self._announce([self._decide(ticket, decision)])
+            return
         else:
             self._renew_timer(now)
         waiting = self.waiting
@@ -220,10 +206,11 @@ class Scheduler:
     def consider(self, ticket: Ticket) -> Verdict:
         """What would become of the request if it were offered now."""
         if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
-            may_wait = self.clock() < self._backend_expected_until(ticket)
+            may_wait = self.clock() < self._outages.give_up_at(ticket.request)
             return WAIT_FOR_BACKEND if may_wait else NO_BACKEND
         if ticket.wait and ticket.wait.held_by == WAIT_FOR_BACKEND.held_by:
-            able = self._sharing_backlog(ticket, able)
+            fleet, model = self._backends.values(), ticket.request.model
+            able = sharing_backlog(able, fleet, model, len(self.waiting), self.clock())
         if not able:
             return WAIT_FOR_MORE_BACKENDS
         return self._placement.consider(ticket.request, able, self.context())
@@ -300,9 +287,7 @@ class Scheduler:
             self._enqueue(ticket)
             self.waiting.block(ticket, verdict)
             if verdict is WAIT_FOR_BACKEND:
-                until = self._backend_expected_until(ticket)
-                is_sooner = now < self._give_up_at < until
-                self._give_up_at = self._give_up_at if is_sooner else until
+                self._outages.note_wait(ticket.request, now)
             if verdict is WAIT_FOR_MORE_BACKENDS:
                 self._look_again_at = min(self._look_again_at, now + _LOOK_INTERVAL_S)
             return None
@@ -316,16 +301,6 @@ class Scheduler:
             decode = self._lease(verdict.decode, verdict.decode_choice)
             return SplitLeases(self._lease(verdict.prefill, verdict.prefill_choice), decode)
         return self._lease(ticket.request, verdict)
-
-    def _sharing_backlog(self, ticket: Ticket, able: list[Backend]) -> list[Backend]:
-        """Keeps the first backends that come back from an outage from taking all that waits."""
-        serving = [each for each in self._backends.values() if each.serves(ticket.request.model)]
-        num_down = sum(not each.is_up and not each.is_draining for each in serving)
-        back_for_s = self.clock() - min(each.slow_start[0] for each in able)
-        if not num_down or not 0 <= back_for_s < _BACKLOG_S:
-            return able
-        num_expected, progress = len(able) + num_down, back_for_s / _BACKLOG_S
-        return within_backlog_share(able, num_expected, len(self.waiting), progress)
 
     def _lease(self, request: Request, choice: Choice) -> Lease:
         self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
@@ -386,8 +361,8 @@ class Scheduler:
     def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
         moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
         moments.append(self._look_again_at)
-        if now < self._give_up_at:
-            moments.append(self._give_up_at)
+        if now < self._outages.next_give_up_at:
+            moments.append(self._outages.next_give_up_at)
         if self._num_unswept > 0:
             moments.append(now + _SWEEP_INTERVAL_S)
         timer_at = now if is_unfinished else min(moments)
@@ -407,11 +382,6 @@ class Scheduler:
         for ticket in decided:
             if ticket.on_decision:
                 ticket.on_decision()
-
-    def _backend_expected_until(self, ticket: Ticket) -> float:
-        """A request's own arrival may be what has a model scaled up from zero."""
-        own_until = ticket.request.arrived_at + self.rules.limits.no_backend_wait_s
-        return max(own_until, self._expects_backend_until)
 
     def _expires_at(self, ticket: Ticket) -> float:
         return (ticket.renewed_at or ticket.queued_at) + self.rules.limits.max_wait_s

@@ -1,9 +1,9 @@
 """Parses a request's body, only to learn its model, sizes and prefix hashes."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from policies.api.request import Prompt, Request
 from proxy.ingress.body_edits import CONTROL_FIELDS, has_transfer_params
@@ -30,7 +30,7 @@ _READ_FIELDS = (
 _INVALID_MODEL = bad_request("invalid_model", "`model` must be a string that names a model.")
 
 
-class Look(NamedTuple):
+class Look(Struct, frozen=True):
     request: Request
     sample: bytes = b""
     """The end of the prompt's text, should its tokens need counting."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from aiohttp import web
+from msgspec import Struct
 from msgspec.structs import replace
 
 from backends.adapters import SGLANG
@@ -35,7 +35,7 @@ _INVALID_BODY = bad_request("invalid_body", "The body does not match its encodin
 _TOO_LARGE = bad_request("body_too_large", "The body is too large.", 413)
 
 
-class Intake(NamedTuple):
+class Intake(Struct, frozen=True):
     """A request that has been read and inspected."""
 
     request: Request
@@ -74,9 +74,9 @@ class Ingress:
         wants_tokens = bool(self.fleet.feeds and route.operation)
         order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
         if not route.operation:
-            order = order._replace(form_boundary=boundary_of(http.headers.get("content-type", "")))
+            order = replace(order, form_boundary=boundary_of(http.headers.get("content-type", "")))
         elif route.api is Api.ANTHROPIC and all(map(_is_sglang, self.fleet.endpoints)):
-            order = order._replace(keeps_billing_line=True)
+            order = replace(order, keeps_billing_line=True)
         if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
             return prepared
         look = prepared.look
@@ -86,22 +86,22 @@ class Ingress:
 
         intake = Intake(request, prepared.body, prepared.hides_usage, look.sample)
         if error := await self._check_model(request, is_reading=http.method != "POST" or not parts):
-            return intake._replace(error=error)
+            return replace(intake, error=error)
         stored_id = stored_response_id(http.path) or look.previous_response_id
         if stored_id and (owner := await self.stored_responses.find(stored_id)):
             if owner.tenant_name != tenant.name:
-                return intake._replace(error=_UNKNOWN_RESPONSE)
+                return replace(intake, error=_UNKNOWN_RESPONSE)
             if server := self.fleet.named(owner.backend, owner.rank):
-                intake = intake._replace(only=server.backend)
+                intake = replace(intake, only=server.backend)
         request = resolved(request, self.setup.rules, intake.only)
-        intake = intake._replace(request=request)
+        intake = replace(intake, request=request)
         if wants_tokens:
             timeout_s = self.setup.config.prefix_index.tokenize_timeout_ms / 1000
             feeds = self.fleet.feeds.values()
             query = _for_model(look.token_query, request)
             if found := await tokenize(request, query, feeds, timeout_s, self.clock):
                 timeline.tokenize_s = found.took_s
-                intake = intake._replace(request=replace(request, tokenized=found))
+                intake = replace(intake, request=replace(request, tokenized=found))
         return intake
 
     async def _check_model(self, request: Request, is_reading: bool) -> RequestError | None:

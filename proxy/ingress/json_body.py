@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
 from random import randrange
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 # A body up to this size is safe to decode, whatever it holds.
 SMALL_BODY_BYTES = 2 << 20
@@ -31,7 +31,7 @@ _CONVERSATION: dict[str, object] = {
 }
 
 
-class Decoded(NamedTuple):
+class Decoded(Struct, frozen=True):
     fields: dict[str, Any]
     is_editable: bool
     is_skimmed: bool = False

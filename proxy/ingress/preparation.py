@@ -11,7 +11,9 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.ingress.body_edits import with_cache_salt, with_usage, without_transfer_params
 from proxy.ingress.inspection import Look, inspect
@@ -24,7 +26,7 @@ _MAX_INLINE_VALUES = 40_000
 _MAX_HELPERS = min(8, max(4, os.cpu_count() or 1))
 
 
-class Order(NamedTuple):
+class Order(Struct, frozen=True):
     route: Route
     arrived_at: float
     salt_for: str | None
@@ -39,7 +41,7 @@ class Order(NamedTuple):
     """Whether a backend takes Claude Code's billing line as part of the prompt."""
 
 
-class Prepared(NamedTuple):
+class Prepared(Struct, frozen=True):
     look: Look
     body: bytes
     """As the backend is to get it."""
@@ -106,7 +108,7 @@ class Preparer:
         pipe.send_bytes(body)
         result: Prepared | RequestError = pipe.recv()
         edited = pipe.recv_bytes()
-        return result if isinstance(result, RequestError) else result._replace(body=edited or body)
+        return result if isinstance(result, RequestError) else replace(result, body=edited or body)
 
 
 def _serve_orders(pipe: Connection) -> None:
@@ -117,7 +119,7 @@ def _serve_orders(pipe: Connection) -> None:
             order, body = pipe.recv(), pipe.recv_bytes()
             result, edited = prepare(order, body), b""
             if isinstance(result, Prepared):
-                result, edited = result._replace(body=b""), result.body * (result.body is not body)
+                result, edited = replace(result, body=b""), result.body * (result.body is not body)
             pipe.send(result)
             pipe.send_bytes(edited)
             del body, edited

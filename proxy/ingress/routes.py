@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
 class Api(Enum):
@@ -16,7 +17,7 @@ class Api(Enum):
     SGLANG_TOKENS = auto()
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     path: str
     api: Api = Api.OPENAI
     operation: str | None = None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from backends.health import Health
@@ -31,7 +32,7 @@ class Idle(Enum):
     UNTIL_WOKEN = auto()
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """The step in which the driver sends the request to a backend, and takes its reply."""
 
     lease: Lease

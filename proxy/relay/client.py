@@ -18,6 +18,7 @@ class Client:
         self.has_begun = False
         """Whether any of a backend's reply has, after which there is no retrying."""
         self.has_ended = False
+        self._corked: list[bytes] | None = None
 
     @property
     def has_left(self) -> bool:
@@ -56,21 +57,33 @@ class Client:
             self._keeps_alive = False
         headers += b"connection: keep-alive\r\n" if self._keeps_alive else b"connection: close\r\n"
         reason = reason_phrases.get(status, "").encode()
-        if not self.has_left:
-            self._transport.writelines(
-                (b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, reason, headers), data)
-            )
+        self._put(b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, reason, headers), data)
 
     def write(self, data: bytes) -> bool:
         """Returns whether the client is behind, in which case `catch_up` should follow."""
-        if data and not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        if data:
+            self._put(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
         return self._protocol.writing_paused
 
     def end(self) -> None:
         self.has_ended = True
-        if self._is_chunked and not self.has_left:
-            self._transport.write(b"0\r\n\r\n")
+        if self._is_chunked:
+            self._put(b"0\r\n\r\n")
+
+    def cork(self) -> None:
+        """Collects what is written until `uncork`, which sends it with one system call."""
+        self._corked = []
+
+    def uncork(self) -> None:
+        parts, self._corked = self._corked, None
+        if parts:
+            self._put(*parts)
+
+    def _put(self, *parts: bytes) -> None:
+        if self._corked is not None:
+            self._corked += parts
+        elif not self._transport.is_closing():
+            self._transport.writelines(parts)
 
     @property
     def has_unsent_bytes(self) -> bool:

@@ -24,7 +24,10 @@ def can_split(route: Route, body: dict[str, Any], size_bytes: int) -> bool:
         route.generates
         and route.api is Api.OPENAI
         and size_bytes <= _MAX_SPLIT_BYTES
-        and all(body.get(name) is None or body[name] is False for name in _NEED_ONE_BACKEND)
+        and (
+            body.keys().isdisjoint(_NEED_ONE_BACKEND)
+            or all(body.get(name) is None or body[name] is False for name in _NEED_ONE_BACKEND)
+        )
     )
 
 

@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
 
 from aiohttp import web
+from msgspec import Struct
 
 from backends.server import Server
 from tracing.timeline import Timeline
@@ -58,15 +58,14 @@ def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str,
     return _passed_on(from_backend, _NOT_RETURNED.union(map(str.encode, own))) + _lines(own)
 
 
-@dataclass(slots=True)
-class ReplyHeaders:
+class ReplyHeaders(Struct):
     """The headers that the proxy adds to one request's reply."""
 
     timeline: Timeline
     trace_id: int
     clock: Callable[[], float]
     cors: Mapping[str, str]
-    from_policies: Mapping[str, str] = field(default_factory=dict)
+    from_policies: Mapping[str, str] = {}
 
     def now(self) -> dict[str, str]:
         timeline, headers = self.timeline, {**self.from_policies, **self.cors}
@@ -82,8 +81,8 @@ class ReplyHeaders:
             headers["x-tokenlane-backend"] = call.backend
             if call.rank is not None:
                 headers["x-tokenlane-rank"] = str(call.rank)
-        if timeline.last_call and timeline.model and timeline.model.isascii():
-            headers["x-tokenlane-model"] = timeline.model
+            if timeline.model and timeline.model.isascii():
+                headers["x-tokenlane-model"] = timeline.model
         if call := timeline.prefill_call:
             headers["x-tokenlane-prefill-backend"] = call.backend
             if call.rank is not None:

@@ -7,6 +7,8 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from backends.connection import Connection, Headers
 from proxy.config.schema import Timeouts
 from proxy.ingress.routes import Route
@@ -29,7 +31,7 @@ _MAX_HELD_BYTES = 4 << 20
 _ERROR_BODY_WAIT_S = 0.05
 
 
-class Job(NamedTuple):
+class Job(Struct, frozen=True):
     """What a relay needs to know of its request."""
 
     route: Route
@@ -72,7 +74,7 @@ class Relay:
         self._splitter = EventSplitter()
         self._observer: Observer | None = None
         self._hider = UsageHider() if job.hides_usage else None
-        self._held = bytearray()
+        self._held, self._last_read = bytearray(), b""
         self._started_at = self._resumed_at = clock()
         self._awaits_first_token, self._is_resumption = True, client.has_begun
         self._is_paused = self._is_done = False
@@ -127,6 +129,27 @@ class Relay:
             self._stop(self.error or errors.BROKEN)
 
     def on_body(self, data: bytes, now: float) -> None:
+        if self._connection.is_complete:
+            self._last_read = data  # `on_end` follows at once
+        else:
+            self._pass_on(data, now)
+
+    def on_end(self) -> None:
+        self._client.cork()
+        try:
+            if self._last_read:
+                self._pass_on(self._last_read, self._connection.read_at)
+            if not self._is_done:
+                self._pass_on_end()
+        finally:
+            self._client.uncork()
+
+    def on_broken(self) -> None:
+        self._break_off(errors.STALE_SOCKET if self._connection.was_stale else errors.BROKEN)
+
+    # The body of the reply.
+
+    def _pass_on(self, data: bytes, now: float) -> None:
         if self._withholding:
             self._held += data
             if len(self._held) > _MAX_HELD_BYTES:
@@ -153,7 +176,7 @@ class Relay:
         elif token and (transcript or data.endswith(token)) and not self._splitter.tail:
             self._offer_shortcut(token)
 
-    def on_end(self) -> None:
+    def _pass_on_end(self) -> None:
         if error := self._withholding:
             self.withheld = Withheld(error, self._status, self._headers, bytes(self._held))
             self._is_done = True
@@ -181,9 +204,6 @@ class Relay:
             if self._job.route.operation and not self.error:
                 note_whole_reply(self._job.timeline.answer, bytes(self._held))
         self._finish(last)
-
-    def on_broken(self) -> None:
-        self._break_off(errors.STALE_SOCKET if self._connection.was_stale else errors.BROKEN)
 
     def _transcribe(
         self, events: list[bytes], observer: Observer, transcript: Transcript, now: float
@@ -243,7 +263,7 @@ class Relay:
 
     def _offer_shortcut(self, token: bytes) -> None:
         transport, choices = self._client.chunked_transport, self._job.timeline.answer.token_times
-        if transport and len(choices) == 1 and not self._is_done:
+        if transport and len(choices) == 1 and not (self._is_done or self._connection.is_complete):
             [times] = choices.values()
             like = self._job.transcript.shortcut if self._job.transcript else TokenShortcut.like
             self._connection.shortcut = like(token, times, transport)

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
+from msgspec import Struct
 
 from backends.connection import Connection
 from backends.fleet import Fleet
@@ -35,7 +35,7 @@ from tracing.tasks import Background
 from tracing.timeline import Answer, Outcome
 
 
-class Egress(NamedTuple):
+class Egress(Struct, frozen=True):
     """What the upstream calls of all requests work with."""
 
     config: Config
@@ -59,8 +59,7 @@ class _CallError(Exception):
         self.error = error
 
 
-@dataclass(slots=True)
-class Upstream:
+class Upstream(Struct):
     egress: Egress
     http: web.BaseRequest
     client: Client

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import re
 import time
-from typing import NamedTuple
 
 from aiohttp import web
+from msgspec import Struct
 
 from proxy.ingress.body_memory import BodyMemory, Buffer
 from proxy.ingress.intake import Ingress, Intake
@@ -30,7 +30,7 @@ log = logging.getLogger("tokenlane")
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,200}")
 
 
-class Pipeline(NamedTuple):
+class Pipeline(Struct, frozen=True):
     """The steps of a request's way, as the config that it arrived under set them up."""
 
     ingress: Ingress
@@ -57,7 +57,7 @@ class Exchange:
         self._trace = pipeline.recorder.begin(http.headers)
         request_id = http.headers.get("x-request-id", "")
         if not _USABLE_REQUEST_ID.fullmatch(request_id):
-            request_id = f"{self._trace.span.span_id:016x}"
+            request_id = f"{self._trace.span_id:016x}"
         self._timeline = Timeline(
             request_id=request_id,
             method=http.method,
@@ -73,7 +73,7 @@ class Exchange:
         self._buffer = Buffer(pipeline.body_memory)
         self._heartbeat: asyncio.TimerHandle | None = None
         cors = cors_headers(http, self._config.cors_origins)
-        self._headers = ReplyHeaders(self._timeline, self._trace.span.trace_id, self._clock, cors)
+        self._headers = ReplyHeaders(self._timeline, self._trace.trace_id, self._clock, cors)
 
     async def run(self) -> web.StreamResponse:
         cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
@@ -179,7 +179,7 @@ class Exchange:
             self._heartbeat.cancel()
         self._lifecycle.end(error, self._client.status)
         self._pipeline.recorder.end(self._trace, self._timeline)
-        self._pipeline.request_log.note(self._timeline, self._trace.span.trace_id, self._config.log)
+        self._pipeline.request_log.note(self._timeline, self._trace.trace_id, self._config.log)
 
     def _conclude(self, error: RequestError | None) -> web.StreamResponse:
         client, api = self._client, self._route.api

@@ -5,8 +5,9 @@ Every time is divided by the request's TPOT target, so the prices suit fast and 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct
 
 from policies.api import BackendView, Context, Forecast, Interference, Request
 
@@ -27,8 +28,7 @@ _SHORTLIST, _NUM_CLEAREST = 8, 4
 _by_cost = attrgetter("cost")
 
 
-@dataclass(slots=True)
-class Option:
+class Option(Struct):
     """One backend that the request could go to, and what that would cost."""
 
     backend: BackendView

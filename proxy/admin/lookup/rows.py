@@ -1,8 +1,7 @@
 """The summary of one request, as a row of the list shows it."""
 
-from dataclasses import replace
-
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from proxy.admin.lookup.query import backends_of
 from tracing.misses import overdue_target, result_of, token_times
