@@ -1,5 +1,6 @@
 """A backend as policies see it: its load, its cache, and predictions for a request."""
 
+import math
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -159,9 +160,14 @@ class BackendView:
         """How the request would fare there, or None until the cost model has been learnt."""
         return self._backend.forecast(request, now)
 
-    def interference(self, request: Request, forecast: Forecast, now: float) -> Interference:
-        """What the request's prefill would do to the requests that are running there."""
-        return self._backend.interference(request, forecast, now)
+    def interference(
+        self, request: Request, forecast: Forecast, now: float, enough: float = math.inf
+    ) -> Interference:
+        """What the request's prefill would do to the requests that are running there.
+
+        The count stops once its total is over `enough`, which is quicker if that settles a choice.
+        """
+        return self._backend.interference(request, forecast, now, enough)
 
     def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
         """The chance that the request misses its TPOT target if such a prefill follows its own."""

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from policies.api.request import Request
 from policies.kv_cache.guesses import Guess
+from policies.predict.length_distribution import MAX_TOKENS
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -41,6 +42,16 @@ class InFlightRequest(Struct, eq=False):
     guess: Guess | None = None
     is_remote: bool = False
     """Another replica relays it, so its tokens never show here."""
+
+    # Copies of the request's own, which each routing decision reads for many requests.
+    max_tokens: int = 0
+    priority: int = 0
+    has_targets: bool = False
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self.max_tokens = min(request.max_tokens or MAX_TOKENS, MAX_TOKENS)
+        self.priority, self.has_targets = request.priority, request.request_class.has_targets
 
     @property
     def attention_pairs(self) -> float:

@@ -27,6 +27,7 @@ def interference_of(
     batch: BatchState,
     length_distributions: Mapping[str, LengthDistribution],
     now: float,
+    enough: float,
 ) -> Interference:
     steps, step_s = forecast.prefill_steps, forecast.step_s
     starts_at, priority = now + forecast.wait_s, request.priority
@@ -52,19 +53,23 @@ def interference_of(
             continue
 
         payback_s = _PAYBACK_SHARE * (target_s - step_s)
-        first_missing = made + max(debt_s / payback_s, -steps * debt_s / stall_s, 1)
-        last_missing = made + steps + (debt_s + stall_s) / payback_s
-        cap = min(victim.max_tokens or MAX_TOKENS, MAX_TOKENS)
-        if first_missing > cap:
+        # With debt, it would miss anyway if it ended soon. With credit, the stall uses that first.
+        spared = debt_s / payback_s if debt_s > 0 else -steps * debt_s / stall_s
+        first_missing = made + spared if spared > 1 else made + 1
+        if first_missing > (cap := sequence.max_tokens):
             continue
+        last_missing = made + steps + (debt_s + stall_s) / payback_s
         at_least = length_distributions[victim.request_class.name].at_least
         beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
-        chance = max(0.0, at_least[int(first_missing)] - beyond) / at_least[int(made)]
-        if (other := victim.priority) != priority:
-            chance *= _PRIORITY_FACTOR if other > priority else 1 / _PRIORITY_FACTOR
+        if (chance := (at_least[int(first_missing)] - beyond) / at_least[int(made)]) <= 0:
+            continue
+        if sequence.priority != priority:
+            chance *= _PRIORITY_FACTOR if sequence.priority > priority else 1 / _PRIORITY_FACTOR
         total += chance
-        if victim.request_class.has_targets:
+        if sequence.has_targets:
             to_set_targets += chance
+        if weight * total > enough:
+            break
     return Interference(weight * total, weight * to_set_targets)
 
 

@@ -212,8 +212,10 @@ class Backend:
             transfer_s=transfer_s,
         )
 
-    def interference(self, request: Request, forecast: Forecast, now: float) -> Interference:
-        return interference_of(request, forecast, self.batch, self._lengths, now)
+    def interference(
+        self, request: Request, forecast: Forecast, now: float, enough: float
+    ) -> Interference:
+        return interference_of(request, forecast, self.batch, self._lengths, now, enough)
 
     def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
         return risk_of(request, forecast, prefill_s, self._lengths)

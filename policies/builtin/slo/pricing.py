@@ -100,7 +100,8 @@ def with_interference(options: list[Option], request: Request, now: float) -> li
     for option in options:
         if option.cost >= lowest:
             break
-        option.interference = option.backend.interference(request, option.forecast, now)
+        lead = lowest - option.cost
+        option.interference = option.backend.interference(request, option.forecast, now, lead)
         option.cost += option.interference.total
         lowest = min(lowest, option.cost)
     return sorted(options, key=_by_cost)
