@@ -61,6 +61,7 @@ class Reading(NamedTuple):
             cache_query_tokens=_sum_known(each.cache_query_tokens for each in reports),
             cache_hit_tokens=_sum_known(each.cache_hit_tokens for each in reports),
             offload_hit_tokens=_sum_known(each.offload_hit_tokens for each in reports),
+            block_tokens=max(each.block_tokens or 0 for each in reports) or None,
         )
 
 
@@ -113,7 +114,8 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
         config = configs[0].labels if configs else {}
         # Each engine's series repeats the sum of all engines' blocks, but has its own tokens.
         num_blocks = _label_number(config, "num_gpu_blocks") // len(engines)
-        in_blocks = num_blocks * _label_number(config, "block_size")
+        block_tokens = int(_label_number(config, "block_size"))
+        in_blocks = num_blocks * block_tokens
         # Other requests wait for an adapter or a transfer, which is no sign of a full engine.
         lacking_room = _labelled(own["num_requests_waiting_by_reason"], "reason", "capacity")
         return EngineReport(
@@ -128,6 +130,7 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
             cache_query_tokens=_count(own["prefix_cache_queries_total"]),
             cache_hit_tokens=_count(own["prefix_cache_hits_total"]),
             offload_hit_tokens=_count(own["external_prefix_cache_hits_total"]),
+            block_tokens=block_tokens or None,
         )
 
     # A node's labels may start at 4, but its header counts its own engines from 0.
@@ -160,6 +163,7 @@ def _read_trtllm(series: _Series) -> dict[int, EngineReport]:
         num_waiting=_total(series["num_requests_waiting"]),
         kv_usage=_largest(series["kv_cache_utilization"]),
         kv_capacity_tokens=round(_total(series["kv_cache_max_blocks"]) * block_tokens) or None,
+        block_tokens=round(block_tokens) or None,
     )
     return {0: report}
 

@@ -80,11 +80,13 @@ def redis_server(port: int) -> contextlib.AbstractAsyncContextManager[Server]:
 
 @contextlib.asynccontextmanager
 async def proxies(
-    count: int, config: Mapping[str, object], env: Mapping[str, str] | None = None
+    count: int, config: Mapping[str, object], *flags: str, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[list[Server]]:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         json.dump(config, file)
         file.flush()
         async with contextlib.AsyncExitStack() as stack:
-            starts = [tokenlane("serve", f"--config={file.name}", env=env) for _ in range(count)]
+            starts = [
+                tokenlane("serve", f"--config={file.name}", *flags, env=env) for _ in range(count)
+            ]
             yield [await stack.enter_async_context(each) for each in starts]

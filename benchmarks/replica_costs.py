@@ -43,7 +43,9 @@ async def fleet(
             "redis": {"url": f"redis://127.0.0.1:{redis.port}"},
             "admission": admission,
         }
-        async with proxies(num_proxies, config, {"OTEL_EXPORTER_OTLP_ENDPOINT": urls[0]}) as fronts:
+        async with proxies(
+            num_proxies, config, env={"OTEL_EXPORTER_OTLP_ENDPOINT": urls[0]}
+        ) as fronts:
             yield redis, fronts, backend
     pacing.cancel()
 

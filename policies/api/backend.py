@@ -33,6 +33,8 @@ class EngineReport(Struct, frozen=True):
     """Of those, the ones found on the GPU."""
     offload_hit_tokens: int | None = None
     """Of the rest, the ones found in the CPU tier or received from another server."""
+    block_tokens: int | None = None
+    """The size of a block of its cache. Only whole blocks are found there."""
 
 
 class Forecast(Struct, frozen=True, gc=False):
@@ -160,13 +162,14 @@ class BackendView:
         """How the request would fare there, or None until the cost model has been learnt."""
         return self._backend.forecast(request, now)
 
-    def interference(
-        self, request: Request, forecast: Forecast, now: float, enough: float = math.inf
-    ) -> Interference:
-        """What the request's prefill would do to the requests that are running there.
+    def interference(self, request: Request, forecast: Forecast, now: float) -> Interference:
+        """What the request's prefill would do to the requests that are running there."""
+        return self._backend.interference(request, forecast, now, math.inf)
 
-        The count stops once its total is over `enough`, which is quicker if that settles a choice.
-        """
+    def interference_up_to(
+        self, enough: float, request: Request, forecast: Forecast, now: float
+    ) -> Interference:
+        """The same, but the count stops once its total is over `enough`, which saves time."""
         return self._backend.interference(request, forecast, now, enough)
 
     def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:

@@ -9,6 +9,8 @@ from policies.api.backend import EngineReport
 _MAX_UNCOUNTED = 64
 # Prompt lengths are estimates, so they match a counter only to within this share.
 _LENGTH_TOLERANCE = 0.1
+# The same goes for the end of a match, which may fall on either side of a block's edge.
+_BLOCK_MARGIN = 1.25
 
 
 class Guess(Struct, eq=False):
@@ -16,6 +18,8 @@ class Guess(Struct, eq=False):
 
     prompt_tokens: int
     cached_tokens: int
+    block_tokens: int
+    """The size of the engine's blocks, or 0 if that is unknown."""
     reload_tokens: int = 0
     """Those of the cached tokens that are only in the CPU tier."""
     is_open: bool = False
@@ -30,7 +34,7 @@ class Guess(Struct, eq=False):
     @property
     def rounding_tokens(self) -> float:
         """How far off it can be only because the index and the engine work in blocks."""
-        return max(64, min(self.prompt_tokens / 8, 1024))
+        return max(64, _BLOCK_MARGIN * self.block_tokens, min(self.prompt_tokens / 8, 1024))
 
     @property
     def spoils_timing(self) -> bool:

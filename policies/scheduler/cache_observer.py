@@ -94,14 +94,15 @@ class CacheObserver(LeaseObserver):
 
     def _guess(self, lease: Lease, entry: _Entry) -> None:
         backend, request, cache = lease.backend, lease.request, lease.backend.tiers[-1]
-        guess = lease.guess = Guess(request.prompt_tokens, lease.cached_tokens)
+        block_tokens = (backend.report.block_tokens or 0) if backend.report else 0
+        guess = lease.guess = Guess(request.prompt_tokens, lease.cached_tokens, block_tokens)
         backend.hit_counters.expect(guess)
         # Its first token will wait for a slot, and so tell nothing about its prefill.
         guess.is_unsure = backend.view.load > (backend.slots.limit or math.inf)
         if backend.has_cpu_tier:
             guess.reload_tokens = lease.cached_tokens - backend.gpu_cached_tokens(request)
         elif backend.precise and backend.precise.cached_tokens(request) is not None:
-            _correct_by_events(request, cache, lease.cached_tokens)
+            _correct_by_events(request, cache, guess)
             return
         kept_tokens = request.session.kept_tokens if request.session else 0
         if max(kept_tokens, lease.cached_tokens) < _MIN_CHECKED_TOKENS:
@@ -113,15 +114,13 @@ class CacheObserver(LeaseObserver):
             entry.shared_tokens = request.tokens_in_blocks(run.depth)
 
 
-def _correct_by_events(request: Request, cache: ApproximateCache, cached_tokens: int) -> None:
+def _correct_by_events(request: Request, cache: ApproximateCache, precise: Guess) -> None:
     """Teaches the approximate index, from which the room in a cache is judged, what events show."""
-    guess, run = (
-        Guess(request.prompt_tokens, cache.cached_tokens(request)),
-        cache.deepest_run(request),
-    )
+    guess = Guess(request.prompt_tokens, cache.cached_tokens(request), precise.block_tokens)
+    run = cache.deepest_run(request)
     if run and not run.pinned_for and guess.cached_tokens >= _MIN_CHECKED_TOKENS:
         entry = _Entry([], cache.tokens_outliving(run), request.tokens_in_blocks(run.depth))
-        _teach(cache, guess, cached_tokens, entry)
+        _teach(cache, guess, precise.cached_tokens, entry)
 
 
 def _was_computed(lease: Lease, now: float) -> bool:

@@ -50,12 +50,12 @@ trtllm_kv_cache_tokens_per_block{engine_type="pytorch"} 32.0
         (
             fixture("vllm_metrics.txt").decode(),
             "vllm",
-            EngineReport(0, 0, 0.0, 11648, True, 125, None, 1753, 384, 0),
+            EngineReport(0, 0, 0.0, 11648, True, 125, None, 1753, 384, 0, 128),
         ),
-        (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False)),
-        (TWO_ENGINES, "vllm", EngineReport(7, 45, 0.9, 280)),
+        (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False, block_tokens=16)),
+        (TWO_ENGINES, "vllm", EngineReport(7, 45, 0.9, 280, block_tokens=16)),
         (SGLANG, "sglang", EngineReport(5, 2, 0.28, 160_000, output_tokens=70)),
-        (TRTLLM, "trtllm", EngineReport(8, 2, 0.6, 3200)),
+        (TRTLLM, "trtllm", EngineReport(8, 2, 0.6, 3200, block_tokens=32)),
         (fixture("llamacpp_metrics.txt").decode(), "llamacpp", EngineReport(0, 0)),
     ],
     ids=["vllm", "old vllm", "two engines", "sglang", "tensorrt-llm", "llama.cpp"],
@@ -95,7 +95,8 @@ def test_a_nodes_engines_are_counted_from_zero_and_share_the_summed_blocks():
         for engine in (10, 8, 9)
     )
     assert read_metrics(page).by_rank == {
-        rank: EngineReport(8 + rank, 0, kv_capacity_tokens=160) for rank in range(3)
+        rank: EngineReport(8 + rank, 0, kv_capacity_tokens=160, block_tokens=16)
+        for rank in range(3)
     }
 
 

@@ -101,7 +101,7 @@ def with_interference(options: list[Option], request: Request, now: float) -> li
         if option.cost >= lowest:
             break
         lead = lowest - option.cost
-        option.interference = option.backend.interference(request, option.forecast, now, lead)
+        option.interference = option.backend.interference_up_to(lead, request, option.forecast, now)
         option.cost += option.interference.total
         lowest = min(lowest, option.cost)
     return sorted(options, key=_by_cost)

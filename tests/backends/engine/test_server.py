@@ -187,7 +187,9 @@ async def test_a_client_that_leaves_frees_its_blocks(served, stream):
     await eventually(lambda: scheduler.running)
     _, reports, *_ = read_metrics((await served.front.get("/metrics")).body.decode())
     counters = {"cache_query_tokens": 20, "cache_hit_tokens": 0, "offload_hit_tokens": 0}
-    assert reports == {0: EngineReport(1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, **counters)}
+    assert reports == {
+        0: EngineReport(1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, block_tokens=16, **counters)
+    }
     asking.cancel()
     await eventually(lambda: not scheduler.running)
     gate.set()

@@ -2,6 +2,7 @@ import gc
 import tracemalloc
 from itertools import takewhile
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -103,3 +104,16 @@ def test_the_binary_search_finds_what_a_walk_would(history, path):
     approximate, probe = fleet.backends[0].approximate, request(key(path))
     walked = list(takewhile(approximate.__contains__, probe.prompt.blocks))
     assert approximate.cached_blocks(probe) == len(walked) and approximate.num_tokens <= 900
+
+
+@pytest.mark.parametrize("block_tokens", [256, 528])
+def test_prompts_that_end_inside_a_large_block_do_not_make_the_cache_look_small(block_tokens):
+    fleet = VirtualFleet(1)
+    [backend] = fleet.backends
+    backend.take_report(EngineReport(0, 0, 0.0, 400_000, block_tokens=block_tokens), 0)
+    num_tokens = 2 * block_tokens - 20
+    for cached_tokens in (0, block_tokens, block_tokens):
+        for seed in range(10):
+            lease = fleet.submit(prompt_of(num_tokens, seed)).decision
+            lease.finish(Usage(num_tokens, 5, cached_tokens))
+    assert backend.cache_tokens == 400_000
