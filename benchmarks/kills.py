@@ -167,7 +167,8 @@ async def run(servers: Servers, num_kills: int, has_engine_process: bool) -> Non
         ],
         "routing": {"policy": "session"},
         "resume": {"enabled": True},
-        "health": {"probe_interval_s": 0.5, "ramp_s": 0},
+        # A server that has started again is to take requests at once, however often it died.
+        "health": {"probe_interval_s": 0.5, "ramp_s": 0, "eject_s": 1, "max_eject_s": 1},
     }
     rng, num_exact = random.Random(0), Counter[str]()
     async with proxies(1, config) as [proxy]:
