@@ -137,7 +137,7 @@ def _rejected_in(reply: bytes) -> ExportTracePartialSuccess:
 
 
 def _retry_after_s(header: str) -> float | None:
-    """`Retry-After` is a number of seconds or a date."""
+    """The wait that a `Retry-After` header asks for, in seconds or as a date."""
     with contextlib.suppress(ValueError, OverflowError):
         if header.isdecimal():
             return float(header)

@@ -43,7 +43,9 @@ class Destination:
 
 
 def find_destination(settings: TracingSettings) -> Destination | None:
-    """None if nothing is to be exported. Raises ValueError if the config's own values cannot work.
+    """Works out where spans go, or returns None if they are not to be exported.
+
+    Raises ValueError if the config's own values cannot work.
 
     Variables that cannot work only cause a warning.
     """

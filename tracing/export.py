@@ -132,7 +132,7 @@ class ExportQueue:
         return result
 
     def _note_state(self, state: str, detail: str = "") -> None:
-        """Logs only changes."""
+        """Logs the collector's state when it changes."""
         if state != self._state:
             self._state, level = state, logging.INFO if state == _TAKING else logging.WARNING
             log.log(level, "the trace collector %s%s", state, detail)

@@ -9,7 +9,7 @@ _GROWTH = 1.25
 
 
 class FleetSnapshots:
-    """They are frequent at first, so that even a short run records what it has learnt."""
+    """Schedules the snapshots, often at first so that even a short run records what it learnt."""
 
     def __init__(self, take: Callable[[], list[BackendRecord]]) -> None:
         self._take = take
@@ -17,7 +17,7 @@ class FleetSnapshots:
         self._due_number = self._due_at = 0.0
 
     def for_next_record(self, now: float) -> list[BackendRecord]:
-        """Empty unless one is due."""
+        """The snapshot for the next record, which is empty unless one is due."""
         self._num_records += 1
         if self._num_records < self._due_number and now < self._due_at:
             return []

@@ -38,7 +38,7 @@ class _Shelf:
 
 
 class KeptTimelines:
-    """Each kind of result has room of its own, so a flood of one kind cannot push out another."""
+    """The kept timelines, with room for each kind of result so that one cannot push out another."""
 
     def __init__(self) -> None:
         self._shelves = {

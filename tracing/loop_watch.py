@@ -43,7 +43,7 @@ async def fair_timeout(limit_s: float) -> AsyncIterator[None]:
 
 
 class LoopWatch:
-    """Ticks only while there are requests, so an idle proxy sleeps."""
+    """Measures the loop's lag with a timer, which runs only while there are requests."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -72,7 +72,7 @@ class LoopWatch:
         return clip(list(takewhile(lambda lag: lag[1] > start, reversed(self._lags))), start, end)
 
     def lag_s(self, start: float, end: float) -> float:
-        """With that of a tick that is overdue now."""
+        """The loop's lag between two moments, including that of a tick that is overdue now."""
         overdue_s = end - self._due_at if self._timer else 0.0
         lag_s = total_ms(self.lags_between(start, end)) / 1000
         return lag_s + (overdue_s if overdue_s >= _MIN_LAG_S else 0.0)

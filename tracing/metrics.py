@@ -39,7 +39,7 @@ class _Counter:
 
 
 class _Histogram:
-    """Takes all of an answer's gaps in one call, which prometheus_client's cannot."""
+    """A histogram that can take all of an answer's gaps in one call, unlike prometheus_client's."""
 
     def __init__(self, name: str, description: str, bounds_s: Sequence[float]) -> None:
         self._family = name, description
@@ -79,7 +79,7 @@ class _Histogram:
 
 
 class RequestMetrics:
-    """Every label comes from the config, so no client can add a series."""
+    """The metrics of ended requests. Labels come from the config, so no client can add a series."""
 
     def __init__(self) -> None:
         self._requests = _Counter(

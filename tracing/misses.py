@@ -81,7 +81,7 @@ def overdue_target(timeline: Timeline, now: float) -> str | None:
 
 
 def token_times(timeline: Timeline) -> dict[int, "array[float]"]:
-    """When its events came, with those before a break, which are joined only at the end."""
+    """The times of a request's output events, including those before a break."""
     if timeline.ended_at or not timeline.breaks:
         return timeline.answer.token_times
     times = array("d")

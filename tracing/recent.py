@@ -14,7 +14,7 @@ BUCKET_S = 5
 NUM_BUCKETS = 120
 NO_CLASS = "none"
 CALLS_KEPT_S = 120
-"""For how long a backend's calls describe it."""
+"""How long a call counts toward its backend's figures."""
 _MAX_CALLS = 64
 _MAX_SAMPLES = 200
 _MAX_KINDS_OF_MISS = 200
@@ -28,14 +28,14 @@ class Tally:
     """One class in one bucket of time."""
 
     num_requests: int = 0
-    """Without those whose client left or sent a bad request."""
+    """The number of requests, without those whose client left or sent a bad request."""
     num_good: int = 0
     num_given_up: int = 0
     """Requests whose client left when they were already past a target."""
     samples: list[Sample] = field(default_factory=list)
     """An even sample of the requests."""
     misses: Counter[tuple[str | None, Miss]] = field(default_factory=Counter)
-    """By tenant and kind."""
+    """The number of misses, by tenant and kind."""
 
 
 class CallSample(Struct, frozen=True):
@@ -45,7 +45,7 @@ class CallSample(Struct, frozen=True):
     has_failed: bool
     is_good: bool
     ttft_ms: float | None
-    """From its dispatch, so without the proxy's queue."""
+    """The TTFT from dispatch, which leaves out the proxy's queue."""
     tpot_ms: float | None
 
 
@@ -98,7 +98,10 @@ class Recent:
             tally.samples[place] = sample
 
     def _note_calls(self, timeline: Timeline) -> None:
-        """A failed call counts against its backend even if a retry saved the request."""
+        """Notes each call under its backend.
+
+        A failed one counts even if a retry saved the request.
+        """
         if timeline.operation is None:
             return
         first_token_at = timeline.first_token_at

@@ -111,7 +111,7 @@ class RecordLog:
         return None
 
     def _next_file(self) -> BinaryIO:
-        """An earlier run's file is moved aside like a full one."""
+        """Opens a new file. An earlier run's file is moved aside as a full one would be."""
         if self._file:
             self._file.close()
             self._file = None

@@ -39,7 +39,7 @@ class LegRecord(Struct, omit_defaults=True, gc=False):
     error: str | None = None
     stage: str = "whole"
     engine_ms: dict[str, float] = {}
-    """Of a prefill call. The record itself has those of the leg that answered."""
+    """The engine's times for a prefill call. Those of the answering call are on the record."""
     rank: int | None = None
 
 
@@ -82,7 +82,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     id: str
     arrived_s: float
-    """From the start of the run."""
+    """The time of its arrival, from the start of the run."""
     class_name: str | None
     tenant: str | None = None
     session: str | None = None
@@ -134,7 +134,7 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
 class Record(Brief, kw_only=True):
     gaps_us: list[int] = []
     prefix_hashes: list[int] = []
-    """Two prompts are alike for as far as these are."""
+    """Hashes of the prompt's pieces. Two prompts share a prefix as far as these are equal."""
     prefix_tokens: list[int] = []
 
 

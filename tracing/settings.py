@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    """What this leaves out comes from the OTEL_* variables."""
+    """The `tracing` section. What it leaves out comes from the OTEL_* variables."""
 
     endpoint: str | None = None
     protocol: Literal["http/protobuf", "grpc"] | None = None

@@ -23,7 +23,7 @@ class Stall(NamedTuple):
 
 
 def worst_stalls(timeline: Timeline, min_ms: float) -> list[Stall]:
-    """The longest gaps of at least `min_ms` that are also well above the answer's own pace."""
+    """The longest gaps of at least `min_ms` that are also well above the answer's median gap."""
     gaps_us = timeline.gaps_us
     if max(gaps_us, default=0) < min_ms * 1000:
         return []

@@ -76,7 +76,7 @@ class UpstreamCall(Struct):
     error: str | None = None
     predicted_ttft_ms: float | None = None
     stage: str = "whole"
-    """Or `prefill` or `decode`, for the two calls of a disaggregated request."""
+    """It is `prefill` or `decode` for the two calls of a disaggregated request."""
     rank: int | None = None
     """The data-parallel rank, if the backend has several."""
     reply: Answer | None = None
@@ -88,7 +88,7 @@ class Handover(NamedTuple):
 
     transfer_ms: float
     admission_ms: float | None
-    """The rest. Unless the engine times its transfers, there is no telling the two apart."""
+    """The time after the transfer. It is known only if the engine times its transfers."""
 
 
 class Attempt(Struct):
@@ -124,10 +124,10 @@ class Timeline(Struct, kw_only=True, dict=True):
     arrived_unix_ns: int
     upload_s: float = 0.0
     tokenize_s: float = 0.0
-    """Like the upload, it is part of the first wait in the queue."""
+    """The time taken to get its token ids. Like the upload, it counts as time in the queue."""
     ended_at: float = 0.0
     trace_id: int | None = None
-    """Set if its spans are exported."""
+    """The id of its trace, if its spans are exported."""
 
     model: str | None = None
     alias: str | None = None

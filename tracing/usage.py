@@ -26,7 +26,10 @@ class Names:
         self._num_unknown = 0
 
     def label(self, name: str | None, was_served: bool) -> str:
-        """An unknown name needs a served request, so that typing errors use up no labels."""
+        """The label for a name.
+
+        An unknown one needs a served request, so typos use up no labels.
+        """
         if label := self._labels.get(name):
             return label
         if not name or len(name) > _MAX_NAME_LENGTH or len(self._labels) > _MAX_NAMES:
@@ -45,7 +48,7 @@ class Totals:
     cached_tokens: int = 0
     output_tokens: int = 0
     estimated_prompt_tokens: int = 0
-    """Beside `prompt_tokens`, for the requests whose backend gave no usage."""
+    """The estimated prompt tokens of the requests whose backend gave no usage."""
     estimated_output_tokens: int = 0
 
 
@@ -53,7 +56,7 @@ class Usage:
     def __init__(self) -> None:
         self.tenants, self.models = Names(), Names()
         self.totals: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)
-        """By tenant and model, since the process started."""
+        """The totals by tenant and model, since the process started."""
 
     def add(self, timeline: Timeline, result: Result) -> None:
         is_whole, answer = timeline.outcome is Outcome.OK, timeline.answer

@@ -24,7 +24,10 @@ class EngineReport(Struct, frozen=True):
     kv_capacity_tokens: int | None = None
     caches_prefixes: bool = True
     output_tokens: int | None = None
-    """Since it started, as are the counters below."""
+    """The tokens that it has generated since it started.
+
+    The counters below also count from then.
+    """
     offload_bytes: int | None = None
     """The size of its cache tier in CPU memory."""
     cache_query_tokens: int | None = None

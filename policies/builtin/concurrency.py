@@ -45,5 +45,5 @@ class Concurrency(AdmissionPolicy):
         return backends
 
     def flow_key(self, request: Request) -> str | None:
-        """A tenant with a limit of its own waits apart, so that it delays no other."""
+        """Gives a tenant with its own limit its own flow, so that it delays no other."""
         return request.tenant.name if request.tenant.name in self.per_tenant else None

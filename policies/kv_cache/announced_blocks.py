@@ -15,16 +15,16 @@ _ANCESTORS_PER_BLOCK = 8
 
 
 class AnnouncedBlocks:
-    """An engine evicts a prompt's tail before its head, so a match can be a binary search."""
+    """The blocks of one engine. It evicts tails before heads, so a match is a binary search."""
 
     def __init__(self) -> None:
         self.block_tokens = 0
-        """0 until an event has shown it."""
+        """The size of a block, or 0 until an event has shown it."""
         self.link_fallback: Fallback | None = Fallback.DISCONNECTED
         self.missing: str | None = "nothing has been heard"
         """Why the engine may hold blocks that are not here."""
         self.watched_tokens = 0
-        """Stored since the last of the blocks that were missed."""
+        """The tokens that were stored since the last block whose event was missed."""
         self._hashes: dict[BlockName, int] = {}
         self._num_holders: dict[int, int] = {}
         self._num_copies: dict[BlockName, int] = {}
@@ -54,7 +54,7 @@ class AnnouncedBlocks:
         return self._hashes.get(name)
 
     def store(self, names: Sequence[BlockName], blocks: Sequence[int], *, are_new: bool) -> None:
-        """An engine may compute a block that it has. It then holds two, and removes each."""
+        """Adds blocks. An engine can hold a block twice, and then announces two removals."""
         for name, block in zip(names, blocks, strict=True):
             if name not in self._hashes:
                 self._hashes[name] = block
@@ -86,6 +86,6 @@ class AnnouncedBlocks:
                         self._num_holders[block] = num_left
 
     def clear(self, missing: str | None = None) -> None:
-        """With no reason given, the engine is known to be empty too."""
+        """Forgets all blocks. With no reason given, the engine is known to be empty too."""
         self.missing, self.watched_tokens, self._num_ancestors = missing, 0, 0
         self._hashes, self._num_holders, self._num_copies, self._ancestors = {}, {}, {}, {}

@@ -60,7 +60,7 @@ class ApproximateCache:
         self.capacity = Capacity()
         self.num_tokens = self._pinned_tokens = 0
         self.version = 0
-        """It changes whenever the content does."""
+        """A number that changes whenever the content does."""
         self._owners: dict[int, Run] = {}
         self._runs: OrderedDict[Run, None] = OrderedDict()
 
@@ -114,7 +114,7 @@ class ApproximateCache:
         return run
 
     def unpin(self, run: Run, output_tokens: int, now: float) -> None:
-        """An engine holds a request's blocks while it runs, so they start to age only now."""
+        """Lets the blocks of a request that has ended begin to age, as they do in an engine."""
         if (request := run.pinned_for) and run in self._runs:
             run.other_tokens += output_tokens
             run.pinned_for = None

@@ -41,14 +41,14 @@ class Capacity:
         return self.tokens if is_known else None
 
     def note_hit(self, depth_tokens: int) -> None:
-        """A prompt was still cached with that many tokens stored since, its own included."""
+        """Notes that a prompt was still cached behind that many newer tokens, its own included."""
         self.hit_share += (1 - self.hit_share) / _TRUST_SAMPLES
         self._proved_tokens = max(self._proved_tokens, depth_tokens)
         if self._learnt_tokens is not None and depth_tokens > _NEAR_THE_END * self.tokens:
             self._learnt_tokens = max(depth_tokens, self.tokens * (1 + _GROWTH))
 
     def note_miss(self, depth_tokens: int, stored_tokens: int) -> None:
-        """A prompt was gone from that depth on, while the index held `stored_tokens`."""
+        """Notes that a prompt was gone from that depth on, while the index held `stored_tokens`."""
         self.hit_share -= self.hit_share / _TRUST_SAMPLES
         if depth_tokens > _TOO_FRESH * (held_tokens := min(stored_tokens, self.tokens)):
             self._proved_tokens *= 1 - _DOUBT
@@ -56,7 +56,7 @@ class Capacity:
             self._learnt_tokens = max(depth_tokens, least_tokens)
 
     def note_surprise(self, num_tokens: int) -> None:
-        """So many tokens were cached that the index had evicted."""
+        """Notes that the engine still had this many tokens that the index had evicted."""
         if self._learnt_tokens is not None:
             self._learnt_tokens = self.tokens + min(num_tokens, _MAX_CHANGE * self.tokens)
 

@@ -31,6 +31,6 @@ class CpuTier:
         return num_tokens * token_s
 
     def learn_reload(self, num_tokens: int, taken_s: float) -> None:
-        """Goes by the lower quartile, since a wait for the GPU can only make a reload look slow."""
+        """Learns the reload time from the lower quartile, as waits for the GPU only add to it."""
         self._samples.append(max(0.0, taken_s) / num_tokens)
         self.reload_token_s = sorted(self._samples)[len(self._samples) // 4]

@@ -60,7 +60,7 @@ class HitCounters:
             self._uncounted.append(guess)
 
     def take_report(self, report: EngineReport) -> None:
-        """Works when the counters have grown by prompts of ours, of which one was in doubt."""
+        """Checks a guess, if the counters grew only by our prompts and just one was in doubt."""
         if report.cache_query_tokens is None or report.cache_hit_tokens is None:
             return
         hits = report.cache_hit_tokens + (report.offload_hit_tokens or 0)

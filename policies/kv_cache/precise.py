@@ -34,7 +34,7 @@ class _Expected:
 class PreciseCache:
     def __init__(self) -> None:
         self.ranks: Sequence[AnnouncedBlocks] = ()
-        """One for each data-parallel engine."""
+        """The announced blocks of each data-parallel engine."""
         self.max_blocks = 0
         self.default_cache_tokens = 0
         self.adapters: LRUCache[str, bool] = LRUCache(1024)
@@ -95,13 +95,13 @@ class PreciseCache:
             expected.due_at = min(expected.due_at, now + _ANNOUNCEMENT_GRACE_S)
 
     def withdraw(self, request: Request) -> None:
-        """Unless it was computed, nothing more is to be expected of it."""
+        """Stops expecting events for a request that has ended, unless its prompt was computed."""
         expected = request.tokenized and self._expected.get(request.tokenized)
         if request.tokenized and expected and expected.due_at == math.inf:
             del self._expected[request.tokenized]
 
     def note_batch(self) -> None:
-        """After a batch of events has been applied."""
+        """Notes that a batch of events has been applied."""
         self._num_batches += 1
         self._is_silent = False
         for tokenized, expected in list(self._expected.items()):
@@ -111,7 +111,7 @@ class PreciseCache:
                 del self._expected[tokenized]
 
     def review(self, now: float, cache_tokens: int | None) -> None:
-        """Holds the events against the prompts that the backend is known to have computed."""
+        """Checks the events against the prompts that the backend is known to have computed."""
         is_whole = not any(rank.link_fallback or rank.missing for rank in self.ranks)
         for tokenized, expected in list(self._expected.items()):
             if expected.due_at > now:

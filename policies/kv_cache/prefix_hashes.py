@@ -10,7 +10,7 @@ _MAX_KEY_BYTES = 1 << 28
 
 
 def _block_offsets() -> list[int]:
-    """Blocks widen with depth: short prompts match finely, and long ones stay cheap to index.
+    """The offsets of the blocks. They widen with depth, so long prompts stay cheap to index.
 
     The cuts depend on position alone, so a prompt's blocks lead those of any continuation.
     """

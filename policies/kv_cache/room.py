@@ -37,7 +37,7 @@ class Room:
         return self._tokens - needed_tokens
 
     def _measure(self, cache: ApproximateCache, now: float) -> None:
-        """An engine evicts by age alone, so the room ends at the oldest live session."""
+        """Measures the room, which ends at the oldest live session because engines evict by age."""
         self._tokens = self._oldest_live_at = math.inf
         capacity_tokens = cache.capacity.known_tokens
         if not capacity_tokens or cache.capacity.hit_share < _MIN_HIT_SHARE:

@@ -39,7 +39,7 @@ class SessionSettings(Settings, frozen=True):
 
 
 class Kind(NamedTuple):
-    """Turns of one kind are taken to be followed by like pauses."""
+    """A kind of turn. Turns of one kind are expected to be followed by similar pauses."""
 
     is_first: bool
     size: int
@@ -166,5 +166,5 @@ def hashed_name(name: str, tenant_name: str | None) -> str:
 
 
 def _seed_of(tenant_name: str | None) -> int:
-    """Keeps one tenant's names and prefixes from ever meeting another's."""
+    """A hash seed for the tenant, so that its names and prefixes never match another's."""
     return xxh3_64_intdigest(tenant_name.encode()) if tenant_name else 0

@@ -7,7 +7,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
-"""Ids are packed as an `array("I")`."""
+"""The size of a token id, as they are packed in an `array("I")`."""
 
 
 class Fallback(StrEnum):

@@ -31,7 +31,7 @@ class BatchState:
         self.learn_afresh(fleet)
         self.prefilling: deque[InFlightRequest] = deque()
         self._backlog: OrderedDict[InFlightRequest, None] = OrderedDict()
-        """The prefills behind those."""
+        """The prefills that wait behind those in `prefilling`."""
         self._backlog_s = 0.0
         self.decoding: dict[InFlightRequest, None] = {}
         self.num_foreign = 0
@@ -41,7 +41,7 @@ class BatchState:
         self.steps = 0.0
         """The predicted number of steps so far, from which unseen output is counted."""
         self.tightest_tpot_s = math.inf
-        """No request there has a lower target."""
+        """A lower bound on the TPOT targets of its requests."""
 
         self._recent_streams: deque[Sequence[float]] = deque(maxlen=_NUM_STREAMS)
         self._num_decoding = 0

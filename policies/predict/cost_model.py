@@ -15,9 +15,9 @@ class Work(NamedTuple):
     requests: float = 0
     steps: float = 0
     answer_steps: float = 0
-    """Steps times the answers in each."""
+    """The number of steps times the sequences in each."""
     context_steps: float = 0
-    """Steps times the tokens of context that their answers read."""
+    """The number of steps times the tokens of context that their sequences read."""
     prefill_tokens: float = 0
     attention_pairs: float = 0
 

@@ -31,7 +31,7 @@ class Fit:
     """Least squares on the relative error, which forgets old samples."""
 
     def __init__(self, doubts: Sequence[float]) -> None:
-        """Until samples tell two features apart, the one with less doubt gets the weight."""
+        """Starts a fit. While two features look alike, the one with less doubt gets the weight."""
         self._doubts = doubts
         self._gram = [[0.0] * len(doubts) for _ in doubts]
         self._moments = [0.0] * len(doubts)
@@ -127,7 +127,7 @@ class Fit:
         self.weights = [found.get(index, 0.0) for index in range(len(gram))]
 
     def _solve_for(self, used: list[int]) -> list[float]:
-        """Gauss-Jordan. The ridge keeps the matrix positive definite, so it needs no pivoting."""
+        """Solves by Gauss-Jordan elimination, which needs no pivoting thanks to the ridge."""
         rows = [[self._gram[i][j] for j in used] + [self._moments[i]] for i in used]
         for place, index in enumerate(used):
             rows[place][place] *= 1 + self._doubts[index] / min(self.num_samples, _MEMORY_SAMPLES)

@@ -15,7 +15,7 @@ _MAX_SAMPLE_INTERVAL_S = 10.0
 
 @dataclass(slots=True)
 class _Ratio:
-    """Decayed sums, so that a long sample weighs more than a short one."""
+    """Tokens for each byte, kept as decayed sums so that a long sample weighs more."""
 
     tokens: float = 0.0
     text_bytes: float = 0.0

@@ -46,7 +46,7 @@ class Slots:
         self._fit_window(num_running, num_waiting)
 
     def note_first_token(self, waited_s: float, tokens: int, num_decoding: int, now: float) -> None:
-        """Stands in for a report, on a backend that has no metrics."""
+        """Judges from a first token's delay whether it was queued, on a backend with no metrics."""
         token_s = waited_s / (tokens + _FIXED_TOKENS)
         self._quickest_token_s = min(self._quickest_token_s, token_s)
         if now - self._judged_at >= _JUDGE_EVERY_S:
@@ -55,7 +55,7 @@ class Slots:
             self.take_report(num_decoding, int(was_queued), None)
 
     def _fit_window(self, num_running: int, num_waiting: int) -> None:
-        """Shrinks it to the batch behind which a queue lasts, and grows it while there is none."""
+        """Shrinks the window to the batch while a queue lasts, and grows it while none does."""
         queueing_at, self._queueing_at = self._queueing_at, num_running if num_waiting else 0
         if num_waiting and queueing_at:
             self.window, self._has_queued = max(queueing_at, num_running), True

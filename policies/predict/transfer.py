@@ -9,7 +9,7 @@ _HALF_LIFE_S = 120.0
 
 @dataclass(slots=True)
 class TransferCost:
-    """Decayed sums over the whole fleet. With no sample a transfer is free, so one gets tried."""
+    """The fleet's time to transfer a token. It is 0 with no sample, so that one gets tried."""
 
     seconds: float = 0.0
     tokens: float = 0.0
@@ -41,5 +41,5 @@ class Inbound:
     last_arrival_at: float = 0.0
 
     def transfer_s(self, tokens: int, now: float) -> float:
-        """Of the others, half are taken to be ahead of it on the link."""
+        """The time of a transfer, if half of the other inbound tokens go first on the link."""
         return (tokens + self.tokens / 2) * self.cost.token_s(now)

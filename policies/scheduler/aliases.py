@@ -21,7 +21,7 @@ class Alias(Settings, frozen=True):
     targets: Annotated[tuple[Target, ...], Meta(min_length=1)]
     fallbacks: tuple[ModelName, ...] = ()
     fall_back_when: tuple[Literal["overloaded", "too_long"], ...] = ()
-    """Further reasons, beside a model being down or failing."""
+    """More reasons to fall back, beside a model being down or failing."""
 
     def __post_init__(self) -> None:
         if not 0 < sum(target.weight for target in self.targets) < math.inf:

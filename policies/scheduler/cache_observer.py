@@ -134,7 +134,7 @@ def _was_computed(lease: Lease, now: float) -> bool:
 
 
 def _check(lease: Lease, guess: Guess, entry: _Entry) -> None:
-    """Holds a guess against the best evidence that there is."""
+    """Checks a prediction of cached tokens against the best evidence that there is."""
     backend, cache = lease.backend, lease.backend.tiers[-1]
     if (cached_tokens := _reported_tokens(lease, guess)) is None:
         cached_tokens = _timed_tokens(lease, guess, entry)

@@ -9,7 +9,7 @@ _STEPS_TO_FIRST_TOKEN = 1.5
 
 
 def observers_for(knowledge: Knowledge) -> list[LeaseObserver]:
-    """The batch state comes last, because the others look at it as it was before a transition."""
+    """The observers in order. The batch state is last, as the others read it before it changes."""
     return [
         LengthObserver(knowledge),
         TransferObserver(),

@@ -22,7 +22,7 @@ class Outages:
         self._expects_backend_until = now + self.max_wait_s
 
     def give_up_at(self, request: Request) -> float:
-        """A request's own arrival may be what has a model scaled up from zero, so it counts too."""
+        """When the request stops waiting. Its own arrival counts, as it may start a scale-up."""
         return max(request.arrived_at + self.max_wait_s, self._expects_backend_until)
 
     def note_wait(self, request: Request, now: float) -> None:

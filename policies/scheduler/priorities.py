@@ -46,7 +46,10 @@ class Priorities(LeaseObserver):
     def configure(
         self, top_priority: int | None, takes_turns: bool, backends: Sequence[Backend]
     ) -> None:
-        """A queue policy that takes turns can only share out what waits, so then all may wait."""
+        """Applies a config.
+
+        A fair queue orders only what waits, so with one any request may wait.
+        """
         self._top_priority = -math.inf if top_priority is None else top_priority
         self._takes_turns = takes_turns
         for backend in self._demands.keys() - backends:

@@ -378,7 +378,10 @@ class Scheduler:
         return ticket
 
     def _announce(self, decided: Iterable[Ticket]) -> None:
-        """Comes last in any step, because a callback may come straight back into the scheduler."""
+        """Calls back the decided tickets.
+
+        It comes last, as a callback may re-enter the scheduler.
+        """
         for ticket in decided:
             if ticket.on_decision:
                 ticket.on_decision()

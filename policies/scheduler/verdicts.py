@@ -11,10 +11,10 @@ class Scope(Enum):
     """Which other requests a wait applies to."""
 
     GROUP = auto()
-    """All that compete for the same backends."""
+    """All requests that compete for the same backends."""
     FLOW = auto()
     REQUEST = auto()
-    """No other, as far as is known."""
+    """No other request, as far as is known."""
 
 
 class Wait(NamedTuple):

@@ -37,7 +37,7 @@ def fields_of(body: bytes | msgspec.Raw) -> Fields | RequestError:
 
 
 def with_cache_salt(body: bytes, tenant_name: str) -> bytes | RequestError:
-    """The client's own salt goes into it, so no choice of that can give another tenant's."""
+    """The body with its tenant's cache salt. A client's own salt is mixed in, never used as is."""
     if isinstance(fields := fields_of(body), RequestError):
         return fields
     salt = sha256(b"%b\0%b" % (tenant_name.encode(), fields.get("cache_salt", b"null")))
@@ -88,7 +88,7 @@ def _cleaned(fields: Fields, depth: int = 0) -> dict[str, object]:
 
 
 def with_usage(body: bytes) -> bytes | None:
-    """None if it asks for usage already, or cannot be changed."""
+    """The body with usage asked for, or None if it asks already or cannot be changed."""
     if isinstance(fields := fields_of(body), RequestError):
         return None
     try:

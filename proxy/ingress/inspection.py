@@ -105,7 +105,7 @@ def _names_to_decode(
 
 
 def _inspect_form(route: Route, data: bytes, arrived_at: float, boundary: bytes | None) -> Look:
-    """Routes that are only relayed may take a form, any other bytes, or no body at all."""
+    """Inspects a request that is only relayed, whose body may be a form, other bytes or empty."""
     form = form_fields(data, boundary) if boundary else {}
     model = form.get("model")
     request = Request(
@@ -130,7 +130,7 @@ def _decoded_fields(body: dict[str, Any], names: tuple[str, ...]) -> dict[str, A
 
 
 def _sampling_of(body: dict[str, Any]) -> dict[str, Any]:
-    """SGLang takes a list of parameters with a batch of prompts, and the first stands for all."""
+    """The sampling parameters. SGLang takes a list of them, and the first stands for all."""
     given = body.get("sampling_params")
     given = given[0] if isinstance(given, list) and given else given
     return given if isinstance(given, dict) else {}

@@ -105,7 +105,10 @@ class Ingress:
         return intake
 
     async def _check_model(self, request: Request, is_reading: bool) -> RequestError | None:
-        """A tenant that is kept to some models must name one, except to read what it stored."""
+        """The error for a model that is not served, or that the tenant may not use.
+
+        A tenant that is kept to some models must name one, except to read what it stored.
+        """
         model, aliases, fleet = request.model, self.setup.rules.aliases, self.fleet
         allowed = self.setup.tenants.models.get(request.tenant.name or "")
         if allowed is None or model in allowed or (is_reading and model is None):
@@ -154,7 +157,7 @@ async def _read_body(
 async def _read_parts(
     http: web.BaseRequest, config: Config, buffer: Buffer
 ) -> list[bytes] | RequestError:
-    """The limits hold for the body as decompressed."""
+    """Reads the body. The size limits apply to it as decompressed."""
     parts: list[bytes] = []
     max_mb = config.limits.max_body_mb
     try:

@@ -7,7 +7,7 @@ _REQUESTS_PER_TURN = 32
 
 
 class Pacer:
-    """Thousands of bodies can arrive in one turn, and running streams would wait for them all."""
+    """Lets a few requests through in each turn of the loop, so running streams do not stall."""
 
     def __init__(self) -> None:
         self._num_left = _REQUESTS_PER_TURN

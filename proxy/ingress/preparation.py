@@ -44,7 +44,7 @@ class Order(Struct, frozen=True):
 class Prepared(Struct, frozen=True):
     look: Look
     body: bytes
-    """As the backend is to get it."""
+    """The body as the backend is to get it."""
     hides_usage: bool
 
 
@@ -76,7 +76,7 @@ def prepare(order: Order, body: bytes) -> Prepared | RequestError:
 
 
 class Preparer:
-    """Each thread of its pool has a helper process. Both start only when all others are busy."""
+    """Prepares bodies, the heavy ones in helper processes that start only when all are busy."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_HELPERS, thread_name_prefix="large-bodies")
@@ -91,11 +91,11 @@ class Preparer:
         return await asyncio.wrap_future(self._threads.submit(self._prepare_apart, order, parts))
 
     def close(self) -> None:
-        """A helper ends when its pipe does, which ends with its thread."""
+        """Stops the threads. Each helper process ends when its thread's pipe closes."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _prepare_apart(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
-        """Joining, writing and reading all let go of the lock."""
+        """Sends a body to this thread's helper. None of the steps holds the interpreter's lock."""
         body = b"".join(parts)
         pipe: Connection | None = getattr(self._own, "pipe", None)
         if pipe is None or pipe.poll():  # between orders, readable means dead

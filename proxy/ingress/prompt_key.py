@@ -66,7 +66,7 @@ class Key(Struct, gc=False):
         return digest
 
     def add_tools(self, tools: object) -> None:
-        """Templates print tools as JSON, in the order given."""
+        """Adds the tools as JSON in the order given, which is how templates print them."""
         if isinstance(tools, list):
             tools = [_without_mark(tool) for tool in tools]
         if tools:

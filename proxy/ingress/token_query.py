@@ -28,14 +28,14 @@ QUERY_FIELDS = (*_CHAT_FIELDS, *_UNSUPPORTED_FIELDS, *_TEMPLATE_FIELDS, "chat_te
 
 class TokenQuery(NamedTuple):
     mark: bytes
-    """Of the first block, which carries the cache salt."""
+    """The mark of the first block, which carries the cache salt."""
     question: bytes = b""
     ids: bytes = b""
-    """Packed, if the prompt was a token array, which needs no question."""
+    """The packed token ids, if the prompt was a token array and so needs no call."""
 
 
 def token_query(route: Route, body: dict[str, Any], prompt: Prompt) -> TokenQuery | None:
-    """None if the request's tokens cannot be known."""
+    """How to get the request's tokens, or None if they cannot be known."""
     salt, text = body.get("cache_salt") or None, body.get("prompt")
     if route.takes_tokens:
         text = body.get("token_ids") or body.get("input_ids") or body.get("text")
@@ -65,7 +65,7 @@ def _given(body: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _template_options(body: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's chat route passes two more fields to the template than its /tokenize does."""
+    """The template's options. vLLM's chat route passes it two more than its /tokenize does."""
     options = {**(body.get("chat_template_kwargs") or {})}
     options |= _given(body, _TEMPLATE_FIELDS)
     if (effort := body.get("reasoning_effort")) is not None:

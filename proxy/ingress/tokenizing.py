@@ -39,7 +39,7 @@ async def tokenize(
 
 
 async def _ask(feeds: Sequence[Feed], question: bytes, timeout_s: float) -> bytes | Fallback:
-    """Backends of one model have one tokenizer, so the least busy answers for them all."""
+    """Asks the least busy backend for the tokens, since those of one model share a tokenizer."""
     for feed in feeds:
         if not feed.tokens.is_working and feed.tokens.start_trial(question, timeout_s):
             break
@@ -52,7 +52,7 @@ async def _ask(feeds: Sequence[Feed], question: bytes, timeout_s: float) -> byte
 
 
 async def _hash(root: int, ids: bytes, block_tokens: int, mark: bytes) -> list[int]:
-    """In steps, so that a long prompt puts no gap in the streams."""
+    """Hashes the tokens in steps, so that a long prompt puts no gap in the streams."""
     step = _BLOCKS_PER_STEP * block_tokens * TOKEN_BYTES
     blocks = hash_tokens(root, ids[:step], block_tokens, {0: mark})
     for start in range(step, len(ids), step):

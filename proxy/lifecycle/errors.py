@@ -17,7 +17,7 @@ class Retry(Enum):
     NEVER = auto()
     ELSEWHERE = auto()
     ANYWHERE = auto()
-    """On another backend if there is one, and else on the same."""
+    """It may be retried on another backend if there is one, and else on the same."""
 
 
 class RequestError(msgspec.Struct, frozen=True):

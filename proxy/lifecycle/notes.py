@@ -48,7 +48,7 @@ def start_call(timeline: Timeline, lease: Lease, now: float) -> UpstreamCall:
 def note_end(
     timeline: Timeline, error: RequestError | None, status: int | None, now: float
 ) -> None:
-    """`status` is the one that the client has been sent, if any."""
+    """Notes how the request ended. `status` is the one that the client has been sent, if any."""
     timeline.ended_at, timeline.status = now, status
     timeline.join_answers()
     if error:

@@ -14,9 +14,9 @@ class Client:
         self._is_chunked = False
         self._keeps_alive = request.keep_alive
         self.status: int | None = None
-        """Set once a head has gone out."""
+        """The status that the client has been sent, if any."""
         self.has_begun = False
-        """Whether any of a backend's reply has, after which there is no retrying."""
+        """Whether any of a backend's reply has been sent, after which there can be no retry."""
         self.has_ended = False
         self._corked: list[bytes] | None = None
 
@@ -40,7 +40,7 @@ class Client:
             self.write(data)
 
     def heartbeat(self, headers: bytes) -> None:
-        """The first commits the reply to being a stream with status 200."""
+        """Sends a keep-alive comment. The first one makes the reply a stream with status 200."""
         if self.status is None:
             self._write_head(200, b"content-type: text/event-stream\r\n" + headers, None, b"")
         self.write(b": keep-alive\n\n")
@@ -112,7 +112,10 @@ class Client:
         return True
 
     def response(self) -> web.StreamResponse:
-        """Without `end`, the connection closes on an unterminated body, which no client misses."""
+        """The response for aiohttp, which has nothing left to send.
+
+        Unless `end` was called, the connection closes in mid-body, so the client sees an error.
+        """
         return _AlreadySent(self._keeps_alive and self.has_ended)
 
 

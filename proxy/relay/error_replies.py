@@ -20,7 +20,7 @@ def error_response(error: RequestError, api: Api, headers: dict[str, str]) -> we
 
 
 def as_http(error: RequestError) -> bytes:
-    """For a connection on which there is no request to answer."""
+    """The error as raw HTTP, for a connection on which there is no request to answer."""
     body = msgspec.json.encode(_error_body(error, Api.OPENAI))
     head = b"HTTP/1.1 %d %b\r\n" % (error.status, HTTPStatus(error.status).phrase.encode())
     head += b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n" % len(

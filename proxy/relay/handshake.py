@@ -32,7 +32,7 @@ def can_split(route: Route, body: dict[str, Any], size_bytes: int) -> bool:
 
 
 class Handshake:
-    """The bodies of one split request. All that it does not set stays as the client spelt it."""
+    """Makes the bodies of a disaggregated request, and leaves the client's other keys unchanged."""
 
     def __init__(self, body: bytes) -> None:
         self._fields = msgspec.json.decode(body, type=Fields)
@@ -45,7 +45,7 @@ class Handshake:
         return msgspec.json.encode({**self._fields, TRANSFER_PARAMS: params}) if params else None
 
     def release_body(self, prefill_reply: bytearray) -> bytes | None:
-        """The least that has a decoder take the blocks off the prefill backend."""
+        """The smallest request that makes a decoder pull the blocks, and so frees them."""
         params = _params_in(prefill_reply)
         return self._for_one_token(params) if params else None
 

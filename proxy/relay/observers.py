@@ -29,10 +29,10 @@ class Observer:
         self.answer = answer
         self.num_choices = num_choices
         self.has_begun = False
-        """Past the events that only announce an answer."""
+        """Whether the stream is past the events that only announce an answer."""
         self.has_comment = self.has_tool_call = self.is_aborted = False
         self.has_ended = False
-        """The API's closing event has come."""
+        """Whether the API's closing event has come."""
         self.error_status: int | None = None
 
     @property
@@ -103,7 +103,7 @@ _NO_DELTA = _Delta()
 
 
 class ChunkObserver(Observer):
-    """Chat completions and completions."""
+    """Reads the stream of a chat completion or a completion."""
 
     @property
     def is_whole(self) -> bool:

@@ -286,7 +286,10 @@ class Relay:
         self._connection.resume()
 
     def _watch_time(self) -> None:
-        """One timer that looks at the clock when it fires, since resetting it per token costs."""
+        """Checks the time limits.
+
+        One timer does so, because resetting it for each token is costly.
+        """
         timeouts, now = self._job.timeouts, self._clock()
         has_begun = self._observer.has_begun if self._observer else self._client.has_begun
         since = self._started_at
@@ -316,7 +319,7 @@ class Relay:
         self._wake.set()
 
     def _break_off(self, error: RequestError) -> None:
-        """After the closing event the answer is whole, whoever hangs up first; SDKs do."""
+        """Ends with the error, unless the closing event has come. SDKs hang up right after that."""
         if self._observer and self._observer.has_ended and not self._is_done:
             self._connection.close()
             self._finish(self._hider.flush() if self._hider else b"")

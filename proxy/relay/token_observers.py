@@ -26,7 +26,7 @@ class _VllmChunk(Struct, gc=False):
 
 
 class VllmTokensObserver(Observer):
-    """vLLM's /inference/v1/generate."""
+    """Reads the stream of vLLM's /inference/v1/generate."""
 
     _decode = msgspec.json.Decoder(_VllmChunk).decode
 
@@ -56,7 +56,7 @@ class _SglangChunk(Struct, gc=False):
 
 
 class SglangTokensObserver(Observer):
-    """SGLang's /generate. An event may repeat all the text so far, so its count is what tells."""
+    """Reads the stream of SGLang's /generate, by token counts since events may repeat the text."""
 
     _decode = msgspec.json.Decoder(_SglangChunk).decode
 

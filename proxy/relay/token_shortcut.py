@@ -44,7 +44,7 @@ class TokenShortcut:
 
     @classmethod
     def like(cls, event: bytes, times: "array[float]", transport: asyncio.Transport) -> Self | None:
-        """For the events that follow this token's, if its text can be found."""
+        """A shortcut for the events after this token's, or None if its text cannot be found."""
         text = _TEXT.search(event, 0, _MAX_READ_BYTES)
         return text and cls(event[: text.start(1)], event[text.end(1) :], times, transport)
 
@@ -71,7 +71,7 @@ class TokenShortcut:
 
 
 class KeepingShortcut:
-    """The same for a stream that may be resumed. It keeps each token's text and ids."""
+    """A shortcut for a stream that may be resumed. It keeps each token's text and ids."""
 
     def __init__(
         self,

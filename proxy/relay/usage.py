@@ -108,7 +108,7 @@ def note_finish(answer: Answer, reason: object) -> None:
 
 
 def note_usage(answer: Answer, fields: object) -> None:
-    """Later counts replace earlier ones; a count that is left out keeps its value."""
+    """Notes the counts in a usage object. A count that is left out keeps its earlier value."""
     try:
         usage = msgspec.convert(fields, _Usage)
     except msgspec.ValidationError:

@@ -11,7 +11,7 @@ _MAX_REPLY_BYTES = 16 << 20
 
 
 class WholeCall:
-    """What has arrived stays in `body`, even if the caller is cancelled."""
+    """Reads a whole reply. What has arrived stays in `body`, even if the caller is cancelled."""
 
     def __init__(self) -> None:
         self.body = bytearray()

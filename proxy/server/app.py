@@ -44,7 +44,7 @@ class Handlers:
         ProcessCollector(registry=self._registry)
 
     async def root(self, request: web.Request) -> web.Response:
-        """Some clients check that this answers before they send anything."""
+        """Answers at the root, which some clients check before they send anything."""
         return web.Response(text="Tokenlane is running. Its API is under /v1.\n")
 
     async def health(self, request: web.Request) -> web.Response:
@@ -151,7 +151,7 @@ def _for_admins(service: Service, handler: Any) -> Handler:
 
 
 def _admin_routes(service: Service, siblings: Worker | None) -> list[web.RouteDef]:
-    """With `siblings`, the routes speak for all workers."""
+    """The admin routes. With `siblings`, they cover all workers."""
     state = service.state
     return [
         *Dashboard(state, lambda: service.config, siblings).routes(),

@@ -49,7 +49,10 @@ class Certificate:
             log.info("a renewed TLS certificate is in use")
 
     def _read_version(self) -> object:
-        """Follows links, since Kubernetes renews a secret by swapping one."""
+        """Identifies the files' version.
+
+        It follows links, because Kubernetes renews a secret by swapping one.
+        """
         try:
             names = self._settings.tls_cert_file, self._settings.tls_key_file
             files = [Path(name).stat() for name in names if name]

@@ -27,7 +27,7 @@ _HEAD_TIMEOUT = errors.bad_request(
 
 
 def _is_our_error(record: logging.LogRecord) -> bool:
-    """aiohttp would log a malformed request with a traceback, and with the line that is wrong."""
+    """Filters out aiohttp's tracebacks for malformed requests, which quote the client's bytes."""
     error = record.exc_info and record.exc_info[1]
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
@@ -80,7 +80,7 @@ class _Connection(web.RequestHandler):
             self._check_head()
 
     def _check_head(self) -> None:
-        """One timer serves many requests, because setting one for each would cost more."""
+        """Closes a connection whose head is overdue. For speed, one timer serves many requests."""
         loop, self._head_timer = asyncio.get_running_loop(), None
         if self._head_due_at is None or self.transport is None:
             return
@@ -116,7 +116,7 @@ async def open_listener(
     head_timeout_s: Callable[[], float],
     bound: socket.socket | None = None,
 ) -> Listener:
-    """`shortcut` is offered each request before the app's router is."""
+    """Starts listening. `shortcut` is offered each request before the app's router is."""
     runner, loop = (
         web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1),
         asyncio.get_running_loop(),

@@ -41,7 +41,7 @@ _formatter = _Formatter()
 
 
 def start_logging(**own_fields: object) -> None:
-    """`own_fields` go on every line."""
+    """Sets up the log. `own_fields` go on every line."""
     _formatter.own_fields = own_fields
     handler = logging.StreamHandler()
     handler.setFormatter(_formatter)
@@ -50,7 +50,7 @@ def start_logging(**own_fields: object) -> None:
 
 
 def configure_logging(settings: LogSettings) -> None:
-    """Only Tokenlane's own level changes: a library's debug lines may hold headers."""
+    """Applies the settings to Tokenlane's own loggers, as a library's debug may hold headers."""
     _formatter.is_json = settings.format == "json"
     logging.getLogger("tokenlane").setLevel(settings.level.upper())
 
@@ -81,7 +81,7 @@ class RequestLog:
         log.log(level, "request %s", timeline.outcome.value, extra={"fields": known})
 
     def _has_room(self, timeline: Timeline) -> bool:
-        """An outage must not also flood the log. The metrics count every failure."""
+        """Whether another failure may be logged in this second. The metrics count them all."""
         if (second := int(timeline.ended_at)) != self._second:
             self._second, self._num_failures = second, 0
         self._num_failures += 1

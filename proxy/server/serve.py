@@ -39,7 +39,7 @@ _GC_ALLOCATIONS = 10_000
 
 
 def serve(source: Source) -> None:
-    """Returns after a drain. Raises ConfigError if it cannot start."""
+    """Runs the proxy until it has drained. Raises ConfigError if it cannot start."""
     raise_open_file_limit()
     setup = source.load(content := source.read())
     settings = setup.config.listen
@@ -62,7 +62,7 @@ def serve(source: Source) -> None:
 
 
 def _run_worker(source: Source, first: Config, worker: Worker, bound: socket.socket) -> None:
-    """What takes a restart stays as in the `first` config, or a replacement would differ."""
+    """Runs one worker. Settings that need a restart come from `first`, so all workers agree."""
     os.setpgid(0, 0)  # or Ctrl-C would come twice: from the terminal, and from the supervisor
     start_logging(worker=worker.number)
     source = replace(source, worker_number=worker.number)
@@ -150,7 +150,7 @@ def _announce(setup: Setup, address: tuple[str, int]) -> None:
 
 
 def _follow_the_supervisor(orders: _Orders) -> None:
-    """Only SIGINT hurries a worker, since systemd sends it a SIGTERM beside the supervisor's."""
+    """Sets up a worker's signals. Only SIGINT hurries it, since systemd adds its own SIGTERM."""
 
     def stop() -> None:
         loop.remove_reader(parent.sentinel)
@@ -170,7 +170,7 @@ async def _until_ready(service: Service) -> None:
 
 
 def raise_open_file_limit() -> None:
-    """Each stream takes two sockets, and the usual soft limit is 1,024."""
+    """Raises the limit on open files, which is usually 1,024. Each stream takes two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -156,7 +156,7 @@ class Service:
         self.recorder.metrics.keep_only(names, self.scheduler.clock())
 
     def _recorded_fleet(self) -> list[BackendRecord]:
-        """A replay simulates each data-parallel rank as a server with a name of its own."""
+        """The fleet for the records, with a name for each data-parallel rank."""
         usable = [each for each in self.fleet.backends if each.is_usable]
         return [replace(backend_record(each), name=each.key.replace("/", ":")) for each in usable]
 

@@ -63,7 +63,10 @@ class Shutdown:
                 cutoff.reschedule(loop.time())
 
     def _is_in_use(self, now: float) -> bool:
-        """After a handover, clients use up their open connections, and each reply closes one."""
+        """Whether it is still serving.
+
+        After a handover, open connections bring requests a while.
+        """
         is_recent = self.is_handed_over and now < self._last_ended_at + _QUIET_S
         return is_recent or bool(self.cutoffs)
 

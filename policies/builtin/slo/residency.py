@@ -38,7 +38,7 @@ def with_room(
 
 
 def _would_thrash(load: CacheLoad) -> bool:
-    """A fleet with compute to spare does better to compute evicted sessions again than to wait."""
+    """Whether sessions would keep evicting one another. With compute to spare, that is harmless."""
     if not load.live_tokens > _CROWDED_SHARE * load.cache_tokens > 0:
         return False
     crowding = load.live_tokens / load.cache_tokens

@@ -21,7 +21,7 @@ def delta_in(choice: Json) -> Delta:
 
 
 def prompt_ids_in(chunk: Json) -> list[int] | None:
-    """vLLM puts them in the choice of a completion, and beside the choices of a chat."""
+    """The prompt's token ids. vLLM puts them in a completion's choice, or beside a chat's."""
     places = [chunk, *(chunk.get("choices") or ())]
     return next(filter(None, (each.get("prompt_token_ids") for each in places)), None)
 

@@ -49,7 +49,7 @@ class Resumable:
         self.body = intake.body
         """The body of the first call, which asks for token ids where the API has them."""
         self.transcript: Transcript | None = None
-        """None if the request could never be resumed."""
+        """What the client has been sent, or None if the request could never be resumed."""
         self._obstacle: str | None = "body"
         if len(self.body) > MAX_BODY_BYTES or isinstance(
             fields := fields_of(self.body), RequestError
@@ -70,7 +70,10 @@ class Resumable:
         self._obstacle = reason
 
     async def continuation(self, ask: Ask, context_tokens: int | None) -> Continuation | None:
-        """Raises CannotResume. None if the client has had no text, so the same body will do."""
+        """The request for the rest of the answer, or None if the original body will do.
+
+        That is so when the client has had no text. Raises CannotResume.
+        """
         assert self.transcript
         if not (events := self.transcript.events()):
             return None

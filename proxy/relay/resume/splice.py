@@ -75,7 +75,10 @@ class Splice:
         return [each for choice in chunk["choices"] for each in self._take_choice(choice)]
 
     def _has_our_prompt(self, chunk: Json) -> bool:
-        """A server that ignored the token ids would answer again from the start."""
+        """Whether the server used our token ids.
+
+        One that ignored them would start the answer again.
+        """
         was_checked, self._is_checked = self._is_checked, True
         return was_checked or prompt_ids_in(chunk) == self._seam.prompt_ids + self._seam.answer_ids
 

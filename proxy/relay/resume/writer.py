@@ -22,7 +22,7 @@ class Delta:
 
     texts: list[Text] = field(default_factory=list)
     tool_calls: list[Json] = field(default_factory=list)
-    """In the form of a chat chunk's."""
+    """The tool calls, in the form that a chat chunk gives them."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: Any = None
 

@@ -46,7 +46,7 @@ def _as_text(sample: Sample) -> tuple[str, dict[str, str], str]:
 
 
 def merged_metrics(by_worker: Mapping[int, Sequence[Family]]) -> list[Metric]:
-    """With a `worker` label: in a sum, a replaced worker would look like a reset of them all."""
+    """All workers' metrics, with a `worker` label. In a sum, a restart would look like a reset."""
     merged: dict[str, Metric] = {}
     for number, families in sorted(by_worker.items()):
         for name, description, kind, samples in families:
@@ -97,7 +97,7 @@ def grouped(lists: Iterable[list[Json]], *keys: str) -> Iterable[list[Json]]:
 
 
 def with_all_in_flight(alike: list[Json]) -> Json:
-    """A worker's own total has its siblings' requests too, unless Redis is out of reach."""
+    """One entry with all workers' requests in flight, which none has while Redis is down."""
     own = sum(each["own_in_flight"] for each in alike)
     merged = alike[0] | {"own_in_flight": own, "in_flight": max(own, alike[0]["in_flight"])}
     return merged | {"state": "draining"} if own and merged.get("state") == "drained" else merged

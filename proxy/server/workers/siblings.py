@@ -24,7 +24,7 @@ class Worker:
     num_workers: int
     folder: Path
     records_secret: int
-    """The same for all, so that a prefix is recognised across their records."""
+    """The secret that all workers mix into hashes, so that prefixes match across their records."""
     _silent: set[int] = field(default_factory=set)
     _calls: dict[asyncio.Task[Any], int] = field(default_factory=dict)
     """The calls under way, with the number of the worker that each is to."""
@@ -34,7 +34,10 @@ class Worker:
 
     @property
     def last_good_config(self) -> Path:
-        """For a replacement, which must start even while the file is refused."""
+        """The last config that was accepted.
+
+        A new worker must start even if the file is refused.
+        """
         return self.folder / "config"
 
     def keep_config(self, content: bytes) -> None:
@@ -44,13 +47,16 @@ class Worker:
             draft.replace(self.last_good_config)
 
     async def ask_others(self, method: str, path: str, body: bytes = b"") -> dict[int, Any]:
-        """Their replies by number. One that is stopped, or is being replaced, is left out."""
+        """The other workers' replies by number, without any that is stopped or restarting."""
         numbers = [number for number in range(self.num_workers) if number != self.number]
         replies = await asyncio.gather(*(self.ask(n, method, path, body) for n in numbers))
         return {n: reply for n, reply in zip(numbers, replies, strict=True) if reply is not None}
 
     async def ask(self, number: int, method: str, path: str, body: bytes = b"") -> Any:
-        """Its reply, or None. Nobody waits for a silent worker until it has answered again."""
+        """A worker's reply, or None.
+
+        Nobody waits for a silent worker until it has answered again.
+        """
         is_silent = number in self._silent
         if is_silent and method == "GET" and number in self._calls.values():
             return None

@@ -30,7 +30,10 @@ RunWorker = Callable[[Worker, socket.socket], None]
 
 
 def open_sockets(listen: Listen, count: int) -> list[socket.socket]:
-    """One each, so that the kernel deals evenly. Connections to a dead worker wait in its own."""
+    """Opens a socket for each worker, so that the kernel spreads connections evenly.
+
+    Connections to a dead worker wait in its socket for its replacement.
+    """
     family, *_, address = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0]
     # Alone first, or the port could silently be shared with another proxy's workers.
     with socket.create_server(address, family=family) as alone:
@@ -53,7 +56,7 @@ class Supervisor:
         self._failed_starts: dict[Worker, int] = {}
 
     async def run(self, config: bytes) -> bool:
-        """Returns when all have drained: False if that is because one cannot start."""
+        """Runs the workers until all have drained. Returns False if one cannot start."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._pass_on, signal.SIGHUP)
         loop.add_signal_handler(signal.SIGTERM, self._stop)
@@ -107,7 +110,7 @@ class Supervisor:
         self._let_go(signal.SIGUSR2)
 
     def _let_go(self, number: signal.Signals) -> None:
-        """Closes its own copies of the sockets too, or connections would wait in them unserved."""
+        """Signals the workers, and closes its own sockets so that no connection waits in them."""
         self._is_stopping = True
         self._pass_on(number)
         while self._sockets:
