@@ -84,7 +84,7 @@ class SentRequest:
         self._lifecycle.note_first_token()
 
     def finish(self, output_tokens: int = 1) -> None:
-        """Ends it well, with usage that gives its prompt and `output_tokens`."""
+        """Ends it with success, and with usage that gives its prompt and `output_tokens`."""
         self.first_token()
         answer = self._timeline.answer
         answer.prompt_tokens = self._timeline.estimated_prompt_tokens
@@ -92,12 +92,12 @@ class SentRequest:
         self._advance(None)
 
     def fail(self, status: int = 500) -> None:
-        """Has its backend answer with an error, after which it may be tried on another."""
+        """Makes its backend answer with an error, after which it may be tried on another."""
         self._check_running()
         self._advance(errors.from_backend_status(status))
 
     def cancel(self) -> None:
-        """Has its client leave."""
+        """Ends it as if its client had left."""
         if self._step:
             self._end(errors.CLIENT_LEFT)
 
@@ -151,7 +151,7 @@ class Harness:
         headers: Mapping[str, str] | None = None,
         body: Mapping[str, Any] | None = None,
     ) -> SentRequest:
-        """Sends a chat. Without `prompt`, its text is like no other. `body` has further keys."""
+        """Sends a chat. Without `prompt`, it shares no prefix with others. `body` adds fields."""
         serial, body = next(self._serials), body or {}
         key = (
             prompt.encode()
@@ -173,7 +173,7 @@ class Harness:
         return SentRequest(self._proxy.shared, request)
 
     def advance(self, seconds: float) -> None:
-        """Moves the clock on, which ends holds and time limits that fall due."""
+        """Moves the clock on, and so ends the holds and time limits that fall due."""
         self._proxy.clock.run_until(self._proxy.clock.now + seconds)
 
     def reload(self, *policies: Policy) -> None:

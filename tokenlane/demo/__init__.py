@@ -1,4 +1,4 @@
-"""A fleet of two engines and the proxy on this machine."""
+"""Runs a demo fleet of two engines and the proxy on this machine."""
 
 from tokenlane.demo.fleet import DemoError, run_demo
 

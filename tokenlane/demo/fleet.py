@@ -55,14 +55,14 @@ class _Child(NamedTuple):
         """Waits until its log has a match."""
         while not (found := re.search(pattern, self.log.read_text())):
             if self.process.returncode is not None:
-                raise self.death()
+                raise self.exit_error()
             await asyncio.sleep(_POLL_S)
         return found[0]
 
     async def url(self) -> str:
         return await self.logged(r"(?<=listening on )http://\S+(?= )")
 
-    def death(self) -> DemoError:
+    def exit_error(self) -> DemoError:
         last_lines = "\n".join(self.log.read_text().splitlines()[-10:])
         return DemoError(f"{self.log.stem} has stopped. Its log ends:\n{last_lines}")
 
@@ -128,7 +128,7 @@ async def _config_text(engines: list[_Child], is_split: bool) -> str:
 
 
 def _share_of_machine(number: int) -> tuple[list[str], dict[str, str]]:
-    """The flags and environment of that engine."""
+    """The flags and environment that give one engine its share of the machine."""
     num_gpus = torch.cuda.device_count()
     if num_gpus > 1:
         visible = os.getenv("CUDA_VISIBLE_DEVICES", "0,1").split(",")
@@ -164,7 +164,7 @@ async def _child(
 async def _until_one_stops(children: list[_Child]) -> None:
     exits = {asyncio.ensure_future(child.process.wait()): child for child in children}
     done, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
-    raise exits[done.pop()].death()
+    raise exits[done.pop()].exit_error()
 
 
 def _print_next_steps(url: str, model: str, config: Path, console: Console) -> None:

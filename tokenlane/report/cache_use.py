@@ -1,4 +1,4 @@
-"""How much of the prefill that was computed had been computed before, and where."""
+"""Measures how much of the computed prefill had been computed before, and where."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,12 +13,12 @@ _MAX_BLOCK_TOKENS = 256
 
 
 class CacheUse(Struct):
-    """Shares of the computed prompt tokens."""
+    """The shares of the computed prompt tokens that had been sent before."""
 
     evicted_pct: float
-    """Sent to the same backend before."""
+    """The share that had been sent to the same backend."""
     elsewhere_pct: float
-    """Sent before, but only to other backends."""
+    """The share that had been sent only to other backends."""
 
     @property
     def in_words(self) -> str:
@@ -69,6 +69,6 @@ def find_repeats(run: Columns, phases: Phases) -> Repeats:
 
 
 def _block_tokens(run: Columns) -> int:
-    """Engines cache whole blocks, so every hit is a multiple of one, and the rest is no waste."""
+    """The engines' block size, inferred from the hits. A partial block cannot be cached."""
     hits = run["cached_tokens"][run["cached_tokens"] > 0].astype(int)
     return int(np.gcd.reduce(hits, initial=_MAX_BLOCK_TOKENS)) if len(hits) else 1

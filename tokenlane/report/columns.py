@@ -1,6 +1,7 @@
 """A run's records as one array for each figure, so that a million of them stay small.
 
-A figure that a request does not define is NaN. A name, such as a backend's, is kept as a number.
+A figure that a request does not define is NaN. A name, such as a backend's, is kept as a number. A
+`Mask` selects requests.
 """
 
 import math
@@ -32,10 +33,10 @@ NONE = "none"
 """Stands for a name that a record lacks."""
 
 _BATCH_RECORDS = 2000
-# After this many, the gaps are read from an ever thinner sample.
+# After this many records, the gaps are read from an ever thinner sample.
 _WHOLE_RECORDS, _THINNING = 20_000, 4
 _FLEET_STRIDE = 8
-_MAX_ANSWERS = 200_000
+_MAX_ANSWER_HASHES = 200_000
 
 _FIGURES = (
     *("arrived_s", "streamed", "good", "prompt_tokens", "cached_tokens", "output_tokens"),
@@ -72,20 +73,20 @@ class Columns:
     headers: list[Header]
     torn_lines: list[str]
     only_model: str | None = None
-    """Set if the requests for other models were left out."""
+    """The model whose requests were read, if the others were left out."""
     fleet: RecordedFleet = field(default_factory=lambda: RecordedFleet([]))
     figures: dict[str, Floats] = field(default_factory=dict)
     names: defaultdict[str, Names] = field(default_factory=lambda: defaultdict(Names))
-    """By column."""
+    """The numbering of the names in each column."""
     ids: list[str] = field(default_factory=list)
     fingerprints: Counter[str] = field(default_factory=Counter)
     gaps: defaultdict[str, GapHistogram] = field(default_factory=lambda: defaultdict(GapHistogram))
     stalls: "array[float]" = field(default_factory=lambda: array("d"))
-    """For each: its record's number, its start, its length and its cause."""
-    failed_tries: "array[float]" = field(default_factory=lambda: array("d"))
-    """For each upstream call that a backend failed: its record's number, backend and error."""
+    """Four values for each stall: its record's row, its start, its length and its cause."""
+    failed_calls: "array[float]" = field(default_factory=lambda: array("d"))
+    """Three values for each failed upstream call: its record's row, its backend and its error."""
     prefixes: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
-    """Of the first records only."""
+    """The prefix hashes and their token counts, for the first records only."""
     answer_hashes: dict[str, str] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Floats:
@@ -119,13 +120,22 @@ class Columns:
     def by(self, column: str, among: Mask) -> dict[str, Mask]:
         return {name: among & self.has(column, name) for name in sorted(self.counts(column, among))}
 
+    def good_pct(self, among: Mask) -> float:
+        return float(100 * self["good"][among].mean())
+
+    def cached_pct(self, among: Mask) -> float | None:
+        """The cached share of these requests' prompts, or None if no backend reported it."""
+        known = among & (self["cached_tokens"] >= 0) & (self["prompt_tokens"] > 0)
+        cached, prompt = (self[name][known].sum() for name in ("cached_tokens", "prompt_tokens"))
+        return float(100 * cached / prompt) if prompt else None
+
     def failures(self) -> tuple[Rows, Floats, Floats]:
-        """`failed_tries`, as three columns."""
-        rows, backends, errors = np.frombuffer(self.failed_tries).reshape(-1, 3).T
+        """The rows, backends and errors of the failed upstream calls."""
+        rows, backends, errors = np.frombuffer(self.failed_calls).reshape(-1, 3).T
         return rows.astype(np.intp), backends, errors
 
     def moment_s(self, after_ms: Floats) -> Floats:
-        """On the run's clock, given the time from each request's arrival."""
+        """Converts a time since each request's arrival to seconds on the run's clock."""
         return self["arrived_s"] + after_ms / 1000
 
 
@@ -137,7 +147,7 @@ def read_columns(paths: Sequence[Path], only_model: str | None = None) -> Column
 
 
 def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
-    """Fills in the columns, and passes on the records that it takes to tell the fleet."""
+    """Fills in the columns, and yields the records that are needed to rebuild the fleet."""
     rows: list[tuple[float | None, ...]] = []
     tables, stride, rng = [], 1, Random(0)
     for record in reader:
@@ -164,7 +174,7 @@ def _tabulate(reader: RecordReader, run: Columns) -> Iterator[Brief]:
 
 
 def _table(rows: list[tuple[float | None, ...]]) -> dict[str, Floats]:
-    """Each column is a copy, so that it can be freed once it has been joined to the others."""
+    """Turns rows into columns. Each is a copy, so that it can be freed once it has been joined."""
     names = *_FIGURES, *_DERIVED
     cells = np.fromiter(chain.from_iterable(rows), np.float64, len(rows) * len(names))
     return {name: cells[place :: len(names)].copy() for place, name in enumerate(names)}
@@ -180,10 +190,10 @@ def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
     for stall in record.stalls:
         run.stalls.extend((row, stall.start_ms, stall.gap_ms, names["stall"][stall.cause]))
     if record.error or len(attempts) > 1:
-        _note_failed_tries(record, row, run)
+        _note_failed_calls(record, row, run)
     if record.fingerprint:
         run.fingerprints[record.fingerprint] += 1
-    if record.answer_hash and len(run.answer_hashes) < _MAX_ANSWERS:
+    if record.answer_hash and len(run.answer_hashes) < _MAX_ANSWER_HASHES:
         run.answer_hashes[record.id] = record.answer_hash
     labels = (
         names["class"][record.class_name or NONE],
@@ -199,7 +209,7 @@ def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
         # The figures of a prompt are those of the backend that computed it.
         first, last = legs[0], legs[-1]
         engine_ms = record.engine_ms if first is last else first.engine_ms
-        way = (
+        placement = (
             backends[last.backend],
             backends[first.backend],
             first.dispatched_ms,
@@ -208,15 +218,24 @@ def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
             first.predicted_cached_tokens if first.routing_reason else math.nan,
         )
     else:
-        # A server that was benchmarked directly names no backend, yet it is one.
+        # Records of a server that was benchmarked directly name no backend, so it gets a name.
         backend = backends[None if attempts or record.error else "server"]
-        engine_ms, way = record.engine_ms, (backend, backend, 0.0, math.nan, fell_back, math.nan)
-    return (*_figures_of(record), *labels, *way, engine_ms.get("queue"), engine_ms.get("prefill"))
+        engine_ms, placement = (
+            record.engine_ms,
+            (backend, backend, 0.0, math.nan, fell_back, math.nan),
+        )
+    return (
+        *_figures_of(record),
+        *labels,
+        *placement,
+        engine_ms.get("queue"),
+        engine_ms.get("prefill"),
+    )
 
 
-def _note_failed_tries(record: Brief, row: int, run: Columns) -> None:
+def _note_failed_calls(record: Brief, row: int, run: Columns) -> None:
     attempts = record.attempts[:-1] if record.outcome in CLIENT_OUTCOMES else record.attempts
     for leg in [leg for attempt in attempts for leg in attempt.legs if leg.error]:
-        run.failed_tries.extend(
+        run.failed_calls.extend(
             (row, run.names["backend"][leg.backend], run.names["error"][leg.error])
         )

@@ -1,4 +1,4 @@
-"""Two runs side by side, with the uncertainty of each difference."""
+"""Compares two runs, and gives the uncertainty of each difference."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from tokenlane.report.findings import Findings, analyse, steady_state
 from tokenlane.report.replay.recorded import ReplayOptions
 from tracing.timeline import Outcome
 
-# Requests that are close in time suffer together, so stretches are resampled, not requests.
+# Requests that are close in time are correlated, so the bootstrap resamples stretches of them.
 _NUM_STRETCHES = 20
 _NUM_RESAMPLES = 400
 _MAX_SAMPLE = 20_000
@@ -25,7 +25,7 @@ class Difference(Struct):
     new: float
     low: float
     high: float
-    """The 95% confidence interval of new minus base."""
+    """With `low`, it bounds the 95% confidence interval of new minus base."""
     change: Literal["better", "worse", "unclear"]
 
 
@@ -130,7 +130,7 @@ def _resample(
 
 
 def _unlike_workloads(base: Findings, new: Findings, is_one_run: bool) -> list[str]:
-    """Two models of one run are meant to differ in their names and their shares of it."""
+    """Warnings about workloads that differ. Two models of one run may differ in name and rate."""
 
     def traits(findings: Findings) -> dict[str, float | None]:
         period = findings.periods["steady"]

@@ -1,4 +1,4 @@
-"""All that a report says of one run. `--json` prints this."""
+"""The findings of a report on one run, which is what `--json` prints."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,8 @@ from tokenlane.report.cache_use import CacheUse
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.config_suspects import NO_POOLS
-from tokenlane.report.diagnosis.verdict import Diagnosis, Verdict
+from tokenlane.report.diagnosis.diagnose import Diagnosis
+from tokenlane.report.diagnosis.verdict import Verdict
 from tokenlane.report.gaps import GapHistogram
 from tokenlane.report.phases import Phases
 from tokenlane.report.pools import Pools
@@ -20,7 +21,7 @@ from tokenlane.report.replay.recorded import ReplayOptions
 from tokenlane.report.sessions import Sessions
 from tokenlane.report.stalls import Stalls, find_stalls
 from tokenlane.report.usage import Usage, find_usage
-from tokenlane.report.what_if import Scenario, Typical, scenarios
+from tokenlane.report.what_if import Projection, Typical, projections
 
 _RANKS = (50, 95, 99)
 _LONG_ANSWER_TOKENS = 512
@@ -47,7 +48,7 @@ class Period(Struct):
 
 
 class Targets(Struct):
-    """The lowest and the highest, since a TTFT target may grow with the prompt."""
+    """The lowest and highest target of each kind, since one may grow with the prompt."""
 
     ttft_ms: tuple[float, float] | None
     tpot_ms: tuple[float, float] | None
@@ -77,7 +78,7 @@ class ModelFigures(Struct):
 
 
 class TimeSpent(Struct, rename=lambda name: name if name.endswith("_pct") else f"{name}_ms"):
-    """The mean of the requests that were served, in milliseconds."""
+    """The mean time that a served request spent in each phase, in milliseconds."""
 
     proxy_queue: float
     engine_queue: float
@@ -87,14 +88,14 @@ class TimeSpent(Struct, rename=lambda name: name if name.endswith("_pct") else f
     decode_admission: float
     decode: float
     inferred_pct: float
-    """The share of them whose engine gave no figures of its own."""
+    """The share of the requests whose engine gave no times, so that they were inferred."""
 
 
 PHASES = TimeSpent.__struct_fields__[:-1]
 
 
 def phases_in(time_spent: Mapping[str, TimeSpent]) -> list[str]:
-    """Without those of a hand-over, where no request was split."""
+    """The phases to show. Those of a hand-over are left out if no request was disaggregated."""
     is_split = any(each.transfer for each in time_spent.values())
     return [name for name in PHASES if is_split or name not in ("transfer", "decode_admission")]
 
@@ -102,7 +103,7 @@ def phases_in(time_spent: Mapping[str, TimeSpent]) -> list[str]:
 class WhatIf(Struct):
     requests: int
     typical: Typical
-    scenarios: list[Scenario]
+    scenarios: list[Projection]
 
 
 class Findings(Struct):
@@ -124,7 +125,7 @@ class Findings(Struct):
     what_if: dict[str, WhatIf]
     sessions: Sessions | None
     usage: dict[str, dict[str, Usage]]
-    """By `tenant`, `model` and `backend`, and then by name."""
+    """The usage by `tenant`, `model` and `backend`, and then by name."""
     by_model: dict[str, ModelFigures]
 
 
@@ -197,27 +198,25 @@ def _period(run: Columns, among: Mask) -> Period:
     from_s, to_s = arrived_s.min(), arrived_s.max()
     ended_s, duration_s = run["arrived_s"] + run["ended_ms"] / 1000, float(to_s - from_s)
     open_s = (np.minimum(ended_s, to_s) - np.maximum(run["arrived_s"], from_s)).clip(0).sum()
-    with_cache = among & (run["cached_tokens"] >= 0) & (run["prompt_tokens"] > 0)
-    cached, prompt = (run[name][with_cache].sum() for name in ("cached_tokens", "prompt_tokens"))
     return Period(
         len(arrived_s),
         duration_s,
         (len(arrived_s) - 1) / duration_s if duration_s else None,
         float(open_s / duration_s) if duration_s else None,
-        float(100 * run["good"][among].mean()),
-        float(100 * cached / prompt) if prompt else None,
+        run.good_pct(among),
+        run.cached_pct(among),
         _spread(run["prompt_tokens"][among]),
         _spread(run["output_tokens"][among]),
     )
 
 
 def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
-    """Gaps and `errors` include the warm-up."""
+    """The figures of one class. Its gaps and `errors` include the warm-up."""
     histograms = [histogram for each, histogram in run.gaps.items() if name in (ALL, each)]
     ever = np.ones(len(run), dtype=bool) if name == ALL else run.has("class", name)
     return ClassFigures(
         int(among.sum()),
-        float(100 * run["good"][among].mean()),
+        run.good_pct(among),
         _spread(run["ttft_ms"][among]),
         _spread(run["tpot_ms"][among]),
         Spread(*(GapHistogram.percentile_ms(histograms, rank) for rank in _RANKS)),
@@ -237,7 +236,7 @@ def _range(values: Floats) -> tuple[float, float] | None:
 
 def _model_figures(run: Columns, among: Mask) -> ModelFigures:
     spreads = (_spread(run[name][among]) for name in ("ttft_ms", "tpot_ms", "last_token_ms"))
-    return ModelFigures(int(among.sum()), float(100 * run["good"][among].mean()), *spreads)
+    return ModelFigures(int(among.sum()), run.good_pct(among), *spreads)
 
 
 def _time_spent(phases: Phases, among: Mask) -> TimeSpent:
@@ -255,4 +254,4 @@ def _what_if(run: Columns, phases: Phases, among: Mask) -> WhatIf:
     queue_ms = spent.proxy_queue + spent.engine_queue + spent.decode_admission
     transport_ms = spent.transport + spent.transfer
     typical = Typical(queue_ms, spent.prefill, transport_ms, max(1, tokens), tpot_ms)
-    return WhatIf(int(among.sum()), typical, scenarios(typical))
+    return WhatIf(int(among.sum()), typical, projections(typical))

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-_BINS_PER_E = 100  # so a percentile is within 0.5%
+# Bins are logarithmic, with this many for each factor of e, so a percentile is within 0.5%.
+_BINS_PER_E = 100
 _NUM_BINS = 25 * _BINS_PER_E
 _BATCH_GAPS = 200_000
 

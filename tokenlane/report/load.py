@@ -1,4 +1,4 @@
-"""What each backend was doing at any moment, rebuilt from its requests."""
+"""Rebuilds from the records what each backend was doing at any moment."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from tokenlane.report.phases import Phases
 class _Curve(NamedTuple):
     moments_s: Floats
     levels: Floats
-    """From each moment to the next."""
+    """The level from each moment until the next."""
     areas: Floats
-    """Under the curve, up to each moment."""
+    """The area under the curve up to each moment."""
 
 
 class Level:
@@ -65,7 +65,7 @@ def rows_by_backend(backends: Floats) -> Iterator[tuple[float, Rows]]:
 
 
 class Load:
-    """The prefills and the answers of the served requests, on the run's clock."""
+    """The prefills and decodes of the served requests, on the run's clock."""
 
     def __init__(self, run: Columns, phases: Phases) -> None:
         self._run = run
@@ -78,16 +78,16 @@ class Load:
 
         ones, decoding = np.ones(len(run)), (self.decoders, self.decode_from_s, self.decode_to_s)
         self.prefilling = Level(self.prefillers, self.prefill_from_s, self.prefill_to_s, ones, 1)
-        self.answers = Level(*decoding, ones)
+        self.batch_size = Level(*decoding, ones)
         tokens = np.nan_to_num(run["prompt_tokens"]) + np.nan_to_num(run["output_tokens"]) / 2
         self.context_tokens = Level(*decoding, tokens)
 
     def during_decode(self, level: Level) -> Floats:
-        """Its mean on each request's backend, while that request was being answered."""
+        """The level's mean on each request's backend, while that request was in decode."""
         return level.mean(self.decoders, self.decode_from_s, self.decode_to_s)
 
     def prefill_share(self, backends: list[float], from_s: float) -> float:
-        """How much of their time went on prefill, from then until the last arrival."""
+        """The share of the backends' time spent on prefill, from `from_s` to the last arrival."""
         count, to_s = len(backends), self._run["arrived_s"].max()
         shares = self.prefilling.mean(
             np.array(backends), np.full(count, from_s), np.full(count, to_s)

@@ -7,16 +7,17 @@ import numpy as np
 from tokenlane.report.columns import Columns, Floats, Mask
 from tracing.timeline import Outcome
 
-# The requests of a size that were this quick are taken to have met no queue in the engine.
+# Among prompts of one size, those within this percentile are taken not to have queued in the
+# engine.
 _UNQUEUED_PERCENTILE = 20
-# Under overload even those have queued, so the ones this far above the curve are dropped.
+# Under overload even those have queued, so the ones this far above the fitted curve are dropped.
 _QUEUED_RATIO = 1.5
 _NUM_FITS = 4
 
 
 @dataclass
 class Phases:
-    """In milliseconds, for each record."""
+    """Each record's phases. The times are in milliseconds."""
 
     served: Mask
     split: Mask
@@ -75,7 +76,7 @@ def split_into_phases(run: Columns) -> Phases:
 
 
 def _unqueued_prefill_ms(run: Columns, uncached: Floats, waited_ms: Floats, known: Mask) -> Floats:
-    """A curve through the quick requests of each size. It includes their transport."""
+    """Estimates prefill time, with transport, by a fit to the quickest requests of each size."""
     pairs = uncached * (np.nan_to_num(run["prompt_tokens"]) - uncached / 2).clip(0)
     features = np.column_stack([np.ones(len(run)), uncached, pairs])
     sizes, quick = np.floor(2 * np.log2(uncached)), np.zeros(len(run), dtype=bool)

@@ -1,4 +1,4 @@
-"""How the prefill and decode pools shared the work, and whether splitting paid."""
+"""Measures how the prefill and decode pools shared the work, and whether disaggregation paid."""
 
 from typing import Literal
 
@@ -16,8 +16,11 @@ _IDLE_PCT = 50
 _STRAINED_PCT = 10
 
 
-class Alike(Struct):
-    """Served requests with at least as many uncached tokens as nine in ten of the split ones."""
+class LongPrompts(Struct):
+    """Figures of the served requests whose prompts are as long as the disaggregated ones.
+
+    They have at least the 10th percentile of the disaggregated requests' uncached tokens.
+    """
 
     requests: int
     good_pct: float
@@ -27,25 +30,25 @@ class Alike(Struct):
 class Pools(Struct):
     split_pct: float
     fallbacks: int
-    """Requests that ran whole after their split had failed."""
+    """The requests that ran on one backend after their disaggregated attempt had failed."""
     prefill_backends: int
     decode_backends: int
     has_known_sizes: bool
-    """Otherwise the records name only the backends that served."""
+    """Whether the records list the fleet. Otherwise the sizes count only backends that served."""
     prefill_busy_pct: float
     prefill_wait_ms: float
     decode_room_wait_pct: float
     tpot_missed_pct: float
     short_pool: Literal["prefill", "decode"] | None
-    """The one that is short of backends while the other has time to spare."""
+    """The pool that is short of backends while the other has time to spare."""
     stall_avoided_ms: float
-    """For each split request: its prefill, times the answers that it would have held up."""
+    """The mean of a disaggregated prefill's time, times the decodes that it would have stalled."""
     handover_ms: float
-    split: Alike
-    whole: Alike | None
+    split: LongPrompts
+    whole: LongPrompts | None
     replayed_good_pct: float | None = None
     good_pct_without_pools: float | None = None
-    """In a replay on the same backends."""
+    """The good share in a replay on the same backends, with no disaggregation."""
 
     @property
     def balance_in_words(self) -> str:
@@ -63,7 +66,8 @@ def find_pools(run: Columns, phases: Phases, load: Load, steady: Mask) -> Pools 
     served, servers = steady & phases.served, run.fleet.backends
     if not (split := served & phases.split).any():
         return None
-    # A backend that can do both prefills if it was seen to, and otherwise decodes.
+    # A backend with the role `both` is in the prefill pool if it prefilled for another, and
+    # otherwise in the decode pool.
     prefillers = set(run.counts("prefill_backend", phases.split))
     prefillers |= {server.name for server in servers if server.role == "prefill"}
     decoders = {server.name for server in servers} or set(run.backends)
@@ -82,7 +86,7 @@ def find_pools(run: Columns, phases: Phases, load: Load, steady: Mask) -> Pools 
     is_long = phases.uncached_tokens >= np.percentile(phases.uncached_tokens[split], 10)
     whole = served & is_long & ~split
     waits_ms = (phases.proxy_queue + phases.engine_queue)[split & ~waited_for_decode]
-    answers_under_way = load.answers.at(load.decoders, run.moment_s(phases.proxy_queue))
+    batch_sizes = load.batch_size.at(load.decoders, run.moment_s(phases.proxy_queue))
     return Pools(
         _pct(split[served]),
         int(run["fell_back"][steady].sum()),
@@ -94,16 +98,16 @@ def find_pools(run: Columns, phases: Phases, load: Load, steady: Mask) -> Pools 
         waited_pct,
         missed_pct,
         short_pool,
-        float((phases.prefill * answers_under_way)[split].mean()),
+        float((phases.prefill * batch_sizes)[split].mean()),
         float(phases.handover[split].mean()),
-        _alike(run, phases, split & is_long),
-        _alike(run, phases, whole) if whole.any() else None,
+        _long_prompts(run, phases, split & is_long),
+        _long_prompts(run, phases, whole) if whole.any() else None,
     )
 
 
-def _alike(run: Columns, phases: Phases, among: Mask) -> Alike:
+def _long_prompts(run: Columns, phases: Phases, among: Mask) -> LongPrompts:
     ttft_ms = float(np.median(phases.start[among]))
-    return Alike(int(among.sum()), _pct(run["good"][among] == 1), ttft_ms)
+    return LongPrompts(int(among.sum()), run.good_pct(among), ttft_ms)
 
 
 def _pct(flags: Mask) -> float:

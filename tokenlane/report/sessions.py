@@ -10,8 +10,8 @@ from tokenlane.report.load import Level
 from tokenlane.report.phases import Phases
 
 _NUM_WORST = 10
-# Routing cannot pack sessions perfectly, and answers need room to grow.
-USABLE_CACHE_SHARE = 0.85
+# Routing cannot pack sessions perfectly, and their outputs need room too.
+_USABLE_CACHE_SHARE = 0.85
 # A wait ends a little before or after its bound.
 _AT_BOUND_SHARE = 0.9
 
@@ -24,31 +24,31 @@ class Session(Struct):
     cached_pct: float | None
     ttft_p50_ms: float | None
     room_wait_s: float
-    """In all."""
+    """The total time that its turns waited for cache room."""
 
 
 class Sessions(Struct):
-    """Of those with two turns or more. One is live from its first arrival to its last answer."""
+    """The sessions of two turns or more. One is live from its first arrival to its last reply."""
 
     count: int
     turns: int
     good_pct: float
     cold_turn_pct: float | None
-    """Later turns that had to compute most of their history again."""
+    """The share of later turns that had to compute most of their history again."""
     mean_live: float
     peak_live: int
     mean_context_tokens: float
-    """Of a live session, without the opening that all share."""
+    """The mean context of a live session, without the prefix that all sessions share."""
     cache_tokens: int | None
-    """Of the whole fleet, with its CPU tiers."""
+    """The cache size of the whole fleet, with its CPU tiers."""
     users_kept_warm: int | None
     turns_that_waited: int
-    """For cache room."""
+    """The number of turns that waited for cache room."""
     longest_room_wait_s: float
     max_wait_s: float | None
     turns_at_max_wait: int
     worst: list[Session]
-    """By missed turns, and then by waiting."""
+    """The sessions with the most missed turns, and then with the longest waits."""
 
     @property
     def in_words(self) -> list[str]:
@@ -81,7 +81,7 @@ class Sessions(Struct):
         return lines
 
 
-def in_sessions(run: Columns) -> Mask:
+def _in_sessions(run: Columns) -> Mask:
     known = ~np.isnan(run["session"])
     numbers = np.nan_to_num(run["session"]).astype(np.intp)
     return known & (np.bincount(numbers, known)[numbers] > 1)
@@ -90,7 +90,7 @@ def in_sessions(run: Columns) -> Mask:
 def find_sessions(
     run: Columns, phases: Phases, repeats: Repeats, judged: Mask, profile: Profile | None
 ) -> Sessions | None:
-    if not (turns := judged & (members := in_sessions(run))).any():
+    if not (turns := judged & (members := _in_sessions(run))).any():
         return None
     rows = np.flatnonzero(members)
     rows = rows[np.lexsort((run["arrived_s"][rows], run["session"][rows]))]
@@ -109,7 +109,7 @@ def find_sessions(
     context_tokens = float(np.average(own_tokens, weights=(to_s - from_s).clip(1e-9)))
 
     caches = _cache_sizes(run, profile)
-    room_tokens = [max(0, USABLE_CACHE_SHARE * each - shared_tokens) for each in caches]
+    room_tokens = [max(0, _USABLE_CACHE_SHARE * each - shared_tokens) for each in caches]
     lost_tokens, known = repeats.evicted + repeats.elsewhere, turns & later & repeats.known
     is_cold = lost_tokens > (run["prompt_tokens"] - shared_tokens) / 2
     waits_s = run["room_wait_ms"][judged] / 1000
@@ -117,7 +117,7 @@ def find_sessions(
     return Sessions(
         len(np.unique(run["session"][turns])),
         int(turns.sum()),
-        float(100 * run["good"][turns].mean()),
+        run.good_pct(turns),
         float(100 * is_cold[known].mean()) if known.any() else None,
         float(live.mean(np.zeros(1), *span_s)[0]),
         round(live.peak(0)),
@@ -133,7 +133,7 @@ def find_sessions(
 
 
 def _cache_sizes(run: Columns, given: Profile | None) -> list[int]:
-    """A CPU tier holds a copy of the GPU's cache, so the larger of the two counts."""
+    """Each backend's cache size. A CPU tier copies the GPU's cache, so the larger one counts."""
     backends = run.fleet.backends
     if given:
         profiles = [given] * len(backends or run.backends)
@@ -146,7 +146,7 @@ def _cache_sizes(run: Columns, given: Profile | None) -> list[int]:
 
 
 def _shared_tokens(run: Columns, first_turns: Mask) -> float:
-    """What a new session usually finds cached, such as the system prompt."""
+    """The tokens that a new session usually finds cached, such as the system prompt."""
     cached = run["cached_tokens"][first_turns & (run["cached_tokens"] >= 0)]
     return float(np.median(cached)) if len(cached) else 0.0
 
@@ -159,15 +159,14 @@ def _worst(run: Columns, phases: Phases, turns: Mask) -> list[Session]:
     worst = []
     for index in np.lexsort((-np.bincount(places), -waits_ms, -misses))[:_NUM_WORST]:
         own = turns & (run["session"] == numbers[index])
-        with_cache, served = own & (run["cached_tokens"] >= 0), own & phases.served
-        cached, prompt = (run[n][with_cache].sum() for n in ("cached_tokens", "prompt_tokens"))
+        served = own & phases.served
         worst.append(
             Session(
                 run.names["session"].of(numbers[index]),
                 int(own.sum()),
-                float(100 * run["good"][own].mean()),
+                run.good_pct(own),
                 int(np.nan_to_num(run["prompt_tokens"][own]).max()),
-                float(100 * cached / prompt) if prompt > 0 else None,
+                run.cached_pct(own),
                 float(np.median(phases.start[served])) if served.any() else None,
                 float(waits_ms[index] / 1000),
             )

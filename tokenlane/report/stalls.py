@@ -1,7 +1,7 @@
 """Gives each stall a cause, and groups the stalls of one event."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -14,13 +14,13 @@ _NUM_WORST = 10
 _NUM_CANDIDATES = 6
 # An inferred prefill is only roughly placed, so it need not cover all of a gap.
 _MIN_PREFILL_SHARE = 0.3
-# Clocks are a little off at a gap's ends, so this share of it at each is not looked at.
+# Clocks are a little off at a gap's ends, so this share of it is ignored at each end.
 _MARGIN = 0.1
 _FULL_CACHE_SHARE = 0.7
 
-StallCause = Literal["prefill", "preempted", "backend", "client", "proxy", "held_back"]
-_CAUSES: list[StallCause] = ["prefill", "preempted", "backend", "client", "proxy", "held_back"]
-_PREFILL, _PREEMPTED, _BACKEND, _CLIENT, _PROXY, _HELD_BACK = range(len(_CAUSES))
+StallCause = Literal["prefill", "preempted", "backend", "client", "proxy", "held_back", "resumed"]
+_CAUSES: tuple[StallCause, ...] = get_args(StallCause)
+_PREFILL, _PREEMPTED, _BACKEND, _CLIENT, _PROXY, _HELD_BACK, _RESUMED = range(len(_CAUSES))
 
 
 class Stall(Struct):
@@ -32,7 +32,7 @@ class Stall(Struct):
     prefill_request: str | None
     prefill_tokens: int | None
     answers_stalled: int
-    """By that same event."""
+    """The number of requests that the same event stalled."""
 
 
 class Stalls(Struct):
@@ -41,7 +41,7 @@ class Stalls(Struct):
     during_a_prefill: int
     by_cause: dict[str, int]
     worst: list[Stall]
-    """At most one for each event."""
+    """The longest stalls, with at most one for each event."""
 
 
 def find_stalls(run: Columns, phases: Phases, load: Load, among: Mask) -> Stalls:
@@ -66,7 +66,7 @@ def find_stalls(run: Columns, phases: Phases, load: Load, among: Mask) -> Stalls
         cause, culprit = causes[index], int(culprits[index])
         if cause == _PREFILL:
             event = culprits == culprit
-        elif cause == _CLIENT:
+        elif cause in (_CLIENT, _RESUMED):
             event = (causes == cause) & (rows == rows[index])
         else:
             event = (causes == cause) & (from_s < to_s[index]) & (to_s > from_s[index])

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tokenlane.report.columns import Columns, Mask
 from tokenlane.report.diagnosis.case import Case
-from tokenlane.report.diagnosis.verdict import Diagnosis
+from tokenlane.report.diagnosis.diagnose import Diagnosis
 from tokenlane.report.replay.recorded import ReplayOptions
 from tokenlane.report.replay.replays import Changes
 
@@ -17,14 +17,14 @@ ByClass = dict[str, dict[str, Any]]
 class Tried(Struct):
     changes: Changes
     doubt: str | None
-    """Why the replays may say little about the real fleet."""
+    """The reason why the replays may say little about the real fleet, if there is one."""
     recorded: ByClass
     replayed: ByClass
     changed: ByClass
 
 
 def try_changes(run: Columns, steady: Mask, options: ReplayOptions, changes: Changes) -> Tried:
-    """On the same sample as the verdict's replays."""
+    """Replays the changes on the same sample as the verdict's replays."""
     case = Case.of(run, steady, options)
     case.recorded.scenario.changed(changes)  # so that a mistake is reported at once
     replays = Diagnosis(case, options).replays()

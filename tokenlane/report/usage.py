@@ -1,4 +1,4 @@
-"""What each tenant, model and backend used, over the whole run."""
+"""Sums what each tenant, model and backend used over the whole run."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ Counts = dict[str, Floats | Mask]
 
 _REFUSALS = "backend_429", "backend_503"
 
-# What a spreadsheet would take for a formula, a number, a truth value or a date.
+# Matches a name that a spreadsheet would take for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
     r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I
 )
@@ -26,18 +26,18 @@ class Usage(Struct):
     requests: int
     errors: int
     refusals: int
-    """Answered with 429 or 503, by the proxy or by a backend."""
+    """The requests that the proxy or a backend answered with 429 or 503."""
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
     estimated_requests: int
-    """Their backend gave no usage, so their tokens are the proxy's estimates."""
+    """The requests whose backend gave no usage, so that their tokens are the proxy's estimates."""
     good_pct: float | None
-    """Without bad requests and those whose client left."""
+    """The good share, without bad requests and those whose client left."""
 
 
 def find_usage(run: Columns) -> dict[str, dict[str, Usage]]:
-    """By `tenant`, `model` and `backend`, and then by name, the largest first."""
+    """The usage by `tenant`, `model` and `backend`, and then by name, with the largest first."""
     refused = run.has_outcome(Outcome.BUSY, Outcome.NO_BACKEND)
     is_ok, has_left = run.has_outcome(Outcome.OK), run.has_outcome(Outcome.CLIENT_LEFT)
     # A request that got no answer has a prompt length too, but no backend computed it.
@@ -60,10 +60,13 @@ def find_usage(run: Columns) -> dict[str, dict[str, Usage]]:
 
 
 def _by_backend(run: Columns, counts: Counts) -> list[tuple[Floats, Counts]]:
-    """A request also counts for the backend that prefilled it, and for any that failed a try."""
+    """The counts by backend.
+
+    A request also counts for its prefiller, and for any that failed it.
+    """
     split = ~np.isnan(run["handed_over_ms"])
     prompts = ("prompt_tokens", "cached_tokens")
-    answering = counts | {name: counts[name] * ~split for name in prompts}
+    decoding = counts | {name: counts[name] * ~split for name in prompts}
     prefilling = {name: counts[name][split] for name in ("requests", *prompts, "good", "judged")}
     rows, backends, codes = run.failures()
     # A request's last failure is among its own errors already.
@@ -72,7 +75,7 @@ def _by_backend(run: Columns, counts: Counts) -> list[tuple[Floats, Counts]]:
     refused = np.isin(codes[retried], [run.names["error"].get(code, -1) for code in _REFUSALS])
     failing: Counts = {"requests": np.ones(len(refused)), "errors": ~refused, "refusals": refused}
     return [
-        (run["backend"], answering),
+        (run["backend"], decoding),
         (run["prefill_backend"][split], prefilling),
         (backends[retried], failing),
     ]

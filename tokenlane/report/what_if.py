@@ -1,4 +1,4 @@
-"""What each possible gain would save a typical request."""
+"""Estimates how much time each kind of improvement would save a typical request."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,15 +22,15 @@ class Typical(Struct, frozen=True):
         return self.ttft_ms + (self.output_tokens - 1) * self.tpot_ms
 
 
-class Scenario(Struct):
+class Projection(Struct):
     change: str
     ttft_ms: float
     total_ms: float
     saved_ms: float
 
 
-def scenarios(typical: Typical) -> list[Scenario]:
-    """Plain arithmetic: it leaves out that a faster fleet also queues less."""
+def projections(typical: Typical) -> list[Projection]:
+    """The times after each change. The arithmetic ignores that a faster fleet also queues less."""
     lower_tpot_ms = typical.tpot_ms * _TPOT_GAIN
     changes = {
         "as it is": typical,
@@ -39,6 +39,6 @@ def scenarios(typical: Typical) -> list[Scenario]:
         f"TPOT {lower_tpot_ms:.3g} ms": replace(typical, tpot_ms=lower_tpot_ms),
     }
     return [
-        Scenario(change, after.ttft_ms, after.total_ms, typical.total_ms - after.total_ms)
+        Projection(change, after.ttft_ms, after.total_ms, typical.total_ms - after.total_ms)
         for change, after in changes.items()
     ]

@@ -44,6 +44,15 @@ def test_the_stalls_of_one_event_are_one_row_with_the_recorded_cause(tmp_path):
     )
 
 
+def test_the_gap_of_a_resumed_stream_is_not_blamed_on_the_backend_that_took_over(tmp_path):
+    stall = StallRecord(1000, 900, "resumed")
+    resumed = replace(TARGETED, attempts=on("a", "b", failing="a"), stalls=[stall])
+    path = tmp_path / "run.jsonl"
+    write_records(path, new_header("serve", {}, {}), in_turn([resumed] * 2, every_s=0.001))
+    assert report(path, "--json")["stalls"]["by_cause"] == {"resumed": 2}
+    assert "a break, after which it was resumed, 2" in report(path)
+
+
 def test_an_answer_that_waits_in_a_full_cache_was_preempted(tmp_path):
     jobs = [job(n / 100, 100, 600 + 100 * n) for n in range(8)]
     records = simulation(1, [Profile(cache_tokens=3000, block_tokens=16)]).run(jobs)

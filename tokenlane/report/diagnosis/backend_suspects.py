@@ -9,12 +9,12 @@ from policies.scheduler.verdicts import CACHE_ROOM
 from tokenlane.report.columns import Mask
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
-from tokenlane.report.diagnosis.misses import in_ms, listed
 from tokenlane.report.diagnosis.peers import SLOW_RATIO
 from tokenlane.report.replay.scenario import Scenario
+from tokenlane.report.wording import in_ms, listed
 from tracing.timeline import Outcome
 
-# Evidence this weak is worth a replay, and this strong is believed without one.
+# The share of repeated prefill that is worth a replay, and the share that is believed without one.
 POSSIBLE_WASTE_PCT, NOTABLE_WASTE_PCT = 10, 40
 # A rebuilt load is approximate, so a limit is tested once the peak comes this close to it.
 _NEAR_LIMIT = 0.6
@@ -25,19 +25,19 @@ _MIN_TOKEN_BUDGET = 256
 def refusing_backends(case: Case) -> Suspect | None:
     if not (failing := case.peers.failing):
         return None
-    evidence, tried = [], case.nobody
+    evidence, failed_on_it = [], case.no_requests
     for name, each in failing.items():
         codes = ", ".join(f"{count:,} × `{code}`" for code, count in each.codes.most_common(3))
         evidence.append(
-            f"In the whole run, `{name}` failed {each.share:.0%} of its {each.num_tries:,} tries "
+            f"In the whole run, `{name}` failed {each.share:.0%} of its {each.num_calls:,} tries "
             f"({codes}), and its peers {each.peers_share:.0%}."
         )
-        tried[each.rows] = True
+        failed_on_it[each.rows] = True
     advice = f"Find out from the log of {_names(failing)} why it fails, and restart or replace it."
     remedy = Remedy(advice, tuple(f"replace={name}" for name in failing))
     # A replay reproduces refusals, but not timeouts or broken streams.
-    failed = tried & case.misses.failed & ~case.run.has_outcome(Outcome.BUSY)
-    tied = tried & case.misses.missed
+    failed = failed_on_it & case.misses.failed & ~case.run.has_outcome(Outcome.BUSY)
+    tied = failed_on_it & case.misses.missed
     return Suspect("a backend refuses", evidence, tied, [remedy], proven=failed, is_fault=True)
 
 
@@ -69,7 +69,7 @@ def slow_backend(case: Case) -> Suspect | None:
 
 
 def _slow_by_profile(scenario: Scenario) -> dict[str, str]:
-    """This also finds one that answered too little to be measured, or is slow only in prefill."""
+    """Finds slow backends by their profiles, even if they served little or only prefill is slow."""
     found = {}
     for server in scenario.servers:
         best = scenario.best_peer(server)
@@ -87,7 +87,7 @@ def _slow_by_profile(scenario: Scenario) -> dict[str, str]:
 
 def engine_slots(case: Case) -> Suspect | None:
     tied = _waited_for_slots(case)
-    peaks = {name: case.load.answers.peak(number) for name, number in case.run.backends.items()}
+    peaks = {name: case.load.batch_size.peak(number) for name, number in case.run.backends.items()}
     if case.scenario is None:
         if not tied.any():
             return None
@@ -116,25 +116,28 @@ def engine_slots(case: Case) -> Suspect | None:
 
 
 def _waited_for_slots(case: Case) -> Mask:
-    """A full engine's count of answers is always the same, where a full cache's varies."""
+    """The misses that waited for a slot.
+
+    At its slot limit an engine always has the same batch size. With a full cache the size varies.
+    """
     load, waited = case.load, case.waited_for_room
     backends, middles_s = np.where(waited, load.prefillers, np.nan), sum(case.engine_wait_s) / 2
-    slots = {name: load.answers.peak(number) for name, number in case.run.backends.items()}
+    slots = {name: load.batch_size.peak(number) for name, number in case.run.backends.items()}
     if case.scenario:
         slots |= {server.name: server.profile.max_running for server in case.scenario.servers}
     limits = np.array([slots[name] for name in case.run.backends] + [np.inf])
     limits = limits[np.nan_to_num(backends, nan=-1).astype(np.intp)]
-    at_limit: Mask = waited & (load.answers.at(backends, np.asarray(middles_s)) > 0.95 * limits)
+    at_limit: Mask = waited & (load.batch_size.at(backends, np.asarray(middles_s)) > 0.95 * limits)
     if case.scenario or not at_limit.any():
         return at_limit
-    # Requests of one size fill a cache at one count too, and then the cache is the likelier.
+    # Requests of one size also fill a cache at one batch size, and the cache is then likelier.
     tokens = (case.run["prompt_tokens"] + case.run["output_tokens"])[case.phases.served]
     is_varied = np.nanstd(tokens) > 0.1 * np.nanmean(tokens)
-    return at_limit if is_varied and at_limit.sum() >= waited.sum() / 2 else case.nobody
+    return at_limit if is_varied and at_limit.sum() >= waited.sum() / 2 else case.no_requests
 
 
 def cache_size(case: Case) -> Suspect | None:
-    """Running requests may fill the cache, or idle prefixes may be evicted from it."""
+    """Suspects the KV cache, which running requests may fill or which may evict idle prefixes."""
     run, scenario, sessions = case.run, case.scenario, case.sessions
     for_room = case.waited_for_room & ~_waited_for_slots(case)
     held = case.misses.missed & run.has("held_by", CACHE_ROOM)
@@ -205,7 +208,7 @@ def small_token_budget(case: Case) -> Suspect | None:
         f"A step computes at most {profile.token_budget:,} prompt tokens, which take "
         f"{in_ms(chunk_ms)}, while the step itself costs {in_ms(profile.step_ms)}."
     ]
-    return Suspect("token budget", evidence, case.nobody, [_budget_of(case.scenario, budget)])
+    return Suspect("token budget", evidence, case.no_requests, [_budget_of(case.scenario, budget)])
 
 
 def large_token_budget(case: Case) -> Suspect | None:
@@ -229,7 +232,7 @@ def interference_evidence(case: Case) -> list[str]:
         "waited to start behind other prompts": case.behind_prompts.sum(),
     }
     lines = [f"{count:,} of the misses {what}." for what, count in counts.items() if count]
-    return [*lines, f"The backends spent {case.prefill_share:.0%} of their time on prefill."]
+    return [*lines, case.prefill_in_words]
 
 
 def _fitting_budget(case: Case) -> int:

@@ -1,4 +1,4 @@
-"""All that the records say about a run's misses, worked out once for every suspect."""
+"""The facts about a run's misses, which are computed once and shared by all suspects."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +48,7 @@ class Case:
 
     @property
     def scenario(self) -> Scenario | None:
-        """Unless it is in doubt."""
+        """The recorded scenario, or None if it is in doubt."""
         return None if self.recorded.doubt else self.recorded.scenario
 
     @property
@@ -56,7 +56,7 @@ class Case:
         return self.run.headers[-1].setup
 
     @property
-    def nobody(self) -> Mask:
+    def no_requests(self) -> Mask:
         return np.zeros(len(self.run), dtype=bool)
 
     @property
@@ -68,7 +68,7 @@ class Case:
         return self.repeats.use.elsewhere_pct if self.repeats.use else 0.0
 
     def grep(self, text: str) -> list[str]:
-        """A command that prints the first few records that hold it."""
+        """A command that prints the first few records with that text."""
         paths = self.run.paths
         program = "zgrep" if any(path.suffix.lower() == ".gz" for path in paths) else "grep"
         return [program, "-m", "3", "-F", text, *map(str, paths)]
@@ -79,9 +79,13 @@ class Case:
 
     @cached_property
     def prefill_share(self) -> float:
-        """Of the backends' time in steady state."""
+        """The share of the backends' time in steady state that went on prefill."""
         from_s = self.run["arrived_s"][self.misses.judged].min()
         return self.load.prefill_share(list(self.run.backends.values()), from_s)
+
+    @property
+    def prefill_in_words(self) -> str:
+        return f"The backends spent {self.prefill_share:.0%} of their time on prefill."
 
     @property
     def is_saturated(self) -> bool:
@@ -94,7 +98,7 @@ class Case:
 
     @cached_property
     def waited_for_room(self) -> Mask:
-        """They waited in an engine that was mostly computing no prompt, so it had no room."""
+        """The misses that queued in an engine that was mostly not prefilling, so lacked room."""
         prefill_share = self.load.prefilling.mean(self.load.prefillers, *self.engine_wait_s)
         return self.misses.mostly_in("engine_queue") & (prefill_share < 0.5)
 
@@ -110,13 +114,13 @@ class Case:
 
     @cached_property
     def behind_prompts(self) -> Mask:
-        """`slo` holds a request for the prompts that it would otherwise wait for in the engine."""
+        """The misses that waited behind other prompts, in the engine or held by `slo`."""
         held = self.misses.mostly_in("proxy_queue") & self.run.has("held_by", "slo")
         return held | (self.misses.mostly_in("engine_queue") & ~self.waited_for_room)
 
     @cached_property
     def idle_prefill_ms(self) -> Floats:
-        """On the best backend when it is idle, if all that was ever sent were still cached."""
+        """Each prefill's time on the best backend when idle, if nothing had ever left its cache."""
         repeats, uncached = self.repeats, self.phases.uncached_tokens
         usual_share = (self.evicted_pct + self.elsewhere_pct) / 100
         repeated = np.where(
@@ -134,7 +138,7 @@ class Case:
 
     @cached_property
     def idle_step_ms(self) -> float:
-        """On the best backend when it is idle."""
+        """The time of a decode step on the best backend when it is idle."""
         known = self.steps_ms[self.phases.served & (self.steps_ms > 0)]
         measured_ms = float(np.percentile(known, 1)) if len(known) else 0.0
         if self.scenario is None:

@@ -1,4 +1,4 @@
-"""The causes that a verdict can name, and what the records hold against one."""
+"""The causes that a verdict can name, and the evidence and remedies for one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,22 +58,24 @@ SUMMARIES: dict[Cause, str] = {
 class Remedy(NamedTuple):
     advice: str
     changes: Changes = ()
-    """What a replay makes of it, if it can."""
+    """The changes that simulate it in a replay, if there are any."""
     command: Sequence[str] = ()
-    """Otherwise, a command that shows more."""
+    """A command that shows more, for a remedy that cannot be simulated."""
 
 
 @dataclass(eq=False)
 class Suspect:
+    """A possible cause of the misses."""
+
     cause: Cause
     evidence: list[str]
     tied: Mask
-    """The misses that the evidence points to. They rank it when no replay can."""
+    """The misses that the evidence points to. They rank the suspect if there is no replay."""
     removals: list[Remedy]
-    """Ways to be rid of it. The replay takes the best, and otherwise the first stands."""
+    """The remedies that remove it. A replay picks the best, and otherwise the first is advised."""
     milder: Sequence[Remedy] = ()
-    """Cheaper steps, cheapest first. One is advised if it does as well as the removal."""
+    """Cheaper remedies, cheapest first. One is advised if it does as well as the removal."""
     proven: Mask | None = None
-    """The misses that are its doing whatever a replay says."""
+    """The misses that it is known to have caused, whatever a replay says."""
     is_fault: bool = False
-    """It is named even if it costs no target."""
+    """Whether it is a fault, which is reported even if it makes no request miss a target."""

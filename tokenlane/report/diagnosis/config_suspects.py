@@ -13,7 +13,7 @@ from tokenlane.report.diagnosis.backend_suspects import (
 )
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
-from tokenlane.report.diagnosis.misses import in_ms
+from tokenlane.report.wording import in_ms
 
 NO_POOLS = ("disaggregation.mode=never",)
 
@@ -46,7 +46,7 @@ def admission_limits(case: Case) -> list[Suspect]:
         evidence = [
             f"{tied.sum():,} of the misses were held or refused by the admission policy `{name}`"
             f"{f' (`{settings}`)' if settings else ''}.",
-            f"The backends spent {case.prefill_share:.0%} of their time on prefill.",
+            case.prefill_in_words,
         ]
         verb = "Remove" if name == "slo" else "Raise or remove"
         changes = (f"admission.{name}=off",) if name in options else ()
@@ -113,9 +113,9 @@ def pool_imbalance(case: Case) -> Suspect | None:
         if 0 < count < size
     ]
     advice = "Use no pools: set `disaggregation: {mode: never}`, so that every backend does both."
-    # With no replay the first is advised, and with one the first of those that tie.
+    # The order matters: the first is advised if there is no replay, or if several tie in one.
     modes = [*_auto_mode(case), Remedy(advice, NO_POOLS)]
-    # With a slow link, splitting less would cure that and hide it.
+    # With a slow link, less disaggregation would help too, and so hide the real cause.
     if not (removals := removals if _is_link_slow(case) else modes + removals):
         return None
     tied = case.misses.missed & (pools.short_pool is not None)
@@ -153,11 +153,11 @@ def routing(case: Case) -> Suspect | None:
 
 
 def fleet_size(case: Case, count: int | None = None) -> Suspect:
-    """It answers for every miss that no other suspect does."""
+    """Suspects the number of backends, for every miss that no other suspect explains."""
     load, served = case.load, case.misses.judged & case.phases.served
-    evidence = [f"The backends spent {case.prefill_share:.0%} of their time on prefill."]
+    evidence = [case.prefill_in_words]
     if case.had_slow_steps.any():
-        batch = np.median(load.during_decode(load.answers)[case.had_slow_steps & served])
+        batch = np.median(load.during_decode(load.batch_size)[case.had_slow_steps & served])
         evidence.append(
             f"{case.had_slow_steps.sum():,} of the misses had slow steps, in batches of about "
             f"{batch:,.0f} answers; an idle backend's step takes {in_ms(case.idle_step_ms)}."

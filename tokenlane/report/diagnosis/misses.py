@@ -1,4 +1,4 @@
-"""Which requests missed their targets, in which way, and where their time went."""
+"""Finds which requests missed their targets, in which way, and where their time went."""
 
 import math
 from functools import cached_property
@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenlane.report.columns import CLIENT_OUTCOMES, Columns, Floats, Mask
 from tokenlane.report.phases import Phases
+from tokenlane.report.wording import in_ms, listed
 from tracing.timeline import Outcome
 
 SlowTo = Literal["start", "continue", "start and continue"] | None
@@ -18,7 +19,10 @@ _COMMON_SHARE = 0.2
 
 
 class Misses:
-    """Each miss is in exactly one of `refused`, `failed`, `on_ttft`, `on_tpot` and `on_total`."""
+    """A run's misses.
+
+    Each is in one of `refused`, `failed`, `on_ttft`, `on_tpot` and `on_total`.
+    """
 
     def __init__(self, run: Columns, phases: Phases, steady: Mask) -> None:
         self._run, self._phases = run, phases
@@ -43,7 +47,7 @@ class Misses:
         )
         over_total_ms = _excess(run["ended_ms"], self.total_target_ms)
         self.excess_ms = np.where(self.on_total, over_total_ms, np.fmax(over_ttft_ms, over_tpot_ms))
-        """How much sooner each would have had to be."""
+        """The time by which each request missed its target."""
 
         has_waited = phases.start - phases.prefill >= self.excess_ms / 2
         is_start_over = _excess(phases.start, run["ttft_target_ms"]) >= self.excess_ms / 2
@@ -136,7 +140,10 @@ class Misses:
         return f", with {listed(parts)}" if parts else ""
 
     def _median(self, among: Mask, column: str, targets_ms: Floats) -> tuple[int, str]:
-        """One real request, since medians taken apart need not agree with each other."""
+        """The median request and its figure in words.
+
+        It is one real request, since separate medians of the parts need not add up.
+        """
         rows, values_ms = np.flatnonzero(among), self._run[column]
         row = int(rows[np.argsort(values_ms[rows] / targets_ms[rows])[len(rows) // 2]])
         # Rounded up, so that a narrow miss does not read as a tie.
@@ -149,11 +156,3 @@ class Misses:
 
 def _excess(values_ms: Floats, targets_ms: Floats) -> Floats:
     return np.nan_to_num(values_ms - targets_ms).clip(0)
-
-
-def in_ms(value_ms: float) -> str:
-    return f"{value_ms:,.0f} ms" if value_ms >= 100 else f"{round(value_ms, 1):g} ms"
-
-
-def listed(parts: list[str]) -> str:
-    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)

@@ -10,13 +10,13 @@ import numpy as np
 from tokenlane.report.columns import Floats, Mask
 from tokenlane.report.diagnosis.case import NEAR_TARGET, Case
 from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
-from tokenlane.report.diagnosis.misses import in_ms
 from tokenlane.report.replay.scenario import DECODE_COSTS, PREFILL_COSTS
+from tokenlane.report.wording import in_ms
 from tracing.timeline import Outcome
 
 # The share of a request's time for which the proxy's loop must be late, as in the proxy's warning.
 _LATE_LOOP_SHARE = 0.2
-# An advised target or speed leaves this much over what an idle backend needs.
+# An advised target or speed leaves this factor of room over what an idle backend needs.
 _HEADROOM = 2
 
 _ADVICE_BY_OUTCOME: dict[str, str] = {
@@ -33,8 +33,8 @@ _ADVICE_BY_OUTCOME: dict[str, str] = {
 }
 
 
-def errors(case: Case, left: Mask) -> Suspect | None:
-    run, failed = case.run, left & case.misses.failed
+def errors(case: Case, unexplained: Mask) -> Suspect | None:
+    run, failed = case.run, unexplained & case.misses.failed
     for backend in case.peers.failing.values():  # those have a cause of their own
         failed[backend.rows] = False
     if not failed.any():
@@ -48,9 +48,11 @@ def errors(case: Case, left: Mask) -> Suspect | None:
     return _proven("errors", evidence, failed, remedy)
 
 
-def proxy_saturation(case: Case, left: Mask) -> Suspect | None:
+def proxy_saturation(case: Case, unexplained: Mask) -> Suspect | None:
     run, lag_ms = case.run, case.run["loop_lag_ms"]
-    delayed = _delayed_by(case, lag_ms, left) & (lag_ms >= _LATE_LOOP_SHARE * run["ended_ms"])
+    delayed = _delayed_by(case, lag_ms, unexplained) & (
+        lag_ms >= _LATE_LOOP_SHARE * run["ended_ms"]
+    )
     if not delayed.any():
         return None
     share = lag_ms[delayed].sum() / run["ended_ms"][delayed].sum()
@@ -68,9 +70,9 @@ def proxy_saturation(case: Case, left: Mask) -> Suspect | None:
     return _proven("proxy saturation", evidence, delayed, remedy)
 
 
-def slow_clients(case: Case, left: Mask) -> Suspect | None:
+def slow_clients(case: Case, unexplained: Mask) -> Suspect | None:
     waits_ms = case.run["client_wait_ms"]
-    if not (delayed := _delayed_by(case, waits_ms, left) & case.misses.slow_tokens).any():
+    if not (delayed := _delayed_by(case, waits_ms, unexplained) & case.misses.slow_tokens).any():
         return None
     evidence = [f"The median one waited {in_ms(np.median(waits_ms[delayed]))} for its client."]
     advice = "Check the network of those clients, and that they read a stream as it comes."
@@ -78,14 +80,14 @@ def slow_clients(case: Case, left: Mask) -> Suspect | None:
     return _proven("slow clients", evidence, delayed, remedy)
 
 
-def decode_speed(case: Case, left: Mask) -> Suspect | None:
+def decode_speed(case: Case, unexplained: Mask) -> Suspect | None:
     run, misses, step_ms = case.run, case.misses, case.idle_step_ms
     allowed_ms = np.where(
         misses.on_total,
         misses.total_target_ms / misses.num_gaps.clip(1e-9),
         run["tpot_target_ms"],
     )
-    hopeless = left & (step_ms > NEAR_TARGET * allowed_ms) & (misses.num_gaps > 0)
+    hopeless = unexplained & (step_ms > NEAR_TARGET * allowed_ms) & (misses.num_gaps > 0)
     if not (hopeless := hopeless & case.phases.served).any():
         return None
     evidence = [
@@ -102,13 +104,13 @@ def decode_speed(case: Case, left: Mask) -> Suspect | None:
     )
 
 
-def prefill_speed(case: Case, left: Mask) -> Suspect | None:
+def prefill_speed(case: Case, unexplained: Mask) -> Suspect | None:
     run, misses, prefill_ms = case.run, case.misses, case.idle_prefill_ms
     decode_ms = misses.num_gaps * case.idle_step_ms
     allowed_ms = np.where(
         misses.on_total, misses.total_target_ms - decode_ms, run["ttft_target_ms"]
     )
-    hopeless = left & case.phases.served & (prefill_ms > NEAR_TARGET * allowed_ms)
+    hopeless = unexplained & case.phases.served & (prefill_ms > NEAR_TARGET * allowed_ms)
     if not hopeless.any():
         return None
     rows = np.flatnonzero(hopeless)
@@ -141,8 +143,8 @@ def _proven(cause: Cause, evidence: list[str], among: Mask, remedy: Remedy) -> S
     return Suspect(cause, evidence, among, [remedy], proven=among)
 
 
-def _delayed_by(case: Case, delays_ms: Floats, left: Mask) -> Mask:
-    return left & case.phases.served & (delays_ms > 0) & (delays_ms >= case.misses.excess_ms)
+def _delayed_by(case: Case, delays_ms: Floats, unexplained: Mask) -> Mask:
+    return unexplained & case.phases.served & (delays_ms > 0) & (delays_ms >= case.misses.excess_ms)
 
 
 def _speed_up(ratios_to_target: Floats) -> int:

@@ -20,12 +20,12 @@ class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     num_labels: int = 1
-    """The columns after these hold figures."""
+    """The number of leading columns that hold labels. The rest hold figures."""
 
 
 class Plot(NamedTuple):
     draw: Callable[[], str]
-    """Gives HTML. A terminal never calls it."""
+    """Draws the plot as HTML. It is never called for a terminal."""
 
 
 class Text(NamedTuple):
@@ -81,7 +81,7 @@ def _print_table(console: Console, part: Table) -> None:
 
 
 def _printable(text: str) -> str:
-    """Clients choose model names, and a terminal would obey the control codes in one."""
+    """Replaces control codes, which a client could put in a model name to drive a terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 

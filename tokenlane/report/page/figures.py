@@ -19,6 +19,7 @@ _STALL_CAUSES = {
     "client": "a slow client",
     "proxy": "the proxy ran late",
     "held_back": "held back while other answers ran",
+    "resumed": "a break, after which it was resumed",
 }
 
 

@@ -23,7 +23,7 @@ _LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "last_token_ms": "time to la
 _TARGETS = {"ttft_ms": "ttft_target_ms", "tpot_ms": "tpot_target_ms"}
 _TARGETS |= {"last_token_ms": "total_target_ms"}
 
-# These all read on a light page and on a dark one. Ink becomes the colour of the page's text.
+# These colours are legible on light and dark pages. `_INK` is replaced by the page's text colour.
 _INK = "#010203"
 _GOOD, _MISSED, _GREY = "#3b8fe0", "#e0563f", "#8d97a5"
 _SERIES = _GOOD, "#e3a52b", "#2fa876", "#a07be0", _MISSED, "#22b0bf", "#c98d5b", _GREY
@@ -55,7 +55,7 @@ matplotlib.rcParams.update(
 def over_time(run: Columns, steady: Mask) -> str:
     arrived_s = run["arrived_s"]
     if len(run) < 2 * _MIN_POINTS or not arrived_s.max():
-        return _why("There is no plot over time, as the requests are too few or came all at once.")
+        return _note("There is no plot over time, as the requests are too few or came all at once.")
     edges_s = np.linspace(0, arrived_s.max(), min(_NUM_BUCKETS, len(run) // 10) + 2)
     counts, middles_s = np.histogram(arrived_s, edges_s)[0], (edges_s[1:] + edges_s[:-1]) / 2
     begun, ended = (
@@ -80,7 +80,7 @@ def over_time(run: Columns, steady: Mask) -> str:
 
 
 def latencies(groups: Mapping[str, tuple[Columns, Mask]]) -> str:
-    """The share of requests within each time."""
+    """Plots the share of requests that stay within each latency."""
     colours = dict(zip(groups, cycle(_SERIES)))
     panels: dict[str, str | None] = {}
     for column, name in _LATENCIES.items():
@@ -101,7 +101,7 @@ def latencies(groups: Mapping[str, tuple[Columns, Mask]]) -> str:
 
 
 def by_length(run: Columns, among: Mask) -> str:
-    """Each request as a dot."""
+    """Plots each request's latencies against its prompt or output length."""
     implied_ms = run["ttft_target_ms"] + (run["output_tokens"] - 1) * run["tpot_target_ms"]
     whole_ms = np.where(run["streamed"] == 1, np.nan, implied_ms)
     total_ms = np.where(np.isnan(run["total_target_ms"]), whole_ms, run["total_target_ms"])
@@ -131,7 +131,7 @@ def by_length(run: Columns, among: Mask) -> str:
 
 
 def _draw_target(panel: Axes, lengths: Floats, targets_ms: Floats) -> None:
-    """A target is linear in the length, but for noise from the other length or from estimates."""
+    """Draws a line fitted to the targets, which are linear in the length apart from noise."""
     if len(np.unique(lengths)) > 1:
         grid = np.geomspace(lengths.min(), lengths.max())
         line_ms = np.polyval(np.polyfit(lengths, targets_ms, 1), grid).clip(targets_ms.min())
@@ -163,7 +163,7 @@ def sweep(result: SweepResult) -> str:
     in_order, panels = sorted(result.points, key=lambda point: point.value), []
     for column, name in _LATENCIES.items():
         if not (known := [point for point in in_order if getattr(point, column) is not None]):
-            panels.append(_why(f"There is no plot of {name}, as no answer had two tokens."))
+            panels.append(_note(f"There is no plot of {name}, as no answer had two tokens."))
             continue
         panel = _panel(unit, f"{name}, ms")
         for load, colour in loads.items():
@@ -192,12 +192,12 @@ def _unless_empty(
     else:
         reason = "too few answers had the tokens that it takes"
     missing = " or ".join(name for name, svg in panels.items() if svg is None)
-    why = _why(f"There is no plot of {missing}, as {reason}.") if missing else ""
+    why = _note(f"There is no plot of {missing}, as {reason}.") if missing else ""
     drawn = [svg for svg in panels.values() if svg]
     return _figure(legend, [*drawn, why], target) if drawn else why
 
 
-def _why(sentence: str) -> str:
+def _note(sentence: str) -> str:
     return f'<p class="note">{sentence}</p>'
 
 
@@ -222,7 +222,8 @@ def _panel(x_label: str, y_label: str) -> Axes:
 def _svg(panel: Axes, logarithmic: str = "") -> str:
     for name in "xy":
         axis, (low, high) = getattr(panel, f"{name}axis"), getattr(panel.dataLim, f"interval{name}")
-        if name in logarithmic and 0 < 30 * low < high:  # over less, its ticks would be too few
+        # over a smaller range, a log scale has too few ticks
+        if name in logarithmic and 0 < 30 * low < high:
             panel.set(**{f"{name}scale": "log"})
             axis.set_major_locator(
                 LogLocator(subs=(1, 3) if high < 200 * low else (1,), numticks=5)

@@ -2,10 +2,10 @@
 
 from tokenlane.lab.summary import Summary
 from tokenlane.lab.tables import figure
-from tokenlane.report.diagnosis.misses import listed
 from tokenlane.report.diagnosis.verdict import Finding, Verdict
 from tokenlane.report.page.document import Part, Section, Table, Text
 from tokenlane.report.trial import Tried
+from tokenlane.report.wording import listed
 
 _WARNINGS = {"one slow backend": "a backend is slow"}
 
@@ -43,7 +43,7 @@ def _cause_parts(number: str, finding: Finding) -> list[Part]:
 
 
 def trials_sections(verdict: Verdict) -> list[Section]:
-    """The JSON also has the combinations that were tried along the way."""
+    """The table of replayed changes. Only the JSON has every combination that was tried."""
     if not (replay := verdict.replay):
         return []
     advised = [each.step.changes for each in verdict.causes]

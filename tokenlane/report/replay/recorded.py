@@ -21,20 +21,20 @@ _DISPROVING_SHARE = 0.5
 
 
 class ReplayOptions(NamedTuple):
-    """What the command line says about replays."""
+    """The command line's options for replays."""
 
     is_wanted: bool = True
     config: Path | None = None
     profile: Profile | None = None
-    """For every backend, in place of the recorded ones."""
+    """A profile for every backend, in place of the recorded ones."""
     flags: Sequence[str] = ()
-    """Those that a step's command must repeat to get the same replay."""
+    """The flags that a step's command must repeat to get the same replay."""
 
 
 class Recorded(NamedTuple):
     scenario: Scenario
     doubt: str
-    """If the scenario is partly a guess, the reason. No verdict may then rest on it."""
+    """Why the scenario is partly a guess, or empty. No verdict may rest on a guess."""
 
 
 def recorded_scenario(
@@ -44,7 +44,7 @@ def recorded_scenario(
     slowdowns: Mapping[str, float],
     error_shares: Mapping[str, float],
 ) -> Recorded:
-    """`slowdowns` and `error_shares` are what the records measured of some backends, by name."""
+    """The recorded scenario, with the slowdowns and error shares measured of some backends."""
     setup, doubts = run.headers[-1].setup, []
     if run.only_model:
         doubts.append("one model's requests are only a part of the load")
@@ -88,7 +88,7 @@ def _servers(run: Columns, given: Profile | None) -> tuple[Server, ...]:
 
 
 def _without_waits(server: Server, run: Columns, phases: Phases) -> Server:
-    """If an engine is always full, the proxy may learn the wait for it as a cost of prefill.
+    """Corrects a profile that took the wait for an always full engine as a cost of prefill.
 
     No prompt is quicker than it would be on an idle backend, so the quickest ones correct that.
     """

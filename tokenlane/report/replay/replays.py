@@ -26,7 +26,7 @@ _FEW_MISSES = 3
 
 
 class Result(NamedTuple):
-    """Of the scored requests."""
+    """The results of a replay's scored requests."""
 
     good: Mask
     classes: dict[str, Summary]
@@ -56,7 +56,7 @@ class Replays:
 
     @property
     def doubt(self) -> str:
-        """Empty if the unchanged replay misses about as many targets as the run did."""
+        """Why the replay cannot be trusted. It is empty if it misses about as often as the run."""
         fewer, more = sorted([self.misses(()), self._num_recorded_misses])
         if more <= _AGREEING_RATIO * fewer + _FEW_MISSES:
             return ""
@@ -81,7 +81,7 @@ class Replays:
         return float(100 * self.result(changes).good.mean())
 
     def run_all(self, wanted: Iterable[Changes]) -> None:
-        """Side by side, on as many cores as there are."""
+        """Runs the replays that are not yet known, in parallel on all cores."""
         new = {each: self.scenario.changed(each) for each in wanted if each not in self._results}
         run = partial(replay, self.sample.jobs, self.sample.scored)
         if (num_processes := min(len(new), os.cpu_count() or 1)) > 1:

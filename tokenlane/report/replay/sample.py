@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     records: list[Record]
     jobs: list[Job]
     scored: Mask
-    """For each job."""
+    """Whether each job counts toward the result."""
     is_whole_run: bool
 
 
@@ -56,7 +56,7 @@ def _onset(missed: Mask, lead_in: int, size: int) -> int:
 
 
 def _read_again(run: Columns, rows: set[int]) -> dict[int, Record]:
-    """The first reading skipped most prompts' prefixes, which are too many to keep."""
+    """Reads those rows whole, since the first reading kept few of the prompts' prefixes."""
     if not all(path.is_file() for path in run.paths):
         raise LabError("the records came through a pipe, which cannot be read twice")
     reader, found = RecordReader(run.paths), {}

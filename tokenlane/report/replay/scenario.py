@@ -24,7 +24,7 @@ PREFILL_COSTS = "request_ms", "prefill_token_us", "attention_pair_ns"
 DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms"
 
 # The sizes at which two profiles are compared.
-_TYPICAL_ANSWERS, _TYPICAL_TOKENS = 8, 2048
+_TYPICAL_BATCH, _TYPICAL_TOKENS = 8, 2048
 
 
 class Server(NamedTuple):
@@ -37,12 +37,12 @@ class Server(NamedTuple):
 
     @property
     def decode_ms(self) -> float:
-        """A typical step."""
-        return 1000 * self.profile.decode_s(_TYPICAL_ANSWERS, _TYPICAL_ANSWERS * _TYPICAL_TOKENS)
+        """The time of a typical decode step."""
+        return 1000 * self.profile.decode_s(_TYPICAL_BATCH, _TYPICAL_BATCH * _TYPICAL_TOKENS)
 
     @property
     def prefill_ms(self) -> float:
-        """A typical prompt."""
+        """The time to compute a typical prompt."""
         token_ns = self.profile.attention_pair_ns * _TYPICAL_TOKENS / 2
         return _TYPICAL_TOKENS * (self.profile.prefill_token_us / 1e3 + token_ns / 1e6)
 
@@ -68,7 +68,7 @@ class Scenario(NamedTuple):
     config: dict[str, Any]
     servers: tuple[Server, ...]
     config_path: Path | None = None
-    """Where the config's relative paths count from."""
+    """The file that the config's relative paths are resolved against."""
     tokens_per_event: int = 1
 
     @property
@@ -84,11 +84,11 @@ class Scenario(NamedTuple):
         return sum(server.role == "prefill" for server in self.servers)
 
     def best_peer(self, server: Server) -> Server:
-        """The fastest that serves the same models, which may be itself."""
+        """The fastest server with the same models, which may be the server itself."""
         return min((each for each in self.servers if each.models == server.models), key=_cost_ms)
 
     def setup(self) -> Setup:
-        # The simulator reaches no address.
+        # The simulator never connects to these addresses.
         backends = [
             {"url": f"http://server-{n}.invalid", "role": server.role, "labels": server.labels}
             | {"models": server.models or None}
@@ -150,10 +150,13 @@ def _count(value: str, least: int, most: int) -> int:
 
 
 def _resized(scenario: Scenario, count: int) -> Scenario:
-    """New servers are like the best of the old, and pools and models keep their proportions."""
+    """Resizes the fleet.
+
+    New servers copy the best old ones, and pools and models keep their shares.
+    """
     old = scenario.servers
-    sound = [server.renewed(scenario.best_peer(server).profile) for server in old]
-    new = [server._replace(name="") for server in islice(cycle(sound), count)]
+    healthy = [server.renewed(scenario.best_peer(server).profile) for server in old]
+    new = [server._replace(name="") for server in islice(cycle(healthy), count)]
     servers = (*old[:count], *new[len(old) :])
     if scenario.num_prefill:
         num_prefill = round(count * scenario.num_prefill / len(old))
@@ -182,7 +185,7 @@ def _profile(profile: Profile, key: str, value: str) -> Profile:
 
 
 def _set(tree: Any, path: list[str], value: object) -> None:
-    """An item of a list is addressed by its name or policy, and `off` removes it."""
+    """Sets a config key. A list's item is addressed by its name or policy; `off` removes it."""
     step, *rest = path
     if isinstance(tree, list):
         names = [each.get("name") or each.get("policy") for each in tree if isinstance(each, dict)]
