@@ -141,6 +141,12 @@ def _notes(state: Json) -> list[str]:
         for each in state["backends"]
         if each["unlike"] or each["state"] in ("down", "ejected")
     ]
+    backends += [
+        f"Backend {each['name']} has {counted(num_ejected, 'ejected rank')}."
+        for each in state["backends"]
+        if each["state"] == "up"
+        and (num_ejected := sum(rank["state"] == "ejected" for rank in each["ranks"] or ()))
+    ]
     if len(backends) > _MAX_BACKEND_NOTES:
         backends = [f"{len(backends)} backends are down, ejected or unlike their peers."]
     notes += backends

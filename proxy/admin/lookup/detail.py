@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from proxy.admin.lookup.rows import Row
 from proxy.admin.lookup.waterfall import Phase, Waterfall
-from proxy.admin.wording import TARGET_NAMES, duration, explain_error
+from proxy.admin.wording import TARGET_NAMES, counted, duration, explain_error
 from tracing.records import Record
 from tracing.timeline import Outcome
 
@@ -93,7 +93,9 @@ def _whole_reply_target_ms(record: Record) -> float | None:
 def _summary(row: Row, record: Record, targets: list[Target], phases: list[Phase]) -> str:
     total, missed = duration(record.ended_ms), [each for each in targets if each.is_missed]
     if row.result == "good":
-        return f"It was served within its targets, in {total}."
+        breaks = counted(len(record.breaks), "break")
+        resumed = f" It was resumed after {breaks}." if record.breaks else ""
+        return f"It was served within its targets, in {total}.{resumed}"
     if row.result in ("running", "overdue"):
         past = f", and is past its {TARGET_NAMES[missed[0].name]} target" if missed else ""
         return f"It has been running for {total}{past}. Now: {phases[-1].name}."

@@ -265,8 +265,10 @@ async def test_each_rank_has_a_row_with_its_own_figures(lab, visit):
     page = await visit(proxy)
     await has(page, "#requests [data-name=backend]", f"a rank {rank}")
     names = page.locator("#backends td:first-child")
-    await expect(names).to_have_text(["a", "a rank 0", "a rank 1"])
+    await expect(names).to_have_text(["a", "rank 0", "rank 1"])
     await expect(page.locator(".is-rank [data-name='KV in use']")).to_have_text(["0%", "10%"])
+    proxy.service.fleet.named("a", 1).health.eject("for the test")
+    await has(page, "#verdict", "Backend a has 1 ejected rank.")
 
 
 async def test_several_workers_show_as_one_and_a_hung_one_is_reported(lab, visit):

@@ -11,7 +11,7 @@ import pytest
 
 from proxy.admin.lookup import record_search
 from tests.proxy.lifecycle.test_disaggregation import pools
-from tests.proxy.lifecycle.test_resumptions import QUESTION, dies, fleet
+from tests.proxy.lifecycle.test_resumptions import QUESTION, at, dies, fleet
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat
@@ -124,6 +124,12 @@ async def test_a_resumed_stream_is_one_answer_with_its_break_in_the_waterfall(la
     assert {"break on a: backend_broke_off", "queue for resumption", "decode on b"} <= set(lengths)
     assert lengths["resuming on b"] > 450
     assert "backend_broke_off on a" in (await proxy.get("/ui/state")).json["verdict"]["reason"]
+
+
+async def test_the_summary_of_a_good_request_says_that_it_was_resumed(lab):
+    proxy = await lab.proxy(await fleet(lab, at(dies, 3)), resume={"enabled": True}, classes=[LAX])
+    await proxy.ask(QUESTION, **named("it"))
+    assert (await detail(proxy, "it"))["summary"].endswith("It was resumed after 1 break.")
 
 
 async def test_search_filters_and_order(lab):

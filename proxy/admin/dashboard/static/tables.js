@@ -26,9 +26,9 @@ export function showClasses({ queue, classes }) {
   show(byId("classes"), table(columns, classes, keyed));
 }
 
-function gauge(share, text = `${number(share * 100)}%`) {
+function gauge(share) {
   const fill = element("span", { class: share >= 0.9 && "is-full", style: { width: `${Math.min(100, share * 100)}%` } });
-  return [element("span", { class: "gauge" }, fill), text];
+  return [element("span", { class: "gauge" }, fill), element("span", { class: "share" }, `${number(share * 100)}%`)];
 }
 
 function remarksOn({ unlike, unlisted_models: unlisted }) {
@@ -48,7 +48,7 @@ export function showBackends({ backends }) {
     {
       name: "name",
       text: true,
-      show: (b) => [b.name, remarksOn(b).map((text) => element("div", { class: "remark" }, text))],
+      show: (b) => ["rank" in b ? `rank ${b.rank}` : b.name, remarksOn(b).map((text) => element("div", { class: "remark" }, text))],
     },
     { name: "state", text: true, show: (b) => badge(b.asleep ? "asleep" : isSilent(b) ? "silent" : b.state) },
     backends.some((b) => b.role !== "both") && { name: "pool", text: true, show: (b) => b.role },
