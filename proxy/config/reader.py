@@ -26,15 +26,27 @@ class ConfigError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
+    """PyYAML's safe loader, without the rules by which it would silently misread a config."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuses a key that is given twice. PyYAML would silently keep the later one."""
+        """Refuses a key that is given twice, and keeps keys such as `on` and `1.10` as text."""
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen:
                 line = f"line {key.start_mark.line + 1}"
                 raise ConfigError(line, f"the key `{name}` is given twice")
             seen.add(name)
+            if isinstance(key, yaml.ScalarNode) and name != "<<":
+                key.tag = self.DEFAULT_SCALAR_TAG
         return node
+
+    def construct_int(self, node: yaml.ScalarNode) -> int:
+        """Reads 0500 as 500, as YAML 1.2 does, and not as octal."""
+        is_decimal = re.fullmatch(r"[-+]?\d+", node.value)
+        return int(node.value) if is_decimal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
 
 
 def parse_yaml(content: bytes, folder: Path = Path()) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def _hint(content: bytes) -> str:
 def _expand(value: Any, place: str, folder: Path) -> Any:
     """Fills in ${VARIABLE} and ${file:PATH} after parsing, so that their values need no quoting."""
     if isinstance(value, dict):
-        return {str(k): _expand(item, _join(place, str(k)), folder) for k, item in value.items()}
+        return {key: _expand(item, _join(place, key), folder) for key, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, f"{place}[{index}]", folder) for index, item in enumerate(value)]
     if not isinstance(value, str):

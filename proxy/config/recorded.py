@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
+from proxy.config.reader import ConfigError
 
 Tree = dict[str, Any]
 
@@ -39,6 +40,13 @@ def recorded_config(setup: Tree) -> RecordedConfig:
 
     Plugins are left out, so that opening a record file never runs code.
     """
+    try:
+        return _config_in(setup)
+    except (TypeError, AttributeError) as error:
+        raise ConfigError("", f"the config in the records' header is damaged: {error}") from None
+
+
+def _config_in(setup: Tree) -> RecordedConfig:
     left_out: list[str] = []
 
     def leave_out(name: str) -> Tree:

@@ -102,6 +102,7 @@ def bench(
         target = Target(address, model, api_key, classes, ignore_eos, timeout_s, salt)
         check_output("--records", out, [config, workload])
         check_output("--html", html, [config, out])
+        options.find_replay(name)  # for its warnings
         if sweep:
             _run_sweep(target, Sweep(sweep, values or (), load, scale), out, html, as_json)
         elif users:

@@ -13,6 +13,7 @@ from proxy.config.reader import ConfigError, convert
 from proxy.config.setup import Setup, Source
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
+from tokenlane.lab.replay import Replay
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.workload import Workload
@@ -95,6 +96,14 @@ def with_users(workload: Workload, users: Users) -> Workload:
     if users.warm_up_s >= users.duration_s:
         fail(f"--duration-s must be longer than --warm-up-s, which is {users.warm_up_s:g}")
     return replace(workload, users=users)
+
+
+def find_replay(workload: str) -> Replay | None:
+    """The recorded run, if the workload is a record file. It warns of lines that are left out."""
+    replay = Replay.find(workload)
+    for place in replay.torn_lines if replay else ():
+        typer.echo(f"A torn line was left out: {place}.", err=True)
+    return replay
 
 
 def read_setup(config: Path | None) -> Setup:

@@ -123,7 +123,7 @@ def compare(
     if len(models or ()) != (0 if new else 2):
         fail("give two files of records, or one file and --model twice")
     sides = [(base, None), (new, None)] if new else [(base, model) for model in models or ()]
-    with reporting(LabError):
+    with reporting(ConfigError), reporting(LabError):
         check_output("--html", html, [base, new])
         before, after = (read_columns([path], model) for path, model in sides)
         runs = {"base": before, "new": after}

@@ -19,7 +19,6 @@ from tokenlane.lab.experiment_plan import base_experiment, run_in_processes, var
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.replay import Replay
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
-from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Sender, Workload
 
@@ -114,7 +113,7 @@ def simulate(
             Workload(name, requests, rate, scale, unstreamed, seed, senders=mix),
             Users(num_users, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
         )
-        replay = None if name in (*SYNTHETIC, BUILT_IN_SESSIONS) else Replay.find(name)
+        replay = options.find_replay(name)
         profile_files = [(path, options.read_profile(path)) for path in profiles or ()]
         base = base_experiment(
             work, Source(config), replay, profile_files, backends, tokens_per_event

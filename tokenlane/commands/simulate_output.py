@@ -58,7 +58,7 @@ def describe_users(count: float | None) -> str:
 
 
 def print_assumptions(base: Experiment, replay: Replay | None) -> None:
-    """Says which hardware was simulated, and what a replay took from the records or left out."""
+    """Says which hardware was simulated, and what a replay took from the records."""
     print_line(f"Hardware: {base.hardware}.")
     profiles = list(dict.fromkeys(each.summary for each in base.fleet.profiles))
     for profile in profiles[:_MAX_PROFILES_SHOWN]:
@@ -69,8 +69,6 @@ def print_assumptions(base: Experiment, replay: Replay | None) -> None:
         left_out = ", ".join(replay.config.left_out)
         without = f", without {left_out}, for which you need --config" if left_out else ""
         print_line(f"Classes and policies: those of the records{without}.")
-    for place in replay.torn_lines if replay else ():
-        print_line(f"A torn line was left out: {place}.")
 
 
 def print_line(line: str) -> None:

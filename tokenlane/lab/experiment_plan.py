@@ -12,7 +12,7 @@ from rich.progress import track
 
 from backends.settings import ANY_MODEL
 from backends.simulated.profile import Profile
-from proxy.config.reader import unknown
+from proxy.config.reader import ConfigError, unknown
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.jobs import LabError
@@ -43,7 +43,12 @@ def base_experiment(
     if profile_files:
         profiles = [profile for _, profile in profile_files]
         hardware = ", ".join(str(path) for path, _ in profile_files)
-    setup = source.load_tree(tree, needs_backends=False)
+    try:
+        setup = source.load_tree(tree, needs_backends=False)
+    except ConfigError as error:
+        if source.path or not replay:
+            raise
+        raise LabError(f"the records' config is unusable, so give --config: {error}") from None
     _check_senders(workload.senders, setup)
     num_backends = num_backends or len(setup.config.backends) or _DEFAULT_BACKENDS
     fleet = Fleet(num_backends, profiles, tokens_per_event)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from backends.simulated.profile import Profile
+from policies.api.backend import Role
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.request_time import Served, request_ms
 from tracing.records import BackendRecord, Brief, Header
@@ -111,10 +112,23 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
     return RecordedFleet([_with_request_time(each, served.get(each.name, [])) for each in backends])
 
 
+class _SimulatedFleet(msgspec.Struct):
+    """The keys of a header's `setup` in which `simulate` describes its fleet."""
+
+    profiles: list[dict[str, Any]]
+    num_backends: int = 1
+    roles: list[Role] = []
+    labels: list[dict[str, str]] = []
+
+
 def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[RecordedBackend]:
-    names = [f"backend-{number}" for number in range(setup.get("num_backends", 1))]
-    roles = roles | dict(zip(names, setup.get("roles", ()), strict=False))
-    dealt = zip(names, cycle(setup["profiles"]), cycle(setup.get("labels") or [{}]))
+    try:
+        fleet = msgspec.convert(setup, _SimulatedFleet)
+    except msgspec.ValidationError as error:
+        raise LabError(f"the fleet in the records' header is damaged: {error}") from None
+    names = [f"backend-{number}" for number in range(fleet.num_backends)]
+    roles = roles | dict(zip(names, fleet.roles, strict=False))
+    dealt = zip(names, cycle(fleet.profiles), cycle(fleet.labels or [{}]))
     return [
         _backend(BackendRecord(name, roles.get(name, "both"), labels, [], profile), {})
         for name, profile, labels in dealt

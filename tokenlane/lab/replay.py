@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.config.recorded import RecordedConfig, recorded_config
-from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader, holds_records, is_replayed
 from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
+from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.summary import RunSummary
+from tokenlane.lab.synthetic import SYNTHETIC
 from tracing.records import Brief
 
 
@@ -23,16 +24,13 @@ class Replay(NamedTuple):
     @classmethod
     def find(cls, source: str) -> "Replay | None":
         """Reads the run if the workload is a record file, and gives None otherwise."""
-        if not holds_records(Path(source)):
+        if source in (*SYNTHETIC, BUILT_IN_SESSIONS) or not holds_records(Path(source)):
             return None
         reader = RecordReader([Path(source)])
         reader.is_brief = True
         records = list(reader)
-        try:
-            config = recorded_config(reader.headers[-1].setup if reader.headers else {})
-            fleet = fleet_of(reader.headers, records)
-        except (TypeError, AttributeError) as error:
-            raise LabError(f"{source}: its header's `setup` is damaged: {error}") from None
+        config = recorded_config(reader.headers[-1].setup if reader.headers else {})
+        fleet = fleet_of(reader.headers, records)
         replayed = sorted(filter(is_replayed, records), key=lambda record: record.arrived_s)
         return cls(fleet, config, replayed, reader.torn_lines)
 

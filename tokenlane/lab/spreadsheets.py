@@ -18,7 +18,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
 _THREE_DECIMALS = re.compile(r"\d+[.,]000")
 _TIMESTAMP = re.compile(r"(.+?)[T,\s]+(\d{1,2})(:\d\d\S*?)\s*([AP]M)?", re.IGNORECASE)
 _DATE_FORMATS = (
-    *("%Y %m %d", "%d %m %Y", "%m %d %Y"),
+    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y"),
     *("%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%d %b %y"),
 )
 _A_TIME = "a time such as 2023-11-16 18:15:46.680"

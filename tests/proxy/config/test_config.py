@@ -30,11 +30,18 @@ def load(content, **flags):
         "---\n# café\n" + CLEAN.rstrip(),
         CLEAN + "admission:\n#  - {policy: kv_pressure}\nrouting:\n",
         CLEAN.replace("10000", "10_000").replace("500", '"500"'),
+        CLEAN.replace("500", "0500"),
+        CLEAN.replace("ttft_ms: 500", "<<: {ttft_ms: 500}"),
     ],
-    ids=["bom", "utf-16", "crlf", "comment", "emptied sections", "numbers"],
+    ids=["bom", "utf-16", "crlf", "comment", "emptied sections", "numbers", "zeros", "merged"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(content):
     assert load(content).config == load(CLEAN).config
+
+
+def test_a_key_that_looks_like_another_type_stays_as_it_was_written():
+    [backend] = load(BACKENDS + "    labels: {on: a, no: b, 1.10: c}").config.backends
+    assert backend.labels == {"on": "a", "no": "b", "1.10": "c"}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from backends.simulated.profile import Profile
 from proxy.admin.status import status_of
 from proxy.config.recorded import recorded_config, without_secrets
 from proxy.config.setup import Source
-from tests.support.commands import run
+from tests.support.commands import run, run_apart
 from tests.support.simulations import backend_of, job, saved, simulation
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
@@ -130,11 +130,28 @@ def test_records_cannot_make_a_replay_read_a_variable(tmp_path, monkeypatch):
     ]
 
 
-def test_a_replay_names_the_torn_line_that_it_leaves_out(tmp_path):
-    path = saved(tmp_path, simulation(1).run([job(n, 100, 2) for n in range(3)]))
+@pytest.mark.parametrize(
+    ("command", "setup", "message"),
+    [
+        (["report"], {"profiles": [1]}, "the fleet in the records' header is damaged"),
+        (["report"], {"config": {"admission": [1]}}, "the config in the records' header is"),
+        (["simulate", "--workload"], {"classes": 3}, "give --config: classes: expected a list"),
+    ],
+)
+def test_a_damaged_header_is_named(tmp_path, command, setup, message):
+    records = simulation(1).run([job(0, 100, 2)])
+    write_records(path := tmp_path / "r.jsonl", new_header("simulate", {}, setup), records)
+    result = run(*command, path)
+    assert result.exit_code == 1 and message in result.output
+
+
+async def test_a_replay_names_the_torn_line_that_it_leaves_out(lab):
+    server = await lab.server()
+    path = saved(lab.folder, simulation(1).run([job(n / 100, 100, 2) for n in range(3)]))
     path.write_bytes(path.read_bytes()[:-20])
-    output = run("simulate", "--workload", path).output
-    assert "2 requests" in title(output) and f"left out: {path}, line 4" in output
+    _, benched = await run_apart("bench", server.url, "--workload", path)
+    for output in run("simulate", "--workload", path).output, benched:
+        assert "2 requests" in output and f"left out: {path}, line 4" in output
 
 
 async def test_a_replay_does_not_overwrite_its_own_records(lab):
