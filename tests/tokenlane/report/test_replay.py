@@ -157,6 +157,20 @@ def test_a_recorded_plugin_is_never_run(tmp_path):
     assert report(path, "--json", "--config", config)["verdict"]["basis"] == "replay"
 
 
+def test_a_file_named_in_the_given_config_is_found_beside_it(tmp_path):
+    path = recorded(tmp_path, CHAT, fleet(2, classes=FAST), "max_running=2")
+    (tmp_path / "key").write_text("secret")
+    sections = {"classes": FAST, "admin": {"key": "${file:key}"}}
+    (config := tmp_path / "mine.yaml").write_text(json.dumps(sections))
+    assert "Replay with backends=3" in report(path, "--config", config, "--try", "backends=3")
+
+
+def test_no_variable_in_a_recorded_config_is_filled_in(monkeypatch):
+    monkeypatch.setenv("SECRET", "leaked")
+    scenario = Scenario({}, (Server("a", Profile(), labels={"zone": "${SECRET}"}),))
+    assert scenario.setup().config.backends[0].labels == {"zone": "${SECRET}"}
+
+
 def test_a_long_run_is_replayed_where_its_misses_begin(tmp_path, monkeypatch):
     monkeypatch.setattr(sample, "_MIN_REQUESTS", 60)
     monkeypatch.setattr(sample, "_REQUESTS_PER_BACKEND", 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from backends.simulated.profile import Profile
 from policies.api.backend import Role
-from proxy.config.reader import ConfigError, parse_yaml
+from proxy.config.reader import ConfigError
 from proxy.config.recorded import recorded_config
 from proxy.config.setup import Source
 from tokenlane.report.columns import Columns
@@ -55,7 +55,7 @@ def recorded_scenario(
         )
     config, left_out = recorded_config(setup)
     if options.config:
-        config = parse_yaml(Source(options.config).read())
+        config = Source(options.config).read_tree()
     elif left_out:
         names = ", ".join(f"`{name}`" for name in left_out)
         doubts.append(f"the records do not hold the policy {names} (give it with `--config`)")

@@ -1,7 +1,6 @@
 """A fleet and its config, and the `KEY=VALUE` changes that a replay can make to them."""
 
 import copy
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle, islice
@@ -28,6 +27,8 @@ _TYPICAL_BATCH, _TYPICAL_TOKENS = 8, 2048
 
 
 class Server(NamedTuple):
+    """A recorded backend, as the simulator runs it."""
+
     name: str
     profile: Profile
     role: Role = "both"
@@ -65,6 +66,8 @@ class Server(NamedTuple):
 
 
 class Scenario(NamedTuple):
+    """The config and the fleet that a replay runs on."""
+
     config: dict[str, Any]
     servers: tuple[Server, ...]
     config_path: Path | None = None
@@ -94,8 +97,7 @@ class Scenario(NamedTuple):
             | {"models": server.models or None}
             for n, server in enumerate(self.servers)
         ]
-        content = json.dumps(self.config | {"backends": backends}, default=str).encode()
-        return Source(self.config_path).load(content)
+        return Source(self.config_path).load_tree(self.config | {"backends": backends})
 
     def fleet(self) -> Fleet:
         profiles = [server.profile for server in self.servers]
