@@ -37,6 +37,8 @@ class _History:
 
 
 class ResetDetector(LeaseObserver):
+    """Compares the cache hits that a backend reports with the prompts that it was sent."""
+
     def __init__(self, forget_cache: Callable[[Backend], None]) -> None:
         self._forget_cache = forget_cache
         self._histories: WeakKeyDictionary[Backend, _History] = WeakKeyDictionary()

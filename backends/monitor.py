@@ -27,6 +27,8 @@ class _Tokens(msgspec.Struct):
 
 
 class Monitor:
+    """The background tasks that probe one endpoint and read its models and metrics."""
+
     def __init__(
         self, endpoint: Endpoint, scheduler: Scheduler, on_ranks_changed: Callable[[], None]
     ) -> None:

@@ -25,6 +25,8 @@ class WorkerOrder(Struct, tag="WorkerOrder", frozen=True):
 
 
 class Roster:
+    """The latest order for each URL, which is applied on top of the configured backends."""
+
     def __init__(self) -> None:
         self._orders: dict[Address, WorkerOrder] = {}
         self._configured: set[Address] = set()

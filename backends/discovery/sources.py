@@ -50,6 +50,8 @@ class _Search(NamedTuple):
 
 
 class Discovery:
+    """Keeps the list of backends current, with one background search for each distinct query."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a source finds a change, but not from `configure`."""
         self.backends: list[BackendSettings] = []

@@ -43,6 +43,8 @@ class Tokenizer(Protocol):
 
 @dataclass
 class Engine:
+    """A scheduler and the model that runs its steps, whether real or simulated."""
+
     model_name: str
     max_model_len: int
     tokenizer: Tokenizer

@@ -37,6 +37,8 @@ class Totals:
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill. It preempts the newest sequence for blocks."""
+
     def __init__(self, blocks: BlockManager, token_budget: int, max_running: int) -> None:
         self.blocks = blocks
         self.token_budget = token_budget

@@ -53,6 +53,8 @@ class Grammar(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A prompt and one output for it, with its KV blocks."""
+
     tokens: "array[int]"
     """The prompt, followed by the output so far."""
     max_tokens: int

@@ -1,1 +1,1 @@
-"""What operators see and control: status, metrics, admin routes and the dashboard."""
+"""The routes for operators: status, metrics, control and the dashboard."""

@@ -75,6 +75,8 @@ class _Scope:
 
 
 class Permits:
+    """Counts the permits in use, and decides how many to ask of Redis."""
+
     def __init__(
         self, replica: str, settings: RedisSettings, scheduler: Scheduler, wake: Callable[[], None]
     ) -> None:

@@ -74,6 +74,8 @@ class _Account:
 
 
 class SharedRateLimiter(RateLimiter):
+    """A rate limiter whose buckets are in Redis. In an outage it uses local ones."""
+
     def __init__(
         self,
         replica: str,

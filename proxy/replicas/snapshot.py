@@ -36,6 +36,8 @@ class _Fleet(_Orders, kw_only=True):
 
 
 class Snapshot:
+    """The state that the leader keeps in Redis, and that each replica loads when it starts."""
+
     def __init__(self, link: Link, knowledge: Knowledge, orders: Orders) -> None:
         self.backends: Mapping[str, Backend] = {}
         self.is_loaded = False

@@ -69,6 +69,8 @@ class Names(dict[str | None, float]):
 
 @dataclass
 class Columns:
+    """The records of one run. `run[name]` is an array with a value for each request."""
+
     paths: Sequence[Path]
     headers: list[Header]
     torn_lines: list[str]

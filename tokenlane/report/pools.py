@@ -28,6 +28,8 @@ class LongPrompts(Struct):
 
 
 class Pools(Struct):
+    """The figures of a run in which some requests were disaggregated."""
+
     split_pct: float
     fallbacks: int
     """The requests that ran on one backend after their disaggregated attempt had failed."""

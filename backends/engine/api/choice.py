@@ -19,6 +19,8 @@ class Piece(NamedTuple):
 
 
 class Choice:
+    """One of a request's outputs, as far as its tokens have been read."""
+
     def __init__(
         self,
         index: int,

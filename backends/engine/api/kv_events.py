@@ -32,7 +32,7 @@ class Publisher:
         self._live = self._context.socket(zmq.PUB)
         self._replay = self._context.socket(zmq.ROUTER)
         self.source: dict[str, object] = {}
-        """Its entry in `/kv_event_sources`."""
+        """The publisher's entry in `/kv_event_sources`."""
         blocks.on_event = self._events.put_nowait
 
     def bind(self, addresses: list[str], port: int, replay_port: int) -> None:

@@ -24,6 +24,8 @@ class _Lease:
 
 
 class Leases:
+    """The prefilled sequences, whose blocks are held until they are released or expire."""
+
     def __init__(self, engine: Engine, duration_s: float) -> None:
         self._engine = engine
         self._duration_s = duration_s

@@ -50,6 +50,8 @@ class _TransferError(Exception):
 
 
 class Peers:
+    """The client for the prefill engines that `--kv-peer` names."""
+
     def __init__(self, engine: Engine, trusted: Iterable[Address]) -> None:
         self._engine = engine
         self._roots = {(address.host, address.port): address.root for address in trusted}

@@ -64,6 +64,8 @@ class _ResponseFormat(Struct):
 
 
 class TokenizeRequest(Struct, kw_only=True):
+    """The fields that decide a prompt's tokens."""
+
     model: str | None = None
     prompt: str | list[Any] | None = None
     messages: list[ChatMessage] | None = None
@@ -112,6 +114,8 @@ class TokenizeRequest(Struct, kw_only=True):
 
 
 class GenerateRequest(TokenizeRequest, kw_only=True):
+    """A prompt and the settings of its output. Every API's request is translated into this."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1

@@ -36,7 +36,7 @@ class _Listing(Struct):
 class _Wanted(Struct, forbid_unknown_fields=True, omit_defaults=True):
     id: str
     at: int | None = None
-    """When it arrived, in Unix milliseconds."""
+    """The request's arrival time, in Unix milliseconds."""
     source: Literal["memory", "records"] | None = None
 
 

@@ -118,7 +118,7 @@ class Waterfall:
 
 
 def _tokens_ms(record: Record) -> list[float]:
-    """When the first and last tokens came, or every token if the stream was resumed."""
+    """The times of the first and last tokens, or of every token if the stream was resumed."""
     if record.ttft_ms is None or record.last_token_ms is None:
         return []
     if record.ttft_ms < record.attempts[-1].queued_ms:

@@ -42,6 +42,8 @@ Removed = dict[Suspect, Remedy]
 
 
 class Removal:
+    """Finds out which suspects are causes, by replaying the run without them."""
+
     def __init__(self, replays: Replays, other_steps: Changes) -> None:
         """`other_steps` are the changes that remove the causes which needed no replay."""
         self._other_steps = other_steps

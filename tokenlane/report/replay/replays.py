@@ -43,6 +43,8 @@ def replay(jobs: list[Job], scored: Mask, scenario: Scenario) -> Result:
 
 
 class Replays:
+    """The replays of one sample, each of which is run once and named by its changes."""
+
     def __init__(self, scenario: Scenario, sample: Sample, counted: Mask) -> None:
         """`counted` marks the run's requests whose misses a replay is expected to explain."""
         self.sample = sample
