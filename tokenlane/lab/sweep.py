@@ -41,7 +41,7 @@ class DecodeBound(Struct):
     step_ms: float
     """The fixed part, which is mostly the reading of the weights."""
     answer_ms: float
-    """The cost of one more sequence of `context_tokens`."""
+    """The cost of one more sequence, whose prompt has `context_tokens`."""
     context_tokens: int
     crossover_answers: float | None
     """The batch size at which the two parts are equal."""
@@ -145,7 +145,8 @@ class Sweeper:
         if not self._steps:
             return None
         fit = CostFit([Sample(*step) for step in self._steps])
-        no_answer, one_more = (1, 0, 0), (0, 1, self._prompt_tokens)
+        # An idle sweep of concurrency has only this mean context, so no other can be predicted.
+        no_answer, one_more = (1, 0, 0), (0, 1, self._prompt_tokens + self._output_tokens / 2)
         if max(fit.relative_error(no_answer), fit.relative_error(one_more)) > _MAX_RELATIVE_ERROR:
             return None
         step_ms, answer_ms = 1000 * fit.predict_s(no_answer), 1000 * fit.predict_s(one_more)

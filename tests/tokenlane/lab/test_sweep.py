@@ -26,9 +26,11 @@ class Formula:
         return replace(EXAMPLE, gaps_us=gaps_us, output_tokens=job.output_tokens)
 
 
-@pytest.mark.parametrize("dimension", ["prompt", "concurrency"])
-async def test_the_crossover_is_where_the_batch_costs_as_much_as_the_weights(dimension):
-    result = await Sweeper(Sweep(dimension), Formula(Profile()), lambda: None).run()
+@pytest.mark.parametrize(
+    "sweep", [Sweep("prompt"), Sweep("concurrency"), Sweep("concurrency", load=0)]
+)
+async def test_the_crossover_is_where_the_batch_costs_as_much_as_the_weights(sweep):
+    result = await Sweeper(sweep, Formula(Profile()), lambda: None).run()
     assert result.decode.step_ms == pytest.approx(6, rel=0.03)
     assert result.decode.crossover_answers == pytest.approx(6 / (0.006 + 1024 * 44e-6), rel=0.15)
 
