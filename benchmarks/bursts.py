@@ -116,7 +116,7 @@ async def refusals() -> None:
         while num_waiting < _MAX_WAITING:
             await asyncio.sleep(0.5)
             async with session.get("/admin/status") as reply:
-                num_waiting = (await reply.json())["waiting"]
+                num_waiting = (await reply.json())["queue"]["waiting"]
         durations_ms, statuses = [], Counter[int]()
         for _ in range(_NUM_PROBES):
             started_at = time.perf_counter()

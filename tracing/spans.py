@@ -45,10 +45,9 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
                 _add_call(spans, timeline, call, settings)
     for each in timeline.breaks:
         _add_break(spans, timeline, each)
-    break_gaps = {each.num_events - 1 for each in timeline.breaks}
     for stall in worst_stalls(timeline, settings.stall_ms):
         found = {"tokenlane.stall.cause": stall.cause, "tokenlane.stall.gap_index": stall.gap_index}
-        if stall.gap_index not in break_gaps:
+        if stall.cause != "resumed":  # that gap has a `break` span
             spans.child("stall", stall.start, stall.end, found)
     return spans.encode()
 

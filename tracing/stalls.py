@@ -12,7 +12,7 @@ from tracing.timeline import Timeline, clip, total_ms
 MAX_STALLS = 5
 _TIMES_THE_MEDIAN = 3
 
-Cause = Literal["backend", "client", "proxy", "held_back"]
+Cause = Literal["backend", "client", "proxy", "held_back", "resumed"]
 
 
 class Stall(NamedTuple):
@@ -42,6 +42,8 @@ def worst_stalls(timeline: Timeline, min_ms: float) -> list[Stall]:
 
 
 def _cause(timeline: Timeline, start: float, end: float) -> Cause:
+    if any(start <= each.at < end for each in timeline.breaks):
+        return "resumed"
     half_ms = (end - start) * 1000 / 2
     if total_ms(clip(timeline.client_waits, start, end)) > half_ms:
         return "client"

@@ -120,7 +120,9 @@ async def test_a_resumed_stream_is_one_answer_with_its_break_in_the_waterfall(la
     gate.set()
     assert (await running).is_ok
 
-    lengths = (await detail(proxy, "it"))["lengths"]
+    found = await detail(proxy, "it")
+    assert "resumed" in [stall["cause"] for stall in found["record"]["stalls"]]
+    lengths = found["lengths"]
     assert {"break on a: backend_broke_off", "queue for resumption", "decode on b"} <= set(lengths)
     assert lengths["resuming on b"] > 450
     assert "backend_broke_off on a" in (await proxy.get("/ui/state")).json["verdict"]["reason"]
