@@ -70,5 +70,4 @@ class Knowledge:
         for sample in lessons.prompt_samples:
             self.prompt_lengths.learn(*sample)
         for name, counts in lessons.answer_lengths.items():
-            self.length_distributions[name].counts = counts
-            self.length_distributions[name].renew()
+            self.length_distributions[name].restore(counts)
