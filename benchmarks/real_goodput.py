@@ -30,7 +30,7 @@ from tokenlane.lab.workload import Workload
 POLICIES = "slo", "round_robin", "cache_aware"
 PEER = "vllm-router"
 # A decode step takes as long as far fewer prompt tokens here than on a GPU, so prompts shrink most.
-PROMPT_SCALE, ANSWER_SCALE = 0.075, 0.3
+PROMPT_SCALE, ANSWER_SCALE = 0.075, 0.15
 WARM_UP_S = 5
 # Student's t for a two-sided 95% interval, by the number of rounds.
 _T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
@@ -61,8 +61,8 @@ async def good_pct(url: str, jobs: list[Job], config: bytes) -> float:
     async with load.connected():
         await load.send(jobs, lambda: None)
     summary = summarise([each for each in run.records.values() if each.arrived_s >= WARM_UP_S])
-    if summary.unserved:
-        print(f"{summary.unserved} requests failed: {run.first_error}")
+    if summary.unserved:  # nothing is shed here, so the comparison would be unfair
+        raise RuntimeError(f"{summary.unserved} requests failed: {run.first_error}")
     return summary.good_pct
 
 
@@ -94,7 +94,11 @@ async def measure(options: argparse.Namespace) -> None:
                 for name in itertools.islice(itertools.cycle(names), seed, seed + len(names)):
                     async with router(name, urls, config) as url:
                         shares[name].append(await good_pct(url, jobs, config))
-                print(f"{rate:g}/s, seed {seed}:", *(f"{n} {shares[n][-1]:.1f}" for n in names))
+                print(
+                    f"{rate:g}/s, seed {seed}:",
+                    *(f"{n} {shares[n][-1]:.1f}" for n in names),
+                    flush=True,
+                )
             print_result(rate, shares)
 
 
@@ -106,7 +110,7 @@ def main() -> None:
     parser.add_argument("--config", type=Path, default=Path("benchmarks/small_model.yaml"))
     parser.add_argument("--rates", type=float, nargs="+", required=True)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--seconds", type=float, default=30, help="of arrivals that count")
+    parser.add_argument("--seconds", type=float, default=25, help="of arrivals that count")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     uvloop.run(measure(parser.parse_args()))
 

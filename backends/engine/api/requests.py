@@ -21,10 +21,16 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "background": (False,),
     "best_of": (1,),
     "echo": (False,),
+    "include_reasoning": (True,),
     "modalities": (["text"],),
     "skip_special_tokens": (True,),
     "suffix": ("",),
     "truncation": ("disabled",),
+    # These are SGLang's, and vllm-router adds them to every request.
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
 }
 _WITHOUT_EFFECT = frozenset(
     {"metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_options"}

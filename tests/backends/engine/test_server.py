@@ -168,6 +168,14 @@ async def test_a_bad_request_gets_a_clear_400_and_the_engine_serves_on(served, p
     assert (await chat(served, **neutral)).usage.completion_tokens == 12
 
 
+async def test_the_defaults_that_vllm_router_adds_are_accepted(served):
+    added = dict.fromkeys(["include_reasoning", "separate_reasoning", "stream_reasoning"], True)
+    added |= dict.fromkeys(["no_stop_trim", "return_hidden_states", "logprobs"], False)
+    body = {"messages": MESSAGES, "max_tokens": 2}
+    assert (await served.front.ask(body | added)).status == 200
+    assert (await served.front.ask(body | {"include_reasoning": False})).status == 400
+
+
 async def test_another_model_or_route_is_not_found(served):
     reply = await served.front.ask({"model": "other", "messages": MESSAGES})
     assert reply.status == 404 and "`tiny` is" in reply.json["error"]["message"]
