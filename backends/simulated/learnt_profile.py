@@ -25,6 +25,8 @@ def learnt_profile(backend: Backend) -> dict[str, float]:
         profile = cost_keys(costs) | {"token_budget": max(1, round(costs.step_budget))}
     if backend.report and backend.report.kv_capacity_tokens:
         profile["cache_tokens"] = backend.report.kv_capacity_tokens
+    if backend.report and backend.report.block_tokens:
+        profile["block_tokens"] = backend.report.block_tokens
     if backend.slots.limit:
         profile["max_running"] = backend.slots.limit
     return profile

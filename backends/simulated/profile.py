@@ -11,13 +11,13 @@ from backends.engine.sequence import Sequence
 from backends.simulated.cpu_tier import TieredBlocks
 from policies.settings import PositiveFloat, PositiveInt, Settings
 
-_Cost = Annotated[float, Meta(ge=0)]
+_Cost = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Profile(Settings, frozen=True):
     """A server's costs and limits. The defaults model Llama-3.1-8B in bfloat16 on one H100."""
 
-    step_ms: PositiveFloat = 6.0
+    step_ms: Annotated[float, Meta(gt=0, le=1e9)] = 6.0
     prefill_token_us: _Cost = 19.0
     attention_pair_ns: _Cost = 0.8
     answer_us: _Cost = 6.0

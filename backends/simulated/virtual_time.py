@@ -93,6 +93,7 @@ class VirtualServer:
             cache_query_tokens=scheduler.totals.prompt_tokens,
             cache_hit_tokens=scheduler.totals.cached_tokens,
             offload_hit_tokens=scheduler.totals.received_tokens if profile.offload_tokens else None,
+            block_tokens=profile.block_tokens,
         )
 
     def _wake(self) -> None:

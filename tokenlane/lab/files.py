@@ -8,11 +8,15 @@ from pathlib import Path
 from tokenlane.lab.jobs import LabError
 
 
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Reads the lines that are not blank, with their numbers. A .gz file is decompressed."""
     is_empty = True
     try:
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        opener = gzip.open if _is_gzipped(path) else open
         with opener(path, "rt", encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
                 if not line.isspace():
@@ -41,7 +45,7 @@ def check_writable(path: Path) -> None:
 def write_file(path: Path, content: bytes) -> None:
     """Writes a whole file. If that fails, as on a full disk, no part of it is left behind."""
     try:
-        path.write_bytes(content)
+        path.write_bytes(gzip.compress(content) if _is_gzipped(path) else content)
     except OSError as error:
         if path.is_file():
             path.unlink()

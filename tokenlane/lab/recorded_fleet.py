@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle
 from statistics import fmean, median_low
 from typing import Any, NamedTuple
@@ -104,10 +104,11 @@ def fleet_of(headers: Sequence[Header], records: Iterable[Brief]) -> RecordedFle
         return RecordedFleet(_simulated_backends(setup, roles), was_simulated=True)
     if not snapshots:
         named = [BackendRecord(name, role) for name, role in sorted(roles.items())]
-        return RecordedFleet([_backend(each, {}) for each in named])
-    block_tokens = _block_tokens(cached_tokens, median_low(prompts_tokens))
+        return RecordedFleet([_backend(each) for each in named])
+    median_tokens = median_low(prompts_tokens)
     backends = [
-        _backend(each, {"block_tokens": block_tokens}) for each in _main_backends(snapshots)
+        _backend(_with_block_size(each, cached_tokens, median_tokens))
+        for each in _main_backends(snapshots)
     ]
     return RecordedFleet([_with_request_time(each, served.get(each.name, [])) for each in backends])
 
@@ -130,7 +131,7 @@ def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[Re
     roles = roles | dict(zip(names, fleet.roles, strict=False))
     dealt = zip(names, cycle(fleet.profiles), cycle(fleet.labels or [{}]))
     return [
-        _backend(BackendRecord(name, roles.get(name, "both"), labels, [], profile), {})
+        _backend(BackendRecord(name, roles.get(name, "both"), labels, [], profile))
         for name, profile, labels in dealt
     ]
 
@@ -171,18 +172,21 @@ def _with_request_time(backend: RecordedBackend, served: list[Served]) -> Record
     return backend._replace(profile=msgspec.structs.replace(backend.profile, request_ms=found_ms))
 
 
-def _block_tokens(cached_tokens: set[int], median_prompt_tokens: int) -> int:
-    """Infers the cache's block size. Engines cache whole blocks, so it divides every count."""
-    seen = math.gcd(*cached_tokens) if len(cached_tokens) > 3 else 0
+def _with_block_size(
+    backend: BackendRecord, cached_tokens: set[int], median_prompt_tokens: int
+) -> BackendRecord:
+    """Sets the block size to simulate. If none was reported, it is what divides every count."""
+    inferred = math.gcd(*cached_tokens) if len(cached_tokens) > 3 else 0
     coarse = min(median_prompt_tokens // _BLOCKS_PER_PROMPT, Profile().block_tokens)
-    return max(seen, coarse, _MIN_BLOCK_TOKENS)
+    size = max(backend.profile.get("block_tokens", inferred), coarse, _MIN_BLOCK_TOKENS)
+    return msgspec.structs.replace(backend, profile=backend.profile | {"block_tokens": size})
 
 
-def _backend(recorded: BackendRecord, inferred: Mapping[str, float]) -> RecordedBackend:
+def _backend(recorded: BackendRecord) -> RecordedBackend:
     """Builds a backend from its record, and ignores profile keys that a later release added."""
     known = {k: v for k, v in recorded.profile.items() if k in Profile.__struct_fields__}
     try:
-        profile = msgspec.convert({**inferred, **known}, Profile, strict=False)
+        profile = msgspec.convert(known, Profile, strict=False)
     except msgspec.ValidationError as error:
         raise LabError(f"the recorded profile of {recorded.name} is unusable: {error}") from None
     return RecordedBackend(

@@ -78,6 +78,20 @@ def test_what_the_scheduler_learnt_gives_the_same_figures_again(tmp_path):
     assert now.tpot_p50_ms == pytest.approx(was.tpot_p50_ms, rel=0.15)
 
 
+def test_prompts_of_about_one_block_are_cached_in_a_replay_as_they_were(tmp_path):
+    live = simulation(1)
+    records = live.run(Workload("chat", 100, rate=20, scale=0.1).jobs())
+    records[-1].fleet = [backend_record(backend) for backend in live.servers]
+    fleet = Replay.find(saved(tmp_path, records)).fleet
+    replayed = simulation(1, fleet.profiles).run(jobs_of(records))
+    assert summarise(replayed).cached_pct == pytest.approx(summarise(records).cached_pct, abs=3)
+
+
+def test_records_with_a_name_that_ends_in_gz_are_compressed(tmp_path):
+    run("simulate", "--requests", "5", "--records", path := tmp_path / "run.jsonl.gz")
+    assert len(list(RecordReader([path]))) == 5
+
+
 def test_the_fleet_is_the_one_that_served_most_with_its_mean_costs(tmp_path):
     records = simulation(1).run([job(n, 100, 2) for n in range(10)])
     for index, names, step_ms in [(1, "ab", 10), (7, "ab", 20), (9, "c", 90)]:
@@ -86,7 +100,7 @@ def test_the_fleet_is_the_one_that_served_most_with_its_mean_costs(tmp_path):
     fleet = Replay.find(saved(tmp_path, records)).fleet
     assert [each.name for each in fleet.backends] == ["a", "b"]
     assert (fleet.profiles[0].step_ms, fleet.profiles[0].cache_tokens) == (17.5, 7000)
-    assert fleet.backends[0].known == {"step_ms", "cache_tokens"}
+    assert fleet.backends[0].known == {"step_ms", "cache_tokens", "block_tokens"}
 
 
 def test_a_request_is_replayed_on_a_backend_that_served_its_model(tmp_path):
