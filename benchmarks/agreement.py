@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="a running server")
     parser.add_argument("--profile", type=Path, required=True, help="from `tokenlane calibrate`")
-    parser.add_argument("--config", type=Path, default=Path("benchmarks/cpu_engines.yaml"))
+    parser.add_argument("--config", type=Path, default=Path("benchmarks/small_model.yaml"))
     parser.add_argument("--rates", type=float, nargs="+", required=True)
     parser.add_argument("--workload", default="mix")
     parser.add_argument("--scale", type=float, default=0.05)

@@ -27,7 +27,6 @@ from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.summary import summarise
 from tokenlane.lab.workload import Workload
 
-POLICIES = "slo", "round_robin", "cache_aware"
 PEER = "vllm-router"
 # A decode step takes as long as far fewer prompt tokens here than on a GPU, so prompts shrink most.
 PROMPT_SCALE, ANSWER_SCALE = 0.075, 0.15
@@ -81,7 +80,7 @@ def print_result(rate: float, shares: dict[str, list[float]]) -> None:
 
 async def measure(options: argparse.Namespace) -> None:
     config = options.config.read_bytes()
-    names = [*POLICIES, *([PEER] if shutil.which(PEER) else [])]
+    names = ["slo", *options.against]
     async with contextlib.AsyncExitStack() as stack:
         urls = options.urls
         for _ in range(0 if urls else 2):
@@ -109,6 +108,8 @@ def main() -> None:
     engines.add_argument("--urls", nargs="+", default=[], help="of servers that are running")
     parser.add_argument("--config", type=Path, default=Path("benchmarks/small_model.yaml"))
     parser.add_argument("--rates", type=float, nargs="+", required=True)
+    others = ["round_robin", "cache_aware", *([PEER] if shutil.which(PEER) else [])]
+    parser.add_argument("--against", nargs="+", default=others, help=f"policies, or {PEER}")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=25, help="of arrivals that count")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
