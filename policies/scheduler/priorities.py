@@ -93,6 +93,9 @@ class Priorities(LeaseObserver):
             backend.slots.note_first_token(
                 waited_s, lease.uncached_tokens, demand.num_decoding, now
             )
+        # Time in an engine's queue takes no slot. Counted, it would inflate the headroom for long.
+        prefill_s = lease.forecast.ttft_s - lease.forecast.wait_s if lease.forecast else 0.0
+        self._started_at[lease] = max(self._started_at[lease], now - prefill_s)
 
     def on_end(self, lease: Lease, now: float) -> None:
         demand, priority = self._demands[lease.backend], lease.request.priority

@@ -43,6 +43,16 @@ def test_chat_starts_at_once_and_batch_keeps_most_of_the_fleet(slots, has_metric
     assert ended_s(records) < ended_s(unmanaged) / 0.7
 
 
+def test_chats_that_queued_in_an_engine_do_not_cost_batch_its_slots_afterwards():
+    chat = [job(0.3 + number / 3, 100, 20, tenant="chat") for number in range(90)]
+    batch = [job(0, 200, 500, tenant="batch") for _ in range(400)]
+    records = run(chat + batch, 16, tenants=TENANTS)[len(chat) :]
+    sent_s = [each.arrived_s + each.queue_ms / 1000 for each in records]
+    ends_s = [each.arrived_s + each.ended_ms / 1000 for each in records]
+    for at_s in (14, 18, 22):
+        assert sum(start < at_s < end for start, end in zip(sent_s, ends_s, strict=True)) >= 28
+
+
 def test_with_no_chat_batch_gets_the_whole_fleet():
     batch = traffic("batch", 600, 0, 5)
     assert ended_s(run(batch, 8, tenants=TENANTS)) < 1.05 * ended_s(run(batch, 8))
