@@ -31,15 +31,23 @@ PEER = "vllm-router"
 # A decode step takes as long as far fewer prompt tokens here than on a GPU, so prompts shrink most.
 PROMPT_SCALE, ANSWER_SCALE = 0.075, 0.15
 WARM_UP_S = 5
+_LONGEST_CHAT_S = 240
 # Student's t for a two-sided 95% interval, by the number of rounds.
 _T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
 
 
 def jobs_for(rate: float, duration_s: float, seed: int) -> list[Job]:
-    """The `mix` workload: chats, questions about long documents, and long answers."""
-    jobs = Workload("mix", round(rate * duration_s), rate, PROMPT_SCALE, seed=seed).jobs()
-    factor = ANSWER_SCALE / PROMPT_SCALE
-    return [job._replace(output_tokens=round(job.output_tokens * factor)) for job in jobs]
+    """A steady stretch of `mix`: chats, questions about long documents, and long answers.
+
+    A short run of its own would have every document in its first half, and only chats after that.
+    """
+    first, count = round(rate * _LONGEST_CHAT_S), round(rate * duration_s)
+    whole = Workload("mix", 2 * first + count, rate, PROMPT_SCALE, seed=seed).jobs()
+    jobs, factor = whole[first : first + count], ANSWER_SCALE / PROMPT_SCALE
+    return [
+        job._replace(at_s=job.at_s - jobs[0].at_s, output_tokens=round(job.output_tokens * factor))
+        for job in jobs
+    ]
 
 
 @contextlib.asynccontextmanager
