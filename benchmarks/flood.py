@@ -73,7 +73,7 @@ async def measure(model: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True, help="see benchmarks.small_model")
+    parser.add_argument("--model", required=True, help="see benchmarks.random_model")
     uvloop.run(measure(parser.parse_args().model))
 
 

@@ -42,27 +42,31 @@ def unused_port() -> int:
 async def started(
     command: Sequence[str], port: int, ready_path: str | None, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[Server]:
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        env={**os.environ, **(env or {})},
-        stdout=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
-    server, is_ready = Server(process, port), ready_path is None
-    try:
-        async with asyncio.timeout(600), aiohttp.ClientSession() as session:
-            while not is_ready:
-                if process.returncode is not None:
-                    raise RuntimeError(f"this ended at its start: {' '.join(command)}")
-                with contextlib.suppress(aiohttp.ClientError):
-                    async with session.get(f"{server.url}{ready_path}") as reply:
-                        is_ready = reply.ok
-                await asyncio.sleep(1)
-        yield server
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
+    """Runs a server. If it ends by itself and something fails, the error has its last words."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = await asyncio.create_subprocess_exec(
+            *command, env={**os.environ, **(env or {})}, stdout=log, stderr=log
+        )
+        server, is_ready = Server(process, port), ready_path is None
+        try:
+            async with asyncio.timeout(600), aiohttp.ClientSession() as session:
+                while not is_ready:
+                    if process.returncode is not None:
+                        raise RuntimeError("a server did not start")
+                    with contextlib.suppress(aiohttp.ClientError):
+                        async with session.get(f"{server.url}{ready_path}") as reply:
+                            is_ready = reply.ok
+                    await asyncio.sleep(1 if is_ready else 0.1)
+            yield server
+        except Exception as error:
+            if process.returncode is not None:
+                log.seek(0)
+                error.add_note(f"`{' '.join(command)}` ended with:\n{log.read()[-3000:]}")
+            raise
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
 
 
 def tokenlane(

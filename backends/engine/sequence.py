@@ -31,6 +31,10 @@ class Sampling(NamedTuple):
     def is_greedy(self) -> bool:
         return self.temperature < _MIN_TEMPERATURE
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
+
 
 class TokenLogprobs(NamedTuple):
     """The log-probability of a chosen token, and the likeliest tokens with theirs."""
@@ -106,8 +110,7 @@ class Sequence:
         sampling = self.sampling
         return (
             sampling.is_greedy
-            and not (sampling.presence_penalty or sampling.frequency_penalty)
-            and sampling.repetition_penalty == 1
+            and not sampling.has_penalties
             and self.num_output_tokens >= sampling.min_tokens
             and self.grammar is None
             and self.logprobs is None

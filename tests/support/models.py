@@ -3,7 +3,9 @@
 import asyncio
 from functools import cache
 
+import pytest
 import torch
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -22,6 +24,19 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": END_TOKEN,
 }
+ON_GPU = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU"),
+]
+DEVICES = ["cpu", pytest.param("cuda", marks=ON_GPU)]
+
+
+def real_model(device):
+    """Its name. Machines with a GPU are often offline, so their tests skip without it."""
+    is_cached = try_to_load_from_cache(DEMO_MODEL, "model.safetensors")
+    if device == "cuda" and is_offline_mode() and not is_cached:
+        pytest.skip(f"{DEMO_MODEL} has not been downloaded")
+    return DEMO_MODEL
 
 
 @cache

@@ -10,7 +10,13 @@ from typer import Option
 
 from backends.address import Address
 from backends.engine.engine import Engine, EngineError
-from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
+from backends.engine.settings import (
+    MAX_SPECULATIVE_TOKENS,
+    Device,
+    Dtype,
+    EngineSettings,
+    KvSettings,
+)
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
 from proxy.server.logs import start_logging
@@ -45,7 +51,7 @@ def engine(
     ] = EngineSettings.max_running,
     block_tokens: Annotated[
         int | None,
-        Option(min=1, help="Tokens in a block of the KV cache.", show_default="16; 256 on a GPU"),
+        Option(min=1, help="Tokens in a block of the KV cache.", show_default="16; 64 on a GPU"),
     ] = None,
     cache_mb: Annotated[
         int | None, Option(min=1, help="Size of the KV cache.", show_default="1024 on a CPU")
@@ -54,7 +60,12 @@ def engine(
         float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
     ] = EngineSettings.gpu_memory_share,
     speculative_tokens: Annotated[
-        int, Option(min=0, max=16, help="Most tokens to guess in a step, by prompt lookup.")
+        int,
+        Option(
+            min=0,
+            max=MAX_SPECULATIVE_TOKENS,
+            help="Most tokens to guess in a step, by prompt lookup.",
+        ),
     ] = 0,
     kv_events: Annotated[
         bool, Option("--kv-events", help="Publish the prefix cache's changes, as vLLM does.")

@@ -12,7 +12,7 @@ from tracing.records import Brief
 from tracing.timeline import Timeline
 
 # Each word with its space is one token, in common vocabularies and in the simulated server.
-_WORDS = (
+WORDS = (
     " the and for you not are but all can her was one our out day get has him his how man new now"
     " old see two way who boy did its let put say she too use act add age ago air arm art ask bad"
     " bag bed big bit box bus buy car cat cup cut dog dry ear eat"
@@ -126,4 +126,4 @@ def _text_of(piece: Piece, salt: int) -> str:
 
 @cache
 def _pool() -> str:
-    return "".join(f" {word}" for word in Random(0).choices(_WORDS.split(), k=_POOL_WORDS)) * 2
+    return "".join(f" {word}" for word in Random(0).choices(WORDS.split(), k=_POOL_WORDS)) * 2

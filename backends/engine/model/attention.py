@@ -1,10 +1,5 @@
-"""Attention over the paged KV cache. One object serves all the layers of one step.
+"""Attention over the paged KV cache in plain torch. One object serves all the layers of a step."""
 
-The cache is [layer, block, token in block, head, feature], with the key heads before the value
-heads.
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,77 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from backends.engine.model.causal import causal_anywhere, causal_on_cpu
 from backends.engine.scheduler import Chunk
 
-FLASH_BLOCK_TOKENS = 256
-"""FlashAttention 2, which torch bundles, reads only blocks whose size is a multiple of this."""
-
 # Bounds the copy of the cache that one call attends to. A CPU's copy should stay in its caches.
 MAX_GROUP_TOKENS = {"cpu": 1024, "cuda": 1 << 17}
-
-
-class Attention(ABC):
-    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        self._cache = cache
-        self._block_tokens = size = cache.shape[2]
-        self._num_kv_heads = cache.shape[3] // 2
-        self._by_slot = cache.flatten(1, 2)
-        self._slots = self._indices(
-            [
-                chunk.blocks[at // size] * size + at % size
-                for chunk in chunks
-                for at in range(chunk.start, chunk.end)
-            ]
-        )
-
-    def store(self, layer: int, key_and_value: Tensor) -> None:
-        self._by_slot[layer].index_copy_(0, self._slots, key_and_value)
-
-    @abstractmethod
-    def attend(self, layer: int, query: Tensor) -> Tensor:
-        """Takes [token, head, feature] and gives [token, head and feature]."""
-
-    def _block_table(self, chunks: list[Chunk]) -> Tensor:
-        """The blocks that each chunk sees, padded with block 0."""
-        rows = [chunk.blocks[: (chunk.end - 1) // self._block_tokens + 1] for chunk in chunks]
-        num_blocks = max(map(len, rows))
-        padded = [row + [0] * (num_blocks - len(row)) for row in rows]
-        return torch.tensor(padded, device=self._cache.device)
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._cache.device)
-
-
-class FlashAttention(Attention):
-    """Reads the cache in place, in one call for the whole step. It needs a recent GPU."""
-
-    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        super().__init__(chunks, cache)
-        query_tokens = [len(chunk.tokens) for chunk in chunks]
-        context_tokens = [chunk.end for chunk in chunks]
-        self._lengths = (
-            self._indices([0, *accumulate(query_tokens)]).int(),
-            self._indices([0, *accumulate(context_tokens)]).int(),
-            max(query_tokens),
-            max(context_tokens),
-        )
-        self._context_tokens = self._indices(context_tokens).int()
-        self._table = self._block_table(chunks).int()
-
-    def attend(self, layer: int, query: Tensor) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn  # slow to import, and unused on a CPU
-
-        keys, values = self._cache[layer].chunk(2, 2)
-        attended = varlen_attn(
-            query.contiguous(),
-            keys,
-            values,
-            *self._lengths,
-            window_size=(-1, 0),  # causal, with a chunk's last token at the end of its context
-            enable_gqa=True,
-            seqused_k=self._context_tokens,
-            block_table=self._table,
-        )
-        assert isinstance(attended, Tensor)
-        return attended.flatten(1)
 
 
 class _Prefill(NamedTuple):
@@ -103,11 +29,21 @@ class _Decodes(NamedTuple):
     mask: Tensor
 
 
-class GatheringAttention(Attention):
+class GatheringAttention:
     """Copies each sequence's blocks together and attends to the copy. It runs on any device."""
 
     def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        super().__init__(chunks, cache)
+        self._cache = cache
+        self._block_tokens = size = cache.shape[2]
+        self._num_kv_heads = cache.shape[3] // 2
+        self._by_slot = cache.flatten(1, 2)
+        self._slots = self._indices(
+            [
+                chunk.blocks[at // size] * size + at % size
+                for chunk in chunks
+                for at in range(chunk.start, chunk.end)
+            ]
+        )
         first_rows = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         placed = list(zip(first_rows, chunks, strict=False))
         self._prefills = [
@@ -119,7 +55,11 @@ class GatheringAttention(Attention):
         groups = _group_by_length(singles, MAX_GROUP_TOKENS[cache.device.type])
         self._decodes = [self._pad(group) for group in groups]
 
+    def store(self, layer: int, key_and_value: Tensor) -> None:
+        self._by_slot[layer].index_copy_(0, self._slots, key_and_value)
+
     def attend(self, layer: int, query: Tensor) -> Tensor:
+        """Takes [token, head, feature] and gives [token, head and feature]."""
         cache = self._cache[layer]
         query = torch.unflatten(query, 1, (self._num_kv_heads, -1))
         if not self._prefills and len(self._decodes) == 1:  # the usual step, with rows in order
@@ -147,15 +87,15 @@ class GatheringAttention(Attention):
         mask = self._cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
         return _Decodes(self._indices(list(rows)), table.flatten(), mask[:, None, None])
 
+    def _block_table(self, chunks: list[Chunk]) -> Tensor:
+        """The blocks that each chunk sees, padded with block 0."""
+        rows = [chunk.blocks[: (chunk.end - 1) // self._block_tokens + 1] for chunk in chunks]
+        num_blocks = max(map(len, rows))
+        padded = [row + [0] * (num_blocks - len(row)) for row in rows]
+        return torch.tensor(padded, device=self._cache.device)
 
-def supports_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and dtype != torch.float32
-        and head_width in range(8, 257, 8)
-    )
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._cache.device)
 
 
 def _gather(cache: Tensor, blocks: Tensor, num_sequences: int) -> tuple[Tensor, ...]:

@@ -3,8 +3,6 @@
 The adjustments come in vLLM's order. No code here synchronises with the GPU per sequence.
 """
 
-from collections.abc import Sequence as Rows
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,80 +11,110 @@ from backends.engine.sequence import Sequence, TokenLogprobs
 
 # Finite, so that a grammar which allows nothing but the end still gets it.
 _BANNED = -1e9
+# A trained model nearly always puts most of the probability on fewer tokens than this.
+_TOP_P_CANDIDATES = 1024
 
 
-def sample(logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> list[int]:
-    """Picks a token for each row, and appends log-probabilities to the sequences that want them.
+class Sampler:
+    def __init__(self) -> None:
+        self._history = _TokenHistory()
 
-    `masks` has, for each constrained row, a bit for each token that its grammar allows.
+    def sample(
+        self, logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes]
+    ) -> list[int]:
+        """Picks a token for each row, and appends log-probabilities where they are wanted.
+
+        `masks` has, for each constrained row, a bit for each token that its grammar allows.
+        """
+        if logits.dtype == torch.float16:  # an overflow must spoil one answer, not end the engine
+            logits = logits.nan_to_num()
+        logits = logits.float()
+        reporting = [row for row, each in enumerate(sequences) if each.logprobs is not None]
+        logprobs = logits[reporting].log_softmax(1) if reporting else None  # before any adjustment
+        _add_biases(logits, sequences)
+        self._penalise(logits, sequences)
+        if masks:
+            _constrain(logits, masks)
+        tokens = logits.max(dim=1).indices
+        if drawing := [row for row, each in enumerate(sequences) if not each.sampling.is_greedy]:
+            tokens[drawing] = _draw(logits[drawing], [sequences[row] for row in drawing])
+        if logprobs is not None:
+            _report(logprobs, tokens[reporting], [sequences[row] for row in reporting])
+        return tokens.tolist()
+
+    def _penalise(self, logits: Tensor, sequences: list[Sequence]) -> None:
+        rows = [row for row, each in enumerate(sequences) if each.sampling.has_penalties]
+        if not rows:
+            self._history.clear()
+            return
+        penalised = [sequences[row] for row in rows]
+        is_seen, output_counts = self._history.update(penalised, logits)
+        options = [
+            (each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
+            for each in (sequence.sampling for sequence in penalised)
+        ]
+        repetition, presence, frequency = logits.new_tensor(options).T[:, :, None]
+        values = logits[rows]
+        values *= torch.where(values > 0, 1 / repetition, repetition).where(is_seen, 1)
+        values.addcmul_(output_counts, -frequency).addcmul_(output_counts.sign(), -presence)
+        logits[rows] = values
+
+
+class _TokenHistory:
+    """The tokens of the last step's penalised sequences, as tables of [sequence, token].
+
+    The tables stay on the device, so a step uploads only the tokens that are new.
     """
-    if logits.dtype == torch.float16:  # an overflow must spoil one answer, not end the engine
-        logits = logits.nan_to_num()
-    logits = logits.float()
-    reporting = [row for row, each in enumerate(sequences) if each.logprobs is not None]
-    logprobs = logits[reporting].log_softmax(1) if reporting else None  # before any adjustment
-    _adjust(logits, sequences)
-    if masks:
-        _constrain(logits, masks)
-    tokens = logits.max(dim=1).indices
-    if drawing := [row for row, each in enumerate(sequences) if not each.sampling.is_greedy]:
-        tokens[drawing] = _draw(logits[drawing], [sequences[row] for row in drawing])
-    if logprobs is not None:
-        _report(logprobs, tokens[reporting], [sequences[row] for row in reporting])
-    return tokens.tolist()
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._lengths: dict[Sequence, int] = {}
+        self._tables: tuple[Tensor, ...] = ()
+
+    def update(self, sequences: list[Sequence], logits: Tensor) -> tuple[Tensor, ...]:
+        """Whether each token is in a sequence at all, and how often it is in the output."""
+        if sequences != list(self._lengths):
+            self._rearrange(sequences, logits)
+        vocab_size = logits.shape[1]
+        seen: list[int] = []
+        generated: list[int] = []
+        for row, (sequence, length) in enumerate(self._lengths.items()):
+            places = [row * vocab_size + token for token in sequence.tokens[length:]]
+            seen += places
+            generated += places[max(0, sequence.num_prompt_tokens - length) :]
+            self._lengths[sequence] = len(sequence.tokens)
+        uploaded = torch.tensor(seen + generated, dtype=torch.int64, device=logits.device)
+        is_seen, output_counts = (table.view(-1) for table in self._tables)
+        is_seen.index_fill_(0, uploaded[: len(seen)], True)
+        output_counts.index_add_(0, uploaded[len(seen) :], logits.new_ones(len(generated)))
+        return self._tables
+
+    def _rearrange(self, sequences: list[Sequence], logits: Tensor) -> None:
+        shape = len(sequences), logits.shape[1]
+        tables = logits.new_zeros(shape, dtype=torch.bool), logits.new_zeros(shape)
+        old_rows = {sequence: row for row, sequence in enumerate(self._lengths)}
+        if kept := {row: old_rows[each] for row, each in enumerate(sequences) if each in old_rows}:
+            for new, old in zip(tables, self._tables, strict=True):
+                new[list(kept)] = old[list(kept.values())]
+        self._lengths = {sequence: self._lengths.get(sequence, 0) for sequence in sequences}
+        self._tables = tables
 
 
-def _adjust(logits: Tensor, sequences: list[Sequence]) -> None:
-    """Applies `logit_bias`, `min_tokens` and the three penalties."""
-    biases, repetitions, counts = _Entries(logits), _Entries(logits), _Entries(logits)
+def _add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
+    """Applies `logit_bias` and `min_tokens`."""
+    places, values = [], []
     for row, sequence in enumerate(sequences):
-        sampling = sequence.sampling
-        if sampling.logit_bias:
-            biases.add(row, *zip(*sampling.logit_bias, strict=True))
-        if sequence.num_output_tokens < sampling.min_tokens:
-            biases.add(row, list(sequence.end_tokens), _BANNED)
-        if sampling.repetition_penalty != 1:
-            repetitions.add(row, sequence.tokens, sampling.repetition_penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            generated, times = np.unique(
-                sequence.tokens[sequence.num_prompt_tokens :], return_counts=True
-            )
-            counts.add(
-                row, generated, -sampling.presence_penalty - sampling.frequency_penalty * times
-            )
-    flat = logits.view(-1)
-    if biases:
-        flat.index_add_(0, *biases.tensors())
-    if repetitions:
-        places, penalty = repetitions.tensors()
-        seen = flat[places]
-        flat[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    if counts:
-        flat.index_add_(0, *counts.tensors())
-
-
-class _Entries:
-    """Values for some of the logits, gathered on the host so that they move in one piece."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self._logits = logits
-        self._places: list[np.ndarray] = []
-        self._values: list[np.ndarray] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._places)
-
-    def add(self, row: int, tokens: Rows[int] | np.ndarray, values: object) -> None:
-        self._places.append(np.array(tokens, np.int64) + row * self._logits.shape[1])
-        self._values.append(np.broadcast_to(np.array(values, np.float32), len(tokens)))
-
-    def tensors(self) -> tuple[Tensor, Tensor]:
-        """The places in the flattened logits, and their values."""
-        places, values = (
-            torch.from_numpy(np.concatenate(parts)).to(self._logits.device)
-            for parts in (self._places, self._values)
-        )
-        return places, values
+        biases = sequence.sampling.logit_bias
+        if sequence.num_output_tokens < sequence.sampling.min_tokens:
+            biases += tuple((token, _BANNED) for token in sequence.end_tokens)
+        for token, bias in biases:
+            places.append(row * logits.shape[1] + token)
+            values.append(bias)
+    if places:
+        indices = torch.tensor(places, device=logits.device)
+        logits.view(-1).index_add_(0, indices, logits.new_tensor(values))
 
 
 def _constrain(logits: Tensor, masks: dict[int, bytes]) -> None:
@@ -109,20 +137,36 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature.float()).exp_()
     weights.masked_fill_(weights < min_p.float(), 0)
     if cut := [row for row, s in enumerate(sequences) if s.sampling.top_k or s.sampling.top_p < 1]:
-        weights[cut] = _keep_top(weights[cut], top_k[cut].long(), top_p[cut])
+        limits = [sequences[row].sampling.top_k or _TOP_P_CANDIDATES for row in cut]
+        uncut = weights[cut]
+        least = _least_kept(uncut, top_k[cut].long(), top_p[cut], max(limits))
+        weights[cut] = uncut.masked_fill_(uncut < least, 0)
     # In float64, so that rounding cannot give a share to a token whose weight is 0.
     cumulative = weights.cumsum(1, dtype=torch.float64)
     return torch.searchsorted(cumulative, cumulative[:, -1:] * (1 - uniform))[:, 0]
 
 
-def _keep_top(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    if weights.is_cpu:  # numpy sorts many times faster there
-        ordered = torch.from_numpy(np.sort(weights.numpy())).flip(1)
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, num_candidates: int) -> Tensor:
+    """The smallest weight in each row that `top_k` and then `top_p` keep.
+
+    Only the largest weights are sorted. A row whose cut lies beyond them is sorted whole.
+    """
+    num_candidates = min(num_candidates, weights.shape[1])
+    if weights.is_cpu:  # numpy is many times faster there
+        largest = np.partition(weights.numpy(), -num_candidates)[:, -num_candidates:]
+        ordered = torch.from_numpy(np.sort(largest)).flip(1)
     else:
-        ordered = weights.sort(descending=True).values
+        ordered = weights.topk(num_candidates).values
     cumulative = ordered.cumsum(1, dtype=torch.float64)
-    last_kept = torch.searchsorted(cumulative, cumulative.gather(1, top_k - 1) * top_p)
-    return weights.masked_fill_(weights < ordered.gather(1, last_kept), 0)
+    total = cumulative.gather(1, top_k.clamp(max=num_candidates) - 1)
+    if num_candidates == weights.shape[1]:
+        return ordered.gather(1, torch.searchsorted(cumulative, total * top_p))
+    total = total.where(top_k <= num_candidates, weights.sum(1, True, dtype=torch.float64))
+    last_kept = torch.searchsorted(cumulative, total * top_p)
+    least = ordered.gather(1, last_kept.clamp(max=num_candidates - 1))
+    if len(beyond := (last_kept == num_candidates).nonzero()[:, 0]):
+        least[beyond] = _least_kept(weights[beyond], top_k[beyond], top_p[beyond], weights.shape[1])
+    return least
 
 
 def _report(logprobs: Tensor, tokens: Tensor, sequences: list[Sequence]) -> None:

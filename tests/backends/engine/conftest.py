@@ -1,13 +1,16 @@
 import dataclasses
+import os
 
-import anthropic
-import openai
 import pytest
+import torch
 
 from backends.engine.blocks import BlockManager
 from backends.engine.scheduler import Scheduler
 from backends.engine.settings import EngineSettings
 from tests.backends.engine.serving import serve
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +26,9 @@ def tiny_engine(tmp_path_factory):
 @pytest.fixture
 async def tiny_front(lab, tiny_engine):
     """That model's server with an empty cache, and both SDKs pointed at it."""
+    import anthropic  # here, so that the GPU's tests run without the SDKs
+    import openai
+
     engine = dataclasses.replace(tiny_engine, scheduler=Scheduler(BlockManager(256, 16), 256, 32))
     front = await serve(lab, engine)
     enter, options = lab.stack.enter_async_context, {"api_key": "x", "max_retries": 0}

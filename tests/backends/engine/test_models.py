@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from array import array
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -13,15 +14,22 @@ from backends.engine import speculation
 from backends.engine.api.requests import GenerateRequest
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import EngineError
-from backends.engine.model import attention, causal, loading, runner
+from backends.engine.model import causal, runner
 from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
-from backends.engine.model.transformer import Transformer
+from backends.engine.model.torch_transformer import TorchTransformer
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sampling, Sequence
 from backends.engine.settings import EngineSettings
-from tests.support.models import byte_tokenizer, real_tokenizer, save_tinier, save_tiny
-from tokenlane.commands.engine import DEMO_MODEL
+from tests.support.models import (
+    DEVICES,
+    ON_GPU,
+    byte_tokenizer,
+    real_model,
+    real_tokenizer,
+    save_tinier,
+    save_tiny,
+)
 
 NUM_TOKENS = 14
 TEXTS = [
@@ -44,8 +52,6 @@ TINY_MODELS = {
     "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"family": "qwen3", "head_dim": 32},
 }
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
-ON_GPU = [pytest.mark.gpu, needs_gpu]
 
 
 @pytest.fixture(
@@ -58,14 +64,13 @@ ON_GPU = [pytest.mark.gpu, needs_gpu]
 )
 def model(request, tmp_path_factory):
     name, device = request.param
-    folder = tmp_path_factory.mktemp(name)
-    source = (
-        DEMO_MODEL
-        if name == "real"
-        else save_tiny(folder, tokenizer=byte_tokenizer(), **TINY_MODELS[name])
-    )
+    if name == "real":
+        source, prompts = real_model(device), [real_tokenizer().encode(text) for text in TEXTS]
+    else:
+        folder = tmp_path_factory.mktemp(name)
+        source = save_tiny(folder, tokenizer=byte_tokenizer(), **TINY_MODELS[name])
+        prompts = [Random(size).choices(range(49152), k=size) for size in (38, 6, 15)]
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(device)
-    prompts = [real_tokenizer().encode(text) for text in TEXTS]
     options = {"max_new_tokens": NUM_TOKENS, "do_sample": False, "eos_token_id": None}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     outputs = [reference.generate(torch.tensor([p], device=device), **options) for p in prompts]
@@ -160,39 +165,16 @@ def test_a_guess_is_what_followed_the_latest_match(tokens, draft):
     assert speculation.look_up(array("I", tokens)).tolist() == draft
 
 
-def flash_on_cpu(query, key, value, cu_q, cu_k, max_q, max_k, dropout, is_causal, debug, **options):
-    """Stands in for torch's CUDA kernel, by its documentation, so that all above it can run."""
-    table, used = options["block_table"], options["seqused_k"]
-    assert is_causal and key.shape[1] % 256 == 0 and key.stride(-1) == value.stride(-1) == 1
-    assert {each.dtype for each in (cu_q, cu_k, table, used)} == {torch.int32}
-    assert cu_q.diff().max() == max_q and used.max() == max_k and torch.equal(cu_k.diff(), used)
-    outputs = []
-    for rows, blocks, length in zip(query.split(cu_q.diff().tolist()), table, used, strict=True):
-        seen = [each[blocks].flatten(0, 1)[:length].transpose(0, 1) for each in (key, value)]
-        mask = torch.ones(len(rows), length, dtype=torch.bool).tril(length - len(rows))
-        attended = torch.nn.functional.scaled_dot_product_attention(
-            rows.transpose(0, 1), *seen, mask, enable_gqa=True
-        )
-        outputs.append(attended.transpose(0, 1))
-    return torch.cat(outputs), *(torch.empty(0) for _ in range(4))
-
-
-async def test_long_prompts_through_either_attention(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+async def test_long_prompts(tmp_path, device):
     folder = save_tinier(tmp_path, attention_bias=True, mlp_bias=True)
     prompts = [list(range(100, 400)), list(range(500, 750)), [9, 8, 7]]
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     options = {"max_new_tokens": NUM_TOKENS, "do_sample": False, "eos_token_id": None}
     expected = [reference.generate(torch.tensor([p]), **options)[0].tolist() for p in prompts]
-    settings = EngineSettings(folder, device="cpu", token_budget=280, cache_mb=1)
-    gathering = load_engine(settings)
-    assert await generate(gathering, gathering.scheduler, prompts) == expected
-
-    monkeypatch.setattr(loading, "supports_flash", lambda *_: True)
-    monkeypatch.setattr(attention.GatheringAttention, "attend", None)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", flash_on_cpu, "CPU")
-        in_place = load_engine(settings)
-        assert await generate(in_place, in_place.scheduler, prompts) == expected
+    settings = EngineSettings(folder, device=device, dtype="float32", token_budget=280, cache_mb=1)
+    engine = load_engine(settings)
+    assert await generate(engine, engine.scheduler, prompts) == expected
 
 
 @pytest.mark.parametrize(("num_tokens", "context_tokens"), [(2, 2), (3, 90), (64, 65), (150, 170)])
@@ -205,13 +187,13 @@ def test_a_cpu_attends_to_a_chunk_as_a_gpu_does(num_tokens, context_tokens):
 def test_the_rehearsal_is_as_large_as_any_step(tmp_path):
     steps = []
 
-    class Watched(attention.GatheringAttention):
-        def __init__(self, chunks, cache):
+    class Watched(TorchTransformer):
+        def logits(self, chunks, num_rows):
             steps.append([(len(chunk.tokens), chunk.end) for chunk in chunks])
-            super().__init__(chunks, cache)
+            return super().logits(chunks, num_rows)
 
-    model = Transformer(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)))
-    runner.Runner(model, 16, Watched).profile_run(token_budget=600, num_rows=3, max_model_len=500)
+    model = Watched(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)), 16)
+    runner.Runner(model).profile_run(token_budget=600, num_rows=3, max_model_len=500)
     assert steps == [[(1, 500), (1, 500), (1, 1), (500, 500), (100, 500)]]
 
 
@@ -226,9 +208,11 @@ def test_the_models_sampling_defaults_are_read(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
+@pytest.mark.parametrize("device", DEVICES)
 async def test_16_bits_give_the_obvious_answer(device, dtype):
-    engine = load_engine(EngineSettings(DEMO_MODEL, device=device, dtype=dtype, cache_mb=32))
+    engine = load_engine(
+        EngineSettings(real_model(device), device=device, dtype=dtype, cache_mb=32)
+    )
     prompt = real_tokenizer().encode("The capital of France is")
     [tokens] = await generate(engine, engine.scheduler, [prompt], max_tokens=1)
     assert real_tokenizer().decode(tokens[len(prompt)]) == " Paris"

@@ -9,10 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backends.engine.model.sampling import sample
+from backends.engine.model.sampling import Sampler
 from backends.engine.sequence import Sampling, Sequence
+from tests.support.models import DEVICES
 
 VOCAB_SIZE = 8
+
+
+def sample(logits, sequences, masks):
+    return Sampler().sample(logits, sequences, masks)
 
 
 @pytest.mark.parametrize(
@@ -93,3 +98,60 @@ def test_a_row_gets_the_same_allowed_token_in_any_batch(rows):
     together = tokens_of(list(range(len(rows))))
     assert together == [tokens_of([number])[0] for number in range(len(rows))]
     assert all(mask >> token & 1 for token, (_, mask) in zip(together, rows, strict=True))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_penalties_follow_sequences_that_join_leave_and_return(device):
+    rng, sampler, vocab_size = Random(0), Sampler(), 40
+    sequences = [
+        answering(
+            Sampling(
+                repetition_penalty=rng.choice([0.8, 1, 1.5]),
+                presence_penalty=rng.choice([0, 0.7]),
+                frequency_penalty=rng.choice([0, 0.3]),
+            ),
+            rng.choices(range(vocab_size), k=9),
+        )
+        for _ in range(8)
+    ]
+
+    def penalised(sequence, token, logit):
+        sampling, times = sequence.sampling, sequence.tokens[9:].count(token)
+        if token in sequence.tokens:
+            logit *= sampling.repetition_penalty ** (-1 if logit > 0 else 1)
+        return logit - sampling.presence_penalty * (times > 0) - sampling.frequency_penalty * times
+
+    batch = sequences
+    for _ in range(100):
+        if rng.random() < 0.4:
+            batch = rng.sample(sequences, rng.randint(1, 8))
+        logits = [[rng.gauss(0, 2) for _ in range(vocab_size)] for _ in batch]
+        tokens = sampler.sample(torch.tensor(logits, device=device), batch, {})
+        for sequence, row, token in zip(batch, logits, tokens, strict=True):
+            scores = [penalised(sequence, *each) for each in enumerate(row)]
+            assert scores[token] == max(scores)
+            sequence.tokens.append(token)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_cut_among_few_tokens_or_many_is_where_a_full_sort_puts_it(device):
+    rng, vocab_size = Random(0), 5000
+    samplings = [
+        Sampling(rng.choice([0.2, 1, 2]), rng.choice([0.3, 0.9, 1]), rng.choice([0, 5, 1500]))
+        for _ in range(60)
+    ]
+    logits = torch.randn(60, vocab_size, generator=torch.Generator().manual_seed(0))
+    expected = []
+    for seed, (row, sampling) in enumerate(zip(logits.double(), samplings, strict=True)):
+        values, order = (row / sampling.temperature).topk(sampling.top_k or vocab_size)
+        shares = values.softmax(0)
+        kept = order[shares.cumsum(0) - shares < sampling.top_p].sort().values
+        cumulative = (row[kept] / sampling.temperature).softmax(0).cumsum(0)
+        expected.append(kept[(cumulative < 1 - Random(seed).random()).sum()].item())
+
+    def tokens_of(rows):
+        sequences = [answering(samplings[row], seed=row) for row in rows]
+        return sample(logits[rows].to(device), sequences, {})
+
+    assert tokens_of(list(range(60))) == expected
+    assert [tokens_of([row])[0] for row in range(60)] == expected

@@ -21,7 +21,7 @@ from tests.backends.engine.serving import (
     serve,
     simulated,
 )
-from tests.support.models import save_tinier
+from tests.support.models import ON_GPU, save_tinier
 from tests.support.waiting import eventually
 from tests.support.wire import CHAT
 
@@ -33,7 +33,6 @@ PREFILL_STEP = {
     | dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]),
 }
 BODY = {"prompt": list(range(100, 122)), "max_tokens": 8, "temperature": 0}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +73,7 @@ async def assert_fails(decoder, body, words):
     [
         {},
         {"dtype": "bfloat16"},
-        pytest.param({"device": "cuda"}, marks=[pytest.mark.gpu, needs_gpu]),
+        pytest.param({"device": "cuda"}, marks=ON_GPU),
     ],
     ids=["float32", "bfloat16", "cuda"],
 )

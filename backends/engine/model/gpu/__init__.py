@@ -1,0 +1,1 @@
+"""The forward pass on a GPU, with Triton kernels and CUDA graphs."""
