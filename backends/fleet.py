@@ -17,10 +17,13 @@ from backends.server import Server
 from backends.settings import BackendSettings, HealthSettings
 from policies.scheduler.backend import Backend
 from policies.scheduler.scheduler import Scheduler
+from tracing.tasks import Background
 
 log = logging.getLogger("tokenlane.backends")
 
-_MODEL_SEARCH_S = MIN_MODELS_INTERVAL_S + 1.0
+# However large the fleet is, clients can make the proxy read this many model lists a second.
+_LIST_READS_PER_S = 64
+_LIST_WAIT_S, _MAX_SEARCH_S = 1.0, 10.0
 
 
 class Fleet:
@@ -42,6 +45,9 @@ class Fleet:
         # its load.
         self._by_address: dict[Address, Endpoint] = {}
         self._by_backend: dict[Backend, Server] = {}
+        self._next_search: asyncio.Task[None] | None = None
+        self._searches = Background()
+        self._list_reads, self._list_reads_due_at = asyncio.Lock(), 0.0
         scheduler.observe(ResetDetector(lambda backend: self.forget_cache(backend.name)))
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
@@ -78,7 +84,7 @@ class Fleet:
     async def close(self) -> None:
         tasks = [task for monitor in self._monitors.values() for task in monitor.stop()]
         tasks += [task for feed in self.feeds.values() for task in feed.stop()]
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, *self._searches.cancel(), return_exceptions=True)
         for endpoint in self._by_address.values():
             endpoint.pool.close_idle(max_idle_s=0)
         await self._session.close()
@@ -127,9 +133,24 @@ class Fleet:
         return sorted({str(card["id"]) for card in cards})
 
     async def search_for_models(self) -> None:
-        """Reads every list again, as an adapter may just have been loaded."""
-        if reads := [each.reread_models() for e, each in self._monitors.items() if e.is_up]:
-            await asyncio.wait(reads, timeout=_MODEL_SEARCH_S)
+        """Reads every list again, as an adapter may just have been loaded.
+
+        Callers share a search until it starts.
+        """
+
+        async def search() -> None:
+            await self._pace_list_reads(len(self._monitors))
+            self._next_search = None
+            if reads := [each.reread_models() for e, each in self._monitors.items() if e.is_up]:
+                await asyncio.wait(reads, timeout=MIN_MODELS_INTERVAL_S + _LIST_WAIT_S)
+
+        self._next_search = self._next_search or self._searches.start(search())
+        await asyncio.wait([self._next_search], timeout=_MAX_SEARCH_S)
+
+    async def _pace_list_reads(self, num_reads: int) -> None:
+        async with self._list_reads:
+            await asyncio.sleep(self._list_reads_due_at - self._clock())
+            self._list_reads_due_at = self._clock() + num_reads / _LIST_READS_PER_S
 
     def note_not_found(self, server: Server) -> None:
         """Reads the list of a server that has answered 404, as it may have lost an adapter."""
@@ -138,9 +159,12 @@ class Fleet:
 
     async def model_cards(self, credentials: Mapping[str, str]) -> list[ModelCard]:
         """One card for each model. A backend that hides its list is asked with the client's key."""
+        hiding = {e for e in self._monitors if credentials and e.is_up and e.models.cards is None}
+        if hiding:
+            await self._pace_list_reads(len(hiding))
 
         async def cards_of(endpoint: Endpoint, monitor: Monitor) -> list[ModelCard]:
-            if endpoint.models.cards is None and credentials and endpoint.is_up:
+            if endpoint in hiding:
                 reply = await monitor.read_models(credentials)
                 if not isinstance(reply, str):
                     return Models(reply, endpoint.settings.models).advertised

@@ -29,7 +29,7 @@ async def prepare(lab, script):
     engines = [await lab.started("engine", "--simulate", "--served-name", m) for m in models]
     for path in (lab.folder / "configs/recipes").iterdir():
         text = re.sub(r":800([01])", lambda n: f":{engines[int(n[1])].port}", path.read_text())
-        path.write_text(text.replace("/tmp/", f"{lab.folder}/"))
+        path.write_text(text.replace("${HOME}", str(lab.folder)))
 
 
 @pytest.mark.parametrize("title", RECIPES)

@@ -1,27 +1,31 @@
-"""Appends records to a file from a thread of its own, and rotates it."""
+"""Turns timelines into records and writes them, from a thread of its own."""
 
 import contextlib
 import logging
-import os
+import math
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tracing.fleet_snapshots import FleetSnapshots
+from tracing.record_file import RecordFile
 from tracing.records import BackendRecord, Header, record_of
 from tracing.settings import RecordSettings
 from tracing.timeline import Timeline
 
 log = logging.getLogger("tokenlane.tracing")
 
-_MAX_QUEUED = 2000
-_CLOSE_WAIT_S = 5.0
+# A whole queue of requests may end at once, so the lower bound holds only while a write hangs.
+_MAX_QUEUED, _MAX_QUEUED_IN_STALL = 200_000, 20_000
+_STALL_S = 5.0
+# Each write gives up the GIL, so a busy process must write many records at once.
+_MAX_BATCH = 256
 
 
 class RecordLog:
@@ -34,7 +38,7 @@ class RecordLog:
         secret: int,
         take_fleet: Callable[[], list[BackendRecord]],
     ) -> None:
-        """`counts` says what became of each: written, failed, or dropped at a full queue.
+        """`counts` says what became of each: written, failed, or dropped behind a stalled disk.
 
         `secret` keys the prefix hashes, so that nobody can test a guess at a prompt against them.
         """
@@ -42,7 +46,7 @@ class RecordLog:
         self.settings = settings
         self.header = header
         self._written_header: Header | None = None
-        self._path = Path(settings.path)
+        self._file = RecordFile(Path(settings.path))
         self._started_at = started_at
         self._counts = counts
         self._secret = secret
@@ -50,75 +54,66 @@ class RecordLog:
         self._queue: queue.SimpleQueue[tuple[Timeline, list[BackendRecord]] | None] = (
             queue.SimpleQueue()
         )
-        self._file: BinaryIO | None = None
-        self._is_failing = False
+        self._writing_since = math.inf
+        self._is_losing = False
         self._thread = threading.Thread(target=self._run, name="records", daemon=True)
         self._thread.start()
 
     def put(self, timeline: Timeline) -> None:
-        if self._queue.qsize() < _MAX_QUEUED:
-            self._queue.put((timeline, self._snapshots.for_next_record(timeline.ended_at)))
+        if self._queue.qsize() >= (_MAX_QUEUED_IN_STALL if self._is_stalled() else _MAX_QUEUED):
+            self._note_loss("dropped", 1, "the disk does not keep up")
         else:
-            self._counts["dropped"] += 1
+            self._queue.put((timeline, self._snapshots.for_next_record(timeline.ended_at)))
 
     def close(self) -> None:
-        """Blocks until the rest is written, for a few seconds at most."""
+        """Blocks until the rest is written, unless the disk has stalled."""
         self._queue.put(None)
-        self._thread.join(_CLOSE_WAIT_S)
+        while self._thread.is_alive():
+            if self._is_stalled():
+                log.error("%d or more records are lost to a stalled disk", self._queue.qsize())
+                return
+            self._thread.join(_STALL_S / 10)
+
+    def _is_stalled(self) -> bool:
+        return time.monotonic() - self._writing_since > _STALL_S
 
     def _run(self) -> None:
+        lines = []
         while queued := self._queue.get():
-            timeline, fleet = queued
-            record = record_of(timeline, self._started_at)
-            record.fleet = fleet
-            record.prefix_hashes = [
-                xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16
-                for each in record.prefix_hashes
-            ]
-            try:
-                self._write(msgspec.json.encode(record) + b"\n")
-            except OSError as error:
-                self._counts["failed"] += 1
-                if not self._is_failing:
-                    log.error("records cannot be written to %s: %s", self._path, error.strerror)
-                self._is_failing = True
-            else:
-                self._counts["written"] += 1
-                if self._is_failing:
-                    log.info("records are being written again")
-                self._is_failing = False
-        if self._file:
-            with contextlib.suppress(OSError):
-                self._file.close()
-
-    def _write(self, line: bytes) -> None:
-        size_bytes = self._size_bytes()
-        if not self._file or size_bytes is None or size_bytes >= self.settings.max_file_mb * 2**20:
-            self._file, size_bytes = self._next_file(), 0
-        if self._is_failing or not size_bytes or self.header != self._written_header:
-            # A header may come again anywhere, and a failed write may have left half a line.
-            self._written_header = self.header
-            header = msgspec.json.encode(self._written_header) + b"\n"
-            line = (b"\n" if self._is_failing and size_bytes else b"") + header + line
-        self._file.write(line)
-
-    def _size_bytes(self) -> int | None:
-        """The open file's size, or None if it has been moved or deleted, as by logrotate."""
-        with contextlib.suppress(FileNotFoundError):
-            found = self._path.stat()
-            if self._file and os.path.samestat(found, os.fstat(self._file.fileno())):
-                return found.st_size
-        return None
-
-    def _next_file(self) -> BinaryIO:
-        """Opens a new file. An earlier run's file is moved aside as a full one would be."""
-        if self._file:
+            lines.append(self._line_of(*queued))
+            if len(lines) == _MAX_BATCH or self._queue.empty():
+                self._write(lines)
+                lines = []
+        if lines:
+            self._write(lines)
+        with contextlib.suppress(OSError):
             self._file.close()
-            self._file = None
-        if self._path.exists() and self._path.stat().st_size:
-            older = [f"{self._path}.{n}" for n in range(1, self.settings.max_files)]
-            names = [self._path, *map(Path, older)]
-            for newer_name, older_name in zip(names[-2::-1], names[:0:-1], strict=True):
-                with contextlib.suppress(FileNotFoundError):
-                    newer_name.replace(older_name)
-        return self._path.open("ab", buffering=0)
+
+    def _line_of(self, timeline: Timeline, fleet: list[BackendRecord]) -> bytes:
+        record = record_of(timeline, self._started_at)
+        record.fleet = fleet
+        record.prefix_hashes = [
+            xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16 for each in record.prefix_hashes
+        ]
+        return msgspec.json.encode(record) + b"\n"
+
+    def _write(self, lines: list[bytes]) -> None:
+        data, header, self._writing_since = b"".join(lines), self.header, time.monotonic()
+        try:
+            if self._file.make_room(len(data), self.settings) or header != self._written_header:
+                data = msgspec.json.encode(header) + b"\n" + data  # a header may come anywhere
+            self._file.append(data)
+        except OSError as error:
+            self._note_loss("failed", len(lines), error.strerror)
+        else:
+            self._counts["written"] += len(lines)
+            if self._is_losing:
+                log.info("records are being written again")
+            self._written_header, self._is_losing = header, False
+        self._writing_since = math.inf
+
+    def _note_loss(self, how: str, num_records: int, why: str | None) -> None:
+        self._counts[how] += num_records
+        if not self._is_losing:
+            log.error("records cannot be written to %s: %s", self._file.path, why)
+        self._is_losing = True

@@ -5,7 +5,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-replicas: 2
+# The default is 2 with `config.redis`, and else 1, since each replica would apply every limit alone.
+replicas: null
 # The number of processes in each pod. Each can use one core. Above 1, set `config.redis`.
 workers: 1
 
@@ -22,7 +23,7 @@ config:
   timeouts:
     drain_delay_s: 10  # time for load balancers to drop the pod
     drain_s: 600
-  # Point this at your own Redis. Without one, each replica knows only its own requests and limits.
+  # Point this at your own Redis. It lets several replicas schedule as one.
   # redis: {url: "redis://redis:6379", password: "${REDIS_PASSWORD}"}
   log: {format: json}
 

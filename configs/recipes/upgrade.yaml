@@ -4,5 +4,5 @@ backends:
   - {url: "http://127.0.0.1:8000"}
   - {url: "http://127.0.0.1:8001"}
 
-# In production, put the socket in a folder that only the proxy's user can write to.
-listen: {handover_socket: /tmp/tokenlane.sock}
+# The socket belongs in a folder that only the proxy's user can write to.
+listen: {handover_socket: "${HOME}/.tokenlane.sock"}

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+import yaml
+
 from backends.address import is_loopback
 from policies.api.classes import UNMATCHED
 from policies.builtin import Concurrency
@@ -19,6 +21,28 @@ def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_worke
     _check_classes(config, rules, routes)
     _check_tenants(config, rules)
     _check_models(config)
+
+
+def check_keys_are_kept(before: Config, after: Config, content: bytes) -> None:
+    """Refuses a reload that would let strangers in, as a file that is cut short would."""
+    # This loader tells a written `null` from a value that is missing.
+    written = yaml.load(content, yaml.BaseLoader)
+    old_keys, new_keys = ({k for each in c.tenants for k in each.keys} for c in (before, after))
+    # It does not count if it was there before, where it could come ahead of the cut.
+    is_opened = after.allow_anonymous and not before.allow_anonymous
+    if old_keys and not (new_keys or is_opened or written.get("tenants") == []):
+        raise ConfigError(
+            "tenants", "this would drop every client's key; if that is meant, write `tenants: []`"
+        )
+    admin = written.get("admin")
+    is_null = isinstance(admin, dict) and admin.get("key") in ("null", "~")
+    if before.admin.key and not (after.admin.key or is_null):
+        raise ConfigError(
+            "admin.key", "this would drop the admin key; if that is meant, write `key: null`"
+        )
+    for key in {*new_keys, after.admin.key} - {*old_keys, before.admin.key}:
+        if key and content.endswith(key.encode()):
+            raise ConfigError("", "it ends in a key that may be cut short; add a last line break")
 
 
 def may_hold_backend_keys(config: Config, host: str) -> bool:

@@ -14,7 +14,14 @@ from msgspec import inspect
 
 T = TypeVar("T")
 
-_VARIABLE = re.compile(r"\$\{(?:(\w+)|file:([^}]+))\}")
+_VARIABLE = re.compile(
+    r"""(?P<escape>\$\$\{)
+    | \$\{ (?P<name>\w+) (?: :- (?P<default>(?:(?!\$\{)[^}])*) )? \}
+    | \$\{ file: (?P<file>(?:(?!\$\{)[^}])+) \}
+    | \$\{""",
+    re.VERBOSE,
+)
+_UNKNOWN_FORM = "expected ${NAME}, ${NAME:-default} or ${file:PATH}; write $${ for a plain ${"
 _YAML_WORDS = {"`object`": "a mapping", "`array`": "a list", "`str`": "text", "`null`": "nothing"}
 
 
@@ -79,15 +86,27 @@ def _hint(content: bytes) -> str:
 def _expand(value: Any, place: str, folder: Path) -> Any:
     """Fills in ${VARIABLE} and ${file:PATH} after parsing, so that their values need no quoting."""
     if isinstance(value, dict):
+        if any("${" in str(key) for key in value):
+            raise ConfigError(place, "a variable can stand in a value, but not in a key")
         return {key: _expand(item, _join(place, key), folder) for key, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, f"{place}[{index}]", folder) for index, item in enumerate(value)]
     if not isinstance(value, str):
         return value
+
+    def value_of(found: re.Match[str]) -> str:
+        if found["escape"]:
+            return "${"
+        if found["file"]:
+            return _text_of(folder / found["file"])
+        if not found["name"]:
+            raise ConfigError(place, _UNKNOWN_FORM)
+        if found["default"] is None:
+            return os.environ[found["name"]]
+        return os.environ.get(found["name"]) or found["default"]
+
     try:
-        return _VARIABLE.sub(
-            lambda found: os.environ[found[1]] if found[1] else _text_of(folder / found[2]), value
-        )
+        return _VARIABLE.sub(value_of, value)
     except KeyError as error:
         raise ConfigError(place, f"the variable {error.args[0]} is not set") from None
     except OSError as error:
@@ -101,9 +120,9 @@ def _text_of(path: Path) -> str:
 def named_files(content: bytes, folder: Path) -> list[str]:
     """Reads the files that a config names, so that a reload can notice a rotated secret."""
     texts = []
-    for _, name in _VARIABLE.findall(content.decode(errors="replace")):
+    for found in _VARIABLE.finditer(content.decode(errors="replace")):
         with contextlib.suppress(OSError, ValueError):
-            texts += [_text_of(folder / name)] if name else []
+            texts += [_text_of(folder / found["file"])] if found["file"] else []
     return texts
 
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from proxy.config.checks import check_keys_are_kept
 from proxy.config.reader import ConfigError, named_files
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
@@ -65,7 +66,7 @@ class Reloader:
     ) -> None:
         """`first` is the config at start-up, some of which only a restart can change."""
         self._source = source
-        self._first = first
+        self._first = self._current = first
         self._apply = apply
         self._reloads = reloads
         self._tried = _Reading(content, named_files(content, source.folder))
@@ -108,7 +109,9 @@ class Reloader:
             if isinstance(content, str):
                 raise ConfigError("", content)
             setup = await asyncio.to_thread(self._source.load, content, bound=self._first.listen)
+            await asyncio.to_thread(check_keys_are_kept, self._current, setup.config, content)
             self._apply(setup, content)
+            self._current = setup.config
         except Exception as error:
             self._reloads.note(str(error))
             is_unforeseen = not isinstance(error, ConfigError)

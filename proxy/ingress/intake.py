@@ -1,5 +1,6 @@
 """Takes a request in: reads it, looks at it, and turns away what no backend could serve."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ from proxy.lifecycle.errors import RequestError, bad_request
 from tracing.loop_watch import fair_timeout
 from tracing.timeline import Timeline
 
+_PARTS_PER_TURN = 4
 _UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
 _BODY_TIMEOUT = bad_request("request_body_timeout", "The body came too slowly.", 408)
 _INVALID_BODY = bad_request("invalid_body", "The body does not match its encoding or its framing.")
@@ -167,6 +169,8 @@ async def _read_parts(
             parts.append(part)
             if not buffer.grow(len(part), config.limits.max_buffered_mb):
                 return errors.OUT_OF_BUFFER
+            if len(parts) % _PARTS_PER_TURN == 0:  # a compressed body never has to wait for more
+                await asyncio.sleep(0)
     except web.RequestPayloadError:
         return _INVALID_BODY
     return _TOO_LARGE.saying(f"The body is over the limit of {max_mb:g} MiB.")

@@ -5,6 +5,7 @@ Parsing holds the interpreter's lock, so a thread would still put a gap in every
 
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -19,11 +20,15 @@ from proxy.ingress.body_edits import with_cache_salt, with_usage, without_transf
 from proxy.ingress.inspection import Look, inspect
 from proxy.ingress.json_body import SMALL_BODY_BYTES, estimate_values
 from proxy.ingress.routes import Api, Route
-from proxy.lifecycle.errors import RequestError
+from proxy.lifecycle.errors import PROXY_ERROR, SHUTDOWN, RequestError
+
+log = logging.getLogger("tokenlane")
 
 # A value takes up to a microsecond to read, so this bounds how long a body holds the event loop.
 _MAX_INLINE_VALUES = 40_000
 _MAX_HELPERS = min(8, max(4, os.cpu_count() or 1))
+# The time for each try. The second is long, in case the body or the machine was only slow.
+_HELPER_LIMITS_S = (8.0, 120.0)
 
 
 class Order(Struct, frozen=True):
@@ -80,7 +85,9 @@ class Preparer:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_HELPERS, thread_name_prefix="large-bodies")
-        self._own = threading.local()
+        self._helpers: dict[int, _Helper] = {}
+        """The helper of each thread."""
+        self._is_closed = False
 
     async def prepare(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
         if sum(map(len, parts)) <= SMALL_BODY_BYTES:
@@ -91,23 +98,46 @@ class Preparer:
         return await asyncio.wrap_future(self._threads.submit(self._prepare_apart, order, parts))
 
     def close(self) -> None:
-        """Stops the threads. Each helper process ends when its thread's pipe closes."""
+        """Kills the helpers, since one that is stopped would keep this process from ending."""
+        self._is_closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
+        for helper in list(self._helpers.values()):
+            helper.process.kill()
 
     def _prepare_apart(self, order: Order, parts: list[bytes]) -> Prepared | RequestError:
-        """Sends a body to this thread's helper. None of the steps holds the interpreter's lock."""
-        body = b"".join(parts)
-        pipe: Connection | None = getattr(self._own, "pipe", None)
-        if pipe is None or pipe.poll():  # between orders, readable means dead
-            pipe, theirs = multiprocessing.Pipe()
-            context = multiprocessing.get_context("spawn")
-            context.Process(target=_serve_orders, args=(theirs,), daemon=True).start()
-            theirs.close()
-            self._own.pipe = pipe
-        pipe.send(order)
-        pipe.send_bytes(body)
-        result: Prepared | RequestError = pipe.recv()
-        edited = pipe.recv_bytes()
+        """Sends a body to this thread's helper, and to a new one if that dies or hangs."""
+        body, thread = b"".join(parts), threading.get_ident()
+        for limit_s in _HELPER_LIMITS_S:
+            if self._is_closed:
+                return SHUTDOWN
+            if (helper := self._helpers.get(thread)) is None or not helper.process.is_alive():
+                helper = self._helpers[thread] = _Helper()
+            try:
+                return helper.prepare(order, body, limit_s)
+            except (EOFError, OSError):
+                log.warning("the process that parses large bodies died or hung, and is replaced")
+                self._helpers.pop(thread).process.kill()
+        return PROXY_ERROR
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("spawn")
+        self.process = context.Process(target=_serve_orders, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def prepare(self, order: Order, body: bytes, limit_s: float) -> Prepared | RequestError:
+        """None of its steps holds the interpreter's lock. Raises EOFError or OSError."""
+        (watchdog := threading.Timer(limit_s, self.process.kill)).start()
+        try:
+            self._pipe.send(order)
+            self._pipe.send_bytes(body)
+            result: Prepared | RequestError = self._pipe.recv()
+            edited = self._pipe.recv_bytes()
+        finally:
+            watchdog.cancel()
         return result if isinstance(result, RequestError) else replace(result, body=edited or body)
 
 

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import os
 import socket
+import struct
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ log = logging.getLogger("tokenlane")
 
 _MAX_SOCKETS = 253  # what Linux passes in one message
 _TIMEOUT_S = 10.0
+_CREDENTIALS = struct.Struct("iII")  # a process, its user and its group
 _KEY = "listen.handover_socket"
 
 
@@ -73,6 +75,9 @@ class Handover:
         except (FileNotFoundError, ConnectionRefusedError):
             connection.close()
             return []
+        if not _is_trusted(connection):
+            connection.close()
+            raise ConfigError(_KEY, f"{self._path} belongs to a process of another user")
         _, descriptors, *_ = socket.recv_fds(connection, 1, _MAX_SOCKETS)
         self._predecessor = connection
         return [socket.socket(fileno=each) for each in descriptors]
@@ -103,3 +108,13 @@ class Handover:
                     await asyncio.sleep(1)
         log.info("a new process has taken the port over")
         on_handed_over()
+
+
+def _is_trusted(connection: socket.socket) -> bool:
+    """Whether the process at the other end is root's or this user's.
+
+    In a folder that others can write to, anyone could offer a listening socket that they keep too.
+    """
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    return user in (0, os.geteuid())

@@ -37,14 +37,14 @@ _log.addFilter(_is_our_error)
 
 
 class _Connection(web.RequestHandler):
-    """A connection with a time limit on each request's head.
+    """A connection with a time limit on each request's head, and no work on a refused body.
 
-    aiohttp has one limit for that and for an idle connection, which has to be far longer.
+    aiohttp has one limit for a head and for an idle connection, which has to be far longer.
     """
 
     head_timeout_s: Callable[[], float]
     _last_body: StreamReader | None = None
-    _is_serving = _has_sent = _has_had_grace = False
+    _is_serving = _has_sent = _has_had_grace = _is_discarding = False
     _head_due_at: float | None = None
     _head_timer: asyncio.TimerHandle | None = None
 
@@ -58,6 +58,8 @@ class _Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_discarding:
+            return
         is_between_requests = not self._is_serving and (
             self._last_body is None or self._last_body.is_eof()
         )
@@ -70,9 +72,16 @@ class _Connection(web.RequestHandler):
         self._is_serving, self._last_body, self._head_due_at = True, body, None
         self._has_had_grace = False
 
-    async def finish_response(self, *arguments: Any) -> tuple[web.StreamResponse, bool]:
+    async def finish_response(
+        self, request: web.BaseRequest, response: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
         self._is_serving = False
-        return await super().finish_response(*arguments)
+        if not request.content.is_eof():
+            # aiohttp reads on for a while, since unread bytes would reset the connection before
+            # the client has the reply. It must not parse and decompress them too.
+            self._is_discarding = True
+            response.force_close()
+        return await super().finish_response(request, response, start_time)
 
     def _expect_head(self) -> None:
         self._head_due_at = asyncio.get_running_loop().time() + self.head_timeout_s()

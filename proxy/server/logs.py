@@ -1,7 +1,13 @@
-"""The log's format, and its line for a request."""
+"""The log's format, its way to standard error, and its line for a request."""
 
+import contextlib
 import json
 import logging
+import os
+import queue
+import select
+import threading
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from proxy.config.schema import LogSettings
@@ -11,6 +17,9 @@ log = logging.getLogger("tokenlane.requests")
 
 _FAILURES = {Outcome.BACKEND_ERROR, Outcome.TIMEOUT, Outcome.PROXY_ERROR, Outcome.SHUTDOWN}
 _MAX_FAILURES_PER_S = 10
+_MAX_UNWRITTEN_LINES = 20_000
+_EXIT_WAIT_S = 2.0
+_STDERR = 2
 
 
 class _Formatter(logging.Formatter):
@@ -37,15 +46,63 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+class _BackgroundHandler(logging.Handler):
+    """Writes to standard error from a thread, so that a reader that stalls costs only lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
+        self._num_dropped = 0
+        threading.Thread(target=self._write_lines, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() >= _MAX_UNWRITTEN_LINES:
+            self._num_dropped += 1
+            return
+        if num_dropped := self._num_dropped:
+            self._num_dropped = 0
+            log.warning("%d lines were dropped, as the log's reader had stalled", num_dropped)
+        self._lines.put(self.format(record) + "\n")
+
+    def flush(self) -> None:
+        """Waits a little for the lines to be written. `logging` calls it when the process ends."""
+        self._lines.put(is_written := threading.Event())
+        is_written.wait(_EXIT_WAIT_S)
+
+    def _write_lines(self) -> None:
+        while True:
+            # Each write gives up the GIL, so a busy process must write many lines at once.
+            items = [self._lines.get(), *(self._lines.get() for _ in range(self._lines.qsize()))]
+            for chunk in _whole_lines([each for each in items if isinstance(each, str)]):
+                with contextlib.suppress(OSError):
+                    while chunk:
+                        chunk = chunk[os.write(_STDERR, chunk) :]
+            for each in items:
+                if isinstance(each, threading.Event):
+                    each.set()
+
+
+def _whole_lines(lines: list[str]) -> Iterator[bytes]:
+    """Joins lines up to the size that a pipe takes whole, so that workers' lines never mix."""
+    chunk = b""
+    for line in map(str.encode, lines):
+        if len(chunk) + len(line) > select.PIPE_BUF:
+            yield chunk
+            chunk = b""
+        chunk += line
+    yield chunk
+
+
 _formatter = _Formatter()
 
 
 def start_logging(**own_fields: object) -> None:
     """Sets up the log. `own_fields` go on every line."""
     _formatter.own_fields = own_fields
-    handler = logging.StreamHandler()
-    handler.setFormatter(_formatter)
-    logging.basicConfig(handlers=[handler])
+    if not logging.root.handlers:
+        logging.root.addHandler(handler := _BackgroundHandler())
+        handler.setFormatter(_formatter)
+        logging.captureWarnings(True)
     configure_logging(LogSettings())
 
 

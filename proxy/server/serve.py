@@ -81,6 +81,8 @@ async def _serve(
     handover: Handover | None = None,
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
+        if worker:
+            stack.callback(supervise("pulse", worker.show_life).cancel)
         service = Service(setup, worker=worker)
         stack.push_async_callback(service.close)
         reloader, orders = service.new_reloader(source, content), _Orders(service.shutdown)

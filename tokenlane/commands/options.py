@@ -13,6 +13,7 @@ from proxy.config.reader import ConfigError, convert
 from proxy.config.setup import Setup, Source
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.crowd import Users
+from tokenlane.lab.record_files import describe_damage
 from tokenlane.lab.replay import Replay
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
 from tokenlane.lab.synthetic import SYNTHETIC
@@ -101,8 +102,8 @@ def with_users(workload: Workload, users: Users) -> Workload:
 def find_replay(workload: str) -> Replay | None:
     """The recorded run, if the workload is a record file. It warns of lines that are left out."""
     replay = Replay.find(workload)
-    for place in replay.torn_lines if replay else ():
-        typer.echo(f"A torn line was left out: {place}.", err=True)
+    for sentence in describe_damage(replay.torn_lines if replay else ()):
+        typer.echo(sentence, err=True)
     return replay
 
 

@@ -12,6 +12,7 @@ from tokenlane.commands.output import check_output, show
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.files import write_file
 from tokenlane.lab.jobs import LabError
+from tokenlane.lab.record_files import describe_damage
 
 _REGRESSION_STATUS = 3
 
@@ -126,6 +127,8 @@ def compare(
     with reporting(ConfigError), reporting(LabError):
         check_output("--html", html, [base, new])
         before, after = (read_columns([path], model) for path, model in sides)
+        for sentence in describe_damage(list(dict.fromkeys(before.torn_lines + after.torn_lines))):
+            typer.echo(sentence, err=True)
         runs = {"base": before, "new": after}
         gate = Gate(max_good_drop_pct, max_slowdown_pct, same_answers)
         comparison = compare_runs(before, after, warm_up_s, gate, expect, ReplayOptions(replay))

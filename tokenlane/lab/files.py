@@ -12,12 +12,12 @@ def _is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
     """Reads the lines that are not blank, with their numbers. A .gz file is decompressed."""
     is_empty = True
     try:
         opener = gzip.open if _is_gzipped(path) else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             for number, line in enumerate(file, 1):
                 if not line.isspace():
                     is_empty = False

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from tokenlane.lab.files import read_lines, write_file
 from tokenlane.lab.jobs import Job, LabError, Piece, ended_at_s
-from tracing.records import FORMAT, VERSION, Brief, Header, Record
+from tracing.records import FORMAT, VERSION, Brief, Header, Record, new_header
 
+_MAX_PLACES_SHOWN = 3
+_NOT_RECORDS = (
+    "line 1 is not the header of a file of Tokenlane's records; "
+    "if the file is gzipped, its name must end in .gz"
+)
 _decode_record = msgspec.json.Decoder(Record).decode
 _decode_brief = msgspec.json.Decoder(Brief).decode
 
@@ -27,9 +33,26 @@ def is_header(line: str) -> bool:
     return f'"{FORMAT}"' in line
 
 
+def _is_of_records(line: str) -> bool:
+    return is_header(line) or ('"arrived_s"' in line and '"outcome"' in line)
+
+
+def _lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    return read_lines(path, errors="replace")  # so that a damaged byte costs one line at most
+
+
+def describe_damage(places: Sequence[str]) -> list[str]:
+    """A sentence on the damaged lines that were left out, if there are any."""
+    count = "1 damaged line was" if len(places) == 1 else f"{len(places):,} damaged lines were"
+    shown = "; ".join(places[:_MAX_PLACES_SHOWN]) + "; and more" * (len(places) > _MAX_PLACES_SHOWN)
+    return [f"{count} left out: {shown}."] if places else []
+
+
 def holds_records(path: Path) -> bool:
     try:
-        return path.is_file() and is_header(next(read_lines(path))[1])
+        return path.is_file() and any(
+            _is_of_records(line) for _, line in islice(_lines_of(path), 2)
+        )
     except LabError as error:
         raise LabError(f"{path}: {error}") from None
 
@@ -41,7 +64,7 @@ class RecordReader:
         self._paths = paths
         self.headers: list[Header] = []
         self.torn_lines: list[str] = []
-        """The places of lines that a crash or a full disk cut short."""
+        """The places of the lines that were left out, as a crash or a disk had damaged them."""
         self.is_brief = False
         """Whether to skip the long lists of each record. It may change between records."""
 
@@ -53,40 +76,40 @@ class RecordReader:
                 raise LabError(f"{path}: {error}") from None
 
     def _read(self, path: Path) -> Iterator[Brief]:
-        offset_s = torn_number = None
-        for number, line in read_lines(path):
+        offset_s, has_damage = None, False
+        for number, line in _lines_of(path):
             try:
                 record = _decode_brief(line) if self.is_brief else _decode_record(line)
-            except msgspec.DecodeError as error:
-                record = None
-                if header := _header_in(line, number):
+            except (msgspec.DecodeError, RecursionError):
+                if header := _header_in(line):
                     self.headers.append(header)
-                    offset_s = header.started_unix_s - self.headers[0].started_unix_s
-                    torn_number = None
-                    continue
-                if offset_s is not None and isinstance(error, msgspec.ValidationError):
-                    raise LabError(f"line {number} is not a record: {error}") from None
+                    first_s = next(filter(None, (h.started_unix_s for h in self.headers)), 0.0)
+                    offset_s = header.started_unix_s and header.started_unix_s - first_s
+                elif offset_s is None and has_damage:
+                    raise LabError(_NOT_RECORDS) from None
+                else:
+                    has_damage = True
+                    self.torn_lines.append(f"{path}, line {number}")
+                continue
             if offset_s is None:
-                raise LabError(f"line {number} is not the header of a file of Tokenlane's records")
-            if torn_number:  # only the last line before a header, or before the end, can be torn
-                raise LabError(f"line {torn_number} is not valid JSON")
-            if record is None:
-                torn_number = number
-                self.torn_lines.append(f"{path}, line {number}")
-            else:
-                record.arrived_s += offset_s
-                yield record
+                if not has_damage:
+                    raise LabError(_NOT_RECORDS)
+                # The header was the damaged line, so only the run's settings and start are lost.
+                self.headers = self.headers or [new_header("serve", {}, {})]
+                offset_s = 0.0
+            record.arrived_s += offset_s
+            yield record
+        if offset_s is None:
+            raise LabError(_NOT_RECORDS)
 
 
-def _header_in(line: str, number: int) -> Header | None:
+def _header_in(line: str) -> Header | None:
     try:
         found = msgspec.json.decode(line, type=_Version)
         if found.format == FORMAT and found.version > VERSION:
             raise LabError(f"its records are of version {found.version}; upgrade Tokenlane")
         return msgspec.json.decode(line, type=Header) if found.format == FORMAT else None
-    except msgspec.DecodeError as error:
-        if is_header(line) and isinstance(error, msgspec.ValidationError):
-            raise LabError(f"line {number} is a damaged header: {error}") from None
+    except (msgspec.DecodeError, RecursionError):
         return None
 
 

@@ -8,7 +8,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tokenlane.metadata" . | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
+  replicas: {{ kindIs "invalid" .Values.replicas | ternary (empty .Values.config.redis | ternary 1 2) .Values.replicas }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
   selector:

@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from tracing.record_file import files_of
 from tracing.records import Header, Record
 from tracing.settings import RecordSettings
 
@@ -38,11 +39,14 @@ def search(
     any_value = b"|".join(re.escape(msgspec.json.encode(value)) for value in values)
     patterns = [re.compile(b"%b(?:%b)" % (key, any_value)) for key in _KEYS]
     deadline = time.monotonic() + MAX_SEARCH_S
-    for suffix in ["", *(f".{number}" for number in range(1, settings.max_files))]:
+    paths: list[Path] = []
+    with contextlib.suppress(OSError):
+        paths = files_of(Path(settings.path or ""))
+    for path in paths:
         newest: deque[tuple[Record, float]] = deque(maxlen=limit - len(found))
         with (
-            contextlib.suppress(OSError, msgspec.DecodeError),
-            Path(f"{settings.path}{suffix}").open("rb") as file,
+            contextlib.suppress(OSError, ValueError),
+            path.open("rb") as file,
         ):
             # A run never appends to another's file, so the first header dates every record.
             started_unix_s = msgspec.json.decode(file.readline(), type=Header).started_unix_s
@@ -63,5 +67,5 @@ def _records_with(
     while time.monotonic() <= deadline and (block := file.read(_BLOCK_BYTES) + file.readline()):
         places = [match.start() for pattern in patterns for match in pattern.finditer(block)]
         for start in sorted({block.rfind(b"\n", 0, place) + 1 for place in places}):
-            with contextlib.suppress(msgspec.DecodeError):  # a failed write leaves half a line
+            with contextlib.suppress(ValueError):  # the line is damaged
                 yield msgspec.json.decode(block[start : block.find(b"\n", start)], type=Record)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from ctypes import c_uint64
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from yarl import URL
 
 log = logging.getLogger("tokenlane")
 
+_PULSE_INTERVAL_S = 0.5
 _READ_WAIT_S, _CHANGE_WAIT_S = 1.0, 10.0
 # A call outlasts the wait for it, since its answer shows that the worker is back.
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
@@ -25,6 +27,8 @@ class Worker:
     folder: Path
     records_secret: int
     """The secret that all workers mix into hashes, so that prefixes match across their records."""
+    pulse: c_uint64
+    """A count in shared memory, which the worker raises for as long as its event loop runs."""
     _silent: set[int] = field(default_factory=set)
     _calls: dict[asyncio.Task[Any], int] = field(default_factory=dict)
     """The calls under way, with the number of the worker that each is to."""
@@ -45,6 +49,11 @@ class Worker:
         with contextlib.suppress(OSError):
             draft.write_bytes(content)
             draft.replace(self.last_good_config)
+
+    async def show_life(self) -> None:
+        while True:
+            self.pulse.value += 1
+            await asyncio.sleep(_PULSE_INTERVAL_S)
 
     async def ask_others(self, method: str, path: str, body: bytes = b"") -> dict[int, Any]:
         """The other workers' replies by number, without any that is stopped or restarting."""

@@ -1,4 +1,4 @@
-"""Starts the workers, passes signals on to them, and replaces one that dies."""
+"""Starts the workers, passes signals on to them, and replaces one that dies or freezes."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable
+from ctypes import c_uint64
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _POLL_S = 0.1
 # One that dies at once will most likely do so again.
 _MIN_LIFE_S = 1.0
 _MAX_FAILED_STARTS = 5
+_FROZEN_AFTER_S, _MAX_START_S = 10.0, 60.0
 
 RunWorker = Callable[[Worker, socket.socket], None]
 
@@ -54,6 +56,8 @@ class Supervisor:
         self._handover = handover
         self._is_stopping = self._was_signalled = False
         self._failed_starts: dict[Worker, int] = {}
+        self._silences: dict[Worker, tuple[int, float]] = {}
+        """Each worker's last pulse, and for how long that has not changed."""
 
     async def run(self, config: bytes) -> bool:
         """Runs the workers until all have drained. Returns False if one cannot start."""
@@ -63,13 +67,17 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGINT, self._stop)
         with tempfile.TemporaryDirectory(prefix="tokenlane-") as folder:
             count, secret = len(self._sockets), secrets.randbits(64)
-            workers = [Worker(number, count, Path(folder), secret) for number in range(count)]
+            workers = [
+                Worker(number, count, Path(folder), secret, multiprocessing.RawValue(c_uint64))
+                for number in range(count)
+            ]
             workers[0].keep_config(config)
             for worker in workers:
                 self._start(worker)
             handing_over = None
             while self._processes:
                 await asyncio.sleep(_POLL_S)
+                self._kill_the_frozen()
                 self._replace_the_dead()
                 have_started = all(each.socket_of(each.number).exists() for each in workers)
                 if self._handover and have_started and not (handing_over or self._is_stopping):
@@ -78,6 +86,7 @@ class Supervisor:
 
     def _start(self, worker: Worker) -> None:
         worker.socket_of(worker.number).unlink(missing_ok=True)
+        worker.pulse.value, self._silences[worker] = 0, (0, 0.0)
         arguments = worker, self._sockets[worker.number]
         process = multiprocessing.get_context("spawn").Process(
             target=self._run_worker, args=arguments
@@ -85,6 +94,17 @@ class Supervisor:
         process.start()
         self._processes[worker] = process, time.monotonic()
         log.info("worker %d is process %s", worker.number, process.pid)
+
+    def _kill_the_frozen(self) -> None:
+        """Counts polls and not the clock, so that a pause of the whole machine kills nobody."""
+        for worker, (process, _) in self._processes.items():
+            pulse, (last_pulse, silent_s) = worker.pulse.value, self._silences[worker]
+            silent_s = silent_s + _POLL_S if pulse == last_pulse else 0.0
+            if silent_s > (_FROZEN_AFTER_S if pulse else _MAX_START_S):
+                log.error("worker %d has been frozen for %.0f s", worker.number, silent_s)
+                process.kill()
+                silent_s = 0.0
+            self._silences[worker] = pulse, silent_s
 
     def _replace_the_dead(self) -> None:
         for worker, (process, started_at) in list(self._processes.items()):

@@ -1,5 +1,6 @@
 """The sections that give a run's figures."""
 
+from tokenlane.lab.record_files import describe_damage
 from tokenlane.lab.tables import figure
 from tokenlane.report.findings import Findings, Spread, phases_in
 from tokenlane.report.page import plots
@@ -42,7 +43,7 @@ def workload_parts(findings: Findings) -> list[Part]:
     }
     line = f"{origin} with Tokenlane {findings.tokenlane_version}."
     lines = [line + "".join(f" {name}: {value}." for name, value in facts.items() if value)]
-    lines += [f"A torn line was left out: {place}." for place in findings.torn_lines]
+    lines += describe_damage(findings.torn_lines)
     if use := findings.cache_use:
         lines.append(use.in_words)
     headings = ["period", "requests", "seconds", "rate/s", "concurrency", "good %", "cached %"]
