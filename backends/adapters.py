@@ -1,4 +1,4 @@
-"""The differences between kinds of server: their metrics, tokenize routes and ranks."""
+"""The differences between kinds of server: their metrics, and what they take."""
 
 import re
 from collections import defaultdict
@@ -36,6 +36,12 @@ class Adapter(NamedTuple):
     tokenize_route: TokenizeRoute = TokenizeRoute()
     rank_headers: tuple[str, ...] = ()
     """The request headers that choose a data-parallel rank."""
+    salted_routes: tuple[str, ...] = ()
+    """The starts of the paths on which `cache_salt` does no harm."""
+    continues_from_ids: bool = False
+    """Whether its streams give token ids on request, and it can carry an answer on from them."""
+    adapter_routes: tuple[str, ...] | None = None
+    """The routes on which it applies the LoRA adapter `base:adapter`, if it needs that name."""
 
 
 class Reading(NamedTuple):
@@ -190,6 +196,8 @@ VLLM = Adapter(
     ),
     _read_vllm,
     rank_headers=("x-data-parallel-rank",),
+    salted_routes=("/",),
+    continues_from_ids=True,
 )
 SGLANG = Adapter(
     "sglang",
@@ -204,6 +212,10 @@ SGLANG = Adapter(
     TokenizeRoute(path="/v1/tokenize"),
     # Its OpenAI routes read the first, and /generate only the second.
     rank_headers=("x-data-parallel-rank", "x-override-routed-dp-rank"),
+    salted_routes=("/",),
+    adapter_routes=(
+        *("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v1/score"),
+    ),
 )
 _TRTLLM = Adapter(
     "trtllm",
@@ -215,6 +227,7 @@ _TRTLLM = Adapter(
         "kv_cache_tokens_per_block",
     ),
     _read_trtllm,
+    salted_routes=("/v1/chat/completions",),  # it refuses a key that a route does not know
 )
 _LLAMACPP = Adapter(
     "llamacpp",
@@ -222,6 +235,8 @@ _LLAMACPP = Adapter(
     _read_llamacpp,
     TokenizeRoute(text_field="content"),
 )
+BY_OWNER = {"vllm": VLLM, "tokenlane": VLLM, "sglang": SGLANG}
+"""The kinds of server that a model card's `owned_by` gives away."""
 
 
 def read_metrics(text: str) -> Reading | None:

@@ -17,7 +17,6 @@ from policies.scheduler.lease import Lease, LeaseObserver
 
 log = logging.getLogger("tokenlane.backends")
 
-_RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache", "/update_weights")
 _MAX_PROMPTS = 1024
 # A match must span two of the engine's blocks, or it might not cover a whole one.
 _MIN_MATCH_TOKENS, _MAX_BLOCK_TOKENS = 256, 1024
@@ -62,9 +61,7 @@ class ResetDetector(LeaseObserver):
         if lease.ending != "finish" or (history := self._histories.get(backend)) is None:
             return
         is_miss = usage.cached_tokens == 0 and history_at_start is history
-        if request.route.startswith(_RESET_ROUTES) or (
-            is_miss and _cannot_be_evicted(lease, history, history.written_tokens - written_then)
-        ):
+        if is_miss and _cannot_be_evicted(lease, history, history.written_tokens - written_then):
             log.info("%s has had its cache reset, so its index is emptied", backend.key)
             del self._histories[backend]
             self._forget_cache(backend)

@@ -11,7 +11,7 @@ from functools import cache
 import aiohttp
 from yarl import URL
 
-from backends.adapters import Adapter
+from backends.adapters import BY_OWNER, Adapter
 from backends.models import ModelCard, Models
 from backends.pool import Pool
 from backends.server import Server
@@ -53,6 +53,11 @@ class Endpoint:
     @property
     def name(self) -> str:
         return self.settings.display_name
+
+    @property
+    def kind(self) -> Adapter | None:
+        """The kind of server, by its metrics or else by its model list."""
+        return self.adapter or BY_OWNER.get(self.models.owner)
 
     @property
     def is_up(self) -> bool:
@@ -108,12 +113,14 @@ class Endpoint:
         credentials: Mapping[str, str] | None = None,
         data: aiohttp.Payload | None = None,
         max_bytes: int = _MAX_REPLY_BYTES,
+        method: str | None = None,
+        timeout_s: float | None = None,
     ) -> tuple[int, bytes]:
         """The reply's status and body, within a time and a size. Raises one of `CALL_ERRORS`."""
         async with (
-            fair_timeout(self.health_settings.probe_timeout_s),
+            fair_timeout(timeout_s or self.health_settings.probe_timeout_s),
             self._session.request(
-                "GET" if json is None and data is None else "POST",
+                method or ("GET" if json is None and data is None else "POST"),
                 URL(self.address.root + path, encoded=True),
                 json=json,
                 data=data,

@@ -66,7 +66,8 @@ class Fleet:
             log.info("%s is removed; its %d requests run on", endpoint.name, endpoint.num_in_flight)
             monitor.stop()
         self.servers = [server for endpoint in self._monitors for server in endpoint.servers]
-        busy = [server for server in self._by_backend.values() if server.backend.num_in_flight]
+        # A stream that is set aside has no lease, but it still has its mover.
+        busy = [s for s in self._by_backend.values() if s.backend.num_in_flight or s.health.movers]
         self._by_backend = {server.backend: server for server in (*busy, *self.servers)}
         self._configure_feeds()
         for endpoint in list(self._by_address.values()):

@@ -108,7 +108,9 @@ class Health:
     def _move_requests(self) -> None:
         for move in list(self.movers):
             move()
-        if self._backend.num_own:  # some may be connecting, or have nowhere to go yet
+        if (
+            self._backend.num_own or self.movers
+        ):  # some may be connecting, or have nowhere to go yet
             loop = asyncio.get_running_loop()
             self._drain_timer = loop.call_later(_MOVE_RETRY_S, self._move_requests)
 

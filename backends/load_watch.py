@@ -14,6 +14,8 @@ from policies.scheduler.scheduler import Scheduler
 log = logging.getLogger("tokenlane.backends")
 
 _ABSENT_METRICS_INTERVAL_S = 30.0
+# A page with no metrics, or with fewer ranks, is believed only after this many in a row.
+_PAGES_TO_BELIEVE_A_LOSS = 5
 _MAX_PAGE_BYTES = 32 << 20
 _TRTLLM_PATH = "/prometheus/metrics"
 
@@ -30,7 +32,7 @@ class LoadWatch:
         self._path = "/metrics"
         self._info: ServerInfo | None = None
         self._due_at = 0.0
-        self._output_tokens = 0
+        self._output_tokens = self._num_lacking_pages = self._num_shown_ranks = 0
 
     async def run(self) -> None:
         endpoint = self._endpoint
@@ -54,9 +56,12 @@ class LoadWatch:
         except CALL_ERRORS as error:
             self._use_own_counts(f"{self._path} failed: {describe_error(error)}")
             return
+        if self._is_in_doubt(reading):
+            self._use_own_counts("its last page of metrics was unreadable or incomplete")
+            return
         if reading is None:
             self._due_at = self._clock() + _ABSENT_METRICS_INTERVAL_S
-            endpoint.is_asleep = False
+            endpoint.adapter, endpoint.is_asleep = None, False
             self._set_num_ranks(1)
             self._use_own_counts("no metrics of a known kind")
             return
@@ -72,11 +77,23 @@ class LoadWatch:
             report = combined if server.rank is None else reading.by_rank.get(server.rank)
             server.backend.take_report(report, self._clock())
 
+    def _is_in_doubt(self, reading: Reading | None) -> bool:
+        """Whether the page lacks what the server has shown before, and may be a passing fault."""
+        num_ranks = len(reading.by_rank) if reading else 0
+        if not reading or (num_ranks < self._num_shown_ranks and self._endpoint.is_up):
+            self._num_lacking_pages += 1
+            if self._num_lacking_pages < _PAGES_TO_BELIEVE_A_LOSS:
+                return True
+        if reading:
+            self._num_lacking_pages = 0
+        self._num_shown_ranks = num_ranks
+        return False
+
     async def _fetch(self) -> Reading | None:
         """Reads the metrics, or returns None if the server has none of a known kind."""
         status, reading = await self._fetch_page(self._path)
         # TensorRT-LLM has other statistics, as JSON, at /metrics.
-        may_be_trtllm = status == 200 or self._endpoint.models.is_owned_by("tensorrt_llm")
+        may_be_trtllm = status == 200 or self._endpoint.models.owner == "tensorrt_llm"
         if reading is None and (may_be_trtllm or self._path == _TRTLLM_PATH):
             other_path = "/metrics" if self._path == _TRTLLM_PATH else _TRTLLM_PATH
             _, reading = await self._fetch_page(other_path)

@@ -10,6 +10,7 @@ from backends.settings import ANY_MODEL
 ModelCard = dict[str, object]
 
 _MAX_CARDS = 10_000
+_ON_DEMAND_OWNERS = ("library", "ollama", "llama-swap")
 # Cards are encoded again for clients, which fails if one is nested too deeply.
 _MAX_CONTAINERS_IN_CARD = 200
 
@@ -36,6 +37,7 @@ class Models:
         self._by_id = {str(card["id"]): card for card in cards or ()}
         self._by_name = {name: card for card in cards or () for name in _other_names(card)}
         self._by_name |= self._by_id
+        self.owner = str(cards[0].get("owned_by")) if cards else ""
 
     @property
     def accepted(self) -> frozenset[str] | None:
@@ -56,7 +58,7 @@ class Models:
         if self.configured and ANY_MODEL not in self.configured:
             names = sorted(set(self.configured).difference(self.unlisted))
         else:
-            # Asked for an adapter by its listed name, SGLang answers with the base model.
+            # SGLang's own clients know an adapter by the name that has its base in it.
             needed = [n for n, card in self._by_name.items() if card.get("owned_by") == "sglang"]
             names = sorted({*self._by_id, *needed})
         return [self._by_name.get(name, {"object": "model"}) | {"id": name} for name in names]
@@ -77,8 +79,19 @@ class Models:
         card = self._by_name.get(name, {})
         return str(card["id"]) if card.get("parent") else None
 
-    def is_owned_by(self, owner: str) -> bool:
-        return any(card.get("owned_by") == owner for card in self.cards or ())
+    def origin_of(self, name: str | None) -> str:
+        """The name, with the checkpoint and the base model that its card gives."""
+        card = self._by_name.get(name) if name else next(iter(self._by_id.values()), None)
+        return " ".join(str((card or {}).get(key) or name) for key in ("id", "root", "parent"))
+
+    def with_base(self, adapter: str) -> str:
+        return f"{self._by_id[adapter]['parent']}:{adapter}"
+
+    @property
+    def are_loaded_on_demand(self) -> bool:
+        """Whether a request may have to wait for its model to load, as on Ollama."""
+        are_tagged = all(":" in name for name in self._by_id)
+        return self.owner in _ON_DEMAND_OWNERS or (bool(self._by_id) and are_tagged)
 
 
 def _other_names(card: ModelCard) -> Iterator[str]:

@@ -17,6 +17,7 @@ from tracing.tasks import Background, supervise
 MIN_MODELS_INTERVAL_S = 0.25
 """However many requests name an unknown model, a list is read no more often than this."""
 _DOWN_PROBE_INTERVAL_S = 0.5
+_MAX_MODEL_LOAD_S = 300.0  # after which Ollama itself gives up
 # A server whose metrics are slow to come goes into service without them.
 _FIRST_METRICS_WAIT_S = 1.0
 
@@ -148,6 +149,8 @@ class Monitor:
     def _eject_if_frozen(self, server: Server) -> None:
         """Ejects a server that has requests but makes no tokens, which its probes may not show."""
         backend, limit_s = server.backend, server.health.settings.frozen_after_s
+        if self._endpoint.kind is None and self._endpoint.models.are_loaded_on_demand:
+            limit_s = max(limit_s, _MAX_MODEL_LOAD_S)
         since = (now := self._clock()) - limit_s
         since -= backend.batch.model.fleet.lag_s(since, now)
         counted_at = self._endpoint.tokens_counted_at

@@ -22,6 +22,8 @@ class WorkerOrder(Struct, tag="WorkerOrder", frozen=True):
     action: Literal["add", "remove", "hide"]
     """`hide` removes a backend that the config gives, for as long as the config does."""
     unix_s: float
+    sealed_key: bytes = b""
+    """The backend's `api_key`, encrypted, while the order is outside this process."""
 
 
 class Roster:

@@ -25,7 +25,8 @@ log = logging.getLogger("tokenlane.tracing")
 _MAX_QUEUED, _MAX_QUEUED_IN_STALL = 200_000, 20_000
 _STALL_S = 5.0
 # Each write gives up the GIL, so a busy process must write many records at once.
-_MAX_BATCH = 256
+_MAX_BATCH_BYTES = 256 << 10
+_MIN_BATCHES_PER_FILE = 8
 
 
 class RecordLog:
@@ -78,12 +79,14 @@ class RecordLog:
         return time.monotonic() - self._writing_since > _STALL_S
 
     def _run(self) -> None:
-        lines = []
+        lines, num_bytes = [], 0
         while queued := self._queue.get():
             lines.append(self._line_of(*queued))
-            if len(lines) == _MAX_BATCH or self._queue.empty():
+            num_bytes += len(lines[-1])
+            file_share_bytes = self.settings.max_file_mb * 2**20 / _MIN_BATCHES_PER_FILE
+            if num_bytes >= min(_MAX_BATCH_BYTES, file_share_bytes) or self._queue.empty():
                 self._write(lines)
-                lines = []
+                lines, num_bytes = [], 0
         if lines:
             self._write(lines)
         with contextlib.suppress(OSError):

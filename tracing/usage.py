@@ -97,3 +97,17 @@ class Usage:
             tokens.add_metric((*names, "prompt", "estimate"), totals.estimated_prompt_tokens)
             tokens.add_metric((*names, "output", "estimate"), totals.estimated_output_tokens)
         yield from (requests, tokens)
+
+
+def without_tenants(metric: Metric) -> Metric:
+    """The metric summed over tenants, for a reader who may not know their names."""
+    if not (metric.samples and "tenant" in metric.samples[0].labels):
+        return metric
+    sums: defaultdict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+    for sample in metric.samples:
+        labels = frozenset(each for each in sample.labels.items() if each[0] != "tenant")
+        sums[sample.name, labels] += sample.value
+    summed = Metric(metric.name, metric.documentation, metric.type)
+    for (name, labels), value in sums.items():
+        summed.add_sample(name, dict(labels), value)
+    return summed

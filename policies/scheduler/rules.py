@@ -38,7 +38,8 @@ class Named(Generic[P]):
 
 class QueueLimits(Settings, frozen=True):
     max_waiting: Count = 10_000
-    max_wait_s: PositiveFloat = 60.0
+    max_wait_s: PositiveFloat = 45.0
+    """By default it ends before a stream's first heartbeat, so that the refusal is a real 429."""
     no_backend_wait_s: NonNegativeFloat = 5.0
 
 

@@ -67,6 +67,8 @@ class Scheduler:
         self.clock = clock
         self.rng = rng
         self.is_saturated: Callable[[], bool] = lambda: False
+        self.review: Callable[[Ticket, Rules], Request | Refusal] = lambda ticket, _: ticket.request
+        """Says what new rules make of a waiting request that was taken in under the given ones."""
         self.knowledge = Knowledge()
         self.in_flight = InFlight()
         self.waiting = Queue(None)
@@ -105,8 +107,8 @@ class Scheduler:
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
         """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
-        if rules is not self.rules:
-            rules.inherit_state(self.rules)
+        if rules is not (earlier := self.rules):
+            rules.inherit_state(earlier)
         self.rules, self.policies = rules, GuardedPolicies(rules, self._on_error)
         self._outages.max_wait_s = rules.limits.no_backend_wait_s
         before, self._backends = self._backends, {backend.view: backend for backend in backends}
@@ -125,9 +127,10 @@ class Scheduler:
         turn = self._turn if self.policies.takes_turns else None
         tickets, self.waiting = self.waiting, Queue(turn)
         for ticket in tickets:
-            ticket.request = self.classify(ticket.request)
-            self._enqueue(ticket)
+            if self._reclassify(ticket, earlier):
+                self._enqueue(ticket)
         self.peers.configure(rules, fleet)
+        self._announce([ticket for ticket in tickets if ticket.decision])
         self.run_pass()
 
     def note_loss(self) -> None:
@@ -152,9 +155,14 @@ class Scheduler:
         )
         return replace(request, flow=flow) if (flow := self.policies.flow(request)) else request
 
-    def submit(self, ticket: Ticket) -> None:
-        """Queues a classified request. Its decision may be made before this returns."""
+    def submit(self, ticket: Ticket, earlier: Rules | None = None) -> None:
+        """Queues a classified request. Its decision may be made before this returns.
+
+        `earlier` are the rules that it was taken in under, if they have been replaced since.
+        """
         ticket.queued_at = now = self.clock()
+        if earlier and not self._reclassify(ticket, earlier):
+            return
         self._accounts.note_arrival(ticket.request)
         if self.waiting:
             self._enqueue(ticket)
@@ -181,6 +189,10 @@ class Scheduler:
         """Tells the policies how a request ended, which may let others go."""
         self.policies.on_finish(request, result, self.context())
         self.run_pass()
+
+    def take_back(self, request: Request, backend: Backend) -> Lease:
+        """A new lease for a request that is still running on the backend, so no limit applies."""
+        return Lease(request, backend, "stayed", None, self._ledger)
 
     def mirror(self, request: Request, backend: Backend) -> Lease:
         """A lease for a request that another replica has sent."""
@@ -253,6 +265,17 @@ class Scheduler:
         if self.waiting:
             self._num_unswept -= self.waiting.reconsider()
             self._match()
+
+    def _reclassify(self, ticket: Ticket, earlier: Rules) -> bool:
+        """Brings a ticket up to date, or refuses it and returns False."""
+        is_stale = earlier is not self.rules and not ticket.is_resumption
+        if isinstance(
+            found := self.review(ticket, earlier) if is_stale else ticket.request, Refusal
+        ):
+            self._decide(ticket, found)
+            return False
+        ticket.request = self.classify(found)
+        return True
 
     def _match(self) -> None:
         now, waiting, decided, num_offers = self.clock(), self.waiting, [], 0

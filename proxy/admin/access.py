@@ -10,6 +10,7 @@ from backends.address import is_loopback
 from proxy.config.schema import Config
 from proxy.lifecycle.errors import RequestError, bad_request
 
+_OF_REVERSE_PROXIES = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
 _NO_KEY_SET = bad_request(
     "admin_key_not_set", "This needs the admin key, and the config sets no admin.key.", 403
 )
@@ -18,23 +19,18 @@ _WRONG_KEY = bad_request(
 )
 
 
-def refusal(request: web.Request, config: Config, bound_host: str) -> RequestError | None:
+def refusal(
+    request: web.Request, config: Config, bound_host: str, is_change: bool = False
+) -> RequestError | None:
     """The error with which to refuse an admin request, or None if it is allowed."""
-    is_reading = request.method == "GET" or request.path == "/admin/explain"
+    is_reading = not is_change and (request.method == "GET" or request.path == "/admin/explain")
     is_for_workers = request.path.startswith("/workers")
     # Browsers send an origin, and no web page may add a backend that would be sent the prompts.
     if is_for_workers and config.admin.open_workers and "origin" not in request.headers:
         return None
-    # The Host header counts too, or a web page could read this by rebinding its name to loopback.
-    if (
-        is_reading
-        and not is_for_workers
-        and is_loopback(bound_host)
-        and _asks_for_loopback(request)
-    ):
-        return None
     if config.admin.key is None:
-        return _NO_KEY_SET
+        is_open = is_reading and not is_for_workers and _is_local(request, bound_host)
+        return None if is_open else _NO_KEY_SET
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     key = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
     # A browser sends a saved password by itself, even for another site's form, so basic
@@ -45,8 +41,11 @@ def refusal(request: web.Request, config: Config, bound_host: str) -> RequestErr
     return None if hmac.compare_digest(key, config.admin.key.strip().encode()) else _WRONG_KEY
 
 
-def _asks_for_loopback(request: web.Request) -> bool:
+def _is_local(request: web.Request, bound_host: str) -> bool:
+    if not is_loopback(bound_host) or any(name in request.headers for name in _OF_REVERSE_PROXIES):
+        return False
     try:
+        # A web page could otherwise read this by rebinding its own name to loopback.
         return is_loopback(request.url.host or "")
     except ValueError:  # the Host header is malformed
         return False

@@ -15,7 +15,6 @@ from proxy.admin.status import endpoint_status, status_of
 from proxy.admin.worker_routes import WorkerRoutes
 from proxy.config.schema import Config
 from proxy.lifecycle.errors import bad_request
-from proxy.replicas.messages import CacheReset
 from proxy.server.workers.merging import merged_status, with_all_in_flight
 from proxy.server.workers.siblings import Worker
 
@@ -60,9 +59,7 @@ class Admin:
         if (server := self._state.fleet.named(request.match_info["name"])) is None:
             return error_reply(_UNKNOWN_BACKEND)
         if (action := request.match_info.get("action")) == "forget_cache":
-            self._state.fleet.forget_cache(server.name)
-            if self._state.replica:
-                self._state.replica.share(CacheReset(server.name))
+            self._state.forget_cache(server.name)
         elif action:
             try:
                 deadline_s = msgspec.convert(
@@ -95,6 +92,7 @@ def _without_secrets(config: Config) -> Json:
     tree: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
     for section, key in [
         (tree["admin"], "key"),
+        (tree["auth"], "secret"),
         *((backend, "api_key") for backend in tree["backends"]),
         *((source, "api_key") for kind in tree["discovery"].values() for source in kind),
         *((tenant, "keys") for tenant in tree["tenants"]),

@@ -10,6 +10,7 @@ from backends.roster import Roster
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.reload import Reloads
 from proxy.ingress.body_memory import BodyMemory
+from proxy.replicas.messages import CacheReset
 from proxy.server.shutdown import Shutdown
 from tracing.recorder import Recorder
 
@@ -38,3 +39,9 @@ class ProxyState(NamedTuple):
         is_usable = any(server.backend.is_usable for server in self.fleet.servers)
         is_joining = self.replica is not None and self.replica.link.state == "connecting"
         return is_usable and not is_joining and not self.shutdown.is_draining
+
+    def forget_cache(self, backend_name: str) -> None:
+        """Empties the index of a backend's cache, on every replica."""
+        self.fleet.forget_cache(backend_name)
+        if self.replica:
+            self.replica.share(CacheReset(backend_name))

@@ -89,6 +89,10 @@ class WorkerRoutes:
                 "Anyone who reaches the proxy would use that api_key. Give the clients keys under "
                 "`tenants`, or set allow_anonymous."
             )
+        if settings.api_key and self._state.replica and not self._current_config().secrets:
+            return _INVALID.saying(
+                "Set auth.secret or admin.key, to encrypt that api_key in Redis."
+            )
         return settings
 
     def _find(self, name_or_url: str) -> Endpoint | None:

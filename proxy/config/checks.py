@@ -40,8 +40,8 @@ def check_keys_are_kept(before: Config, after: Config, content: bytes) -> None:
         raise ConfigError(
             "admin.key", "this would drop the admin key; if that is meant, write `key: null`"
         )
-    for key in {*new_keys, after.admin.key} - {*old_keys, before.admin.key}:
-        if key and content.endswith(key.encode()):
+    for key in {*new_keys, *after.secrets} - {*old_keys, *before.secrets}:
+        if content.endswith(key.encode()):
             raise ConfigError("", "it ends in a key that may be cut short; add a last line break")
 
 

@@ -59,7 +59,7 @@ class Timeouts(Settings, frozen=True):
     client_stall_s: PositiveFloat = 120.0
     request_head_s: PositiveFloat = 30.0
     request_body_s: PositiveFloat = 300.0
-    heartbeat_s: PositiveFloat | None = None
+    heartbeat_s: PositiveFloat = 50.0
     drain_delay_s: NonNegativeFloat = 0.0
     drain_s: PositiveFloat = 600.0
 
@@ -87,7 +87,9 @@ class TenantSettings(Settings, frozen=True):
 
 class Auth(Settings, frozen=True):
     trust_gateway: bool = False
-    cache_salt_per_tenant: bool = False
+    cache_salt_per_tenant: bool | None = None
+    """None salts tenants' requests on the engines that are known to take a salt."""
+    secret: _Key | None = None
 
 
 class LogSettings(Settings, frozen=True):
@@ -136,3 +138,12 @@ class Config(Settings, frozen=True):
     cors_origins: tuple[_Origin, ...] = ()
     log: LogSettings = LogSettings()
     allow_anonymous: bool = False
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenants) or self.auth.trust_gateway
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The secrets that every replica has and no client does, the most lasting first."""
+        return tuple(filter(None, (self.auth.secret, self.admin.key)))

@@ -136,7 +136,7 @@ class Source:
             config,
             _build_rules(config, folder),
             routes,
-            Tenants(config.tenants, config.auth),
+            Tenants(config),
             destination,
         )
         check(config, setup.rules, routes, (bound or config.listen).host, self.num_workers)

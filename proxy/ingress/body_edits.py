@@ -1,7 +1,7 @@
 """The few edits that a body ever gets. Each leaves all other keys as the client spelt them."""
 
 import re
-from hashlib import sha256
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -15,14 +15,18 @@ TRANSFER_PARAMS = "kv_transfer_params"
 # With these a client could have a backend connect to any host, or pin its blocks.
 _TRANSFER_FIELDS = (
     *(TRANSFER_PARAMS, "ec_transfer_params"),
-    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),  # SGLang's
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "kv_hints", "encoder_urls"),  # SGLang's
 )
 # vLLM reads the same parameters from inside these objects too.
 _HOLDERS = ("vllm_xargs", "sampling_params", "extra_args")
 CONTROL_FIELDS = frozenset({*_TRANSFER_FIELDS, *_HOLDERS})
+TENANT_FIELDS = ("priority", "request_id", "rid", "routed_dp_rank", "data_parallel_rank")
+"""With these a tenant could go ahead of others, take over their ids, or choose its own rank."""
 # LMCache takes a request's options, such as tags and a TTL, from among the transfer parameters.
 _HARMLESS_PREFIX = "lmcache."
 _MAX_HOLDER_DEPTH = 2
+
+_EMPTY_OBJECT = re.compile(rb"\s*\{\s*\}")
 
 _CROWDED = bad_request("body_too_large", "The body has too many values to be edited.", 413)
 
@@ -36,16 +40,15 @@ def fields_of(body: bytes | msgspec.Raw) -> Fields | RequestError:
         return INVALID_JSON.saying(f"The body is not a strict JSON object: {error}.")
 
 
-def with_cache_salt(body: bytes, tenant_name: str) -> bytes | RequestError:
-    """The body with its tenant's cache salt. A client's own salt is mixed in, never used as is."""
-    if isinstance(fields := fields_of(body), RequestError):
-        return fields
-    salt = sha256(b"%b\0%b" % (tenant_name.encode(), fields.get("cache_salt", b"null")))
-    return msgspec.json.encode({**fields, "cache_salt": salt.hexdigest()})
+def with_cache_salt(body: bytes, salt: str) -> bytes:
+    """Adds a salt to a JSON object that has none. It parses nothing, so any body can have one."""
+    end = body.rfind(b"}")
+    comma = b"" if _EMPTY_OBJECT.match(body) else b","
+    return b"".join((memoryview(body)[:end], comma, b'"cache_salt":"%b"}' % salt.encode()))
 
 
 def with_model(body: bytes, alias: str, model: str) -> bytes | RequestError:
-    """The body of a request for an alias, as the backend of one of its models is to get it."""
+    """The body of a request for one name of a model, with another in its place."""
     if body.startswith(b"--"):  # a multipart form
         field = rb'(name="?model"?\r\n(?:[^\r]+\r\n)*\r\n)%b(?=\r\n)' % re.escape(alias.encode())
         return re.sub(field, lambda found: found[1] + model.encode(), body, count=1)
@@ -71,9 +74,14 @@ def _is_harmless(params: object) -> bool:
     return isinstance(params, dict) and all(name.startswith(_HARMLESS_PREFIX) for name in params)
 
 
-def without_transfer_params(body: bytes) -> bytes | RequestError:
-    fields = fields_of(body)
-    return fields if isinstance(fields, RequestError) else msgspec.json.encode(_cleaned(fields))
+def edited(
+    body: bytes, changes: Mapping[str, object], dropped: Collection[str]
+) -> bytes | RequestError:
+    """The body with those keys changed or dropped, and without any control field."""
+    if isinstance(fields := fields_of(body), RequestError):
+        return fields
+    kept = {name: raw for name, raw in _cleaned(fields).items() if name not in dropped}
+    return msgspec.json.encode({**kept, **changes})
 
 
 def _cleaned(fields: Fields, depth: int = 0) -> dict[str, object]:

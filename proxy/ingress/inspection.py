@@ -1,16 +1,17 @@
 """Parses a request's body, only to learn its model, sizes and prefix hashes."""
 
+import hmac
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw, Struct
 
 from policies.api.request import Prompt, Request
-from proxy.ingress.body_edits import CONTROL_FIELDS, has_transfer_params
+from proxy.ingress.body_edits import CONTROL_FIELDS, TENANT_FIELDS, has_transfer_params
 from proxy.ingress.forms import form_fields
 from proxy.ingress.json_body import Decoded, decode_object
 from proxy.ingress.prompts import PROMPT_FIELDS, read_prompt
-from proxy.ingress.routes import Route
+from proxy.ingress.routes import Api, Route
 from proxy.ingress.token_query import QUERY_FIELDS, TokenQuery, token_query
 from proxy.lifecycle.errors import INVALID_JSON, RequestError, bad_request
 from proxy.relay.handshake import can_split
@@ -20,11 +21,12 @@ _SAMPLE_BYTES = 32_768
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 # Only these keys of a body are decoded, beside those that policies ask for.
 _READ_FIELDS = (
-    *("model", "stream", "n", "sampling_params", "previous_response_id"),
+    *("model", "stream", "n", "sampling_params", "previous_response_id", "store"),
     *("echo", "prompt_logprobs", "use_beam_search"),
     *_CAP_FIELDS,
     *PROMPT_FIELDS,
     *CONTROL_FIELDS,
+    *TENANT_FIELDS,
     *QUERY_FIELDS,
 )
 _INVALID_MODEL = bad_request("invalid_model", "`model` must be a string that names a model.")
@@ -37,6 +39,14 @@ class Look(Struct, frozen=True):
     previous_response_id: str | None = None
     has_transfer_params: bool = False
     token_query: TokenQuery | None = None
+    salt: str | None = None
+    """The tenant's cache salt, with any that the client sent mixed in."""
+    has_own_salt: bool = False
+    tenant_fields: tuple[str, ...] = ()
+    """Those of `TENANT_FIELDS` that the body has."""
+    priority: int | None = None
+    """The body's priority, if it is above 0."""
+    may_be_stored: bool = False
 
 
 def inspect(
@@ -47,6 +57,7 @@ def inspect(
     fields: tuple[str, ...] = (),
     form_boundary: bytes | None = None,
     keeps_billing_line: bool = False,
+    salt_secret: bytes | None = None,
 ) -> Look | RequestError:
     if isinstance(decoded := _decode(route, data, fields), RequestError):
         if route.operation:
@@ -57,6 +68,11 @@ def inspect(
         if route.operation:
             return _INVALID_MODEL
         model = None
+
+    salt, has_own_salt = None, "cache_salt" in body
+    if salt_secret and route.runs_model and "{id}" not in route.path:
+        own_salt = ascii(body.get("cache_salt")).encode()
+        body["cache_salt"] = salt = hmac.digest(salt_secret, own_salt, "sha256").hex()
 
     prompt, sample = Prompt(text_bytes=len(data) if route.runs_model else 0), b""
     if route.operation and not decoded.is_skimmed:
@@ -81,9 +97,18 @@ def inspect(
         may_split=decoded.is_editable and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
-    previous_id = previous_id if isinstance(previous_id, str) else None
-    query = token_query(route, body, prompt) if wants_tokens else None
-    return Look(request, sample, previous_id, has_transfer_params(body), query)
+    return Look(
+        request,
+        sample,
+        previous_id if isinstance(previous_id, str) else None,
+        has_transfer_params(body),
+        token_query(route, body, prompt) if wants_tokens else None,
+        salt,
+        has_own_salt,
+        tuple(name for name in TENANT_FIELDS if body.get(name) is not None),
+        _positive(body.get("priority")),
+        route.api is Api.RESPONSES and body.get("store") is not False,
+    )
 
 
 def _decode(route: Route, data: bytes, fields: tuple[str, ...]) -> Decoded | RequestError:

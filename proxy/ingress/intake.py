@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from backends.adapters import SGLANG
-from backends.endpoint import Endpoint
+from backends.adapters import SGLANG, VLLM
 from backends.fleet import Fleet
-from policies.api import Request, Tenant
+from policies.api import Refusal, Request, Tenant
 from policies.scheduler.backend import Backend
+from policies.scheduler.queue import Ticket
+from policies.scheduler.rules import Rules
 from proxy.config.schema import Config
 from proxy.config.setup import Setup
 from proxy.ingress.body_edits import with_model
@@ -20,9 +22,9 @@ from proxy.ingress.body_memory import Buffer
 from proxy.ingress.forms import boundary_of
 from proxy.ingress.model_names import not_found, resolved
 from proxy.ingress.pacer import Pacer
-from proxy.ingress.preparation import Order, Preparer
+from proxy.ingress.preparation import Order, Prepared, Preparer
 from proxy.ingress.routes import Api, Route, stored_response_id
-from proxy.ingress.stored_responses import StoredResponses
+from proxy.ingress.stored_responses import ResponseIds, server_at
 from proxy.ingress.token_query import TokenQuery
 from proxy.ingress.tokenizing import tokenize
 from proxy.lifecycle import errors
@@ -31,7 +33,9 @@ from tracing.loop_watch import fair_timeout
 from tracing.timeline import Timeline
 
 _PARTS_PER_TURN = 4
-_UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
+_REVOKED = Refusal(
+    "invalid_api_key", "The API key was revoked while the request waited.", 401, None
+)
 _BODY_TIMEOUT = bad_request("request_body_timeout", "The body came too slowly.", 408)
 _INVALID_BODY = bad_request("invalid_body", "The body does not match its encoding or its framing.")
 _TOO_LARGE = bad_request("body_too_large", "The body is too large.", 413)
@@ -46,6 +50,14 @@ class Intake(Struct, frozen=True):
     hides_usage: bool
     sample: bytes
     """The end of the prompt's text, should its tokens need counting."""
+    path: str
+    """The path as the backend is to get it."""
+    salt: str | None = None
+    """The cache salt to add to the body, for a backend that takes one."""
+    response_ids: ResponseIds | None = None
+    """The tenant's ids, if the reply may name a stored response."""
+    known_ids: dict[str, str] = {}
+    """The client's id of each stored response that has one, by the backend's."""
     only: Backend | None = None
     """The backend that holds the stored response to which the request refers."""
     error: RequestError | None = None
@@ -58,7 +70,6 @@ class Ingress:
     fleet: Fleet
     preparer: Preparer
     pacer: Pacer
-    stored_responses: StoredResponses
     clock: Callable[[], float]
 
     async def take_in(
@@ -69,16 +80,12 @@ class Ingress:
         timeline: Timeline,
         buffer: Buffer,
     ) -> Intake | RequestError:
-        if isinstance(parts := await _read_body(http, self.setup.config, buffer), RequestError):
+        if isinstance(parts := await read_body(http, self.setup.config, buffer), RequestError):
             return parts
         timeline.upload_s = self.clock() - timeline.arrived_at
         await self.pacer.wait_for_turn()
         wants_tokens = bool(self.fleet.feeds and route.operation)
-        order = order_for(self.setup, route, tenant, timeline.arrived_at, wants_tokens)
-        if not route.operation:
-            order = replace(order, form_boundary=boundary_of(http.headers.get("content-type", "")))
-        elif route.api is Api.ANTHROPIC and all(map(_is_sglang, self.fleet.endpoints)):
-            order = replace(order, keeps_billing_line=True)
+        order = self._order(http, route, tenant, timeline.arrived_at, wants_tokens)
         if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
             return prepared
         look = prepared.look
@@ -86,15 +93,12 @@ class Ingress:
         timeline.model, timeline.streamed = request.model, request.streamed
         timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
 
-        intake = Intake(request, prepared.body, prepared.hides_usage, look.sample)
+        salt = None if look.has_own_salt else look.salt
+        intake = Intake(request, prepared.body, prepared.hides_usage, look.sample, http.path, salt)
         if error := await self._check_model(request, is_reading=http.method != "POST" or not parts):
             return replace(intake, error=error)
-        stored_id = stored_response_id(http.path) or look.previous_response_id
-        if stored_id and (owner := await self.stored_responses.find(stored_id)):
-            if owner.tenant_name != tenant.name:
-                return replace(intake, error=_UNKNOWN_RESPONSE)
-            if server := self.fleet.named(owner.backend, owner.rank):
-                intake = replace(intake, only=server.backend)
+        if order.response_ids:
+            intake = self._with_stored_response(intake, route, prepared, order.response_ids)
         request = resolved(request, self.setup.rules, intake.only)
         intake = replace(intake, request=request)
         if wants_tokens:
@@ -105,6 +109,47 @@ class Ingress:
                 timeline.tokenize_s = found.took_s
                 intake = replace(intake, request=replace(request, tokenized=found))
         return intake
+
+    def _order(
+        self,
+        http: web.BaseRequest,
+        route: Route,
+        tenant: Tenant,
+        arrived_at: float,
+        wants_tokens: bool,
+    ) -> Order:
+        """What the config and the fleet want done with the request's body."""
+        order, endpoints = (
+            order_for(self.setup, route, tenant, arrived_at, wants_tokens),
+            self.fleet.endpoints,
+        )
+        if not route.operation:
+            order = replace(order, form_boundary=boundary_of(http.headers.get("content-type", "")))
+        elif route.api is Api.ANTHROPIC and all(each.kind is SGLANG for each in endpoints):
+            order = replace(order, keeps_billing_line=True)
+        if order.is_of_tenant and all(each.kind is VLLM for each in endpoints):
+            order = replace(order, may_yield=True)
+        if route.path.startswith("/v1/responses"):
+            ids = self.setup.tenants.response_ids(tenant, http.headers)
+            order = replace(order, response_ids=ids)
+        return order
+
+    def _with_stored_response(
+        self, intake: Intake, route: Route, prepared: Prepared, ids: ResponseIds
+    ) -> Intake:
+        """Ties the request to the backend of the stored response that it names, if it names one."""
+        given, stored = prepared.look.previous_response_id, prepared.previous
+        if in_path := stored_response_id(route, intake.path):
+            if isinstance(found := ids.from_client(in_path), RequestError):
+                return replace(intake, error=found)
+            given, stored = in_path, found
+            intake = replace(intake, path=route.path.format(id=quote(found.id, safe="")))
+        if given and stored:
+            server = server_at(stored.place, self.fleet.servers)
+            intake = replace(intake, known_ids={stored.id: given}, only=server and server.backend)
+        return (
+            replace(intake, response_ids=ids) if stored or prepared.look.may_be_stored else intake
+        )
 
     async def _check_model(self, request: Request, is_reading: bool) -> RequestError | None:
         """The error for a model that is not served, or that the tenant may not use.
@@ -135,16 +180,29 @@ def order_for(
 ) -> Order:
     """What the config wants done with the body of such a request."""
     config = setup.config
-    salt_for = (tenant.name or "") if config.auth.cache_salt_per_tenant else None
-    wants_usage, fields = config.tracing.ask_for_usage, setup.rules.body_fields
-    return Order(route, arrived_at, salt_for, wants_usage, wants_tokens, fields)
+    salt_secret, wants_usage = setup.tenants.cache_salt(tenant), config.tracing.ask_for_usage
+    fields, is_of_tenant = setup.rules.body_fields, config.has_tenants
+    return Order(
+        route, arrived_at, salt_secret, wants_usage, wants_tokens, fields, is_of_tenant=is_of_tenant
+    )
 
 
-def _is_sglang(endpoint: Endpoint) -> bool:
-    return endpoint.adapter is SGLANG or endpoint.models.is_owned_by("sglang")
+def reviewed(setup: Setup, ticket: Ticket, earlier: Rules) -> Request | Refusal:
+    """What becomes of a waiting request that was taken in under `earlier` rules."""
+    request, tenant = ticket.request, setup.tenants.identify(ticket.request.headers)
+    if isinstance(tenant, RequestError) or tenant.name != request.tenant.name:
+        return _REVOKED
+    name, allowed = request.alias or request.model, setup.tenants.models.get(tenant.name or "")
+    if name and allowed and name not in allowed:
+        error = not_found(name, allowed, allowed)
+        return Refusal(error.code, error.message, error.status, None)
+    request, aliases = replace(request, tenant=tenant), setup.rules.aliases
+    if name and name in aliases and aliases[name] != earlier.aliases.get(name):
+        return resolved(replace(request, model=name, tokenized=None), setup.rules, ticket.only)
+    return request
 
 
-async def _read_body(
+async def read_body(
     http: web.BaseRequest, config: Config, buffer: Buffer
 ) -> list[bytes] | RequestError:
     if http.content.is_eof():  # all here already, which is the usual case and needs no timer

@@ -16,10 +16,11 @@ from multiprocessing.connection import Connection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.ingress.body_edits import with_cache_salt, with_usage, without_transfer_params
+from proxy.ingress.body_edits import edited, with_usage
 from proxy.ingress.inspection import Look, inspect
 from proxy.ingress.json_body import SMALL_BODY_BYTES, estimate_values
 from proxy.ingress.routes import Api, Route
+from proxy.ingress.stored_responses import ResponseIds, Stored
 from proxy.lifecycle.errors import PROXY_ERROR, SHUTDOWN, RequestError
 
 log = logging.getLogger("tokenlane")
@@ -34,8 +35,8 @@ _HELPER_LIMITS_S = (8.0, 120.0)
 class Order(Struct, frozen=True):
     route: Route
     arrived_at: float
-    salt_for: str | None
-    """The tenant whose cache is to be kept apart."""
+    salt_secret: bytes | None
+    """The secret of the tenant's cache salts, if its cache is to be kept apart."""
     wants_usage: bool
     wants_tokens: bool = False
     fields: tuple[str, ...] = ()
@@ -44,6 +45,10 @@ class Order(Struct, frozen=True):
     """What separates the parts, if the body is a multipart form."""
     keeps_billing_line: bool = False
     """Whether a backend takes Claude Code's billing line as part of the prompt."""
+    is_of_tenant: bool = False
+    may_yield: bool = False
+    """Whether every backend serves a `priority` above 0 later, so that a tenant may set one."""
+    response_ids: ResponseIds | None = None
 
 
 class Prepared(Struct, frozen=True):
@@ -51,14 +56,12 @@ class Prepared(Struct, frozen=True):
     body: bytes
     """The body as the backend is to get it."""
     hides_usage: bool
+    previous: Stored | None = None
+    """The stored response that the request continues."""
 
 
 def prepare(order: Order, body: bytes) -> Prepared | RequestError:
     route = order.route
-    if order.salt_for is not None and route.operation:
-        if isinstance(salted := with_cache_salt(body, order.salt_for), RequestError):
-            return salted
-        body = salted
     look = inspect(
         route,
         body,
@@ -67,17 +70,29 @@ def prepare(order: Order, body: bytes) -> Prepared | RequestError:
         order.fields,
         order.form_boundary,
         order.keeps_billing_line,
+        order.salt_secret,
     )
     if isinstance(look, RequestError):
         return look
-    if look.has_transfer_params:
-        if isinstance(cleaned := without_transfer_params(body), RequestError):
+    changes = {"cache_salt": look.salt} if look.salt and look.has_own_salt else {}
+    previous = None
+    if look.previous_response_id and order.response_ids:
+        found = order.response_ids.from_client(look.previous_response_id)
+        if isinstance(found, RequestError):
+            return found
+        if (previous := found).id != look.previous_response_id:
+            changes["previous_response_id"] = previous.id
+    dropped = set(look.tenant_fields if order.is_of_tenant else ())
+    if look.priority and order.may_yield:
+        dropped.discard("priority")
+    if changes or dropped or look.has_transfer_params:
+        if isinstance(cleaned := edited(body, changes, dropped), RequestError):
             return cleaned
         body = cleaned
     # The other APIs put usage in every stream.
     may_lack_usage = look.request.streamed and route.generates and route.api is Api.OPENAI
-    edited = may_lack_usage and order.wants_usage and with_usage(body)
-    return Prepared(look, edited or body, hides_usage=bool(edited))
+    asking = may_lack_usage and order.wants_usage and with_usage(body)
+    return Prepared(look, asking or body, bool(asking), previous)
 
 
 class Preparer:
@@ -135,10 +150,10 @@ class _Helper:
             self._pipe.send(order)
             self._pipe.send_bytes(body)
             result: Prepared | RequestError = self._pipe.recv()
-            edited = self._pipe.recv_bytes()
+            changed = self._pipe.recv_bytes()
         finally:
             watchdog.cancel()
-        return result if isinstance(result, RequestError) else replace(result, body=edited or body)
+        return result if isinstance(result, RequestError) else replace(result, body=changed or body)
 
 
 def _serve_orders(pipe: Connection) -> None:
@@ -147,9 +162,9 @@ def _serve_orders(pipe: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             order, body = pipe.recv(), pipe.recv_bytes()
-            result, edited = prepare(order, body), b""
+            result, changed = prepare(order, body), b""
             if isinstance(result, Prepared):
-                result, edited = replace(result, body=b""), result.body * (result.body is not body)
+                result, changed = replace(result, body=b""), result.body * (result.body is not body)
             pipe.send(result)
-            pipe.send_bytes(edited)
-            del body, edited
+            pipe.send_bytes(changed)
+            del body, changed

@@ -24,6 +24,8 @@ class Route(Struct, frozen=True):
     """The GenAI operation name, on the routes whose prompts and answers are looked at."""
     runs_model: bool = True
     """False on routes that only use the tokenizer, whose bodies are no work for the engine."""
+    is_control: bool = False
+    """Whether it changes an engine itself, so that it is an admin's order to all of them."""
 
     @property
     def generates(self) -> bool:
@@ -69,6 +71,14 @@ _RELAYED = (
 # These also match an extra route of the same kind, such as OpenAI's /v1/responses/input_tokens.
 _TOKENIZER_ENDINGS = ("tokenize", "/count_tokens", "/input_tokens")
 
+# vLLM's and SGLang's routes that change weights, adapters, caches or whether the engine runs.
+_CONTROL = re.compile(
+    r"weight|lora_adapter|_cache|_memory|_profile|_distribution_record|_external_corpus|elastic_ep"
+    r"|/(sleep|wake_up|pause|resume|collective_rpc|abort_requests?|(pause|continue)_generation"
+    r"|set_internal_state|set_trace_level|configure_logging|freeze_gc|slow_down|pd_role_switch)$"
+    r"|^/(checkpoint|fault_tolerance|hicache)/"
+)
+
 _STORED_RESPONSE = re.compile(r"(?<=\A/v1/responses/)[\w-]+", re.ASCII)
 
 
@@ -76,8 +86,8 @@ def api_of(path: str) -> Api:
     return Api.ANTHROPIC if path.startswith("/v1/messages") else Api.OPENAI
 
 
-def stored_response_id(path: str) -> str | None:
-    found = _STORED_RESPONSE.match(path, len("/v1/responses/"))
+def stored_response_id(route: Route, path: str) -> str | None:
+    found = "{id}" in route.path and _STORED_RESPONSE.search(path)
     return found[0] if found else None
 
 
@@ -86,7 +96,8 @@ class RouteTable:
         self._routes = {("POST", route.path): route for route in INSPECTED}
         for line in (*_RELAYED, *extra_routes):
             method, path = line.split()
-            route = Route(path, api_of(path), runs_model=not path.endswith(_TOKENIZER_ENDINGS))
+            runs_model = not path.endswith(_TOKENIZER_ENDINGS)
+            route = Route(path, api_of(path), None, runs_model, bool(_CONTROL.search(path)))
             self._routes.setdefault((method, path), route)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ class Blame:
         self._suspects: list[tuple[Health, RequestError]] = []
 
     def note_failure(self, backend: Backend, error: RequestError, has_alternative: bool) -> None:
-        """Notes a failed call. `has_alternative` says whether another backend could be tried."""
+        """Notes a failed call. `has_alternative` says whether its model has another backend."""
         health, is_busy = self._health_of(backend), error.outcome is Outcome.BUSY
         if error.is_fault or is_busy:
             health.request_refused(error.asked_wait_s)

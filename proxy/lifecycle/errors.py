@@ -31,6 +31,8 @@ class RequestError(msgspec.Struct, frozen=True):
     retry_after_s: float | None = None
     asked_wait_s: float | None = None
     """The `Retry-After` of the backend that gave this status."""
+    backend_code: str | None = None
+    """The backend's own name for the error, such as `context_length_exceeded`."""
 
     @property
     def is_reply(self) -> bool:
@@ -85,6 +87,13 @@ DRAINED = RequestError(
 )
 NOT_CONTINUED = RequestError(
     "not_continued", 502, Outcome.BACKEND_ERROR, "The answer cannot be continued exactly."
+)
+ADAPTER_IGNORED = RequestError(
+    "adapter_not_supported",
+    400,
+    Outcome.CLIENT_ERROR,
+    "On this route, the backend would answer with the base model in place of that adapter.",
+    retry=Retry.ELSEWHERE,
 )
 FIRST_BYTE_TIMEOUT = _timeout("first_byte_timeout", "The backend did not start to answer in time.")
 IDLE_TIMEOUT = _timeout("idle_timeout", "The backend went silent in the middle of the answer.")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from backends.health import Health
 from policies.api import Pending, Refusal, Request
+from policies.api.classes import UNMATCHED
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease, SplitLeases, Usage
 from policies.scheduler.queue import Ticket
@@ -77,6 +78,7 @@ class Lifecycle:
         self._scheduler, self._budget, self._health_of = shared
         self._clock = shared.scheduler.clock
         self._wake = wake
+        self._rules = shared.scheduler.rules
         self._blame = Blame(self._health_of)
         self._steps: _Steps | None = None
         self._lease: Lease | None = None
@@ -142,7 +144,7 @@ class Lifecycle:
             finally:
                 self._scheduler.close(ticket)
             if error and self._has_replied and self.resumptions:
-                if not (resumption := self.resumptions.take_ticket()):
+                if self._is_cut_short or not (resumption := self.resumptions.take_ticket()):
                     return self.resumptions.give_up(error, was_routed=self._lease is not None)
                 ticket = resumption
                 continue
@@ -188,13 +190,16 @@ class Lifecycle:
         timeline.attempts.append(Attempt(queued_at))
         if len(timeline.attempts) > 1:
             timeline.answer = Answer()
+        is_stale = self._rules is not self._scheduler.rules
         if not ticket.is_resumption:  # which is in the queue already
-            self._scheduler.submit(ticket)
+            self._scheduler.submit(ticket, self._rules if is_stale else None)
         if ticket.decision is None:
             ticket.on_decision = self._wake
             error = yield Idle.UNTIL_WOKEN
-        self.request = ticket.request  # a reload may have changed its class
+        self.request, self._rules = ticket.request, self._scheduler.rules
         notes.note_decision(timeline, ticket, self._clock())
+        if (is_stale or ticket.on_decision) and not ticket.is_resumption:
+            notes.note_class(timeline, ticket.request)  # a reload may have changed it
         if error is None and isinstance(ticket.decision, Refusal):
             return errors.from_refusal(ticket.decision)
         return error
@@ -246,12 +251,17 @@ class Lifecycle:
         if error and not error.is_interruption:
             # Health hears first, so that the freed place is not given to a backend just ejected.
             if not self._is_from_handover(lease, error):
-                has_alternative = lease.token_times is None and self._retries.has_alternative
+                has_alternative = lease.token_times is None and self._has_peer(lease)
                 self._blame.note_failure(lease.backend, error, has_alternative)
             if self.resumptions and self._has_replied and self.will_retry(error):
                 self.resumptions.submit(lease, error)  # or new work would take the freed place
             lease.fail()
         return error
+
+    def _has_peer(self, lease: Lease) -> bool:
+        """Whether another backend serves the model, even if this request may not try it."""
+        anywhere = replace(lease.request, request_class=UNMATCHED)
+        return bool(self._scheduler.candidates(anywhere, frozenset([lease.backend])))
 
     def _is_from_handover(self, lease: Lease, error: RequestError) -> bool:
         return not self._has_replied and error.is_from_handover(lease.request)

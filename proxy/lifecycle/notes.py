@@ -31,8 +31,6 @@ def note_decision(timeline: Timeline, ticket: Ticket, now: float) -> None:
         attempt.held_by, attempt.hold_reason = wait.held_by, wait.reason
     if ticket.first_deferred_at is not None:
         timeline.room_wait_ms += (now - ticket.first_deferred_at) * 1000
-    if ticket.on_decision and not ticket.is_resumption:
-        note_class(timeline, ticket.request)
 
 
 def start_call(timeline: Timeline, lease: Lease, now: float) -> UpstreamCall:

@@ -1,9 +1,10 @@
 """Decides whether an answer that broke off is carried on by another backend."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from policies.api import Request
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
 from policies.scheduler.queue import Ticket
@@ -18,20 +19,34 @@ _MAX_BLAMELESS_TRIES = 8
 _RESUMABLE = (Outcome.BACKEND_ERROR, Outcome.TIMEOUT, Outcome.BUSY)
 
 
+class Stream(Protocol):
+    """What the driver knows of the stream."""
+
+    def obstacle(self) -> str | None:
+        """The reason why the answer cannot be continued, if one is known."""
+
+    def can_continue_on(self, backend: Backend) -> bool: ...
+
+    @property
+    def paused_on(self) -> Backend | None:
+        """The drained backend that keeps the stream open until another has carried it on."""
+
+
 class Resumptions:
     """The resumptions of one request."""
+
+    _request: Request
 
     def __init__(
         self,
         scheduler: Scheduler,
         timeline: Timeline,
         max_resumptions: int,
-        obstacle: Callable[[], str | None],
+        stream: Stream,
     ) -> None:
-        """`obstacle` gives the reason why this answer cannot be continued, if there is one."""
         self._scheduler = scheduler
         self._timeline = timeline
-        self._obstacle = obstacle
+        self._stream = stream
         self._num_left = max_resumptions
         self._num_blameless_left = _MAX_BLAMELESS_TRIES
         self._failed = frozenset[Backend]()
@@ -43,7 +58,10 @@ class Resumptions:
         self._num_left -= error is errors.BROKEN
 
     def allows(self, lease: Lease, error: RequestError) -> bool:
-        if error is errors.DRAINED and not self._scheduler.candidates(lease.request):
+        if self._stream.paused_on not in (None, lease.backend):
+            self._failed |= {lease.backend}
+            return False  # it goes back to the stream that is still open
+        if error is errors.DRAINED and not self._able(lease.request):
             return False  # it is better off where it is
         return error.outcome in _RESUMABLE and self._why_not(error) is None
 
@@ -75,16 +93,25 @@ class Resumptions:
             expected_output_tokens=max(1, request.expected_output_tokens - num_delivered),
         )
         self._failed |= {lease.backend}
+        able = self._able(request)
         # With no other backend left, one that failed may be well again or be back soon.
         choices = self._failed, frozenset([lease.backend])
-        avoid = next((each for each in choices if self._scheduler.candidates(request, each)), None)
-        self._ticket = Ticket(request, avoid or frozenset())
+        avoid = next((each for each in choices if able - each), frozenset())
+        unable = frozenset(self._scheduler.candidates(request)) - able
+        self._request, self._ticket = request, Ticket(request, avoid | unable)
         self._scheduler.submit(self._ticket)
 
     def take_ticket(self) -> Ticket | None:
-        """The ticket that was submitted for the last break, if one was."""
+        """The ticket for the last break, or else for the way back to a stream that is open."""
         ticket, self._ticket = self._ticket, None
+        if ticket is None and (backend := self._stream.paused_on):
+            ticket = Ticket(
+                self._request, decision=self._scheduler.take_back(self._request, backend)
+            )
         return ticket
+
+    def _able(self, request: Request) -> frozenset[Backend]:
+        return frozenset(filter(self._stream.can_continue_on, self._scheduler.candidates(request)))
 
     def give_up(self, error: RequestError, was_routed: bool) -> RequestError:
         """Notes why the answer ends here, and returns the error that the client is to get."""
@@ -100,7 +127,7 @@ class Resumptions:
     def _why_not(self, error: RequestError) -> str | None:
         num_left = self._num_blameless_left if _is_blameless(error) else self._num_left
         is_over_limit = num_left <= 0 and error is not errors.NOT_CONTINUED
-        return "limit" if is_over_limit else self._obstacle()
+        return "limit" if is_over_limit else self._stream.obstacle()
 
 
 def _is_blameless(error: RequestError) -> bool:

@@ -75,11 +75,6 @@ class Retries:
             self._budget.take()
         return avoid or frozenset()
 
-    @property
-    def has_alternative(self) -> bool:
-        """Whether the config and the fleet allow a try elsewhere, whatever the budget says."""
-        return bool(self._budget.limits.max_retries and self._untried())
-
     def _untried(self) -> list[Backend]:
         return self._scheduler.candidates(self._last.request, self._tried, self._only)
 

@@ -1,6 +1,7 @@
 """Writes a backend's reply straight to the client's socket, so that it needs no task per token."""
 
 import asyncio
+import time
 from http.client import responses as reason_phrases
 
 from aiohttp import HttpVersion11, web
@@ -18,6 +19,8 @@ class Client:
         self.has_begun = False
         """Whether any of a backend's reply has been sent, after which there can be no retry."""
         self.has_ended = False
+        self.sent_at = 0.0
+        """When it was last sent anything, on `time.monotonic`. A shortcut's writes do not count."""
         self._corked: list[bytes] | None = None
 
     @property
@@ -84,6 +87,7 @@ class Client:
             self._corked += parts
         elif not self._transport.is_closing():
             self._transport.writelines(parts)
+            self.sent_at = time.monotonic()
 
     @property
     def has_unsent_bytes(self) -> bool:

@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from backends.server import Server
+from proxy.config.schema import Config
 from tracing.timeline import Timeline
 
 _ONE_HOP = frozenset(
@@ -19,9 +20,10 @@ _ONE_HOP = frozenset(
 # aiohttp has decoded the body by now, and a compressed reply could not be observed.
 _NOT_FORWARDED = _ONE_HOP | {b"host", b"expect", b"content-encoding", b"accept-encoding"}
 _NOT_FORWARDED |= {b"traceparent"}
-_NOT_FORWARDED_WITH_KEY = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
-# A tenant's key is for the proxy alone, and so is the setting of priorities.
-_NOT_FORWARDED_OF_TENANT = _NOT_FORWARDED_WITH_KEY | {b"x-vllm-priority"}
+# SGLang lets these headers replace a body's priority, rank and transfer address.
+_NOT_FORWARDED_PREFIXES = (b"x-tokenlane-", b"x-override-")
+_CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key", b"cookie"})
+_PLACEMENT = frozenset({b"x-vllm-priority", b"x-data-parallel-rank"})
 # Engines allow every origin by default.
 _NOT_RETURNED = _ONE_HOP | {b"access-control-allow-origin", b"access-control-allow-credentials"}
 _NOT_RETURNED |= {b"access-control-expose-headers"}
@@ -32,19 +34,20 @@ def request_head(
     server: Server,
     body_bytes: int,
     own: Mapping[str, str],
-    has_tenants: bool,
-    path: str | None = None,
+    config: Config,
+    target: str,
 ) -> bytes:
-    """The head of a call on the client's behalf: to its own route, unless `path` names another."""
-    address, query = server.address, request.rel_url.raw_query_string
-    target = address.prefix + (path or request.path)
-    target = f"{target}?{query}" if query and not path else target
+    """The head of a call on the client's behalf. `target` is its path and query."""
+    address = server.address
     start = (
-        f"{request.method} {target} HTTP/1.1\r\nhost: {address.authority}\r\n"
+        f"{request.method} {address.prefix}{target} HTTP/1.1\r\nhost: {address.authority}\r\n"
         f"content-length: {body_bytes}\r\naccept-encoding: identity\r\n"
     )
-    dropped = _NOT_FORWARDED_WITH_KEY if server.auth_headers else _NOT_FORWARDED
-    dropped = _NOT_FORWARDED_OF_TENANT if has_tenants else dropped
+    dropped = _NOT_FORWARDED
+    if server.auth_headers or config.tenants:  # then the client's credentials are not for it
+        dropped |= _CREDENTIALS
+    if config.has_tenants:
+        dropped |= _PLACEMENT | {b"cookie"}
     if rank_headers := server.rank_headers:
         dropped = dropped.union(map(str.encode, rank_headers))
     return b"%b%b%b\r\n" % (
@@ -118,7 +121,7 @@ def _passed_on(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]
     lines = [
         b"%b: %b\r\n" % (name, value)
         for name, value in headers
-        if (key := name.lower()) not in dropped and not key.startswith(b"x-tokenlane-")
+        if (key := name.lower()) not in dropped and not key.startswith(_NOT_FORWARDED_PREFIXES)
     ]
     return b"".join(lines)
 

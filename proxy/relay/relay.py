@@ -16,6 +16,7 @@ from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.relay.client import Client
 from proxy.relay.headers import reply_headers, retry_after_s
+from proxy.relay.id_sealer import IdSealer
 from proxy.relay.observers import Observer
 from proxy.relay.resume.splice import Splice
 from proxy.relay.resume.transcript import Transcript
@@ -27,8 +28,9 @@ from proxy.relay.usage_hider import UsageHider
 from tracing.timeline import Timeline
 
 _MAX_HELD_BYTES = 4 << 20
-# A retry waits no longer than this for the body of the error that caused it.
-_ERROR_BODY_WAIT_S = 0.05
+_MAX_SEALED_BYTES = 256 << 20
+# The wait for the body of an error: before a retry, and when the client is to get its words.
+_ERROR_BODY_WAIT_S, _LAST_ERROR_BODY_WAIT_S = 0.05, 5.0
 
 
 class Job(Struct, frozen=True):
@@ -38,7 +40,8 @@ class Job(Struct, frozen=True):
     timeline: Timeline
     timeouts: Timeouts
     own_headers: dict[str, str]
-    hides_usage: bool
+    filter: UsageHider | IdSealer | None
+    """Changes the reply on its way to the client."""
     on_reply_started: Callable[[], None]
     on_first_token: Callable[[], None]
     will_retry: Callable[[RequestError], bool]
@@ -73,11 +76,14 @@ class Relay:
         self._wake = asyncio.Event()
         self._splitter = EventSplitter()
         self._observer: Observer | None = None
-        self._hider = UsageHider() if job.hides_usage else None
+        self._filter = job.filter
         self._held, self._last_read = bytearray(), b""
         self._started_at = self._resumed_at = clock()
         self._awaits_first_token, self._is_resumption = True, client.has_begun
-        self._is_paused = self._is_done = False
+        self._is_paused = self._is_done = self._is_events = False
+        self._max_held_bytes = _MAX_HELD_BYTES
+        self.is_set_aside = False
+        """Whether its stream is kept open and unread, while another backend is asked to go on."""
         self.error: RequestError | None = None
         self.withheld: Withheld | None = None
         self._withholding: RequestError | None = None
@@ -85,17 +91,40 @@ class Relay:
     async def run(self, head: bytes, body: bytes) -> RequestError | None:
         """Sends the request and relays the reply. If it is cancelled, `error` has the result."""
         self._connection.send(head, body, self)
+        return await self._relay()
+
+    async def go_on(self) -> RequestError | None:
+        """Relays the rest of a stream that was set aside."""
+        assert self._observer
+        self._observer.answer = self._job.timeline.answer
+        self.is_set_aside, self._awaits_first_token, self._resumed_at = False, True, self._clock()
+        self._connection.resume()
+        return await self._relay()
+
+    def close(self) -> None:
+        self._break_off(errors.CLIENT_LEFT)
+
+    async def _relay(self) -> RequestError | None:
         self._watch_time()
         try:
-            while True:
+            while not self._is_done:
                 await self._wake.wait()
-                if self._is_done:
-                    return self.error
                 self._wake.clear()
-                await self._wait_for_client()
+                if self.is_set_aside:
+                    return errors.DRAINED
+                if not self._is_done:
+                    await self._wait_for_client()
+            return self.error
+        except BaseException:
+            self.close()
+            raise
         finally:
             self._timer.cancel()
-            self._break_off(errors.CLIENT_LEFT)
+
+    @property
+    def passed_on_at(self) -> float:
+        """When a shortcut last took a token to the client, or 0 if none is in use."""
+        return self._connection.read_at if self._connection.shortcut else 0.0
 
     @property
     def can_add_event(self) -> bool:
@@ -103,9 +132,21 @@ class Relay:
         return is_stream and not self._splitter.is_mid_event
 
     def move(self) -> None:
-        """Leaves a backend that is being drained, if another can take the request over."""
-        if self._job.will_retry(errors.DRAINED):
+        """Leaves a backend that is being drained, if another can take the request over.
+
+        An answer that is under way is only set aside, in case the other refuses to carry it on.
+        """
+        transcript = self._job.transcript
+        if self._is_done or self._is_paused or self.is_set_aside:
+            return
+        if not self._job.will_retry(errors.DRAINED):
+            return
+        if self._awaits_first_token:
             self._break_off(errors.DRAINED)
+        elif transcript and not transcript.is_holding:
+            self.is_set_aside, self._connection.shortcut = True, None
+            self._connection.pause()
+            self._wake.set()
 
     # Called by the connection.
 
@@ -113,20 +154,25 @@ class Relay:
         self._status, self._headers = status, headers
         fields = dict(headers)
         self.error = errors.from_backend_status(status, retry_after_s(fields.get(b"retry-after")))
-        if self.error and self._job.will_retry(self.error):
+        # After a heartbeat, an error can reach the client only as an event.
+        if self.error and ((will_retry := self._job.will_retry(self.error)) or self._client.status):
             self._withholding = self.error
-            self._loop.call_later(_ERROR_BODY_WAIT_S, self._stop, self.error)
+            wait_s = _ERROR_BODY_WAIT_S if will_retry else _LAST_ERROR_BODY_WAIT_S
+            self._loop.call_later(wait_s, self._stop, self.error)
             return
         content_type = fields.get(b"content-type", b"").lower()
         is_plain = fields.get(b"content-encoding", b"identity") == b"identity"
         route, timeline = self._job.route, self._job.timeline
         self._length = int(fields[b"content-length"]) if b"content-length" in fields else None
         self._is_json = b"json" in content_type and b"ndjson" not in content_type
-        if status == 200 and route.generates and is_plain and b"event-stream" in content_type:
+        self._is_events = status == 200 and is_plain and b"event-stream" in content_type
+        if isinstance(self._filter, IdSealer):  # a reply has its new length only once it is whole
+            self._length, self._max_held_bytes = None, _MAX_SEALED_BYTES
+        if self._is_events and route.generates:
             self._observer = ALL_OBSERVERS[route.api](timeline.answer, timeline.num_choices)
             self._length = None
         elif self._client.status:  # a heartbeat has promised a stream
-            self._stop(self.error or errors.BROKEN)
+            self._stop(errors.BROKEN)
 
     def on_body(self, data: bytes, now: float) -> None:
         if self._connection.is_complete:
@@ -165,7 +211,9 @@ class Relay:
             else:
                 for event in events:
                     token = event if observer.read(event, now) else None
-            data = b"".join(self._hider.filter(events) if self._hider else events)
+            data = b"".join(self._filter.filter(events) if self._filter else events)
+        elif self._is_events and self._filter:
+            data = b"".join(self._filter.filter(self._splitter.feed(data)))
         if self._awaits_first_token:
             self._on_early_body(data)
         elif self._client.write(data):
@@ -190,19 +238,24 @@ class Relay:
                 self._stop(errors.BROKEN)
                 return
             events += transcript.release(self._clock(), is_final=True)
-            last = b"".join(self._hider.filter(events) if self._hider else events)
-            last += self._hider.flush() if self._hider else b""
+            last = b"".join(self._filter.filter(events) if self._filter else events)
+            last += self._filter.flush() if self._filter else b""
         elif observer:
             if last := self._splitter.tail:
                 observer.read(last, self._clock())
             if not observer.is_whole and not observer.error_status:
                 self._stop(errors.BROKEN)
                 return
-            last = self._hider.flush() + last if self._hider else last
+            if self._filter:
+                last = b"".join(self._filter.filter([last] if last else [])) + self._filter.flush()
+        elif self._is_events and self._filter:
+            last = b"".join(self._filter.filter([self._splitter.tail]))
         elif not self._client.has_begun:
-            self._length = len(self._held)
             if self._job.route.operation and not self.error:
                 note_whole_reply(self._job.timeline.answer, bytes(self._held))
+            if isinstance(self._filter, IdSealer) and not self.error:
+                self._held[:] = self._filter.in_response(bytes(self._held))
+            self._length = len(self._held)
         self._finish(last)
 
     def _transcribe(
@@ -238,7 +291,7 @@ class Relay:
                 return
             # A comment is the backend keeping the line alive, which holding it would undo.
             may_hold = not (observer.has_begun or observer.has_comment or error)
-        if not self._client.has_begun and may_hold and len(self._held) < _MAX_HELD_BYTES:
+        if not self._client.has_begun and may_hold and len(self._held) < self._max_held_bytes:
             self._held += data
             return
         if self._send(data):
@@ -322,7 +375,7 @@ class Relay:
         """Ends with the error, unless the closing event has come. SDKs hang up right after that."""
         if self._observer and self._observer.has_ended and not self._is_done:
             self._connection.close()
-            self._finish(self._hider.flush() if self._hider else b"")
+            self._finish(self._filter.flush() if self._filter else b"")
         else:
             self._stop(self._withholding or self._stream_error() or error)
 

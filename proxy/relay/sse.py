@@ -1,6 +1,9 @@
 """Cuts a server-sent event stream into whole events, wherever the network cut it."""
 
 import re
+from collections.abc import Mapping
+
+import msgspec
 
 MAX_EVENT_BYTES = 16 << 20
 
@@ -54,3 +57,8 @@ def event_data(event: bytes) -> bytes | None:
     """The data of an event, or None if it has none, as a comment does."""
     lines = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines).strip() if lines else None
+
+
+def named_event(kind: str, fields: Mapping[str, object]) -> bytes:
+    data = msgspec.json.encode({"type": kind, **fields})
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)

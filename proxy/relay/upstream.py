@@ -1,7 +1,7 @@
 """Carries out a request's upstream calls over real connections."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -13,24 +13,28 @@ from msgspec import Struct
 from backends.connection import Connection
 from backends.fleet import Fleet
 from backends.server import Server
+from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
-from proxy.ingress.body_edits import with_model
+from proxy.ingress.body_edits import with_cache_salt, with_model
 from proxy.ingress.intake import Intake
-from proxy.ingress.routes import Api, Route
-from proxy.ingress.stored_responses import StoredResponses
+from proxy.ingress.routes import Route
+from proxy.ingress.stored_responses import place_of
 from proxy.lifecycle import errors
 from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.relay.client import Client
+from proxy.relay.error_replies import in_backends_words
 from proxy.relay.handshake import Handshake
 from proxy.relay.headers import reply_headers, request_head
+from proxy.relay.id_sealer import IdSealer
 from proxy.relay.relay import Job, Relay, Withheld
 from proxy.relay.resume.continuation import Continuation, Resumable
+from proxy.relay.resume.eligibility import obstacle_on
 from proxy.relay.resume.seams import CannotResume
 from proxy.relay.resume.writer import Json
 from proxy.relay.usage import note_whole_reply
+from proxy.relay.usage_hider import UsageHider
 from proxy.relay.whole_call import WholeCall
-from proxy.replicas.messages import Owner
 from tracing.tasks import Background
 from tracing.timeline import Answer, Outcome
 
@@ -40,7 +44,6 @@ class Egress(Struct, frozen=True):
 
     config: Config
     fleet: Fleet
-    stored_responses: StoredResponses
     background: Background
     clock: Callable[[], float]
     lag_s: Callable[[float, float], float]
@@ -52,6 +55,14 @@ class _Prefilled(NamedTuple):
     handshake: Handshake
     reply: WholeCall
     decoder: Server
+
+
+class _Running(NamedTuple):
+    """The call whose reply goes to the client."""
+
+    relay: Relay
+    server: Server
+    connection: Connection
 
 
 class _CallError(Exception):
@@ -74,6 +85,7 @@ class Upstream(Struct):
     """How the call that was cancelled had ended. A client may leave after a whole answer."""
     withheld: Withheld | None = None
     _relay: Relay | None = None
+    _set_aside: _Running | None = None
     _ended_between_events: bool = False
     _prefilled: _Prefilled | None = None
     _decode_body: bytes = b""
@@ -83,8 +95,29 @@ class Upstream(Struct):
         return self._relay.can_add_event if self._relay else self._ended_between_events
 
     @property
-    def _body(self) -> bytes:
-        return (self.resumable or self.intake).body
+    def passed_on_at(self) -> float:
+        return self._relay.passed_on_at if self._relay else 0.0
+
+    @property
+    def response_id(self) -> str:
+        """The id by which the client knows the answer, if it has been given one."""
+        plain = self.lifecycle.timeline.answer.id or ""
+        return self.intake.known_ids.get(plain, plain)
+
+    # What the lifecycle asks about resuming.
+
+    def obstacle(self) -> str | None:
+        return self.resumable.obstacle() if self.resumable else None
+
+    def can_continue_on(self, backend: Backend) -> bool:
+        endpoint = self.egress.fleet.server_of(backend).endpoint
+        return obstacle_on(endpoint, self.lifecycle.timeline.model) is None
+
+    @property
+    def paused_on(self) -> Backend | None:
+        return self._set_aside and self._set_aside.server.backend
+
+    # What the exchange calls.
 
     async def call(self, call: Call) -> RequestError | None:
         fleet = self.egress.fleet
@@ -97,84 +130,120 @@ class Upstream(Struct):
             if call.lease.request.stage == "decode":
                 return await self._answer(server, self._decode_body)
             self._prefilled = None
+            if (running := self._set_aside) and running.server is server:
+                self._set_aside = None
+                return await self._run(running, running.relay.go_on())
             if self.resumable and self.client.has_begun:
                 return await self._resume(call, server, self.resumable)
-            return await self._answer(server, self._body)
+            return await self._answer(server, self._first_body(server))
         except asyncio.CancelledError:
             if self._prefilled:
                 self.egress.background.start(self._release(self._prefilled))
             raise
 
-    def pass_on_withheld(self) -> RequestError | None:
-        """Gives the client the last reply that a backend gave, and returns its error."""
-        if (withheld := self.withheld) is None or self.client.status is not None:
-            return None
+    def pass_on_withheld(self, error: RequestError) -> RequestError:
+        """Ends with the last reply that a backend gave, if that says more than `error`."""
+        if not (withheld := self.withheld) or not (error.is_unavailable or error == withheld.error):
+            return error
+        if self.client.status is not None:
+            return (
+                error if self.client.has_begun else in_backends_words(withheld.error, withheld.body)
+            )
         headers = reply_headers(withheld.headers, self.own_reply_headers())
         self.client.start(withheld.status, headers, len(withheld.body), withheld.body)
         self.client.end()
         return withheld.error
 
+    def drop_set_aside(self) -> None:
+        if running := self._set_aside:
+            self._set_aside = None
+            running.relay.close()
+            self._let_go(running)
+
     # The call whose reply goes to the client.
+
+    def _first_body(self, server: Server) -> bytes:
+        """The body of a first call. It asks for token ids only where they are of use."""
+        if not self.resumable:
+            return self.intake.body
+        obstacle = obstacle_on(server.endpoint, self.lifecycle.timeline.model)
+        self.resumable.backend_obstacle = obstacle
+        return self.intake.body if obstacle else self.resumable.body
 
     async def _answer(
         self, server: Server, body: bytes, rest: Continuation | None = None
     ) -> RequestError | None:
-        if isinstance(named := self._named(body), RequestError):
-            return named
+        path = rest.path if rest else None
+        if isinstance(sent := self._body_for(server, body, path), RequestError):
+            return sent
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
-        lifecycle, self._prefilled = self.lifecycle, None
+        lifecycle, resumable, self._prefilled = self.lifecycle, self.resumable, None
 
         def on_first_token() -> None:
+            self.drop_set_aside()
             lifecycle.note_first_token()
-            self._note_owner(server)
 
         job = Job(
             self.route,
             lifecycle.timeline,
             self.egress.config.timeouts,
             self.own_reply_headers(),
-            self.intake.hides_usage,
+            self._filter_for(server),
             lifecycle.note_reply_started,
             on_first_token,
             lifecycle.will_retry,
-            self.resumable.transcript if self.resumable else None,
+            resumable.transcript if resumable and not resumable.backend_obstacle else None,
             rest.splice if rest else None,
             lambda: server.endpoint.tokens_counted_at if b'"tools"' in body else 0.0,
             self.egress.lag_s,
         )
-        self._relay = relay = Relay(job, connection, self.client, self.egress.clock)
+        relay = Relay(job, connection, self.client, self.egress.clock)
+        running = _Running(relay, server, connection)
+        return await self._run(running, relay.run(self._head(server, sent, path), sent))
+
+    async def _run(
+        self, running: _Running, relaying: Awaitable[RequestError | None]
+    ) -> RequestError | None:
+        (relay, server, _), timeline = running, self.lifecycle.timeline
+        self._relay = relay
         server.health.movers.add(relay.move)
         try:
-            return await relay.run(self._head(server, named, rest.path if rest else None), named)
-        except asyncio.CancelledError:
+            error = await relaying
+        except BaseException:
             self.result_if_cancelled = relay.error
+            self._let_go(running)
             raise
         finally:
-            server.health.movers.discard(relay.move)
-            server.pool.put_back(connection)
             # The relay refers back to this object, and the cycle would keep the body in memory.
             self._relay, self._ended_between_events = None, relay.can_add_event
-            self.withheld = relay.withheld or self.withheld
-            if relay.error is None:
-                self._note_owner(server)
-                if lifecycle.timeline.answer.prompt_tokens is None:
-                    model, sample = lifecycle.timeline.model, self.intake.sample
-                    self.egress.fleet.sample_prompt(server, model, sample)
-            elif relay.error.status == HTTPStatus.NOT_FOUND and self.intake.request.model:
-                self.egress.fleet.note_not_found(server)
+        if relay.is_set_aside:
+            self._set_aside = running
+            return errors.DRAINED
+        self._let_go(running)
+        self.withheld = relay.withheld or self.withheld
+        if error is None and timeline.answer.prompt_tokens is None:
+            self.egress.fleet.sample_prompt(server, timeline.model, self.intake.sample)
+        elif error and error.status == HTTPStatus.NOT_FOUND and self.intake.request.model:
+            self.egress.fleet.note_not_found(server)
+        return error
 
-    def _note_owner(self, server: Server) -> None:
-        timeline = self.lifecycle.timeline
-        if self.route.api is Api.RESPONSES and (response_id := timeline.answer.id):
-            owner = Owner(response_id, server.name, timeline.tenant, server.rank)
-            self.egress.stored_responses.note(owner)
+    def _let_go(self, running: _Running) -> None:
+        running.server.health.movers.discard(running.relay.move)
+        running.server.pool.put_back(running.connection)
+
+    def _filter_for(self, server: Server) -> UsageHider | IdSealer | None:
+        if ids := self.intake.response_ids:
+            return IdSealer(ids, place_of(server), self.intake.known_ids)
+        return UsageHider() if self.intake.hides_usage else None
 
     # The rest of an answer that broke off.
 
     async def _resume(
         self, call: Call, server: Server, resumable: Resumable
     ) -> RequestError | None:
+        if not self.can_continue_on(server.backend):  # it has joined the fleet since the break
+            return errors.NOT_CONTINUED
         context_tokens = server.backend.context_tokens.get(call.lease.request.model)
         try:
             rest = await resumable.continuation(partial(self._ask, server), context_tokens)
@@ -183,9 +252,11 @@ class Upstream(Struct):
         except CannotResume as obstacle:
             resumable.rule_out(str(obstacle))
             return errors.NOT_CONTINUED
-        error = await self._answer(server, rest.body if rest else self._body, rest)
+        error = await self._answer(server, rest.body if rest else resumable.body, rest)
         if error is errors.NOT_CONTINUED:
-            resumable.rule_out("token_ids_ignored")
+            resumable.rule_out(
+                "parser" if rest and rest.splice.has_our_ids else "token_ids_ignored"
+            )
         return error
 
     async def _ask(self, server: Server, path: str, question: Json) -> Any:
@@ -198,7 +269,7 @@ class Upstream(Struct):
     # The prefill of a disaggregated request.
 
     async def _prefill(self, call: Call, server: Server, decoder: Server) -> RequestError | None:
-        handshake, reply = Handshake(self._body), WholeCall()
+        handshake, reply = Handshake(self._first_body(decoder)), WholeCall()
         self._prefilled = _Prefilled(handshake, reply, decoder)
         timeout_s = self.egress.config.timeouts.first_byte_s
         if error := await self._fetch(server, handshake.prefill_body(), reply, timeout_s):
@@ -223,12 +294,12 @@ class Upstream(Struct):
         timeout_s: float,
         path: str | None = None,
     ) -> RequestError | None:
-        if isinstance(named := self._named(body), RequestError):
-            return named
+        if isinstance(sent := self._body_for(server, body, path), RequestError):
+            return sent
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         try:
-            return await reply.run(connection, self._head(server, named, path), named, timeout_s)
+            return await reply.run(connection, self._head(server, sent, path), sent, timeout_s)
         finally:
             server.pool.put_back(connection)
 
@@ -245,13 +316,31 @@ class Upstream(Struct):
                 server.endpoint.mark_down("it refused a connection")
             return errors.from_connect_error(error)
 
-    def _named(self, body: bytes) -> bytes | RequestError:
-        """The body with the model that is being tried, in place of an alias."""
-        request = self.lifecycle.request
-        if request and request.alias and request.model:
-            return with_model(body, request.alias, request.model)
+    def _body_for(self, server: Server, body: bytes, path: str | None) -> bytes | RequestError:
+        """The body with the name by which this server knows the model, and the tenant's salt."""
+        request, kind = self.lifecycle.request, server.endpoint.kind
+        assert request
+        runs_model = not path.endswith("tokenize") if path else self.route.runs_model
+        path, name = path or self.route.path, request.model
+        if name and kind and (adapter := server.endpoint.models.adapter_named(name)):
+            name = adapter
+            if kind.adapter_routes is not None:
+                is_chosen_apart = self.route.takes_tokens and b'"lora_path"' in body
+                if runs_model and not (path in kind.adapter_routes or is_chosen_apart):
+                    return errors.ADAPTER_IGNORED
+                name = server.endpoint.models.with_base(adapter)
+        if name and name != (asked := request.alias or self.intake.request.model or name):
+            if isinstance(named := with_model(body, asked, name), RequestError):
+                return named
+            body = named
+        if self.intake.salt and runs_model:
+            is_forced = self.egress.config.auth.cache_salt_per_tenant and self.route.operation
+            if is_forced or (kind and path.startswith(kind.salted_routes)):
+                return with_cache_salt(body, self.intake.salt)
         return body
 
     def _head(self, server: Server, body: bytes, path: str | None) -> bytes:
-        own, has_tenants = self.own_request_headers, bool(self.egress.config.tenants)
-        return request_head(self.http, server, len(body), own, has_tenants, path)
+        query = self.http.rel_url.raw_query_string
+        target = path or (f"{self.intake.path}?{query}" if query else self.intake.path)
+        own = self.own_request_headers
+        return request_head(self.http, server, len(body), own, self.egress.config, target)

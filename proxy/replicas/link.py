@@ -81,25 +81,16 @@ class Link:
         messages, self._outbox = self._outbox, []
         return messages
 
-    async def round_trip(
-        self, scripts: Sequence[Script], entries: Sequence[Entry], batch: Batch | None
-    ) -> None:
-        """Runs the scripts, stores the entries and publishes the batch, in one pipeline."""
+    async def round_trip(self, scripts: Sequence[Script], batch: Batch | None) -> None:
+        """Runs the scripts and publishes the batch, in one pipeline."""
         pipeline = self._client.pipeline(transaction=False)
         for script in scripts:
             pipeline.eval(script.text, len(script.keys), *script.keys, *script.arguments)
-        for key, value, ttl_s in entries:
-            pipeline.set(self.settings.key(*key), msgspec.msgpack.encode(value), ex=ttl_s)
         # The batch goes last, so that freed permits are free when the others learn of them.
         if batch is not None:
             pipeline.publish(self._channel, msgspec.msgpack.encode(batch))
         self.num_commands += len(pipeline)
-        replies = await pipeline.execute(raise_on_error=False)
-        # A full Redis refuses the entries, which is no reason to stop sharing the rest.
-        for reply in (*replies[: len(scripts)], *replies[len(scripts) + len(entries) :]):
-            if isinstance(reply, Exception):
-                raise reply
-        for script, reply in zip(scripts, replies, strict=False):
+        for script, reply in zip(scripts, await pipeline.execute(), strict=False):
             script.on_reply(reply)
 
     async def store(self, entry: Entry) -> None:

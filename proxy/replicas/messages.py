@@ -82,12 +82,7 @@ class Drain(_Message):
 
 
 class Owner(_Message):
-    """The backend that holds a stored response, and the tenant that made it."""
-
-    response_id: str
-    backend: str
-    tenant_name: str | None
-    rank: int | None = None
+    """Release 0.2 sends this. It is ignored, but without it the rest of the batch would be lost."""
 
 
 class Signal(_Message):

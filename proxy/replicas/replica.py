@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -24,14 +24,12 @@ from proxy.replicas.messages import (
     Holds,
     Message,
     Notice,
-    Owner,
     Signal,
     Start,
     Step,
 )
 from proxy.replicas.mirror import LEASES_PER_YIELD, Mirror, OwnLeases
 from proxy.replicas.orders import Orders
-from proxy.replicas.owners import Owners
 from proxy.replicas.permits import Permits
 from proxy.replicas.rates import SharedRateLimiter
 from proxy.replicas.settings import RedisSettings
@@ -50,13 +48,11 @@ class Replica(Peers):
         self,
         settings: RedisSettings,
         scheduler: Scheduler,
-        owners: MutableMapping[str, Owner],
         orders: Orders,
         num_workers: int,
     ) -> None:
         self.settings = settings
         self.link = Link(settings)
-        self.owners = Owners(self.link, owners)
         self.snapshot = Snapshot(self.link, scheduler.knowledge, orders)
         self._name = f"{time.time_ns():016x}-{secrets.token_hex(4)}"  # the oldest sorts first
         self._scheduler = scheduler
@@ -129,12 +125,14 @@ class Replica(Peers):
 
     def share_drain(self, backend: Backend, deadline_s: float | None = None) -> None:
         self.link.enqueue(self._drains.new_order(backend, deadline_s))
+        self._orders.on_change()
         self.snapshot.is_wanted.set()
 
     def share(self, notice: Notice) -> None:
         if self.link.is_connected:
             self._notices.append(notice)
             self._wake()
+        self._orders.on_change()
         self.snapshot.is_wanted.set()
 
     async def close(self) -> None:
@@ -247,11 +245,11 @@ class Replica(Peers):
 
         batch = None
         if messages or notices or is_heartbeat:
-            encoded = [msgspec.Raw(msgspec.msgpack.encode(each)) for each in notices]
+            encoded = [
+                msgspec.Raw(msgspec.msgpack.encode(self._orders.sealed(each))) for each in notices
+            ]
             batch = Batch(self._name, messages, is_full_state, encoded)
-        owners = self.owners.unsaved()
-        await self.link.round_trip(scripts, owners, batch)
-        self.owners.mark_saved(owners)
+        await self.link.round_trip(scripts, batch)
         if permits:
             self._scheduler.run_pass()
 
@@ -280,10 +278,9 @@ class Replica(Peers):
                     self._mirror.hold(replica, message)
                 case Demand():
                     self._permits.receive(replica, message)
-                case Owner():
-                    self.owners.receive(message)
                 case Drain():
                     self._drains.receive(message)
+                    self._orders.on_change()
                     self.snapshot.is_wanted.set()
                 case Signal("ask_for_snapshot"):
                     self._owes_full_state = True

@@ -5,15 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-import msgspec
 from redis.exceptions import OutOfMemoryError
 
-from backends.roster import WorkerOrder
 from policies.scheduler.backend import Backend
 from policies.scheduler.knowledge import Knowledge, Lessons
 from proxy.replicas.link import Entry, Link
-from proxy.replicas.messages import Drain, Signal
-from proxy.replicas.orders import Orders
+from proxy.replicas.messages import Signal
+from proxy.replicas.orders import Orders, SavedOrders
 from proxy.waits import wait_at_most
 from tracing.tasks import is_cancelled
 
@@ -26,12 +24,7 @@ _TTL_S = 24 * 3600
 _LOADING_WINDOW_S = 30.0
 
 
-class _Orders(msgspec.Struct):
-    drains: list[Drain]
-    workers: list[WorkerOrder] = []
-
-
-class _Fleet(_Orders, kw_only=True):
+class _Fleet(SavedOrders, kw_only=True):
     lessons: Lessons
 
 
@@ -74,8 +67,8 @@ class Snapshot:
             await wait_at_most(self.is_wanted, self._link.settings.heartbeat_s)
 
     async def save(self) -> None:
-        drains, workers = self._orders.drains.orders(), self._orders.roster.orders
-        fleet = _Fleet(drains, workers, lessons=self._knowledge.lessons())
+        orders = self._orders.saved()
+        fleet = _Fleet(orders.drains, orders.workers, lessons=self._knowledge.lessons())
         await self._link.store(Entry(("fleet",), fleet, _TTL_S))
         saved, self._saved = self._saved, {}
         for name, backend in list(self.backends.items()):
@@ -92,10 +85,8 @@ class Snapshot:
 
         It precedes the first dispatch, so a drain holds from the start.
         """
-        if stored := await self._link.load(_Orders, "fleet"):
-            self._orders.receive(stored.workers)
-            for drain in stored.drains:
-                self._orders.drains.receive(drain)
+        if stored := await self._link.load(SavedOrders, "fleet"):
+            self._orders.restore(stored)
 
     async def _load_lessons(self) -> None:
         if fleet := await self._link.load(_Fleet, "fleet"):

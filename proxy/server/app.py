@@ -14,6 +14,7 @@ from policies.api.classes import UNMATCHED
 from proxy.admin import access
 from proxy.admin.control import Admin
 from proxy.admin.dashboard.routes import Dashboard
+from proxy.admin.engine_control import control_engines
 from proxy.admin.explain import Explain
 from proxy.admin.gauges import StateCollector
 from proxy.admin.replies import json_reply
@@ -29,6 +30,7 @@ from proxy.server.listener import Listener, open_listener
 from proxy.server.service import Service
 from proxy.server.workers.merging import as_families, merged_metrics
 from proxy.server.workers.siblings import Worker
+from tracing.usage import without_tenants
 
 # Codex falls back to HTTP at once on this status, and reconnects five times on any other.
 _NO_WEBSOCKET = errors.bad_request(
@@ -63,6 +65,8 @@ class Handlers:
             families = await worker.ask_others("GET", "/metrics")
             families[worker.number] = await asyncio.to_thread(as_families, metrics)
             metrics = await asyncio.to_thread(merged_metrics, families)
+        if access.refusal(request, self._service.config, self._service.bound.host):
+            metrics = await asyncio.to_thread(list, map(without_tenants, metrics))
         page = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
 
@@ -98,6 +102,11 @@ class Handlers:
         route = self._service.setup.routes.find(request.method, request.path)
         if route is None:
             return self._off_route(request)
+        if route.is_control:
+            service = self._service
+            if error := access.refusal(request, service.config, service.bound.host, is_change=True):
+                return error_response(error, Api.OPENAI, {})
+            return await control_engines(request, service.state, service.config)
         return await self._exchange(request, route)
 
     def shortcut(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse] | None:

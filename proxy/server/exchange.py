@@ -105,12 +105,12 @@ class Exchange:
         lifecycle, self._headers.from_policies = self._lifecycle, intake.request.reply_headers
         self._upstream = upstream = self._new_upstream(intake)
         if intake.request.streamed and self._route.generates:
-            self._schedule_heartbeat()
+            self._beat_if_silent(time.monotonic())
             if (settings := self._config.resume).enabled:
-                upstream.resumable = resumable = Resumable(self._route, intake)
+                upstream.resumable = Resumable(self._route, intake)
                 scheduler = self._pipeline.lifecycle.scheduler
                 lifecycle.resumptions = Resumptions(
-                    scheduler, self._timeline, settings.max_resumptions, resumable.obstacle
+                    scheduler, self._timeline, settings.max_resumptions, upstream
                 )
         step = lifecycle.begin(intake.request, intake.only)
         while step:
@@ -120,8 +120,7 @@ class Exchange:
                 await self._woken.wait()
                 self._woken.clear()
                 step = lifecycle.advance(None)
-        if (error := lifecycle.error) and error.is_unavailable:  # a backend's own word says more
-            error = upstream.pass_on_withheld() or error
+        error = lifecycle.error and upstream.pass_on_withheld(lifecycle.error)
         return await self._flush() or error
 
     async def _take_in(self) -> Intake | RequestError:
@@ -149,14 +148,17 @@ class Exchange:
             self._headers.now,
         )
 
-    def _schedule_heartbeat(self) -> None:
-        def beat() -> None:
+    def _beat_if_silent(self, started_at: float) -> None:
+        """Sends a comment on a silent stream, which load balancers would otherwise cut."""
+        assert self._upstream
+        interval_s, now = self._config.timeouts.heartbeat_s, time.monotonic()
+        due_at = max(started_at, self._client.sent_at, self._upstream.passed_on_at) + interval_s
+        if now >= due_at:
+            due_at = now + interval_s
             if self._can_add_event:
                 self._client.heartbeat(reply_headers((), self._headers.now()))
-            self._schedule_heartbeat()
-
-        if interval_s := self._config.timeouts.heartbeat_s:
-            self._heartbeat = asyncio.get_running_loop().call_later(interval_s, beat)
+        loop = asyncio.get_running_loop()
+        self._heartbeat = loop.call_later(due_at - now, self._beat_if_silent, started_at)
 
     @property
     def _can_add_event(self) -> bool:
@@ -178,6 +180,9 @@ class Exchange:
         if self._heartbeat:
             self._heartbeat.cancel()
         self._lifecycle.end(error, self._client.status)
+        if self._upstream:
+            self._upstream.drop_set_aside()
+        self._lifecycle.resumptions = None  # it refers to the upstream, which refers back
         self._pipeline.recorder.end(self._trace, self._timeline)
         self._pipeline.request_log.note(self._timeline, self._trace.trace_id, self._config.log)
 
@@ -188,6 +193,6 @@ class Exchange:
             if self._pipeline.shutdown.closes_connections:
                 response.force_close()
             return response
-        if error and self._can_add_event:
-            client.write(error_event(error, api))
+        if error and self._upstream and self._can_add_event:
+            client.write(error_event(error, api, self._upstream.response_id))
         return client.response()

@@ -93,6 +93,7 @@ async def _serve(
         if worker:
             _follow_the_supervisor(orders)
             stack.push_async_callback((await listen_to_siblings(service, worker)).cleanup)
+            worker.share_orders(service.orders)  # any later order reaches it from its siblings
         if worker or (handover and handover.has_predecessor):
             # Connections wait or go to the old process, where a first probe would turn them away.
             await _until_ready(service)

@@ -15,16 +15,16 @@ from backends.discovery.fleet import ChangingFleet
 from backends.discovery.sources import Discovery
 from backends.roster import Roster
 from backends.simulated.learnt_profile import backend_record
+from policies.api.request import NOBODY
 from policies.scheduler.scheduler import Scheduler
 from proxy.admin.state import ProxyState
 from proxy.config.reload import Reloader, Reloads
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.ingress.body_memory import BodyMemory
-from proxy.ingress.intake import Ingress
+from proxy.ingress.intake import Ingress, reviewed
 from proxy.ingress.pacer import Pacer
 from proxy.ingress.preparation import Preparer
-from proxy.ingress.stored_responses import StoredResponses
 from proxy.lifecycle.lifecycle import Shared
 from proxy.lifecycle.retries import RetryBudget
 from proxy.relay.upstream import Egress
@@ -62,6 +62,7 @@ class Service:
             set_timer=self._set_timer,
             on_error=self._on_policy_error,
         )
+        self.scheduler.review = lambda ticket, earlier: reviewed(self.setup, ticket, earlier)
         self.scheduler.is_saturated = self.recorder.loop_watch.is_behind
         self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
         self.fleet = ChangingFleet(self.scheduler, self._configure_fleet)
@@ -71,7 +72,9 @@ class Service:
         )
         self.discovery = Discovery(self._configure_fleet)
         self.roster = Roster()
-        self.stored_responses = StoredResponses()
+        self.orders = Orders(
+            self.fleet, self.roster, self._configure_fleet, lambda: self.config.secrets
+        )
         self.replica = self._join_replicas(config)
         self.state = ProxyState(
             self.scheduler,
@@ -111,12 +114,11 @@ class Service:
         self._shared.retry_budget.limits = config.limits
         self._logged_policies: set[str] = set()
         self.pipeline = Pipeline(
-            Ingress(setup, self.fleet, self._preparer, self._pacer, self.stored_responses, clock),
+            Ingress(setup, self.fleet, self._preparer, self._pacer, clock),
             self._shared,
             Egress(
                 config,
                 self.fleet,
-                self.stored_responses,
                 self._background,
                 clock,
                 self.recorder.loop_watch.lag_s,
@@ -149,7 +151,7 @@ class Service:
 
     def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
-        self.fleet.needs_cache_salt = self.config.auth.cache_salt_per_tenant
+        self.fleet.needs_cache_salt = self.setup.tenants.cache_salt(NOBODY) is not None
         self.fleet.configure(self.roster.applied_to(self.discovery.backends), self.config.health)
         self.scheduler.configure(self.setup.rules, self.fleet.backends)
         names = [server.name for server in self.fleet.servers]
@@ -166,11 +168,8 @@ class Service:
         from proxy.replicas.replica import Replica  # redis-py takes a while to import
 
         num_workers = self.worker.num_workers if self.worker else 1
-        owners = self.stored_responses.owners
-        orders = Orders(self.fleet, self.roster, self._configure_fleet)
-        replica = Replica(config.redis, self.scheduler, owners, orders, num_workers)
+        replica = Replica(config.redis, self.scheduler, self.orders, num_workers)
         self.scheduler.work_with(replica)
-        self.stored_responses.shared = replica.owners
         return replica
 
     def _set_timer(self, when: float) -> None:

@@ -9,6 +9,8 @@ from tests.support.lab import QUICK_HEALTH
 from tests.support.scripted_server import status
 from tests.support.wire import ROLE, STOP, WORD, chat, sse, text
 
+ADMIN = {"authorization": "Bearer k"}
+
 
 async def caching(lab, cache_tokens):
     """A server that reports a hit for each prompt in `server.cached`, and a proxy before it."""
@@ -36,7 +38,7 @@ async def caching(lab, cache_tokens):
 
 
 async def is_remembered(proxy, seed):
-    explained = (await proxy.ask(chat(text(4000, seed)), "/admin/explain")).json
+    explained = (await proxy.ask(chat(text(4000, seed)), "/admin/explain", headers=ADMIN)).json
     return explained["backends"][0]["cached_tokens"] > 0
 
 
@@ -55,5 +57,5 @@ async def test_a_miss_shows_a_reset_unless_eviction_could_explain_it(lab, cache_
 async def test_a_reset_that_the_proxy_is_told_of_empties_the_index(lab, path):
     _, proxy = await caching(lab, 100_000)
     assert await is_remembered(proxy, 5)
-    assert (await proxy.ask({}, path, headers={"authorization": "Bearer k"})).status == 200
+    assert (await proxy.ask({}, path, headers=ADMIN)).status == 200
     assert not await is_remembered(proxy, 5)

@@ -195,3 +195,23 @@ async def test_tensorrt_llms_metrics_are_found_at_their_own_path(lab):
     server.pages["/prometheus/metrics"] = status(200, b"trtllm_num_requests_running 3\n")
     proxy = await lab.proxy([server], health=QUICK_HEALTH)
     await proxy.metric_reaches("backend_engine_running", 3)
+
+
+async def test_ollama_is_not_taken_for_frozen_while_it_loads_a_model(lab):
+    ollama = await lab.server(silence, models=["llama3:latest"], owner="library")
+    frozen = await lab.server(silence)
+    proxy = await lab.proxy([ollama, frozen], health=QUICK_HEALTH | {"frozen_after_s": 0.1})
+    asking = [proxy.start(chat(model="llama3"))]
+    await eventually(lambda: ollama.calls)
+    await asyncio.sleep(0.3)
+    asking.append(proxy.start())
+    await proxy.metric_reaches("backend_ejected", 1, backend="b")
+    assert await proxy.metric("backend_ejected", backend="a") == 0
+    for each in asking:
+        each.cancel()
+
+
+async def test_bad_requests_eject_nobody_even_without_retries(lab):
+    proxy = await lab.proxy(await lab.servers(status(500), status(500)), limits={"max_retries": 0})
+    assert {(await proxy.ask()).status for _ in range(14)} == {500}
+    assert await proxy.metric("backend_ejected") == 0

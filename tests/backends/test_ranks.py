@@ -33,7 +33,7 @@ async def test_each_rank_is_a_backend_under_the_servers_name(lab):
         assert await proxy.metric("backend_kv_usage", backend="a", rank=str(rank)) == rank / 10
     assert await proxy.metric("backends_usable") == 1
 
-    [shown] = (await proxy.get("/admin/status")).json["backends"]
+    [shown] = (await proxy.get("/admin/status", headers=ADMIN)).json["backends"]
     assert (shown["name"], shown["in_flight"], shown["kv_usage"]) == ("a", 3, 0.2)
     drained = (await proxy.ask({}, "/admin/backends/a/drain", headers=ADMIN)).json
     assert [rank["state"] for rank in drained["ranks"]] == ["draining"] * 3
@@ -101,3 +101,19 @@ async def test_the_session_policy_keeps_each_session_on_one_rank(lab):
 
     homes = [await rank_of(session) for session in range(21)]
     assert set(homes) == set("0123") and homes == [await rank_of(n) for n in range(21)]
+
+
+@pytest.mark.parametrize(
+    "page", [status(200, b"<html>"), status(404), status(200, VLLM.format(0).encode())]
+)
+async def test_one_bad_page_of_metrics_costs_no_rank_and_no_later_read(lab, page):
+    server = show_ranks(await lab.server(), 3)
+    proxy = await lab.proxy([server], health=QUICK_HEALTH)
+    ranks, good, reads = proxy.service.fleet.backends, server.pages["/metrics"], []
+    server.pages["/metrics"] = lambda call: (
+        reads.append(call) or (good if reads[1:] else page)(call)
+    )
+    await eventually(lambda: len(reads) > 2, limit_s=10)
+    assert proxy.service.fleet.backends == ranks and len(ranks) == 3
+    server.pages["/metrics"] = page
+    await eventually(lambda: len(proxy.service.fleet.backends) == 1)

@@ -70,3 +70,9 @@ def test_it_grants_only_what_discovery_needs(namespaces, roles):
     rule = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
     assert all(each["rules"] == [rule] for each in granted)
     assert pod_of(chart)["spec"]["automountServiceAccountToken"] == bool(roles)
+
+
+def test_it_has_several_replicas_by_default_only_if_they_share_their_limits(chart):
+    shared = render_chart(config={"redis": {"url": "redis://redis:6379"}})
+    charts = chart, shared, render_chart(replicas=3), render_chart(replicas=0)
+    assert [only("Deployment", each)["spec"]["replicas"] for each in charts] == [1, 2, 3, 0]

@@ -23,7 +23,7 @@ class CountingServer(ScriptedServer):
 
     def __init__(self, trouble=None, gap_s=0):
         """`trouble(call, number)` is awaited before each token. If it gives true, that is all."""
-        super().__init__(self._answer)
+        super().__init__(self._answer, owner="vllm")
         self.trouble, self._gap_s = trouble, gap_s
         self.thawed = asyncio.Event()
         self.thawed.set()

@@ -121,6 +121,7 @@ class InProcess(Front):
 
     async def settled(self):
         in_flight = self.service.scheduler.in_flight
+        self.ever_served |= set(self.service.fleet.backends)
         await eventually(lambda: not self.service.shutdown.cutoffs)
         await eventually(lambda: not any(server.num_remote for server in self.ever_served))
         assert not self.service.scheduler.waiting and not self.service.state.body_memory.size_bytes
@@ -164,7 +165,7 @@ class Lab:
         self.stack.push_async_callback(service.close)
         listener = await listen(service)
         self.stack.push_async_callback(listener.close)
-        proxy = InProcess(await self._session(), listener.address[1], service, source)
+        proxy = InProcess(await self.session(), listener.address[1], service, source)
         proxy.app = listener.runner.app
         self.proxies.append(proxy)
         if wait:
@@ -195,11 +196,11 @@ class Lab:
         )
         assert process.returncode is None, log.read_text()
         port = int(re.search(r"listening on http://[\d.]+:(\d+)", log.read_text())[1])
-        front = Front(await self._session(), port)
+        front = Front(await self.session(), port)
         front.process, front.log = process, log
         return front
 
-    async def _session(self):
+    async def session(self):
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         return await self.stack.enter_async_context(session)
 

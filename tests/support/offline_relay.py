@@ -14,6 +14,7 @@ from proxy.config.schema import Timeouts
 from proxy.ingress.routes import Api, Route
 from proxy.relay.client import Client
 from proxy.relay.relay import Job, Relay
+from proxy.relay.usage_hider import UsageHider
 from tracing.timeline import Timeline
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -65,7 +66,15 @@ class Offline:
         connection = Connection(lambda: self.now, on_closed=lambda _: None)
         connection.connection_made(Tape())
         callbacks = lambda: None, lambda: None, lambda _: will_retry
-        job = Job(self.route, self.timeline, Timeouts(), {}, hides_usage, *callbacks, **more)
+        job = Job(
+            self.route,
+            self.timeline,
+            Timeouts(),
+            {},
+            UsageHider() if hides_usage else None,
+            *callbacks,
+            **more,
+        )
         relay = Relay(job, connection, self.client, lambda: 0)
         running = asyncio.create_task(relay.run(b"", b""))
         await asyncio.sleep(0)

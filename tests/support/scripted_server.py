@@ -63,10 +63,12 @@ async def silence(call):
 
 
 class ScriptedServer:
-    def __init__(self, script=None, models=("tiny",), prefix="", api_key=None, tls=None):
+    def __init__(
+        self, script=None, models=("tiny",), prefix="", api_key=None, tls=None, owner=None
+    ):
         self.script = script or words()
         self.models = list(models)
-        self.prefix, self.api_key, self.tls = prefix, api_key, tls
+        self.prefix, self.api_key, self.tls, self.owner = prefix, api_key, tls, owner
         self.pages = {"/health": status(200)}
         """Scripts for the routes that are not inference."""
         self.calls = []
@@ -108,7 +110,10 @@ class ScriptedServer:
         if path in self.pages:
             return await self.pages[path](call)
         if path == "/v1/models":
-            cards = [{"id": name, "object": "model", "max_model_len": 8192} for name in self.models]
+            card = {"object": "model", "max_model_len": 8192, "owned_by": self.owner}
+            cards = [
+                card | (each if isinstance(each, dict) else {"id": each}) for each in self.models
+            ]
             return web.json_response({"object": "list", "data": cards})
         if path in ("/health", "/metrics", "/tokenize", "/prometheus/metrics", "/server_info"):
             return web.Response(status=404)

@@ -95,7 +95,7 @@ class RecordReader:
                 if not has_damage:
                     raise LabError(_NOT_RECORDS)
                 # The header was the damaged line, so only the run's settings and start are lost.
-                self.headers = self.headers or [new_header("serve", {}, {})]
+                self.headers += [] if self.headers else [new_header("serve", {}, {})]
                 offset_s = 0.0
             record.arrived_s += offset_s
             yield record

@@ -18,7 +18,7 @@ from proxy.relay.resume.chunks import ChunkWriter
 from proxy.relay.resume.eligibility import MAX_BODY_BYTES, obstacle_in, value_of
 from proxy.relay.resume.messages import MessagesWriter
 from proxy.relay.resume.responses import ResponsesWriter
-from proxy.relay.resume.seams import Ask, CannotResume, seam_from_ids, seam_from_text
+from proxy.relay.resume.seams import Ask, CannotResume, check_parsers, seam_from_ids, seam_from_text
 from proxy.relay.resume.splice import Seam, Splice
 from proxy.relay.resume.transcript import Transcript
 from proxy.relay.resume.writer import Json, Writer
@@ -47,9 +47,11 @@ class Resumable:
     def __init__(self, route: Route, intake: Intake) -> None:
         self._route = route
         self.body = intake.body
-        """The body of the first call, which asks for token ids where the API has them."""
+        """The body of a first call to a backend that can resume, which asks for token ids."""
         self.transcript: Transcript | None = None
         """What the client has been sent, or None if the request could never be resumed."""
+        self.backend_obstacle: str | None = None
+        """Why no answer of the backend that got the first call can be resumed, if that is so."""
         self._obstacle: str | None = "body"
         if len(self.body) > MAX_BODY_BYTES or isinstance(
             fields := fields_of(self.body), RequestError
@@ -64,7 +66,8 @@ class Resumable:
 
     def obstacle(self) -> str | None:
         """The reason why the answer cannot be resumed, if one is known."""
-        return self._obstacle or (self.transcript.obstacle if self.transcript else None)
+        in_transcript = self.transcript.obstacle if self.transcript else None
+        return self._obstacle or self.backend_obstacle or in_transcript
 
     def rule_out(self, reason: str) -> None:
         self._obstacle = reason
@@ -84,7 +87,10 @@ class Resumable:
                 writer.read(msgspec.json.decode(data, type=Json))
             fields["model"] = fields.get("model") or writer.model
             chat, seam = await self._find_seam(writer, fields, ask)
-            return self._continuation(writer, chat, seam, context_tokens)
+            rest = self._continuation(writer, chat, seam, context_tokens)
+            if rest.path == CHAT.path:
+                await check_parsers(writer, chat, seam, ask)
+            return rest
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise CannotResume("unreadable") from None
 

@@ -1,16 +1,20 @@
-"""Says from its body whether a request's answer could be continued exactly."""
+"""Says from its body and its backend whether a request's answer could be continued exactly."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from backends.endpoint import Endpoint
 from policies.api import Request
 from proxy.ingress.body_edits import Fields
 from proxy.ingress.routes import CHAT, Api, Route
 
 # The body is edited on the event loop.
 MAX_BODY_BYTES = 8 << 20
+# vLLM's parsers for these models lose an answer that they do not see from its start.
+_STATEFUL_MODELS = re.compile(r"gpt[-_]?oss|(mis|mix|minis|magis|devs|codes|pix)tral", re.I)
 
 
 def _has_schema(output: Any) -> bool:
@@ -71,6 +75,13 @@ def obstacle_in(route: Route, request: Request, fields: Fields) -> str | None:
     if route != CHAT and _asks_for_logprobs(fields):
         return "parameter"
     return None
+
+
+def obstacle_on(endpoint: Endpoint, model: str | None) -> str | None:
+    """The reason why a backend's answers for the model could not be resumed, or None."""
+    if not (endpoint.kind and endpoint.kind.continues_from_ids):
+        return "no_token_ids"
+    return "parser" if _STATEFUL_MODELS.search(endpoint.models.origin_of(model)) else None
 
 
 def _asks_for_logprobs(fields: Fields) -> bool:

@@ -13,6 +13,9 @@ Ask = Callable[[str, Json], Awaitable[Any]]
 
 _MAX_CHARACTER_BYTES = 4
 _MARKER_START = re.compile(r"[<\[{]")
+_OPENING_TOKENS = 8
+# The markers of gpt-oss and Mistral, whose parsers must see an answer from its start.
+_OF_STATEFUL_PARSERS = re.compile(r"<\|(start|channel)\|>|\[(/INST|/TOOL_RESULTS|THINK)\]")
 _TEMPLATE_FIELDS = ("model", "messages", "tools", "chat_template_kwargs")
 _SOME_REASONING, _SOME_TEXT = "someThoughts", "someWords"
 
@@ -40,6 +43,16 @@ async def seam_from_ids(writer: Writer, chat: Json, ask: Ask) -> Seam:
     if holds_text:
         raise CannotResume("held_text")
     return Seam(writer.prompt_ids, ids)
+
+
+async def check_parsers(writer: Writer, chat: Json, seam: Seam, ask: Ask) -> None:
+    """Raises CannotResume unless the backend's parsers are known to start well in mid-answer."""
+    has_reasoning = any(block.kind == "reasoning" for block in writer.blocks)
+    if has_reasoning or chat.get("tools"):
+        ids = seam.prompt_ids[-_OPENING_TOKENS:] + seam.answer_ids[:_OPENING_TOKENS]
+        opening = await _detokenize(ids, chat, ask) or ""
+        if _OF_STATEFUL_PARSERS.search(opening) or (has_reasoning and "<think>" not in opening):
+            raise CannotResume("parser")
 
 
 def _text_after(blocks: list[Text], text: str) -> str | None:

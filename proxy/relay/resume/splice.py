@@ -14,6 +14,9 @@ from proxy.relay.sse import event_data
 from proxy.relay.usage import note_usage
 from tracing.timeline import Answer
 
+# A closing marker, some whitespace and an end token give no text.
+_MAX_SILENT_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class Seam:
@@ -42,7 +45,10 @@ class Splice:
         self._stops = StopStrings(stops if self.matches_stops else [])
         self._stops.held = max(trial.held, seam.unsent, key=len)
         self._num_tokens = 0
-        self._is_checked = False
+        self.has_our_ids = False
+        """Whether the server used our token ids. One that ignores them starts the answer again."""
+        self._has_output = False
+        self._has_answer = self._kind == "text"
         self._finish: tuple[str, str | int | None, Delta] | None = None
         self._reported = Answer()
 
@@ -66,21 +72,17 @@ class Splice:
         if chunk.get("error"):
             self.error = errors.from_backend_status(status_of_error(chunk["error"]))
             return []
-        if not self._has_our_prompt(chunk):
+        seam = self._seam
+        self.has_our_ids = (
+            self.has_our_ids or prompt_ids_in(chunk) == seam.prompt_ids + seam.answer_ids
+        )
+        if not self.has_our_ids:
             self.error = errors.NOT_CONTINUED
             return []
         if chunk.get("usage"):
             note_usage(self._reported, chunk["usage"])
         self._reported.fingerprint = chunk.get("system_fingerprint") or self._reported.fingerprint
         return [each for choice in chunk["choices"] for each in self._take_choice(choice)]
-
-    def _has_our_prompt(self, chunk: Json) -> bool:
-        """Whether the server used our token ids.
-
-        One that ignored them would start the answer again.
-        """
-        was_checked, self._is_checked = self._is_checked, True
-        return was_checked or prompt_ids_in(chunk) == self._seam.prompt_ids + self._seam.answer_ids
 
     def _take_choice(self, choice: Json) -> list[bytes]:
         reason, stop = choice.get("finish_reason"), choice.get("stop_reason")
@@ -89,6 +91,9 @@ class Splice:
             return []
         delta = Delta() if self._is_spent else delta_in(choice)
         self._num_tokens += len(delta.token_ids)
+        if self._is_misparsed(delta, reason, stop):
+            self.error = errors.NOT_CONTINUED
+            return []
         delta.texts = [each for text in delta.texts for each in self._release(text)]
         if self._stops.reached or self._is_spent:
             self.has_ended_early = True
@@ -99,6 +104,18 @@ class Splice:
             return self._writer.write(delta, self._usage())
         self._finish = reason, stop, delta
         return self._end() if self.has_ended_early else []
+
+    def _is_misparsed(self, delta: Delta, reason: str | None, stop: object) -> bool:
+        """Whether the backend's parser has lost its place, so that the answer would be lost too."""
+        kinds = [each.kind for each in delta.texts]
+        if not self._has_output and self._kind == "text" and kinds[:1] == ["reasoning"]:
+            return True
+        self._has_output |= bool(kinds or delta.tool_calls)
+        self._has_answer |= "text" in kinds or bool(delta.tool_calls)
+        is_swallowed = not self._has_output and self._num_tokens > _MAX_SILENT_TOKENS
+        return bool(reason and not stop) and (
+            is_swallowed or (reason == "stop" and not self._has_answer)
+        )
 
     def _release(self, piece: Text) -> list[Text]:
         if self._stops.reached:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text"]
 
@@ -76,8 +74,3 @@ class Writer(ABC):
 
     @abstractmethod
     def end(self, ending: Ending) -> list[bytes]: ...
-
-
-def named_event(kind: str, fields: Json) -> bytes:
-    data = msgspec.json.encode({"type": kind, **fields})
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)

@@ -12,6 +12,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from proxy.replicas.orders import Orders, SavedOrders
+
 log = logging.getLogger("tokenlane")
 
 _PULSE_INTERVAL_S = 0.5
@@ -45,10 +47,23 @@ class Worker:
         return self.folder / "config"
 
     def keep_config(self, content: bytes) -> None:
-        draft = self.folder / f"config.{self.number}"
+        self._keep(self.last_good_config, content)
+
+    def share_orders(self, orders: Orders) -> None:
+        """Takes on admins' orders from all workers, and keeps its own for later ones.
+
+        Redis has them too, but it may be down when a worker is replaced.
+        """
+        for path in self.folder.glob("*.orders"):
+            orders.restore(msgspec.msgpack.decode(path.read_bytes(), type=SavedOrders))
+        own = self.folder / f"{self.number}.orders"
+        orders.on_change = lambda: self._keep(own, msgspec.msgpack.encode(orders.saved()))
+
+    def _keep(self, path: Path, content: bytes) -> None:
+        draft = self.folder / f"{self.number}.draft"
         with contextlib.suppress(OSError):
             draft.write_bytes(content)
-            draft.replace(self.last_good_config)
+            draft.replace(path)
 
     async def show_life(self) -> None:
         while True:

@@ -23,7 +23,7 @@ async def test_a_change_needs_the_admin_key_even_on_loopback(lab, path):
         assert (await proxy.ask({}, path, headers={"authorization": authorization})).status == 401
     proxy.apply([server])
     assert (await proxy.ask({}, path, headers=KEY)).code == "admin_key_not_set"
-    assert (await proxy.get("/admin/status")).json["backends"][0]["state"] == "up"
+    assert (await proxy.get("/admin/status", headers=KEY)).json["backends"][0]["state"] == "up"
 
 
 async def test_a_drained_backend_finishes_reaches_zero_and_comes_back(lab):
@@ -37,7 +37,7 @@ async def test_a_drained_backend_finishes_reaches_zero_and_comes_back(lab):
     proxy.apply(servers, **sections)
     assert {(await proxy.ask()).backend for _ in range(4)} == {"b"}
     gate.set()
-    assert (await running).is_ok and (await proxy.get("/admin/backends/a")).json[
+    assert (await running).is_ok and (await proxy.get("/admin/backends/a", headers=KEY)).json[
         "state"
     ] == "drained"
     await proxy.ask({}, "/admin/backends/a/undrain", headers=KEY)
@@ -104,7 +104,7 @@ async def test_no_secret_or_prompt_shows_anywhere(lab):
         replies.append(await proxy.ask({}, "/admin/reload", headers=key))
     assert [reply.status for reply in replies] == [200, 401, 400, 422, 422]
     for path in ("/admin/status", "/admin/config", "/ui/state", "/metrics"):
-        replies.append(await proxy.get(path))
+        replies.append(await proxy.get(path, headers=key))
         assert replies[-1].status == 200
     config.write_text(good)
     assert (await proxy.ask({}, "/admin/reload", headers=key)).status == 200

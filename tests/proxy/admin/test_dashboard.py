@@ -198,13 +198,15 @@ def basic(password):
         ({"key": "secret"}, basic(b"secret"), 200),
     ],
 )
-@pytest.mark.parametrize("how", ["open bind", "foreign host name"])
+@pytest.mark.parametrize("how", ["open bind", "foreign host name", "reverse proxy"])
 async def test_beyond_loopback_it_takes_the_admin_key(lab, admin, authorization, status, how):
     proxy = await lab.proxy([await lab.server()], admin=admin)
-    assert (await proxy.get("/ui/state")).status == 200
+    assert (await proxy.get("/ui/state")).status == (401 if admin else 200)
     headers = {"authorization": authorization}
     if how == "open bind":
         proxy.service.bound = type(proxy.service.bound)(host="0.0.0.0")
+    elif how == "reverse proxy":
+        headers["x-forwarded-for"] = "192.0.2.1"
     else:
         headers["host"] = "rebound.example"
     for path in ("/ui", "/ui/state", "/ui/requests", "/admin/requests"):

@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
-from proxy.config.reader import ConfigError
+from proxy.config.reader import ConfigError, parse_yaml
 from proxy.config.schema import Config
 from proxy.config.setup import Source
 
@@ -164,3 +164,26 @@ def test_the_manual_names_every_key_and_every_policy():
     policies = {name: policy for kind in BUILT_IN.values() for name, policy in kind.items()}
     assert not undocumented("configuration.md", [Config, QueueLimits])
     assert not undocumented("policies.md", policies.values(), policies)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("${SET:-other}", "real"),
+        ("${UNSET:-a:-b}", "a:-b"),
+        ("x${EMPTY:-y}${UNSET:-}", "xy"),
+        ("$${SET} $5", "${SET} $5"),
+    ],
+)
+def test_a_variable_may_have_a_default(monkeypatch, written, value):
+    monkeypatch.setenv("SET", "real")
+    monkeypatch.setenv("EMPTY", "")
+    assert parse_yaml(f"key: '{written}'".encode()) == {"key": value}
+
+
+@pytest.mark.parametrize(
+    "written", ["${A-b}", "${A:?b}", "${ A }", "${}", "${A", "${env:A}", "${A:-${B}}", "${file:}"]
+)
+def test_any_other_form_of_variable_is_refused(written):
+    with pytest.raises(ConfigError, match=r"keys\[0\]: expected \$\{NAME\}"):
+        parse_yaml(f"keys: ['{written}']".encode())

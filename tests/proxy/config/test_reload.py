@@ -3,10 +3,13 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import time
+from itertools import zip_longest
 
 import pytest
+import yaml
 
 from proxy.config import reload
 from tests.support.lab import config_text
@@ -186,3 +189,81 @@ async def test_a_removed_backends_series_go_after_a_while(lab):
     skipped_s = 601
     proxy.apply(servers[:1])
     assert {sample.labels.get("backend") for sample in await proxy.samples()} == {"a", None}
+
+
+GUARDED = """\
+admin:
+  key: admin-key
+tenants:
+  - name: team
+    keys:
+      - team-key
+"""
+
+
+async def test_a_file_cut_short_anywhere_lets_nobody_in(lab):
+    server = await lab.server()
+    proxy = await lab.proxy([server], **yaml.safe_load(GUARDED))
+    head = f"backends: [{{url: '{server.url}'}}]\n"
+    reloader = proxy.service.new_reloader(proxy.source, proxy.source.read())
+    for ending in (GUARDED, "".join(reversed(re.split("(?=tenants)", GUARDED)))):
+        for length in range(len(ending) - 1):
+            proxy.source.path.write_text(head + ending[:length])
+            assert await reloader.reload_now(), ending[:length]
+    assert (await proxy.ask()).status == 401
+
+    proxy.source.path.write_text(head + "tenants: []\nadmin: {key: null}\n")
+    assert await reloader.reload_now() is None and (await proxy.ask()).is_ok
+
+
+async def waiting_behind_one(lab, bodies, headers=(), **sections):
+    """A proxy whose one running request ends with the gate, and the requests that wait for it."""
+    server = await lab.server(gated(gate := asyncio.Event()), models=["tiny", "v1", "v2"])
+    sections["admission"] = [{"policy": "concurrency", "limit": 1}]
+    proxy = await lab.proxy([server], **sections)
+    asking = []
+    for count, (body, each) in enumerate(zip_longest(bodies, headers)):
+        asking.append(proxy.start(body, headers=each))
+        await eventually(lambda: server.calls)
+        await proxy.queue_holds(count)
+
+    async def replies_after(**changes):
+        proxy.apply([server], **sections | changes)
+        gate.set()
+        return await asyncio.gather(*asking)
+
+    return server, replies_after
+
+
+async def test_waiting_requests_follow_their_alias(lab):
+    def alias(name, model):
+        return {"name": name, "targets": [{"model": model}]}
+
+    bodies = [chat(model=name) for name in ("chat", "chat", "tiny")]
+    server, replies_after = await waiting_behind_one(lab, bodies, models=[alias("chat", "v1")])
+    replies = await replies_after(models=[alias("chat", "v2"), alias("tiny", "v1")])
+    assert [reply.headers["x-tokenlane-model"] for reply in replies] == ["v1", "v2", "v1"]
+    assert [call.json["model"] for call in server.calls] == ["v1", "v2", "v1"]
+
+
+async def test_waiting_requests_lose_what_their_key_has_lost(lab):
+    tenants = [{"name": "a", "keys": ["old", "new"]}, {"name": "b", "keys": ["b"]}]
+    headers = [{"x-api-key": key} for key in ("old", "old", "new", "b")]
+    server, replies_after = await waiting_behind_one(lab, [chat()] * 4, headers, tenants=tenants)
+    tenants = [{"name": "a", "keys": ["new"]}, {"name": "b", "keys": ["b"], "models": ["v1"]}]
+    replies = await replies_after(tenants=tenants)
+    assert [reply.status for reply in replies] == [200, 401, 200, 404] and len(server.calls) == 2
+
+
+async def test_a_key_that_is_revoked_during_an_upload_sends_nothing(lab):
+    server, tenants = await lab.server(), [{"name": n, "keys": [n]} for n in ("gone", "stays")]
+    proxy = await lab.proxy([server], tenants=tenants)
+
+    async def slowly():
+        yield b'{"model": '
+        await eventually(lambda: proxy.service.shutdown.cutoffs)
+        proxy.apply([server], tenants=tenants[1:])
+        yield b'"tiny"}'
+
+    reply = await proxy.ask(slowly(), headers={"x-api-key": "gone"})
+    assert reply.status == 401 and not server.calls

@@ -47,7 +47,7 @@ def damaged(data, edits):
 def read_body(data):
     for route in INSPECTED:
         if not isinstance(
-            prepared := prepare(Order(route, 0.0, "tenant", True), data), RequestError
+            prepared := prepare(Order(route, 0.0, b"secret", True), data), RequestError
         ):
             assert FLEET.scheduler.classify(prepared.look.request).prompt_tokens > 0
         if not isinstance(prepared := prepare(Order(route, 0.0, None, False), data), RequestError):

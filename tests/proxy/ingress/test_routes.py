@@ -1,11 +1,10 @@
 """Which routes exist, and which backend each may reach."""
 
 import asyncio
-import itertools
 
 import pytest
-from aiohttp import web
 
+from backends import fleet
 from tests.support.lab import QUICK_HEALTH
 from tests.support.scripted_server import status, words
 from tests.support.wire import chat
@@ -101,21 +100,32 @@ async def test_a_model_whose_backend_is_down_is_unavailable_rather_than_unknown(
     assert (reply.json["type"], reply.json["error"]["type"]) == ("error", "overloaded_error")
 
 
-async def test_a_stored_response_is_asked_of_the_backend_that_holds_it(lab):
-    numbers = itertools.count()
+async def test_mistyped_names_share_their_reads_of_the_model_lists(lab, monkeypatch):
+    monkeypatch.setattr(fleet, "_LIST_READS_PER_S", 0.001)
+    monkeypatch.setattr(fleet, "_MAX_SEARCH_S", 0.3)
+    server, reads = await lab.server(), []
+    proxy = await lab.proxy([server], health={"models_interval_s": 600})
+    listed = status(200, b'{"data": [{"id": "tiny"}]}')
+    server.pages["/v1/models"] = lambda call: reads.append(call) or listed(call)
+    for number in range(4):
+        assert (await proxy.ask(chat(model=f"typo-{number}"))).status == 404
+    assert len(reads) == 1
 
-    async def script(call):
-        return web.json_response({"id": f"resp_{next(numbers)}"})
 
-    proxy = await lab.proxy(
-        await lab.servers(script, script, script), routing={"policy": "round_robin"}
-    )
-    for _ in range(3):
-        first = await proxy.ask({"model": "tiny", "input": "Hi"}, path="/v1/responses")
-        stored = f"/v1/responses/{first.json['id']}"
-        later = [
-            await proxy.get(stored),
-            await proxy.ask(b"", path=stored + "/cancel"),
-            await proxy.ask({"previous_response_id": first.json["id"]}, path="/v1/responses"),
-        ]
-        assert {reply.backend for reply in later} == {first.backend}
+@pytest.mark.parametrize(
+    ("owner", "path", "asked", "sent"),
+    [
+        ("sglang", "/v1/chat/completions", "sql", "base:sql"),
+        ("sglang", "/v1/embeddings", "alias", "base:sql"),
+        ("sglang", "/v1/responses", "base", "base"),
+        ("sglang", "/v1/responses", "sql", None),
+        ("sglang", "/v1/responses", "base:sql", None),
+        ("vllm", "/v1/responses", "base:sql", "sql"),
+    ],
+)
+async def test_an_adapter_is_named_as_its_engine_needs_or_refused(lab, owner, path, asked, sent):
+    server = await lab.server(OK, models=["base", {"id": "sql", "parent": "base"}], owner=owner)
+    proxy = await lab.proxy([server], models=[{"name": "alias", "targets": [{"model": "sql"}]}])
+    reply = await proxy.ask({"model": asked}, path)
+    assert [call.json["model"] for call in server.calls] == [sent] * bool(sent)
+    assert reply.is_ok if sent else reply.code == "adapter_not_supported"

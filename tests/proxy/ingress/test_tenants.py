@@ -90,12 +90,60 @@ async def test_each_tenant_gets_its_own_cache_salt_and_nothing_else_changes(lab,
     assert all(each == body and list(each["schema"]) == ["z", "a"] for each in sent)
 
 
-async def test_a_stored_response_is_its_tenants_alone(lab):
-    server = await lab.server(status(200, b'{"id":"resp_1","status":"completed"}'))
-    proxy = await lab.proxy([server], tenants=TENANTS)
-    await proxy.ask({"model": "tiny", "input": "hi"}, "/v1/responses", headers=GOLD)
-    replies = [await proxy.get("/v1/responses/resp_1", headers=each) for each in (GOLD, FREE)]
-    assert [reply.status for reply in replies] == [200, 404]
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/messages", "/v1/embeddings", "/v1/rerank", "/generate"]
+)
+async def test_caches_are_apart_by_default_on_every_route_and_replica(lab, path):
+    server = await lab.server(status(200, b"{}"), owner="vllm")
+    rekeyed = [each | {"keys": ["another", *each["keys"]]} for each in TENANTS[:1]]
+    one, other, foreign = [
+        await lab.proxy([server], tenants=t) for t in (TENANTS, TENANTS, rekeyed)
+    ]
+    for proxy, headers in ((one, GOLD), (other, GOLD), (one, FREE), (foreign, GOLD)):
+        await proxy.ask(b' {"model": "tiny", "temperature": NaN}\n', path, headers=headers)
+    gold, again, free, by_name_alone = (call.json["cache_salt"] for call in server.calls)
+    assert gold == again and len({gold, free, by_name_alone}) == 3
+
+
+@pytest.mark.parametrize(
+    ("owner", "auth", "path"),
+    [
+        ("openai", {}, "/v1/chat/completions"),
+        ("vllm", {"cache_salt_per_tenant": False}, "/v1/chat/completions"),
+        ("vllm", {}, "/tokenize"),
+    ],
+)
+async def test_no_salt_goes_where_it_is_unknown_or_unwanted(lab, owner, auth, path):
+    server = await lab.server(owner=owner)
+    server.pages["/tokenize"] = lambda call: server.calls.append(call) or status(200)(call)
+    proxy = await lab.proxy([server], tenants=TENANTS, auth=auth)
+    await proxy.ask(chat(), path, headers=GOLD)
+    assert server.calls[0].json == chat()
+
+
+@pytest.mark.parametrize(
+    ("owner", "priority", "is_kept"),
+    [("vllm", -5, False), ("vllm", "-5", False), ("vllm", 5, True), ("sglang", 5, False)],
+)
+async def test_a_tenant_cannot_steer_a_backend(lab, owner, priority, is_kept):
+    server = await lab.server(owner=owner)
+    proxy = await lab.proxy([server], tenants=TENANTS, auth={"cache_salt_per_tenant": False})
+    headers = {"cookie": "sso=1", "X-Override-Priority": "9", "x-data-parallel-rank": "1"}
+    fields = {"kv_hints": {}, "encoder_urls": ["x"], "rid": "r", "request_id": "r"}
+    await proxy.ask(chat(priority=priority, **fields), headers=GOLD | headers)
+    assert server.calls[0].json == (chat(priority=priority) if is_kept else chat())
+    assert not any(name in server.calls[0].headers for name in headers)
+
+
+@pytest.mark.parametrize("sections", [{"admin": {"key": "k"}}, {"listen": {"host": "127.0.0.1"}}])
+async def test_a_scrape_that_is_no_admins_counts_all_tenants_as_one(lab, sections):
+    proxy = await lab.proxy([await lab.server()], tenants=TENANTS, **sections)
+    for headers in (GOLD, FREE):
+        await proxy.ask(headers=headers)
+    page = (await proxy.get("/metrics", headers=GOLD | {"x-forwarded-for": "192.0.2.1"})).body
+    assert b"gold" not in page and b'usage_requests_total{model="tiny",result="good"} 2.0' in page
+    page = (await proxy.get("/metrics", headers={"authorization": "Bearer k"})).body
+    assert b'tenant="gold"' in page
 
 
 def limited(**rates):

@@ -1,6 +1,7 @@
 """When a stream that broke off is carried on, when it is not, and what is recorded."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.support.counting_server import PROMPT_IDS, CountingServer, counted, t
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import status
 from tests.support.waiting import eventually
-from tests.support.wire import DONE, ROLE, WORD, chat, delta, error_event, events_of
+from tests.support.wire import DONE, ROLE, WORD, chat, delta, error_event, events_of, sse
 
 ON = {"enabled": True}
 QUESTION = chat(user="u", max_tokens=8)
@@ -123,7 +124,7 @@ async def test_what_cannot_be_exact_ends_with_an_error_and_a_reason(lab, fields,
 
 
 async def test_a_backend_that_gives_no_token_ids_is_not_guessed_at(lab):
-    server = await lab.server(lambda call: call.send(ROLE, WORD))
+    server = await lab.server(lambda call: call.send(ROLE, WORD), owner="vllm")
     proxy, collector = await lab.traced_proxy([server], resume=ON)
     reply = await proxy.ask(QUESTION)
     assert (reply.code, len(server.calls)) == ("backend_broke_off", 1)
@@ -236,3 +237,106 @@ async def test_a_drains_deadline_moves_what_can_be_moved_on_every_replica(lab):
     gate.set()
     assert text_of(await fixed) == WHOLE and len(servers[1].calls) == 1
     assert await proxy.metric("breaks_total", cause="backend_drained") == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "card", "reason"),
+    [
+        ("sglang", "tiny", "no_token_ids"),
+        ("tensorrt_llm", "tiny", "no_token_ids"),
+        ("vllm", {"id": "tiny", "root": "openai/gpt-oss-20b"}, "parser"),
+        ("vllm", {"id": "tiny", "root": "/models/Magistral-Small"}, "parser"),
+    ],
+)
+async def test_what_is_not_known_to_be_resumable_is_left_as_it_is(lab, owner, card, reason):
+    servers = await fleet(lab, at(dies, 3))
+    for server in servers:
+        server.owner, server.models = owner, [card]
+    proxy = await lab.proxy(servers, resume=ON)
+    assert (await proxy.ask(QUESTION)).code == "backend_broke_off"
+    assert [call.json for server in servers for call in server.calls] == [QUESTION]
+    assert await proxy.metric("not_resumed_total", reason=reason) == 1
+
+
+async def test_an_answer_goes_on_only_where_it_can(lab):
+    servers = await fleet(lab, at(dies, 3), size=3)
+    servers[1].owner = "sglang"
+    proxy = await lab.proxy(servers, resume=ON, routing={"policy": "round_robin"})
+    assert text_of(await proxy.ask(QUESTION)) == WHOLE and not servers[1].calls
+
+
+def chunk(token, finish_reason=None, prompt_ids=None, **fields):
+    choice = {"delta": fields, "token_ids": [token], "finish_reason": finish_reason}
+    return sse({"id": "a", "choices": [choice], "prompt_token_ids": prompt_ids})
+
+
+@pytest.mark.parametrize(
+    ("opening", "rest"),
+    [
+        ("<|channel|>analysis<|message|>Hm", {"content": "Yes"}),
+        ("<think>Hm", {}),
+        ("<think>Hm", {"reasoning": "Yes"}),
+    ],
+    ids=["another format", "swallowed", "taken for reasoning"],
+)
+async def test_an_answer_that_a_parser_would_lose_does_not_pass_for_whole(lab, opening, rest):
+    async def script(call):
+        if params := call.json.get("kv_transfer_params"):
+            first = chunk(2, prompt_ids=params["prompt_token_ids"], **rest)
+            return await call.send(first, *[chunk(2, **rest)] * 9, chunk(3, "stop"), DONE)
+        await call.send(chunk(1, prompt_ids=PROMPT_IDS, reasoning="Hm"))
+        return await dies(call)
+
+    server = await lab.server(script, owner="vllm")
+    server.pages["/detokenize"] = status(200, json.dumps({"prompt": opening}).encode())
+    proxy = await lab.proxy([server], resume=ON)
+    assert not (await proxy.ask(chat())).is_ok
+    assert await proxy.metric("not_resumed_total", reason="parser") == 1
+    assert await proxy.metric("requests_total", outcome="ok") == 0
+
+
+async def drained_in_mid_answer(lab, question, other_script=None):
+    """A stream that waits for the gate on backend a, once a's deadline has tried to move it."""
+    gate = asyncio.Event()
+
+    async def waits(call, number):
+        if number == 3 and call in first.calls:
+            await gate.wait()
+
+    first, other = await fleet(lab, waits)
+    other.script = other_script or other.script
+    sections = {"resume": ON, "admin": {"key": "k"}, "routing": {"policy": "round_robin"}}
+    limit = {"policy": "concurrency", "limit": 1}
+    proxy = await lab.proxy([first, other], admission=[limit], **sections)
+    asking = proxy.start(question)
+    await eventually(lambda: first.calls and first.calls[0].stream)
+    await proxy.metric_reaches("backend_pending_prefill_tokens", 0)
+    drain = "/admin/backends/a/drain?deadline_s=0.1"
+    await proxy.ask({}, drain, headers={"authorization": "Bearer k"})
+    await eventually(lambda: other.calls)
+    return proxy, first, asking, gate
+
+
+@pytest.mark.parametrize(
+    "refusal", [None, status(400), status(503), dies], ids=["ids ignored", "400", "503", "dies"]
+)
+async def test_a_drain_cuts_no_stream_that_the_next_backend_does_not_accept(lab, refusal):
+    question = QUESTION | {"logprobs": True, "stream_options": {"include_usage": True}}
+    proxy, first, asking, gate = await drained_in_mid_answer(lab, question, refusal)
+    await proxy.metric_reaches("backend_in_flight", 1, backend="a")
+    gate.set()
+    reply = await asking
+    assert reply.is_ok and text_of(reply) == WHOLE and len(first.calls) == 1
+    assert await proxy.metric("usage_tokens_total", kind="output", source="usage") == 8
+
+
+async def test_a_stream_that_has_moved_frees_the_drained_backend(lab):
+    _, first, asking, _ = await drained_in_mid_answer(lab, QUESTION)
+    assert text_of(await asking) == WHOLE
+    await eventually(lambda: not first.num_active)
+
+
+async def test_a_client_that_leaves_during_a_move_frees_both_backends(lab):
+    _, first, asking, _ = await drained_in_mid_answer(lab, QUESTION, hangs)
+    asking.cancel()
+    await eventually(lambda: not first.num_active)

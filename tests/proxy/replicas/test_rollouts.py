@@ -19,6 +19,7 @@ from tests.support.waiting import eventually
 from tests.support.wire import chat, text
 
 CHANNEL = "tokenlane:v1:default:replicas:0"
+FLEET = "tokenlane:v1:default:fleet"
 
 
 def limited(policy="concurrency", **limits):
@@ -121,7 +122,7 @@ def test_the_first_release_reads_our_batches_and_we_read_its():
     old = msgspec.msgpack.decode(new, type=OldBatch)
     assert old == OldBatch("r", [OldDemand("all", 1, 2.0)], True)
     sent = msgspec.msgpack.encode(["r", [["Demand", "all", 1, 2.0], ["Owner", "id", "a", None]]])
-    expected = Batch("r", [Demand("all", 1, 2.0), Owner("id", "a", None)])
+    expected = Batch("r", [Demand("all", 1, 2.0), Owner()])
     assert msgspec.msgpack.decode(sent, type=Batch) == expected
 
 
@@ -147,8 +148,6 @@ async def test_the_documented_acl_is_enough(lab):
         await client.hset("tokenlane:v1:default:permits:all", "dead", "1 1")
         proxies = await replicas.start(2, [server], {"url": url}, admission=admission, **SECTIONS)
         assert all([(await proxy.ask()).is_ok for proxy in proxies * 2])
-        proxies[0].service.stored_responses.note(Owner("resp_1", "a", None))
-        await eventually(lambda: client.exists("tokenlane:v1:default:owner:resp_1"))
         await eventually(lambda: client.exists("tokenlane:v1:default:fleet"))
         assert {each["object"] for each in await client.acl_log()} <= {"client|setinfo"}
     assert [proxy.service.replica.link.num_outages for proxy in proxies] == [0, 0]
@@ -163,7 +162,7 @@ async def test_only_the_first_page_waits_for_a_stopped_worker(tmp_path, caplog):
         writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\n\r\n7")
         writer.close()
 
-    worker = Worker(0, 2, tmp_path, 0)
+    worker = Worker(0, 2, tmp_path, 0, pulse=None)
     async with await asyncio.start_unix_server(answer, worker.socket_of(1)):
         assert await worker.ask_others("GET", "/metrics") == {}
         assert "worker 1 does not answer" in caplog.text
@@ -173,3 +172,49 @@ async def test_only_the_first_page_waits_for_a_stopped_worker(tmp_path, caplog):
         assert asking.done()
         is_running.set()
         await eventually(lambda: worker.ask_others("GET", "/metrics"))
+
+
+async def test_an_added_backends_key_is_encrypted_in_redis_and_reaches_every_replica(lab, replicas):
+    listed, extra = await lab.server(), await lab.server(models=["own"], api_key="its-marker")
+    first, other = await replicas.start(2, [listed], **SECTIONS)
+    async with replicas.redis.client() as client, client.pubsub() as channel:
+        await channel.subscribe(CHANNEL)
+        await add(first, url=extra.url, api_key="its-marker")
+        published = b""
+        while b"WorkerOrder" not in published:
+            message = await channel.get_message(ignore_subscribe_messages=True, timeout=5)
+            published = message["data"] if message else b""
+
+        async def is_stored():
+            return b"WorkerOrder" in (await client.get(FLEET) or b"")
+
+        await eventually(is_stored)
+        assert b"marker" not in published + await client.get(FLEET)
+    [late] = await replicas.start(1, [listed], **SECTIONS)
+    for proxy in (other, late):
+        await proxy.metric_reaches("backend_up", 2)
+        assert (await proxy.ask(chat(model="own"))).is_ok
+
+
+async def test_what_release_0_2_stored_opens_whole_and_is_then_encrypted(lab, replicas):
+    listed, extra = await lab.server(), await lab.server(models=["own"], api_key="its-marker")
+    settings = {"url": extra.url, "name": "added", "api_key": "its-marker", "role": "both"}
+    order = {"type": "WorkerOrder", "settings": settings, "action": "add", "unix_s": 1.0}
+    stored = {"drains": [["Drain", "a", True, 1.0, None]], "workers": [order]}
+    async with replicas.redis.client() as client:
+        await client.set(FLEET, msgspec.msgpack.encode(stored))
+        [proxy] = await replicas.start(1, [listed], **SECTIONS)
+        await proxy.metric_reaches("backend_up", 2)
+        assert (await proxy.ask(chat(model="own"))).backend == "added"
+        assert await proxy.metric("backend_draining", backend="a") == 1
+
+        async def is_encrypted():
+            return b"marker" not in await client.get(FLEET)
+
+        await eventually(is_encrypted)
+
+
+async def test_a_key_that_could_not_be_encrypted_is_refused(lab, replicas):
+    [proxy] = await replicas.start(1, [server := await lab.server()], admin={"open_workers": True})
+    reply = await proxy.ask({"url": server.url + "/other", "api_key": "x"}, "/workers")
+    assert reply.code == "invalid_worker" and b"auth.secret" in reply.body

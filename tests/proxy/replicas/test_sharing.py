@@ -155,24 +155,6 @@ async def test_the_only_replica_gets_its_picture_back_after_a_restart(lab, repli
     assert [(await new.ask(chat(text(8000, seed)))).backend for seed in (1, 0)] == homes[::-1]
 
 
-async def test_a_stored_response_keeps_its_backend_and_its_tenant(lab, replicas):
-    async def stores(call):
-        return web.json_response({"id": "resp_1", "status": "completed"})
-
-    servers = await lab.servers(stores, stores, stores)
-    tenants = [{"name": name, "keys": [name]} for name in ("ours", "theirs")]
-    sections = {"tenants": tenants, "routing": {"policy": "round_robin"}}
-    one, other = await replicas.start(2, servers, **sections)
-    ours, theirs = ({"x-api-key": name} for name in ("ours", "theirs"))
-    await one.ask(headers=ours)
-    home = (await one.ask({"model": "tiny", "input": "a"}, "/v1/responses", headers=ours)).backend
-
-    assert (await other.get("/v1/responses/resp_1", headers=ours)).backend == home == "b"
-    [late] = await replicas.start(1, servers, **sections)
-    assert (await late.get("/v1/responses/resp_1", headers=theirs)).code == "response_not_found"
-    assert (await late.get("/v1/responses/resp_1", headers=ours)).backend == home
-
-
 async def test_every_key_has_a_version_and_an_expiry_and_no_text(lab, replicas):
     admission = [
         {"policy": "concurrency", "limit": 9, "per_backend": 5},
@@ -190,7 +172,7 @@ async def test_every_key_has_a_version_and_an_expiry_and_no_text(lab, replicas):
         await eventually(lambda: client.exists("tokenlane:v1:default:shadow:a"))
         keys = await client.keys()
         kinds = {key.decode().removeprefix("tokenlane:v1:default:").split(":")[0] for key in keys}
-        assert kinds == {"permits", "rates", "owner", "fleet", "shadow"}
+        assert kinds == {"permits", "rates", "fleet", "shadow"}
         for key in keys:
             assert await client.pttl(key) > 0 and b"marker" not in await client.dump(key)
 

@@ -48,7 +48,7 @@ async def test_two_workers_serve_as_one(lab, replicas):
     assert all([(await front.ask(chat("long " * 99))).is_ok for _ in range(30)])
     await front.metric_reaches("requests_total", 30)
     assert all(await by_worker("requests_total"))
-    state = (await front.get("/ui/state")).json
+    state = (await front.get("/ui/state", headers=ADMIN)).json
     assert (state["workers"], sum(point["requests"] for point in state["history"])) == (2, 30)
 
     await front.ask({}, "/admin/backends/a/drain", headers=ADMIN)
@@ -84,3 +84,22 @@ async def test_two_workers_serve_as_one(lab, replicas):
     files = [list(RecordReader([path])) for path in lab.folder.glob("run.[01].jsonl*")]
     prefixes = [{tuple(record.prefix_hashes) for record in file} - {()} for file in files]
     assert len(set.union(*prefixes)) == 1 < sum(map(bool, prefixes))
+
+
+async def test_a_frozen_worker_is_replaced_and_orders_outlive_all_workers_and_redis(lab, replicas):
+    drained, listed, added = await lab.servers(None, None, None)
+    path, sections = lab.folder / "workers.yaml", {"redis": {"url": replicas.redis.url}}
+    routing = {"policy": "round_robin"}
+    path.write_text(config_text([drained, listed], admin={"key": "k"}, routing=routing, **sections))
+    front = await lab.command("--config", path, "--workers", "2")
+    await eventually(lambda: front.log.read_text().count("sharing state through Redis") == 2)
+    closing = {"connection": "close"}
+    await front.ask({}, "/admin/backends/a/drain", headers=ADMIN | closing)
+    await front.ask({"url": added.url}, "/workers", headers=ADMIN | closing)
+    await replicas.redis.stop()
+    frozen, killed = map(int, re.findall(r"is process (\d+)", front.log.read_text()))
+    os.kill(frozen, signal.SIGSTOP)
+    os.kill(killed, signal.SIGKILL)
+    replies = await asyncio.gather(*(front.ask(headers=closing) for _ in range(30)))
+    assert all(reply.is_ok for reply in replies) and added.calls and not drained.calls
+    assert "worker 0 has been frozen" in front.log.read_text()

@@ -1,6 +1,7 @@
 """The records that `serve` writes, and their replay."""
 
-import json
+import resource
+from collections import Counter
 
 import pytest
 
@@ -8,9 +9,13 @@ from tests.support.commands import run
 from tests.support.lab import config_text
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
-from tokenlane.lab.jobs import LabError
+from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.workload import Workload
+from tracing.record_file import files_of
+from tracing.record_log import RecordLog
+from tracing.records import new_header
+from tracing.settings import RecordSettings
 
 SECRET = "the-launch-code " * 200
 
@@ -52,30 +57,97 @@ async def test_a_swapped_policy_is_written_in_a_new_header(lab):
     assert [header.setup["routing"] for header in reader.headers] == ["slo", "round_robin"]
 
 
-async def test_rotation_keeps_the_newest_files_and_each_opens_alone(lab):
-    (lab.folder / "run.jsonl").write_text("an earlier run")
-    path = await recorded(lab, [chat()], max_files=3)
-    assert (lab.folder / "run.jsonl.1").read_text() == "an earlier run"
-    await recorded(lab, [chat()] * 30, max_files=3, max_file_mb=0.003)
-    files = sorted(lab.folder.glob("run.jsonl*"), reverse=True)
+async def test_rotation_keeps_the_newest_records_within_the_total_size(lab):
+    path = await recorded(lab, [chat()] * 40, max_files=3, max_file_mb=0.005)
+    files = files_of(path)[::-1]
     assert [file.name for file in files] == ["run.jsonl.2", "run.jsonl.1", path.name]
+    assert sum(file.stat().st_size for file in files) <= 3 * 0.005 * 2**20
     assert all(list(RecordReader([file])) for file in files)
     times = [record.arrived_s for record in RecordReader(files)]
-    assert times == sorted(times) and 5 < len(times) < 30
+    assert times == sorted(times) and 5 < len(times) < 40
 
 
-async def test_a_torn_last_line_loses_only_itself_and_other_damage_is_named(lab):
-    path = await recorded(lab, [chat()] * 3)
-    whole = path.read_text()
-    header, first, *rest = whole.splitlines(keepends=True)
-    path.write_text(whole[:-30])
+def new_log(path, counts):
+    settings, header = RecordSettings(str(path), max_files=2), new_header("serve", {}, {}, 1.0)
+    return RecordLog(settings, header, 0.0, counts, secret=1, take_fleet=list)
+
+
+def ended(number):
+    return Job(0, (), 1).timeline(number, 0.0)
+
+
+def ids_in(paths):
+    return sorted(int(record.id) for record in RecordReader(paths))
+
+
+def test_starts_delete_nothing_and_a_burst_is_written_whole(tmp_path):
+    path, counts = tmp_path / "run.jsonl", Counter()
+    for start in range(12):
+        log = new_log(path, counts)
+        for number in range(start, 30_000 if start == 11 else start + 1):
+            log.put(ended(number))
+        log.close()
+    assert ids_in(files_of(path)) == list(range(30_000)) and counts == {"written": 30_000}
+    assert ids_in([tmp_path / "run.jsonl.1"]) == [10]
+
+
+async def test_two_processes_on_one_path_keep_to_their_own_files(tmp_path):
+    path, counts = tmp_path / "run.jsonl", Counter()
+    logs = [new_log(path, counts) for _ in range(2)]
+    for number in range(20):
+        logs[number % 2].put(ended(number))
+        await eventually(lambda: counts["written"] == number + 1)  # noqa: B023
+    for log in logs:
+        log.close()
+    by_file = [ids_in([file]) for file in files_of(path)]
+    assert by_file == [list(range(1, 20, 2)), list(range(0, 20, 2))]
+
+
+async def test_a_short_write_leaves_no_half_line(lab):
+    server, path = await lab.server(), lab.folder / "run.jsonl"
+    front = await lab.command("--backend", server.url, "--records", path)
+
+    async def send(result, count, max_bytes=resource.RLIM_INFINITY):
+        limits = max_bytes, resource.RLIM_INFINITY
+        resource.prlimit(front.process.pid, resource.RLIMIT_FSIZE, limits)
+        await front.ask()
+        await front.metric_reaches("records_total", count, result=result)
+
+    await send("written", 1)
+    await send("failed", 1, path.stat().st_size + 100)
+    await send("written", 2)
     reader = RecordReader([path])
-    assert len(list(reader)) == 2 and reader.torn_lines == [f"{path}, line 4"]
+    assert len(list(reader)) == 2 and not reader.torn_lines
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda line: line[:40],
+        lambda line: b"\0" * 99,
+        lambda line: b"\xff\xfe" + line,
+        lambda _: b"{}",
+    ],
+    ids=["cut", "zeroed", "not UTF-8", "no record"],
+)
+async def test_a_damaged_line_costs_only_itself(lab, damage):
+    path = await recorded(lab, [chat()] * 3)
+    lines = path.read_bytes().splitlines()
+    for at, line in enumerate(lines):
+        path.write_bytes(b"\n".join([*lines[:at], damage(line), *lines[at + 1 :]]))
+        reader = RecordReader([path])
+        assert len(list(reader)) == (2 if at else 3)
+        assert reader.torn_lines == [f"{path}, line {at + 1}"]
+        for command in (("report", "--no-replay"), ("simulate", "--workload")) if at < 2 else ():
+            assert "1 damaged line was left out" in run(*command, path).output
+
+
+async def test_a_file_that_holds_no_readable_records_says_so(lab):
+    path = await recorded(lab, [chat()])
+    header, first = path.read_text().splitlines(keepends=True)
     for content, message in [
-        (header + first[:40] + "\n" + rest[0], "line 2 is not valid JSON"),
-        (header + json.dumps({"id": 1}), "line 2 is not a record"),
         (first, "line 1 is not the header"),
-        (header.replace('"version":1', '"version":"1"'), "line 1 is a damaged header.*version"),
+        ("a,b\n1,2\n", "line 1 is not the header"),
         (header.replace('"version":1', '"version":2'), "version 2; upgrade"),
     ]:
         path.write_text(content)

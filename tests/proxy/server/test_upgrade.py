@@ -1,11 +1,16 @@
 """Replacing and stopping a proxy that is under load, as processes of their own."""
 
 import asyncio
+import os
+import socket
 from collections import Counter
 
 import aiohttp
 import pytest
 
+from proxy.config.reader import ConfigError
+from proxy.config.schema import Listen
+from proxy.server.handover import Handover
 from tests.support.commands import run
 from tests.support.counting_server import CountingServer, counted, text_of
 from tests.support.lab import config_text
@@ -101,3 +106,18 @@ async def test_during_a_shutdown_a_request_is_served_or_gets_a_503(lab):
     proxy.process.terminate()
     await clients
     assert results.keys() == {"served", "shutting_down"} and await proxy.process.wait() == 0
+
+
+async def test_no_port_is_taken_over_from_another_user(lab, monkeypatch, tmp_path_factory):
+    path = tmp_path_factory.mktemp("run") / "s"
+    with socket.socket(socket.AF_UNIX) as foreign:
+        foreign.bind(str(path))
+        if user := os.geteuid():
+            monkeypatch.setattr(os, "geteuid", lambda: user + 1)
+            foreign.listen()
+        else:  # a socket is of the user who listened on it
+            os.seteuid(12345)
+            foreign.listen()
+            os.seteuid(0)
+        with pytest.raises(ConfigError, match="another user"):
+            Handover(Listen(handover_socket=str(path)), 1).inherit()

@@ -52,7 +52,7 @@ class KernelTransformer(Transformer):
         size = min((size for size in self._graphs if size >= layout.num_tokens), default=0)
         if size and not layout.has_prefill and self._upload_for_graph(layout, size):
             self._graphs[size].replay()
-            logits = self._graph_logits[: layout.num_tokens]
+            logits: Tensor = self._graph_logits[: layout.num_tokens]
             return logits if len(rows) == len(logits) else logits[rows]
         device = self.cache.device
         batch = layout.unpack(layout.packed().to(device, non_blocking=True))

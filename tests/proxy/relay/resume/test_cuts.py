@@ -54,7 +54,9 @@ def rest_of(ids):
 async def relayed(path, events, size_bytes, rng):
     """What the client gets if the first backend sends only so many bytes."""
     route, body = RouteTable().find("POST", path), json.dumps(CAPTURES[path][1]).encode()
-    resumable = Resumable(route, Intake(inspect(route, body, 0).request, body, False, b""))
+    resumable = Resumable(
+        route, Intake(inspect(route, body, 0).request, body, False, b"", route.path)
+    )
     offline, reads = Offline(route), []
     for event in events:
         if part := event[: max(0, size_bytes)]:
