@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 # These start first, so that no worker is left with one of them while the others are done.
 SLOW_TESTS := tests/tracing/test_export.py tests/tokenlane/test_demo.py \
+	tests/test_gpu_benchmark.py tests/backends/engine/test_kernels.py \
 	tests/backends/engine/test_models.py tests/tokenlane/report/test_report.py \
 	tests/tokenlane/lab/test_commands.py tests/policies/builtin/test_fair.py \
 	tests/policies/scheduler/test_scheduler.py tests/backends/engine/test_split_failures.py \

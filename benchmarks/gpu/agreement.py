@@ -12,10 +12,13 @@ from benchmarks.processes import TOKENLANE, proxies
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.summary import summarise
 
+_MIN_CALIBRATION_S = 16
+
 
 def calibrate(plan: Plan, url: str, profile: Path) -> object:
     """Writes the profile, and returns its keys."""
-    _tokenlane("calibrate", url, f"--out={profile}", f"--budget-s={4 * plan.seconds}")
+    budget_s = max(_MIN_CALIBRATION_S, 4 * plan.seconds)
+    _tokenlane("calibrate", url, f"--out={profile}", f"--budget-s={budget_s}")
     return yaml.safe_load(profile.read_text())
 
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from operator import truediv
 from random import Random
 from statistics import median
 from typing import Any, NamedTuple
@@ -98,14 +99,16 @@ async def measure_speed(
 
     times = defaultdict[str, list[float]](list)
     for _ in range(1 + plan.rounds):  # the first warms up
-        for name, generate in engines.items():
-            times[name].append(await step_s(generate))
+        for name in rng.sample(list(engines), len(engines)):
+            times[name].append(await step_s(engines[name]))
     work, num_tokens = Work.of(config, plan.dtype, sequences), sum(new for new, _ in sequences)
     return {
         name: {
             "tokens_per_s": num_tokens / (typical_s := median(times_s)),
             "slowest_tokens_per_s": num_tokens / max(times_s),
             "fastest_tokens_per_s": num_tokens / min(times_s),
+            # Within rounds, since a shared machine's speed drifts.
+            "tokenlane_ratio": median(map(truediv, times_s, times["tokenlane"][1:])),
             "bandwidth_pct": 100 * work.num_bytes / typical_s / ceilings.bytes_per_s,
             "arithmetic_pct": 100 * work.operations / typical_s / ceilings.flops,
         }
@@ -116,9 +119,7 @@ async def measure_speed(
 @contextlib.contextmanager
 def continuous_batching(plan: Plan, model_path: str) -> Iterator[Generate]:
     """transformers' own continuous batching, in this process."""
-    model = AutoModelForCausalLM.from_pretrained(
-        model_path, dtype=plan.dtype, attn_implementation="paged|sdpa"
-    ).to(plan.device)
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=plan.dtype).to(plan.device)
     batching = ContinuousBatchingConfig(
         num_blocks=2 * max(plan.batches) + sum(plan.prefill_tokens) // 128,
         max_batch_tokens=max(plan.prefill_tokens),
