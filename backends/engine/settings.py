@@ -8,8 +8,6 @@ from backends.address import Address
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
-MAX_SPECULATIVE_TOKENS = 16
-
 
 @dataclass(frozen=True)
 class EngineSettings:

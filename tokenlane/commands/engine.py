@@ -10,13 +10,7 @@ from typer import Option
 
 from backends.address import Address
 from backends.engine.engine import Engine, EngineError
-from backends.engine.settings import (
-    MAX_SPECULATIVE_TOKENS,
-    Device,
-    Dtype,
-    EngineSettings,
-    KvSettings,
-)
+from backends.engine.settings import Device, Dtype, EngineSettings, KvSettings
 from backends.simulated.profile import Profile
 from backends.simulated.real_time import simulated_engine
 from proxy.server.logs import start_logging
@@ -60,12 +54,7 @@ def engine(
         float, Option(min=0, max=1, help="Share of the GPU's free memory for the KV cache.")
     ] = EngineSettings.gpu_memory_share,
     speculative_tokens: Annotated[
-        int,
-        Option(
-            min=0,
-            max=MAX_SPECULATIVE_TOKENS,
-            help="Most tokens to guess in a step, by prompt lookup.",
-        ),
+        int, Option(min=0, max=16, help="Most tokens to guess in a step, by prompt lookup.")
     ] = 0,
     kv_events: Annotated[
         bool, Option("--kv-events", help="Publish the prefix cache's changes, as vLLM does.")

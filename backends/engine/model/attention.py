@@ -1,5 +1,10 @@
-"""Attention over the paged KV cache in plain torch. One object serves all the layers of a step."""
+"""Attention over the paged KV cache. One object serves all the layers of one step.
 
+The cache is [layer, block, token in block, head, feature], with the key heads before the value
+heads.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,6 +18,31 @@ from backends.engine.scheduler import Chunk
 
 # Bounds the copy of the cache that one call attends to. A CPU's copy should stay in its caches.
 MAX_GROUP_TOKENS = {"cpu": 1024, "cuda": 1 << 17}
+
+
+class Attention(ABC):
+    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
+        self._cache = cache
+        self._block_tokens = size = cache.shape[2]
+        self._num_kv_heads = cache.shape[3] // 2
+        self._by_slot = cache.flatten(1, 2)
+        self._slots = self._indices(
+            [
+                chunk.blocks[at // size] * size + at % size
+                for chunk in chunks
+                for at in range(chunk.start, chunk.end)
+            ]
+        )
+
+    def store(self, layer: int, key_and_value: Tensor) -> None:
+        self._by_slot[layer].index_copy_(0, self._slots, key_and_value)
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        """Takes [token, head, feature] and gives [token, head and feature]."""
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._cache.device)
 
 
 class _Prefill(NamedTuple):
@@ -29,21 +59,11 @@ class _Decodes(NamedTuple):
     mask: Tensor
 
 
-class GatheringAttention:
+class GatheringAttention(Attention):
     """Copies each sequence's blocks together and attends to the copy. It runs on any device."""
 
     def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        self._cache = cache
-        self._block_tokens = size = cache.shape[2]
-        self._num_kv_heads = cache.shape[3] // 2
-        self._by_slot = cache.flatten(1, 2)
-        self._slots = self._indices(
-            [
-                chunk.blocks[at // size] * size + at % size
-                for chunk in chunks
-                for at in range(chunk.start, chunk.end)
-            ]
-        )
+        super().__init__(chunks, cache)
         first_rows = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         placed = list(zip(first_rows, chunks, strict=False))
         self._prefills = [
@@ -55,11 +75,7 @@ class GatheringAttention:
         groups = _group_by_length(singles, MAX_GROUP_TOKENS[cache.device.type])
         self._decodes = [self._pad(group) for group in groups]
 
-    def store(self, layer: int, key_and_value: Tensor) -> None:
-        self._by_slot[layer].index_copy_(0, self._slots, key_and_value)
-
     def attend(self, layer: int, query: Tensor) -> Tensor:
-        """Takes [token, head, feature] and gives [token, head and feature]."""
         cache = self._cache[layer]
         query = torch.unflatten(query, 1, (self._num_kv_heads, -1))
         if not self._prefills and len(self._decodes) == 1:  # the usual step, with rows in order
@@ -93,9 +109,6 @@ class GatheringAttention:
         num_blocks = max(map(len, rows))
         padded = [row + [0] * (num_blocks - len(row)) for row in rows]
         return torch.tensor(padded, device=self._cache.device)
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._cache.device)
 
 
 def _gather(cache: Tensor, blocks: Tensor, num_sequences: int) -> tuple[Tensor, ...]:

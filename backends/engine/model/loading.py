@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -12,12 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import Engine, EngineError
-from backends.engine.model.runner import Runner
+from backends.engine.model.attention import GatheringAttention
+from backends.engine.model.runner import MakeAttention, Runner
 from backends.engine.model.store import TensorStore, model_digest
 from backends.engine.model.tokenizer import ModelTokenizer
-from backends.engine.model.torch_transformer import TorchTransformer
 from backends.engine.model.transformer import Transformer
-from backends.engine.scheduler import Chunk, Scheduler
+from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sampling
 from backends.engine.settings import EngineSettings
 
@@ -27,7 +27,6 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _CPU_CACHE_MB = 1024
 _TOKEN_BUDGETS = {"cpu": 256, "cuda": 4096}
 _BLOCK_TOKENS = {"cpu": 16, "cuda": 64}
-_MAX_LAUNCH_WAIT_S = 0.002
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -36,48 +35,39 @@ def load_engine(settings: EngineSettings) -> Engine:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
-    block_tokens = settings.block_tokens or _BLOCK_TOKENS[device]
     try:
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         max_model_len = _check_servable(config, settings.max_model_len)
         tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
         model = _load_model(settings, device)
         digest = model_digest(model)  # before `Transformer` takes the weights
-        transformer = _best_transformer(model.to(device).requires_grad_(False), block_tokens)
+        transformer = Transformer(model.to(device).requires_grad_(False))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise EngineError(f"cannot be loaded: {str(error).splitlines()[0]}") from None
 
     torch.cuda.empty_cache()  # frees the weights as they were before fusing
     token_budget = settings.token_budget or _TOKEN_BUDGETS[device]
-    max_rows = min(token_budget, settings.max_running * (1 + settings.speculative_tokens))
-    runner = Runner(transformer)
+    block_tokens = settings.block_tokens or _BLOCK_TOKENS[device]
+    runner = Runner(transformer, block_tokens, _best_attention(device, config.num_attention_heads))
     thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="model")
     try:
         # On a GPU, the memory that the largest step needs then no longer counts as free.
-        sizes = (token_budget, max_rows, max_model_len) if device == "cuda" else (2, 1, 2)
+        num_rows = min(token_budget, settings.max_running * (1 + settings.speculative_tokens))
+        sizes = (token_budget, num_rows, max_model_len) if device == "cuda" else (2, 1, 2)
         thread.submit(runner.profile_run, *sizes).result()
-        num_blocks = int(_cache_bytes(settings, device) // transformer.block_bytes)
-        cache_tokens = num_blocks * block_tokens
-        if cache_tokens < (settings.max_model_len or 1):
-            raise EngineError(
-                f"a KV cache of {cache_tokens} tokens cannot hold one request; "
-                "raise --cache-mb or lower --max-model-len"
-            )
-        thread.submit(transformer.allocate, num_blocks, max_rows).result()
     except torch.OutOfMemoryError:
         raise EngineError(
-            "its largest step and its cache do not fit in memory; "
-            "lower --token-budget, --max-running, --max-model-len or the cache's size"
+            "its largest step does not fit in memory; "
+            "lower --token-budget, --max-running or --max-model-len"
         ) from None
-
-    def run_step(chunks: list[Chunk]) -> asyncio.Future[list[list[int]]]:
-        is_launched = threading.Event()
-        step = thread.submit(runner.run, chunks, is_launched.set)
-        if device == "cuda":
-            # Sending the last step's tokens takes the GIL, so the GPU must get its work first.
-            is_launched.wait(_MAX_LAUNCH_WAIT_S)
-        return asyncio.wrap_future(step)
-
+    num_blocks = int(_cache_bytes(settings, device) // runner.block_bytes)
+    cache_tokens = num_blocks * block_tokens
+    if cache_tokens < (settings.max_model_len or 1):
+        raise EngineError(
+            f"a KV cache of {cache_tokens} tokens cannot hold one request; "
+            "raise --cache-mb or lower --max-model-len"
+        )
+    runner.allocate(num_blocks)
     log.info("running on %s in %s, with a cache of %d tokens", device, model.dtype, cache_tokens)
     return Engine(
         model_name=settings.served_name or settings.model,
@@ -86,35 +76,26 @@ def load_engine(settings: EngineSettings) -> Engine:
         scheduler=Scheduler(
             BlockManager(num_blocks, block_tokens), token_budget, settings.max_running
         ),
-        run_step=run_step,
-        store=TensorStore(transformer.cache, digest, thread),
+        run_step=lambda chunks: asyncio.wrap_future(thread.submit(runner.run, chunks)),
+        store=TensorStore(runner.cache, digest, thread),
         default_sampling=_default_sampling(model),
         speculative_tokens=settings.speculative_tokens,
     )
 
 
-def _best_transformer(model: Any, block_tokens: int) -> Transformer:
-    if not _can_use_kernels(model):
-        return TorchTransformer(model, block_tokens)
-    from backends.engine.model.gpu.transformer import KernelTransformer
-
-    return KernelTransformer(model, block_tokens)
-
-
-def _can_use_kernels(model: Any) -> bool:
-    if model.device.type != "cuda":
-        return False
-    if torch.cuda.get_device_capability() < (8, 0) or model.config.hidden_act != "silu":
-        log.warning("the fast GPU kernels need Ampere or newer, and a model that uses SiLU")
-        return False
+def _best_attention(device: str, num_heads: int) -> MakeAttention:
+    if device != "cuda" or torch.cuda.get_device_capability() < (8, 0):
+        return GatheringAttention
     try:
         import triton
 
         triton.runtime.driver.active.get_current_target()  # this builds Triton's C module
     except (ImportError, RuntimeError, CalledProcessError) as error:
-        log.warning("the fast GPU kernels need Triton, a C compiler and Python.h: %s", error)
-        return False
-    return True
+        log.warning("attention is slower without Triton, a C compiler and Python.h: %s", error)
+        return GatheringAttention
+    from backends.engine.model.paged import PagedAttention
+
+    return partial(PagedAttention, num_heads=num_heads)
 
 
 def _default_sampling(model: Any) -> Sampling:

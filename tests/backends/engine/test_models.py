@@ -14,10 +14,10 @@ from backends.engine import speculation
 from backends.engine.api.requests import GenerateRequest
 from backends.engine.blocks import BlockManager
 from backends.engine.engine import EngineError
-from backends.engine.model import causal, runner
+from backends.engine.model import attention, causal, runner
 from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
-from backends.engine.model.torch_transformer import TorchTransformer
+from backends.engine.model.transformer import Transformer
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sampling, Sequence
 from backends.engine.settings import EngineSettings
@@ -187,13 +187,13 @@ def test_a_cpu_attends_to_a_chunk_as_a_gpu_does(num_tokens, context_tokens):
 def test_the_rehearsal_is_as_large_as_any_step(tmp_path):
     steps = []
 
-    class Watched(TorchTransformer):
-        def logits(self, chunks, num_rows):
+    class Watched(attention.GatheringAttention):
+        def __init__(self, chunks, cache):
             steps.append([(len(chunk.tokens), chunk.end) for chunk in chunks])
-            return super().logits(chunks, num_rows)
+            super().__init__(chunks, cache)
 
-    model = Watched(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)), 16)
-    runner.Runner(model).profile_run(token_budget=600, num_rows=3, max_model_len=500)
+    model = Transformer(AutoModelForCausalLM.from_pretrained(save_tinier(tmp_path)))
+    runner.Runner(model, 16, Watched).profile_run(token_budget=600, num_rows=3, max_model_len=500)
     assert steps == [[(1, 500), (1, 500), (1, 1), (500, 500), (100, 500)]]
 
 

@@ -1,1 +1,0 @@
-"""The forward pass on a GPU, with Triton kernels and CUDA graphs."""
