@@ -22,7 +22,7 @@ from rich.console import Console
 from tokenlane.demo.chats import show_chats
 
 _NUM_ENGINES = 2
-# A GPU's default blocks are longer than the demo's chats, so nothing would show as cached.
+# A GPU's default blocks are about as long as the demo's chats, so little would show as cached.
 _ENGINE_FLAGS = ("--port=0", "--block-tokens=16")
 _POLL_S = 0.1
 _EXIT_WAIT_S = 5
