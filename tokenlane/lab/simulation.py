@@ -31,6 +31,7 @@ class Fleet(NamedTuple):
     """If set, this many backends prefill and the rest decode, or with 0 all do both."""
     error_shares: Sequence[float] = (0.0,)
     """The share of requests that a backend answers with 503. The backends take these in turn."""
+    gives_usage: bool = True
 
 
 class Simulation:
@@ -53,6 +54,7 @@ class Simulation:
             dict(zip(backends, cycle(fleet.error_shares))),
             Random(seed),
             fleet.tokens_per_event,
+            fleet.gives_usage,
         )
         self._scrape_interval_s = setup.config.health.metrics_interval_s
         self._records: dict[int, Record] = {}

@@ -39,6 +39,7 @@ class SimulationState(NamedTuple):
     error_shares: Mapping[Backend, float]
     rng: Random
     tokens_per_event: int
+    gives_usage: bool
 
 
 class VirtualExchange:
@@ -136,8 +137,10 @@ class VirtualExchange:
         sequence = self._sequence
         del self._sequence
         sequence.on_room = None
-        answer.prompt_tokens, answer.output_tokens = self._job.prompt_tokens, self._num_tokens
-        answer.cached_tokens = sequence.num_cached
+        if self._state.gives_usage or not self._job.streamed:
+            answer.prompt_tokens, answer.output_tokens = self._job.prompt_tokens, self._num_tokens
+        if self._state.gives_usage:
+            answer.cached_tokens = sequence.num_cached
         answer.engine_ms = _engine_ms(sequence, self._record, self._clock.now)
         self._advance(None)
 
