@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from backends.address import Address
 from policies.api.backend import Role
-from policies.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
+from policies.api.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 
 ANY_MODEL = "*"
 

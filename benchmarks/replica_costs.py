@@ -15,7 +15,7 @@ from redis.asyncio import Redis
 from benchmarks.paced_server import STEP_S, PacedServer
 from benchmarks.processes import Server, cpu_s, proxies, redis_server, unused_port
 from benchmarks.relay import CHATS, Workload, drive
-from proxy.ingress.routes import CHAT
+from proxy.protocol.routes import CHAT
 
 _SHORT_CHATS = Workload(num_clients=20, requests_each=100, prompt_bytes=4_000, num_tokens=4)
 _SPARSE_CHATS = _SHORT_CHATS._replace(num_clients=1)

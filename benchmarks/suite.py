@@ -38,7 +38,7 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
     def agents(count: int, chat_rate: float = 0.0) -> Workload:
         return Workload(sessions, seed=seed, users=Users(count, 420, chat_rate=chat_rate))
 
-    tight = [_TARGETS | {"tpot_ms": 10}]
+    tight, tiered = [_TARGETS | {"tpot_ms": 10}], [Profile(offload_tokens=750_000)]
     flood = Sender("chat", workload="chat"), Sender("batch", workload="long_answers", share=3)
     return {
         "chat": run(chats(4.7), Fleet(4)),
@@ -58,7 +58,8 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
         ),
         "agents and chat": run(agents(48, chat_rate=1), Fleet(4)),
         "agents, no usage": run(agents(48), Fleet(4, gives_usage=False)),
-        "agents, CPU tier": run(agents(48), Fleet(4, [Profile(offload_tokens=1_000_000)])),
+        "agents, CPU tier": run(agents(56), Fleet(4, tiered)),
+        "agents, CPU tier, no usage": run(agents(56), Fleet(4, tiered, gives_usage=False)),
     }
 
 
@@ -89,7 +90,7 @@ def measure_all(trace: str, sessions: str, num_seeds: int, only: list[str]) -> F
 
 def print_figures(figures: Figures, before: Figures) -> None:
     for name, values in figures.items():
-        line = f"{name:42} {fmean(values):7.2f} ± {stdev(values):5.2f}"
+        line = f"{name:44} {fmean(values):7.2f} ± {stdev(values):5.2f}"
         if earlier := before.get(name):
             change = fmean(values) - fmean(earlier)
             line += f"   {change:+6.2f}{'   moved' * (abs(change) > stdev(earlier))}"

@@ -20,7 +20,7 @@ from policies.scheduler.rules import QueueLimits
 from proxy.admin.gauges import StateCollector
 from proxy.config.reload import Reload
 from proxy.config.schema import Config
-from proxy.lifecycle import errors
+from proxy.protocol import errors
 from tests.support.collector import attributes_of
 from tests.support.commands import run
 from tests.support.lab import config_text

@@ -31,10 +31,10 @@ from policies.kv_cache.prefix_hashes import hash_blocks
 from policies.scheduler.backend import Backend
 from policies.scheduler.rules import Named, Rules
 from proxy.config.schema import Config
-from proxy.ingress.routes import CHAT
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared, Step
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import CHAT
 from tokenlane.lab.virtual_proxy import VirtualProxy
 from tracing.timeline import Timeline
 

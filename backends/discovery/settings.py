@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from backends.settings import BackendSettings
-from policies.settings import PositiveFloat, Settings
+from policies.api.settings import PositiveFloat, Settings
 
 _LABEL_VALUE = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = rf"([a-z0-9.-]+/)?{_LABEL_VALUE}"

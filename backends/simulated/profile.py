@@ -9,7 +9,7 @@ from backends.engine.blocks import BlockManager
 from backends.engine.scheduler import Chunk, Scheduler, Totals
 from backends.engine.sequence import Sequence
 from backends.simulated.cpu_tier import TieredBlocks
-from policies.settings import PositiveFloat, PositiveInt, Settings
+from policies.api.settings import PositiveFloat, PositiveInt, Settings
 
 _Cost = Annotated[float, Meta(ge=0, le=1e9)]
 

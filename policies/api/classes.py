@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from policies.settings import Count, Name, PositiveFloat, Settings
+from policies.api.settings import Count, Name, PositiveFloat, Settings
 
 
 class Targets(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 
 from policies.api.decisions import Pending
-from policies.settings import PositiveInt, Settings
+from policies.api.settings import PositiveInt, Settings
 
 _MAX_KEYS = 50_000
 

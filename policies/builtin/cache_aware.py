@@ -13,7 +13,7 @@ from policies.api import (
     Request,
     RoutingPolicy,
 )
-from policies.settings import Count
+from policies.api.settings import Count
 
 _load = attrgetter("load")
 

@@ -11,7 +11,7 @@ from policies.api import (
     Context,
     Request,
 )
-from policies.settings import PositiveInt
+from policies.api.settings import PositiveInt
 
 
 class Concurrency(AdmissionPolicy):

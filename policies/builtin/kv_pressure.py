@@ -11,7 +11,7 @@ from policies.api import (
     Context,
     Request,
 )
-from policies.settings import Count
+from policies.api.settings import Count
 
 
 class KvPressure(AdmissionPolicy):

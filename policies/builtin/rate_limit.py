@@ -15,7 +15,7 @@ from policies.api import (
     Reservation,
     Result,
 )
-from policies.settings import PositiveInt
+from policies.api.settings import PositiveInt
 
 _RATE_LIMITED = Refusal("rate_limited", "This tenant is over its rate limit.")
 _NOTE = "rate_limit"

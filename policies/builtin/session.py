@@ -14,8 +14,8 @@ from policies.api import (
     Request,
     RoutingPolicy,
 )
+from policies.api.settings import Count
 from policies.builtin.prefix_load import PrefixLoad
-from policies.settings import Count
 
 
 class SessionAffinity(RoutingPolicy):

@@ -8,9 +8,9 @@ from itertools import repeat, takewhile
 from msgspec import Struct
 
 from policies.api.request import Request
+from policies.api.settings import PositiveFloat, PositiveInt, Settings
 from policies.kv_cache.capacity import Capacity
 from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
-from policies.settings import PositiveFloat, PositiveInt, Settings
 
 # A dict entry with its key and its place in a run, when the table is at its emptiest.
 _BYTES_PER_BLOCK = 320

@@ -15,9 +15,9 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from policies.api.request import Request, Session, Tenant
+from policies.api.settings import Name, NonNegativeFloat, Settings
 from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
 from policies.kv_cache.returns import Returns
-from policies.settings import Name, NonNegativeFloat, Settings
 
 NAMING_FIELD = "prompt_cache_key"
 # Each is a header that names a session, and one that sets apart a subagent or a thread of it.

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from xxhash import xxh3_64_intdigest
 
-from policies.settings import NonNegativeFloat, Settings
+from policies.api.settings import NonNegativeFloat, Settings
 
 ModelName = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", description="a name without spaces")]
 

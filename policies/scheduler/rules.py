@@ -15,10 +15,10 @@ from policies.api.policy import (
     State,
 )
 from policies.api.request import Stage
+from policies.api.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.sessions import NAMING_FIELD, SessionSettings
 from policies.scheduler.aliases import Alias
-from policies.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 
 P = TypeVar("P", bound=Policy, covariant=True)
 

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from backends.address import is_loopback
 from proxy.config.schema import Config
-from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.protocol.errors import RequestError, bad_request
 
 _OF_REVERSE_PROXIES = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
 _NO_KEY_SET = bad_request(

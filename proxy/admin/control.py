@@ -9,14 +9,14 @@ from aiohttp import web
 
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
+from proxy.admin.merging import merged_status, with_all_in_flight
 from proxy.admin.replies import Json, error_reply, json_reply
 from proxy.admin.state import ProxyState
 from proxy.admin.status import endpoint_status, status_of
 from proxy.admin.worker_routes import WorkerRoutes
+from proxy.admin.workers import Worker
 from proxy.config.schema import Config
-from proxy.lifecycle.errors import bad_request
-from proxy.server.workers.merging import merged_status, with_all_in_flight
-from proxy.server.workers.siblings import Worker
+from proxy.protocol.errors import bad_request
 
 _UNKNOWN_BACKEND = bad_request("backend_not_found", "No backend has that name.", 404)
 _NO_CONFIG_FILE = bad_request("no_config_file", "The proxy has no --config file.", 409)

@@ -14,10 +14,10 @@ from backends.endpoint import CALL_ERRORS, Endpoint, describe_error
 from proxy.admin.replies import error_reply
 from proxy.admin.state import ProxyState
 from proxy.config.schema import Config
-from proxy.ingress.body_memory import Buffer
-from proxy.ingress.intake import read_body
+from proxy.ingress.ingress import read_body
 from proxy.ingress.model_names import not_found
-from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.ingress.throttles import Buffer
+from proxy.protocol.errors import RequestError, bad_request
 from tracing.timeline import Outcome
 
 log = logging.getLogger("tokenlane")

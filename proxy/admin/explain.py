@@ -10,11 +10,11 @@ from policies.scheduler.candidates import preferred
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Pause, Split, Verdict, Wait
 from proxy.admin.replies import Json, error_reply, json_reply
-from proxy.ingress.body_memory import BodyMemory, Buffer
-from proxy.ingress.intake import Ingress
-from proxy.ingress.routes import CHAT
-from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.ingress.ingress import Ingress
+from proxy.ingress.throttles import BodyMemory, Buffer
 from proxy.lifecycle.lifecycle import preview
+from proxy.protocol.errors import RequestError, bad_request
+from proxy.protocol.routes import CHAT
 from tracing.timeline import Timeline
 
 _UNKNOWN_ROUTE = bad_request("unknown_route", "`route` is not a route of this proxy.")

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from proxy.ingress.routes import Api
-from proxy.lifecycle.errors import RequestError
-from proxy.relay.error_replies import error_response
+from proxy.protocol.error_replies import error_response
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Api
 
 Json = dict[str, Any]
 

@@ -9,9 +9,8 @@ from backends.fleet import Fleet
 from backends.roster import Roster
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.reload import Reloads
-from proxy.ingress.body_memory import BodyMemory
+from proxy.ingress.throttles import BodyMemory
 from proxy.replicas.messages import CacheReset
-from proxy.server.shutdown import Shutdown
 from tracing.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ class ProxyState(NamedTuple):
     fleet: Fleet
     discovery: Discovery
     recorder: Recorder
-    shutdown: Shutdown
+    is_shutting_down: Callable[[], bool]
     reloads: Reloads
     body_memory: BodyMemory
     policy_errors: Counter[str]
@@ -38,7 +37,7 @@ class ProxyState(NamedTuple):
     def is_ready(self) -> bool:
         is_usable = any(server.backend.is_usable for server in self.fleet.servers)
         is_joining = self.replica is not None and self.replica.link.state == "connecting"
-        return is_usable and not is_joining and not self.shutdown.is_draining
+        return is_usable and not is_joining and not self.is_shutting_down()
 
     def forget_cache(self, backend_name: str) -> None:
         """Empties the index of a backend's cache, on every replica."""

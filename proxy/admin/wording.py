@@ -2,7 +2,7 @@
 
 from policies.api import Refusal
 from policies.scheduler import verdicts
-from proxy.lifecycle import errors
+from proxy.protocol import errors
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "total": "total time"}
 

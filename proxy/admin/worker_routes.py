@@ -13,10 +13,10 @@ from backends.roster import WorkerOrder
 from backends.settings import BackendSettings
 from proxy.admin.replies import Json, error_reply, json_reply
 from proxy.admin.state import ProxyState
+from proxy.admin.workers import Worker
 from proxy.config.checks import may_hold_backend_keys
 from proxy.config.schema import Config
-from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.server.workers.siblings import Worker
+from proxy.protocol.errors import RequestError, bad_request
 
 _MAX_WORKERS = 10_000
 _INVALID = bad_request("invalid_worker", "The body does not describe a worker.")

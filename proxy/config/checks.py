@@ -12,7 +12,7 @@ from policies.builtin.rate_limit import RateLimit
 from policies.scheduler.rules import Rules
 from proxy.config.reader import ConfigError, unknown
 from proxy.config.schema import Config
-from proxy.ingress.routes import RouteTable
+from proxy.protocol.routes import RouteTable
 
 
 def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_workers: int) -> None:
@@ -70,7 +70,7 @@ def _check_redis(config: Config, num_workers: int) -> None:
         if num_workers > 1:
             raise ConfigError("redis", "--workers needs it, as workers share their state there")
         return
-    from proxy.replicas.connection import check_url  # redis-py takes a while to import
+    from proxy.config.redis_clients import check_url  # redis-py takes a while to import
 
     try:
         check_url(config.redis)

@@ -15,14 +15,14 @@ from policies.api.classes import UNMATCHED
 from policies.api.policy import AdmissionPolicy, Classifier, QueuePolicy, RoutingPolicy
 from policies.api.request import Stage, Tenant
 from policies.scheduler.rules import QueueLimits, Rules
+from proxy.config.certificate import tls_context
 from proxy.config.checks import check
 from proxy.config.plugins import PolicyLoader
 from proxy.config.reader import ConfigError, convert, parse_yaml
 from proxy.config.recorded import without_secrets
 from proxy.config.schema import Config, Listen
-from proxy.ingress.routes import RouteTable
-from proxy.ingress.tenants import Tenants
-from proxy.server.certificate import tls_context
+from proxy.config.tenants import Tenants
+from proxy.protocol.routes import RouteTable
 from tracing.destination import Destination, find_destination
 from tracing.settings import RecordSettings
 

@@ -7,14 +7,14 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from policies.api.request import Prompt, Request
-from proxy.ingress.body_edits import CONTROL_FIELDS, TENANT_FIELDS, has_transfer_params
-from proxy.ingress.forms import form_fields
-from proxy.ingress.json_body import Decoded, decode_object
 from proxy.ingress.prompts import PROMPT_FIELDS, read_prompt
-from proxy.ingress.routes import Api, Route
-from proxy.ingress.token_query import QUERY_FIELDS, TokenQuery, token_query
-from proxy.lifecycle.errors import INVALID_JSON, RequestError, bad_request
-from proxy.relay.handshake import can_split
+from proxy.ingress.token_ids import QUERY_FIELDS, TokenQuery, token_query
+from proxy.protocol.body_edits import CONTROL_FIELDS, TENANT_FIELDS, has_transfer_params
+from proxy.protocol.errors import INVALID_JSON, RequestError, bad_request
+from proxy.protocol.forms import form_fields
+from proxy.protocol.handshake import can_split
+from proxy.protocol.json_body import Decoded, decode_object
+from proxy.protocol.routes import Api, Route
 
 _MAX_MODEL_LENGTH = 1024
 _SAMPLE_BYTES = 32_768

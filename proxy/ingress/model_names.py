@@ -11,7 +11,7 @@ from policies.kv_cache.sessions import name_of
 from policies.scheduler.aliases import Alias
 from policies.scheduler.backend import Backend
 from policies.scheduler.rules import Rules
-from proxy.lifecycle.errors import UNKNOWN_MODEL, RequestError
+from proxy.protocol.errors import UNKNOWN_MODEL, RequestError
 
 _MAX_NAMES_SHOWN = 20
 

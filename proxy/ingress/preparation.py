@@ -16,12 +16,12 @@ from multiprocessing.connection import Connection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.ingress.body_edits import edited, with_usage
 from proxy.ingress.inspection import Look, inspect
-from proxy.ingress.json_body import SMALL_BODY_BYTES, estimate_values
-from proxy.ingress.routes import Api, Route
-from proxy.ingress.stored_responses import ResponseIds, Stored
-from proxy.lifecycle.errors import PROXY_ERROR, SHUTDOWN, RequestError
+from proxy.protocol.body_edits import edited, with_usage
+from proxy.protocol.errors import PROXY_ERROR, SHUTDOWN, RequestError
+from proxy.protocol.json_body import SMALL_BODY_BYTES, estimate_values
+from proxy.protocol.response_ids import ResponseIds, Stored
+from proxy.protocol.routes import Api, Route
 
 log = logging.getLogger("tokenlane")
 

@@ -14,8 +14,8 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from policies.api.request import Prompt
-from proxy.ingress.json_body import decode
 from proxy.ingress.prompt_key import Key
+from proxy.protocol.json_body import decode
 
 _TURN_FIELDS = ("messages", "input", "prompt", "token_ids", "input_ids", "text")
 _NAMESPACE_FIELDS = ("lora_path", "extra_key")  # SGLang's, beside the model and the salt

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from backends.health import Health
 from policies.scheduler.backend import Backend
-from proxy.lifecycle.errors import RequestError, Retry
+from proxy.protocol.errors import RequestError, Retry
 from tracing.timeline import Outcome
 
 

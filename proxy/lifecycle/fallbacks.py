@@ -6,7 +6,7 @@ from policies.api import Choice, Refusal, Request
 from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Pause, Wait
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol.errors import RequestError
 from tracing.timeline import Outcome
 
 # A prompt's length is an estimate, so a 400 for one this near the limit is put down to its length.

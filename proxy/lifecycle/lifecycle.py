@@ -19,11 +19,12 @@ from policies.scheduler.lease import Lease, SplitLeases, Usage
 from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import Verdict
-from proxy.lifecycle import errors, fallbacks, notes
+from proxy.lifecycle import fallbacks, notes
 from proxy.lifecycle.blame import Blame
-from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.resumptions import Resumptions
 from proxy.lifecycle.retries import Retries, RetryBudget
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
 from tracing.timeline import Answer, Attempt, Timeline, UpstreamCall
 
 

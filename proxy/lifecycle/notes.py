@@ -7,7 +7,7 @@ from policies.api.request import Prompt
 from policies.kv_cache.prefix_hashes import BLOCK_BYTES
 from policies.scheduler.lease import Lease
 from policies.scheduler.queue import Ticket
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol.errors import RequestError
 from tracing.timeline import Outcome, Timeline, UpstreamCall
 
 

@@ -9,8 +9,8 @@ from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
 from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
 from tracing.timeline import Break, Outcome, Timeline
 
 # These say nothing against the request, which the backend never ran or was told to give up.

@@ -8,8 +8,8 @@ from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.schema import Limits
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError, Retry
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError, Retry
 from tracing.timeline import Outcome
 
 # The retries that are in hand with no success at all, and how long successes are remembered.

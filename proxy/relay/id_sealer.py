@@ -4,10 +4,10 @@ import contextlib
 
 import msgspec
 
-from proxy.ingress.body_edits import fields_of
-from proxy.ingress.stored_responses import ResponseIds, Stored
-from proxy.lifecycle.errors import RequestError
-from proxy.relay.sse import event_data
+from proxy.protocol.body_edits import fields_of
+from proxy.protocol.errors import RequestError
+from proxy.protocol.response_ids import ResponseIds, Stored
+from proxy.protocol.sse import event_data
 
 _ID_FIELDS = ("id", "previous_response_id", "response_id")
 

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from proxy.ingress.routes import Api
+from proxy.protocol.routes import Api
+from proxy.protocol.sse import Fragment, ends_event, event_data
 from proxy.relay import usage
-from proxy.relay.sse import Fragment, ends_event, event_data
 from proxy.relay.usage import Summary
 from tracing.timeline import Answer
 

@@ -11,16 +11,16 @@ from msgspec import Struct
 
 from backends.connection import Connection, Headers
 from proxy.config.schema import Timeouts
-from proxy.ingress.routes import Route
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Route
+from proxy.protocol.sse import EventSplitter
 from proxy.relay.client import Client
 from proxy.relay.headers import reply_headers, retry_after_s
 from proxy.relay.id_sealer import IdSealer
 from proxy.relay.observers import Observer
 from proxy.relay.resume.splice import Splice
 from proxy.relay.resume.transcript import Transcript
-from proxy.relay.sse import EventSplitter
 from proxy.relay.token_observers import ALL_OBSERVERS
 from proxy.relay.token_shortcut import TokenShortcut
 from proxy.relay.usage import note_whole_reply

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from proxy.ingress.routes import Api
+from proxy.protocol.routes import Api
 from proxy.relay import usage
 from proxy.relay.observers import OBSERVERS, Observer
 from tracing.timeline import Answer

@@ -15,16 +15,16 @@ from backends.fleet import Fleet
 from backends.server import Server
 from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
-from proxy.ingress.body_edits import with_cache_salt, with_model
-from proxy.ingress.intake import Intake
-from proxy.ingress.routes import Route
-from proxy.ingress.stored_responses import place_of
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle
+from proxy.protocol import errors
+from proxy.protocol.body_edits import with_cache_salt, with_model
+from proxy.protocol.error_replies import in_backends_words
+from proxy.protocol.errors import RequestError
+from proxy.protocol.handshake import Handshake
+from proxy.protocol.intake import Intake
+from proxy.protocol.response_ids import place_of
+from proxy.protocol.routes import Route
 from proxy.relay.client import Client
-from proxy.relay.error_replies import in_backends_words
-from proxy.relay.handshake import Handshake
 from proxy.relay.headers import reply_headers, request_head
 from proxy.relay.id_sealer import IdSealer
 from proxy.relay.relay import Job, Relay, Withheld

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.relay.sse import event_data
+from proxy.protocol.sse import event_data
 
 
 class _Choice(msgspec.Struct):

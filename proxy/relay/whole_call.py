@@ -3,8 +3,8 @@
 import asyncio
 
 from backends.connection import Connection, Headers
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
 from tracing.loop_watch import fair_timeout
 
 _MAX_REPLY_BYTES = 16 << 20

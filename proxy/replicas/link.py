@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
-from proxy.replicas.connection import new_clients
+from proxy.config.redis_clients import new_clients
+from proxy.config.schema import RedisSettings
 from proxy.replicas.messages import Batch, Message
-from proxy.replicas.script import Script
-from proxy.replicas.settings import RedisSettings
 from tracing.tasks import is_cancelled
 
 log = logging.getLogger("tokenlane.redis")
@@ -22,6 +21,18 @@ T = TypeVar("T")
 
 BATCH_INTERVAL_S = 0.005
 LINK_ERRORS = (RedisError, OSError)
+
+
+class Script(NamedTuple):
+    """A script and its arguments.
+
+    The text is sent each time, so a flush or failover is harmless.
+    """
+
+    text: str
+    keys: Sequence[str]
+    arguments: Sequence[str | bytes | int]
+    on_reply: Callable[[Any], None]
 
 
 class Entry(NamedTuple):

@@ -22,9 +22,9 @@ from policies.scheduler.queue import Ticket
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Scope, Wait
+from proxy.config.schema import RedisSettings
+from proxy.replicas.link import Script
 from proxy.replicas.messages import Demand
-from proxy.replicas.script import Script
-from proxy.replicas.settings import RedisSettings
 
 _SCRIPT = files(__package__).joinpath("permits.lua").read_text()
 _ALL = "all"

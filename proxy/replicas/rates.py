@@ -13,8 +13,8 @@ import msgspec
 
 from policies.api import Pending, RateLimiter, Rates, Reservation
 from policies.api.rates import Buckets
-from proxy.replicas.script import Script
-from proxy.replicas.settings import RedisSettings
+from proxy.config.schema import RedisSettings
+from proxy.replicas.link import Script
 
 _SCRIPT = files(__package__).joinpath("rates.lua").read_text()
 # The share of a minute's allowance that a replica draws ahead. It may lie unspent for a heartbeat

@@ -16,6 +16,7 @@ from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.verdicts import WAIT_FOR_BACKEND, Wait
+from proxy.config.schema import RedisSettings
 from proxy.replicas.link import BATCH_INTERVAL_S, LINK_ERRORS, Link
 from proxy.replicas.messages import (
     Batch,
@@ -32,7 +33,6 @@ from proxy.replicas.mirror import LEASES_PER_YIELD, Mirror, OwnLeases
 from proxy.replicas.orders import Orders
 from proxy.replicas.permits import Permits
 from proxy.replicas.rates import SharedRateLimiter
-from proxy.replicas.settings import RedisSettings
 from proxy.replicas.snapshot import Snapshot
 from tracing.tasks import is_cancelled, supervise
 

@@ -12,9 +12,9 @@ import socket
 from collections.abc import Callable
 from typing import cast
 
-from proxy.lifecycle import errors
-from proxy.relay.error_replies import as_http
-from proxy.server.certificate import Certificate
+from proxy.config.certificate import Certificate
+from proxy.protocol import errors
+from proxy.protocol.error_replies import as_http
 
 log = logging.getLogger("tokenlane")
 

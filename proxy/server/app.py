@@ -17,19 +17,19 @@ from proxy.admin.dashboard.routes import Dashboard
 from proxy.admin.engine_control import control_engines
 from proxy.admin.explain import Explain
 from proxy.admin.gauges import StateCollector
+from proxy.admin.merging import as_families, merged_metrics
 from proxy.admin.replies import json_reply
+from proxy.admin.workers import Worker
 from proxy.ingress.model_names import not_found, with_aliases
-from proxy.ingress.routes import Api, Route, api_of
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol import errors
+from proxy.protocol.error_replies import error_response
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Api, Route, api_of
 from proxy.relay.client import Client
-from proxy.relay.error_replies import error_response
 from proxy.relay.headers import cors_headers
 from proxy.server.exchange import Exchange
 from proxy.server.listener import Listener, open_listener
 from proxy.server.service import Service
-from proxy.server.workers.merging import as_families, merged_metrics
-from proxy.server.workers.siblings import Worker
 from tracing.usage import without_tenants
 
 # Codex falls back to HTTP at once on this status, and reconnects five times on any other.

@@ -8,15 +8,16 @@ import time
 from aiohttp import web
 from msgspec import Struct
 
-from proxy.ingress.body_memory import BodyMemory, Buffer
-from proxy.ingress.intake import Ingress, Intake
-from proxy.ingress.routes import Route
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.ingress.ingress import Ingress
+from proxy.ingress.throttles import BodyMemory, Buffer
 from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared
 from proxy.lifecycle.resumptions import Resumptions
+from proxy.protocol import errors
+from proxy.protocol.error_replies import error_event, error_response
+from proxy.protocol.errors import RequestError
+from proxy.protocol.intake import Intake
+from proxy.protocol.routes import Route
 from proxy.relay.client import Client
-from proxy.relay.error_replies import error_event, error_response
 from proxy.relay.headers import ReplyHeaders, cors_headers, reply_headers
 from proxy.relay.resume.continuation import Resumable
 from proxy.relay.upstream import Egress, Upstream

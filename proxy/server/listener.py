@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
+from proxy.config.certificate import Certificate
 from proxy.config.schema import Listen
-from proxy.lifecycle import errors
-from proxy.relay.error_replies import as_http
+from proxy.protocol import errors
+from proxy.protocol.error_replies import as_http
 from proxy.server.acceptor import Acceptor
-from proxy.server.certificate import Certificate
 
 BACKLOG = 4096
 _MAX_HEADER_BYTES = 65_536

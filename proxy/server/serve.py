@@ -18,6 +18,7 @@ from typing import cast
 import msgspec
 import uvloop
 
+from proxy.admin.workers import Worker
 from proxy.config.reader import ConfigError
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
@@ -26,8 +27,7 @@ from proxy.server.handover import Handover
 from proxy.server.logs import configure_logging, start_logging
 from proxy.server.service import Service
 from proxy.server.shutdown import Shutdown, close_listening, stop_accepting
-from proxy.server.workers.siblings import Worker
-from proxy.server.workers.supervisor import Supervisor, open_sockets
+from proxy.server.supervisor import Supervisor, open_sockets
 from tracing.tasks import supervise
 
 log = logging.getLogger("tokenlane")

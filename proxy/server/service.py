@@ -18,13 +18,13 @@ from backends.simulated.learnt_profile import backend_record
 from policies.api.request import NOBODY
 from policies.scheduler.scheduler import Scheduler
 from proxy.admin.state import ProxyState
+from proxy.admin.workers import Worker
 from proxy.config.reload import Reloader, Reloads
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
-from proxy.ingress.body_memory import BodyMemory
-from proxy.ingress.intake import Ingress, reviewed
-from proxy.ingress.pacer import Pacer
+from proxy.ingress.ingress import Ingress, reviewed
 from proxy.ingress.preparation import Preparer
+from proxy.ingress.throttles import BodyMemory, Pacer
 from proxy.lifecycle.lifecycle import Shared
 from proxy.lifecycle.retries import RetryBudget
 from proxy.relay.upstream import Egress
@@ -32,7 +32,6 @@ from proxy.replicas.orders import Orders
 from proxy.server.exchange import Pipeline
 from proxy.server.logs import RequestLog, configure_logging
 from proxy.server.shutdown import Shutdown
-from proxy.server.workers.siblings import Worker
 from tracing.recorder import Recorder
 from tracing.records import BackendRecord
 from tracing.tasks import Background
@@ -81,7 +80,7 @@ class Service:
             self.fleet,
             self.discovery,
             self.recorder,
-            self.shutdown,
+            lambda: self.shutdown.is_draining,
             self.reloads,
             BodyMemory(),
             Counter(),

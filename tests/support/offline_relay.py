@@ -11,7 +11,7 @@ from aiohttp import HttpVersion11
 
 from backends.connection import Connection
 from proxy.config.schema import Timeouts
-from proxy.ingress.routes import Api, Route
+from proxy.protocol.routes import Api, Route
 from proxy.relay.client import Client
 from proxy.relay.relay import Job, Relay
 from proxy.relay.usage_hider import UsageHider

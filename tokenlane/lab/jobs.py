@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from proxy.ingress.routes import CHAT
+from proxy.protocol.routes import CHAT
 from tracing.records import Brief
 from tracing.timeline import Timeline
 

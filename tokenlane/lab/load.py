@@ -17,11 +17,11 @@ from backends.adapters import read_metrics
 from backends.address import Address
 from policies.api import EngineReport
 from policies.api.classes import UNMATCHED, RequestClass
-from proxy.ingress.routes import CHAT
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import CHAT
+from proxy.protocol.sse import EventSplitter, event_data
 from proxy.relay.observers import ChunkObserver
-from proxy.relay.sse import EventSplitter, event_data
 from proxy.relay.usage import note_whole_reply
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import SESSION_HEADER, Job, LabError

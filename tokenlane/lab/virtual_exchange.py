@@ -15,13 +15,13 @@ from backends.simulated.virtual_time import VirtualClock, VirtualServer
 from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
 from proxy.config.setup import Setup
-from proxy.ingress.intake import order_for
+from proxy.ingress.ingress import order_for
 from proxy.ingress.model_names import resolved
 from proxy.ingress.preparation import Prepared, prepare
-from proxy.ingress.routes import CHAT
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
 from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared, Step
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import CHAT
 from tokenlane.lab.jobs import Job
 from tracing.records import Record, record_of
 from tracing.timeline import Answer, UpstreamCall

@@ -1,28 +1,19 @@
 """The messages and tools of a chat request, and the form in which a chat template takes them."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from backends.engine.api.fields import Json, RequestError, unsupported, without_nulls
+from backends.chat_apis.fields import (
+    InvalidRequestError,
+    Json,
+    Part,
+    ToolName,
+    text_of,
+    without_nulls,
+)
 from backends.engine.chat.grammar import Schema
-
-ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
-
-
-class Part(Struct):
-    type: str
-    text: str = ""
-
-
-def text_of(content: str | list[Part] | None, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text"):
-            raise unsupported(param, part.type, "text")
-    return "\n".join(part.text for part in content)
 
 
 class _CalledFunction(Struct):
@@ -41,7 +32,7 @@ class _ToolCall(Struct):
                 arguments = msgspec.json.decode(arguments, type=Json)
             except (ValueError, RecursionError) as error:
                 message = f"The arguments of a call of `{name}` are not a JSON object: {error}."
-                raise RequestError("messages", message) from None
+                raise InvalidRequestError("messages", message) from None
         function = {"name": name, "arguments": arguments}
         return {"id": self.id, "type": "function", "function": function}
 

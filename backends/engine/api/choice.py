@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from backends.engine.api.fields import RequestError
-from backends.engine.api.stop_strings import StopStrings
+from backends.chat_apis.fields import InvalidRequestError
+from backends.chat_apis.stop_strings import StopStrings
 from backends.engine.chat.parser import AnswerParser, Delta
 from backends.engine.engine import Tokenizer
 from backends.engine.sequence import FinishReason, Sequence, TokenLogprobs
@@ -70,7 +70,9 @@ class Choice:
             may_stop = self.num_tokens > sequence.sampling.min_tokens
             text = self._stops.release(text) if may_stop else text
         elif sequence.grammar and sequence.grammar.error:
-            raise RequestError(None, f"The schema cannot be enforced: {sequence.grammar.error}.")
+            raise InvalidRequestError(
+                None, f"The schema cannot be enforced: {sequence.grammar.error}."
+            )
         elif token not in self._eos_tokens:
             self.stop_reason = token
         if self._stops.reached:

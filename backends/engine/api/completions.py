@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from importlib.metadata import version
 
+from backends.chat_apis.fields import InvalidRequestError, Json, required
 from backends.engine.api.choice import Choice, Piece
-from backends.engine.api.fields import Json, RequestError
 from backends.engine.api.generation import Generation
-from backends.engine.api.replies import Reply, data_event, new_id, required
+from backends.engine.api.replies import Reply, data_event, new_id
 from backends.engine.engine import Engine
 
 _FINGERPRINT = f"tokenlane-{version('tokenlane')}"
@@ -51,7 +51,7 @@ class _ChoicesReply(Reply):
             yield data_event(self._body(self.chunk_object, []) | self._totals())
         yield _DONE
 
-    def error_event(self, error: RequestError) -> bytes:
+    def error_event(self, error: InvalidRequestError) -> bytes:
         return data_event(self.error(error)) + _DONE
 
     @abstractmethod

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from backends.chat_apis.fields import InvalidRequestError, Json
 from backends.engine.api.choice import Piece
-from backends.engine.api.fields import Json, RequestError
 from backends.engine.api.generation import Generation
 from backends.engine.api.replies import Reply, new_id
 from backends.engine.engine import Engine
@@ -34,7 +34,7 @@ class BlocksReply(Reply):
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         super().__init__(engine, generation, fields)
         if len(generation.choices) > 1:
-            raise RequestError("n", "`n` is not supported by this API.")
+            raise InvalidRequestError("n", "`n` is not supported by this API.")
         self._choice = generation.choices[0]
         self._blocks: list[Block] = []
         self._unsent_logprobs: list[Json] = []

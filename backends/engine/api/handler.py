@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
+from backends.chat_apis.fields import InvalidRequestError, Json, read_fields
 from backends.engine.api.completions import ChatReply, CompletionReply
-from backends.engine.api.fields import Json, RequestError, read_fields
 from backends.engine.api.generation import Generation
 from backends.engine.api.leases import Leases
 from backends.engine.api.messages import MessagesReply
@@ -82,6 +82,6 @@ async def _stream(http: web.Request, reply: Reply) -> web.StreamResponse:
         try:
             async for event in reply.events():
                 await response.write(event)
-        except RequestError as error:
+        except InvalidRequestError as error:
             await response.write(reply.error_event(error))
     return response

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from backends.engine.api.fields import RequestError
+from backends.chat_apis.fields import InvalidRequestError
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
 from backends.engine.transfer import prompt_digest
@@ -55,9 +55,9 @@ class Leases:
         try:
             positions = range(int(http.query["start"]), int(http.query["stop"]))
         except (KeyError, ValueError):
-            raise RequestError(None, "`start` and `stop` must be numbers.") from None
+            raise InvalidRequestError(None, "`start` and `stop` must be numbers.") from None
         if not 0 <= positions.start < positions.stop <= lease.sequence.num_prompt_tokens:
-            raise RequestError(None, "Those positions are not in the leased prompt.")
+            raise InvalidRequestError(None, "Those positions are not in the leased prompt.")
         lease.expiry.cancel()
         lease.expiry = self._expiry(lease_id)
         store = self._engine.store
@@ -72,7 +72,7 @@ class Leases:
 
     def _find(self, lease_id: str) -> _Lease:
         if lease_id not in self._by_id:
-            raise RequestError(None, "The lease has expired or been released.", status=404)
+            raise InvalidRequestError(None, "The lease has expired or been released.", status=404)
         return self._by_id[lease_id]
 
     def _expiry(self, lease_id: str) -> asyncio.TimerHandle:

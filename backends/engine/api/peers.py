@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from backends.address import Address
-from backends.engine.api.fields import Json, RequestError, convert
+from backends.chat_apis.fields import InvalidRequestError, Json, convert
 from backends.engine.api.leases import FORMAT_HEADER, PROMPT_HEADER, ROUTE
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
@@ -81,7 +81,7 @@ class Peers:
             self.num_failed += 1
             message = f"The KV transfer from {peer} failed: {str(error) or 'it timed out'}."
             log.warning("%s", message)
-            raise RequestError("kv_transfer_params", message, status=500) from None
+            raise InvalidRequestError("kv_transfer_params", message, status=500) from None
         self._engine.end_receiving(sequence)
 
     def release(self, offer: Offer) -> None:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
-from backends.engine.api.fields import Json, RequestError
+from backends.chat_apis.fields import InvalidRequestError, Json
 from backends.engine.api.requests import (
     MAX_CHOICES,
     GenerateRequest,
@@ -44,10 +44,10 @@ def prepare(fields: Json, engine: Engine) -> Prepared:
     sampling = request.sampling(engine.default_sampling, tokenizer.vocab_size)
     prompts, reasoning = tokenize(request, tokenizer, engine.max_model_len)
     if len(prompts) * request.n > MAX_CHOICES:
-        raise RequestError("n", f"The prompts times `n` are over {MAX_CHOICES} choices.")
+        raise InvalidRequestError("n", f"The prompts times `n` are over {MAX_CHOICES} choices.")
     transfer = request.kv_transfer_params
     if len(prompts) > 1 and (transfer.do_remote_decode or transfer.do_remote_prefill):
-        raise RequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
+        raise InvalidRequestError("prompt", "`kv_transfer_params` needs `prompt` to be one prompt.")
     output_so_far = array("I")
     if request.messages and (given := transfer.prompt_token_ids):
         check_tokens(given, "kv_transfer_params", tokenizer.vocab_size)
@@ -55,7 +55,7 @@ def prepare(fields: Json, engine: Engine) -> Prepared:
         if prompts[0][: len(templated)] == templated:
             output_so_far = prompts[0][len(templated) :]
     if output_so_far and request.is_constrained:
-        raise RequestError("kv_transfer_params", "A constrained answer cannot be continued.")
+        raise InvalidRequestError("kv_transfer_params", "A constrained answer cannot be continued.")
     if request.wants_logprobs:
         tokenizer.token_bytes(0)  # the first call builds a table, which would stall the streams
     new_grammar = _compile(request, tokenizer, reasoning) if request.is_constrained else None
@@ -78,17 +78,17 @@ def tokenize(request: TokenizeRequest, tokenizer: Tokenizer, max_tokens: int) ->
         is_batch = isinstance(prompt, list) and prompt and type(prompt[0]) is not int
         batch = prompt if is_batch and prompt else [prompt]
         if len(batch) > MAX_CHOICES:
-            raise RequestError("prompt", f"`prompt` holds over {MAX_CHOICES} prompts.")
+            raise InvalidRequestError("prompt", f"`prompt` holds over {MAX_CHOICES} prompts.")
         adds_special = request.add_special_tokens is not False
         return Prompts([_tokens_of(each, tokenizer, max_tokens, adds_special) for each in batch])
     conversation = request.conversation().adapted_to(tokenizer.chat_format)
     try:
         text = tokenizer.render_chat(conversation)
     except ValueError as error:
-        raise RequestError("messages", f"`messages` cannot be used: {error}.") from None
+        raise InvalidRequestError("messages", f"`messages` cannot be used: {error}.") from None
     _refuse_if_far_too_long(text, "messages", tokenizer, max_tokens)
     if not (tokens := tokenizer.encode(text, bool(request.add_special_tokens))):
-        raise RequestError("messages", "`messages` makes an empty prompt.")
+        raise InvalidRequestError("messages", "`messages` makes an empty prompt.")
     has_reasoning = tokenizer.chat_format.has_reasoning
     return Prompts([tokens], conversation.reasoning_after(text) if has_reasoning else "none")
 
@@ -105,9 +105,11 @@ def _tokens_of(
     elif isinstance(prompt, list) and all(type(t) is int and 0 <= t < vocab_size for t in prompt):
         tokens = array("I", prompt)
     else:
-        raise RequestError("prompt", f"`prompt` must be text, or token ids below {vocab_size}.")
+        raise InvalidRequestError(
+            "prompt", f"`prompt` must be text, or token ids below {vocab_size}."
+        )
     if not tokens:
-        raise RequestError("prompt", "`prompt` is empty.")
+        raise InvalidRequestError("prompt", "`prompt` is empty.")
     return tokens
 
 
@@ -121,7 +123,7 @@ def _refuse_if_far_too_long(text: str, param: str, tokenizer: Tokenizer, max_tok
         num_tokens += len(tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
         if num_tokens > max_tokens:
             sizes = f"{len(text)} characters, which are more than the {max_tokens} tokens"
-            raise RequestError(param, f"The prompt has {sizes} that the context holds.")
+            raise InvalidRequestError(param, f"The prompt has {sizes} that the context holds.")
 
 
 def _compile(
@@ -136,4 +138,4 @@ def _compile(
             raise ValueError(f"its schemas are over {_MAX_GRAMMAR_BYTES >> 10} KiB")
         return tokenizer.compile_grammar(grammar)
     except (ValueError, RecursionError) as error:
-        raise RequestError(param, f"`{param}` cannot be enforced: {error}.") from None
+        raise InvalidRequestError(param, f"`{param}` cannot be enforced: {error}.") from None

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from backends.engine.api.fields import Json, RequestError
+from backends.chat_apis.fields import InvalidRequestError, Json
 from backends.engine.api.generation import Generation
 from backends.engine.engine import Engine
 from backends.engine.sequence import TokenLogprobs
@@ -39,13 +39,13 @@ class Reply(ABC):
     def events(self) -> AsyncIterator[bytes]: ...
 
     @staticmethod
-    def error(error: RequestError) -> Json:
+    def error(error: InvalidRequestError) -> Json:
         kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
         fields = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
         return {"error": fields}
 
     @abstractmethod
-    def error_event(self, error: RequestError) -> bytes:
+    def error_event(self, error: InvalidRequestError) -> bytes:
         """The last event of a stream that has failed."""
 
     def _logprobs_entry(self, token: int, logprobs: TokenLogprobs) -> Json:
@@ -55,12 +55,6 @@ class Reply(ABC):
     def _scored(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
         return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-
-def required(fields: Json, name: str) -> Json:
-    if name not in fields:
-        raise RequestError(name, f"`{name}` is required.")
-    return fields
 
 
 def new_id(prefix: str) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from backends.chat_apis.fields import InvalidRequestError, Json, convert, without_nulls
 from backends.engine.api.chat_inputs import ChatMessage, ChatTool
-from backends.engine.api.fields import Json, RequestError, convert, without_nulls
 from backends.engine.chat.conversation import Conversation
 from backends.engine.chat.grammar import Schema
 from backends.engine.sequence import MAX_TOP_LOGPROBS, Sampling
@@ -86,16 +86,18 @@ class TokenizeRequest(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.messages is not None and self.prompt is not None:
-            raise RequestError("prompt", "Send `prompt` or `messages`, not both.")
+            raise InvalidRequestError("prompt", "Send `prompt` or `messages`, not both.")
         if self.messages == []:
-            raise RequestError("messages", "`messages` is empty.")
+            raise InvalidRequestError("messages", "`messages` is empty.")
         if self.tools and self.prompt is not None:
-            raise RequestError("tools", "`tools` needs `messages`, not `prompt`.")
+            raise InvalidRequestError("tools", "`tools` needs `messages`, not `prompt`.")
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` needs `add_generation_prompt: false`."
-            raise RequestError("continue_final_message", message)
+            raise InvalidRequestError("continue_final_message", message)
         if self.must_call and not self.callable_tools:
-            raise RequestError("tool_choice", "`tool_choice` asks for a tool that `tools` lacks.")
+            raise InvalidRequestError(
+                "tool_choice", "`tool_choice` asks for a tool that `tools` lacks."
+            )
 
     @property
     def must_call(self) -> bool:
@@ -155,13 +157,13 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         is_one_token = (self.max_completion_tokens or self.max_tokens) == 1 and not self.stream
         if self.is_prefill_only and (self.kv_transfer_params.do_remote_prefill or not is_one_token):
             needs = "`max_tokens: 1`, no `stream` and no `do_remote_prefill`"
-            raise RequestError("kv_transfer_params", f"`do_remote_decode` needs {needs}.")
+            raise InvalidRequestError("kv_transfer_params", f"`do_remote_decode` needs {needs}.")
         if self.top_logprobs and not self.wants_logprobs:
-            raise RequestError("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+            raise InvalidRequestError("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
         for name in ("continue_final_message", "ignore_eos") if self.is_constrained else ():
             if getattr(self, name):
                 others = "`response_format` or a forced tool call"
-                raise RequestError(name, f"`{name}` cannot be combined with {others}.")
+                raise InvalidRequestError(name, f"`{name}` cannot be combined with {others}.")
 
     @property
     def is_prefill_only(self) -> bool:
@@ -208,14 +210,16 @@ class GenerateRequest(TokenizeRequest, kw_only=True):
         sizes = f"The prompt has {prompt_tokens} tokens, and the context holds {max_model_len}"
         if room < 1:
             param = "messages" if self.messages else "prompt"
-            raise RequestError(param, f"{sizes}, which leaves no room for an answer.")
+            raise InvalidRequestError(param, f"{sizes}, which leaves no room for an answer.")
         asked = self.max_completion_tokens or self.max_tokens
         if asked and asked > room:
             param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-            raise RequestError(param, f"{sizes}, so `{param}` can be at most {room}.")
+            raise InvalidRequestError(param, f"{sizes}, so `{param}` can be at most {room}.")
         limit = asked or (room if self.messages else min(room, _DEFAULT_COMPLETION_TOKENS))
         if self.min_tokens > limit:
-            raise RequestError("min_tokens", f"`min_tokens` is over the answer's limit of {limit}.")
+            raise InvalidRequestError(
+                "min_tokens", f"`min_tokens` is over the answer's limit of {limit}."
+            )
         return limit
 
 
@@ -229,15 +233,15 @@ R = TypeVar("R", bound=TokenizeRequest | DetokenizeRequest)
 
 def check_tokens(tokens: list[int], param: str, vocab_size: int) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-        raise RequestError(param, f"`{param}` must hold token ids below {vocab_size}.")
+        raise InvalidRequestError(param, f"`{param}` must hold token ids below {vocab_size}.")
 
 
 def parse(fields: Json, kind: type[R], model_name: str) -> R:
     for name in sorted(fields.keys() - set(kind.__struct_fields__) - _WITHOUT_EFFECT):
         if fields[name] not in _NEUTRAL_VALUES.get(name, ()):
-            raise RequestError(name, f"`{name}` is not supported by this engine.")
+            raise InvalidRequestError(name, f"`{name}` is not supported by this engine.")
     request = convert(fields, kind)
     if request.model and request.model != model_name:
         message = f"The model `{request.model}` is not served here; `{model_name}` is."
-        raise RequestError("model", message, status=404)
+        raise InvalidRequestError("model", message, status=404)
     return request

@@ -2,26 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Annotated
 
-from msgspec import Meta, Struct
-
-from backends.engine.api.chat_inputs import Part, text_of
-from backends.engine.api.content_blocks import Block, BlocksReply, Event
-from backends.engine.api.fields import (
+from backends.chat_apis.fields import (
+    InvalidRequestError,
     Json,
-    RequestError,
-    convert,
-    unsupported,
-    without,
-    without_nulls,
 )
+from backends.chat_apis.responses import responses_as_chat
+from backends.engine.api.content_blocks import Block, BlocksReply, Event
 from backends.engine.api.generation import Generation
-from backends.engine.api.replies import named_event, required
+from backends.engine.api.replies import named_event
 from backends.engine.engine import Engine
 
-_WITHOUT_EFFECT = {"client_metadata", "max_tool_calls", "stream_options"}
-_NEEDING_STATE = ("previous_response_id", "conversation")
 _ECHOED_DEFAULTS: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -42,80 +33,14 @@ _EVENTS = {
 }
 
 
-class _Item(Struct):
-    """The fields of all the kinds of input item that the engine reads."""
-
-    type: str = "message"
-    role: str = "user"
-    content: str | list[Part] | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: str | list[Part] | None = None
-
-
-class _Text(Struct, frozen=True):
-    format: Json | None = None
-
-
-class _Reasoning(Struct, frozen=True):
-    effort: str | None = None
-
-
-class _Request(Struct):
-    """The fields that differ from a chat request's."""
-
-    input: str | list[_Item]
-    instructions: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: list[Json] = []
-    tool_choice: str | Json = "auto"
-    text: _Text = _Text()
-    reasoning: _Reasoning = _Reasoning()
-    include: list[str] = []
-    top_logprobs: int = 0
-
-
 class ResponsesReply(BlocksReply):
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         super().__init__(engine, generation, fields)
         self._sequence_numbers = count()
 
-    @staticmethod
-    def translate(fields: Json) -> Json:
-        for name in fields.keys() & _NEEDING_STATE:
-            advice = "send the whole conversation as `input`"
-            raise RequestError(
-                name, f"This engine stores no responses; {advice}, without `{name}`."
-            )
-        request = convert(required(fields, "input"), _Request)
-        if not request.input:
-            raise RequestError("input", "`input` is empty.")
-        items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
-        system = (
-            [_Item(role="system", content=request.instructions)] if request.instructions else []
-        )
-        choice, output = request.tool_choice, request.text.format
-        wants_logprobs = "message.output_text.logprobs" in request.include
-        chat = {
-            "messages": _as_messages(system + items),
-            "max_tokens": request.max_output_tokens,
-            "tools": [_as_function(tool, "tools") for tool in request.tools],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else _as_function(choice, "tool_choice"),
-            "response_format": output
-            and {
-                "type": output.get("type"),
-                "json_schema": output if "schema" in output else None,
-            },
-            "reasoning_effort": request.reasoning.effort,
-            "logprobs": wants_logprobs,
-            "top_logprobs": request.top_logprobs if wants_logprobs else 0,
-        }
-        return without_nulls(chat) | without(fields, _Request.__struct_fields__, _WITHOUT_EFFECT)
+    translate = staticmethod(responses_as_chat)
 
-    def error_event(self, error: RequestError) -> bytes:
+    def error_event(self, error: InvalidRequestError) -> bytes:
         failure = {"status": "failed", "error": {"code": "invalid_prompt", "message": str(error)}}
         return self._encode(("response.failed", {"response": self._response() | failure}))
 
@@ -197,36 +122,6 @@ class ResponsesReply(BlocksReply):
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
-
-
-def _as_messages(items: list[_Item]) -> list[Json]:
-    """The reasoning, text and calls of one turn are separate items, but one chat message."""
-    messages: list[Json] = []
-    for item in items:
-        if item.type not in ("message", "reasoning", "function_call", "function_call_output"):
-            raise unsupported("input", item.type, "a message, reasoning or a function call")
-        text = text_of(item.content or item.output, "input")
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
-        elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": text})
-        else:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
-            turn = messages[-1]
-            if item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
-                turn["tool_calls"].append({"id": item.call_id, "function": function})
-            else:
-                key = "content" if item.type == "message" else "reasoning"
-                turn[key] = "\n".join(filter(None, [turn.get(key), text]))
-    return messages
-
-
-def _as_function(tool: Json, param: str) -> Json:
-    if tool.get("type") != "function":
-        raise unsupported(param, str(tool.get("type")), "`function`")
-    return {"function": tool}
 
 
 def _position(block: Block) -> Json:

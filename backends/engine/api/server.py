@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from backends.engine.api.fields import RequestError, read_fields
+from backends.chat_apis.fields import InvalidRequestError, read_fields
 from backends.engine.api.handler import APIS, GenerationHandler
 from backends.engine.api.kv_events import Publisher
 from backends.engine.api.leases import ROUTE, Leases
@@ -61,7 +61,9 @@ class _Handlers:
         request = parse(read_fields(await http.read()), DetokenizeRequest, self._engine.model_name)
         check_tokens(request.tokens, "tokens", self._engine.tokenizer.vocab_size)
         if len(request.tokens) > self._max_counted_tokens:
-            raise RequestError("tokens", f"`tokens` holds over {self._max_counted_tokens} ids.")
+            raise InvalidRequestError(
+                "tokens", f"`tokens` holds over {self._max_counted_tokens} ids."
+            )
         text = await asyncio.to_thread(self._engine.tokenizer.decode, request.tokens)
         return web.json_response({"prompt": text})
 
@@ -74,7 +76,7 @@ class _Handlers:
         tokenizer, limit = self._engine.tokenizer, self._max_counted_tokens
         prompts = await asyncio.to_thread(tokenize, request, tokenizer, limit)
         if len(prompts.tokens) > 1:
-            raise RequestError("prompt", "`prompt` must be one prompt here.")
+            raise InvalidRequestError("prompt", "`prompt` must be one prompt here.")
         return prompts.tokens[0]
 
     async def models(self, http: web.Request) -> web.Response:
@@ -105,13 +107,13 @@ class _Handlers:
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except RequestError as error:
+    except InvalidRequestError as error:
         refusal = error
     except web.HTTPClientError as error:
         message = f"{request.path}: {error.text}"
         if error.status == HTTPStatus.NOT_FOUND:
             message = f"This engine serves {', '.join(APIS)}, but not {request.path}."
-        refusal = RequestError(None, message, error.status)
+        refusal = InvalidRequestError(None, message, error.status)
     api = MessagesReply if request.path.startswith("/v1/messages") else Reply
     return web.json_response(api.error(refusal), status=refusal.status)
 

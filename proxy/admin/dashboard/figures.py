@@ -32,7 +32,7 @@ class Figures:
         overdue = [(each, target) for each in running if (target := overdue_target(each, now))]
         return status_of(self._state) | {
             "started_unix_s": self._recorder.started_unix_s,
-            "shutting_down": self._state.shutdown.is_draining,
+            "shutting_down": self._state.is_shutting_down(),
             "history": self._history(now),
             "running": _running_by_class(running, [each for each, _ in overdue], now),
             "misses": self._ended_misses(now) + self._running_misses(overdue, now),

@@ -8,11 +8,11 @@ from aiohttp import web
 from proxy.admin.dashboard.figures import Figures
 from proxy.admin.dashboard.snapshot import snapshot_of
 from proxy.admin.lookup.routes import Lookup
+from proxy.admin.merging import ask_promptly
 from proxy.admin.replies import json_reply
 from proxy.admin.state import ProxyState
+from proxy.admin.workers import Worker
 from proxy.config.schema import Config
-from proxy.server.workers.merging import ask_promptly
-from proxy.server.workers.siblings import Worker
 
 _STATIC = files(__package__) / "static"
 _TYPES = {"html": "text/html", "svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from proxy.admin.dashboard.figures import WINDOW_S
 from proxy.admin.dashboard.outliers import mark_outliers
 from proxy.admin.dashboard.verdict import verdict_of
+from proxy.admin.merging import grouped, merged_status
 from proxy.admin.replies import Json
-from proxy.server.workers.merging import grouped, merged_status
 from tracing.misses import Result
 from tracing.recent import BUCKET_S
 

@@ -14,12 +14,12 @@ from proxy.admin.lookup.finder import Finder
 from proxy.admin.lookup.query import Query
 from proxy.admin.lookup.record_search import MAX_SEARCH_S
 from proxy.admin.lookup.rows import Row
+from proxy.admin.merging import SIBLING_WAIT_S, ask_promptly
 from proxy.admin.replies import error_reply, json_reply
 from proxy.admin.state import ProxyState
+from proxy.admin.workers import Worker
 from proxy.config.schema import Config
-from proxy.lifecycle.errors import bad_request
-from proxy.server.workers.merging import SIBLING_WAIT_S, ask_promptly
-from proxy.server.workers.siblings import Worker
+from proxy.protocol.errors import bad_request
 
 _NOT_FOUND = bad_request(
     "request_not_found", "No such request is running, in memory or in the record files.", 404

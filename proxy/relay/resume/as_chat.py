@@ -2,10 +2,10 @@
 
 import json
 
-from backends.engine.api.fields import RequestError, without_nulls
-from backends.engine.api.messages import MessagesReply
-from backends.engine.api.responses import ResponsesReply
-from proxy.ingress.routes import Api
+from backends.chat_apis.fields import InvalidRequestError, without_nulls
+from backends.chat_apis.messages import messages_as_chat
+from backends.chat_apis.responses import responses_as_chat
+from proxy.protocol.routes import Api
 from proxy.relay.resume.seams import CannotResume
 from proxy.relay.resume.writer import Json
 
@@ -18,10 +18,10 @@ def as_chats(api: Api, fields: Json) -> list[Json]:
     if api is Api.ANTHROPIC and isinstance(system := fields.get("system"), list):
         texts = [block["text"] for block in system if not block["text"].startswith(_BILLING_LINE)]
         spellings.append(fields | {"system": "".join(texts)})
-    translate = MessagesReply.translate if api is Api.ANTHROPIC else ResponsesReply.translate
+    translate = messages_as_chat if api is Api.ANTHROPIC else responses_as_chat
     try:
         return [_in_full(translate(each)) for each in spellings]
-    except RequestError:
+    except InvalidRequestError:
         raise CannotResume("parameter") from None
 
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from proxy.ingress.body_edits import TRANSFER_PARAMS, fields_of
-from proxy.ingress.intake import Intake
-from proxy.ingress.routes import CHAT, Api, Route
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol.body_edits import TRANSFER_PARAMS, fields_of
+from proxy.protocol.errors import RequestError
+from proxy.protocol.intake import Intake
+from proxy.protocol.routes import CHAT, Api, Route
+from proxy.protocol.sse import event_data
 from proxy.relay.resume.as_chat import as_chats
 from proxy.relay.resume.chunks import ChunkWriter
 from proxy.relay.resume.eligibility import MAX_BODY_BYTES, obstacle_in, value_of
@@ -22,7 +23,6 @@ from proxy.relay.resume.seams import Ask, CannotResume, check_parsers, seam_from
 from proxy.relay.resume.splice import Seam, Splice
 from proxy.relay.resume.transcript import Transcript
 from proxy.relay.resume.writer import Json, Writer
-from proxy.relay.sse import event_data
 
 _COMPLETIONS = "/v1/completions"
 _DEFAULT_COMPLETION_TOKENS = 16

@@ -8,8 +8,8 @@ import msgspec
 
 from backends.endpoint import Endpoint
 from policies.api import Request
-from proxy.ingress.body_edits import Fields
-from proxy.ingress.routes import CHAT, Api, Route
+from proxy.protocol.body_edits import Fields
+from proxy.protocol.routes import CHAT, Api, Route
 
 # The body is edited on the event loop.
 MAX_BODY_BYTES = 8 << 20

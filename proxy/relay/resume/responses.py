@@ -3,8 +3,8 @@
 import uuid
 from collections.abc import Iterator
 
+from proxy.protocol.sse import named_event
 from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
-from proxy.relay.sse import named_event
 
 # For each type of item: the start of its events' names, and the start of its id.
 _NAMES = {

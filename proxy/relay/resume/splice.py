@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from backends.engine.api.stop_strings import StopStrings
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError
+from backends.chat_apis.stop_strings import StopStrings
+from proxy.protocol import errors
+from proxy.protocol.errors import RequestError
+from proxy.protocol.sse import event_data
 from proxy.relay.observers import status_of_error
 from proxy.relay.resume.chunks import delta_in, prompt_ids_in
 from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
-from proxy.relay.sse import event_data
 from proxy.relay.usage import note_usage
 from tracing.timeline import Answer
 

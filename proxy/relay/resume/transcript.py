@@ -8,8 +8,8 @@ import asyncio
 import re
 from array import array
 
+from proxy.protocol.sse import Fragment
 from proxy.relay.observers import Observer
-from proxy.relay.sse import Fragment
 from proxy.relay.token_shortcut import KeepingShortcut
 
 _MAX_BYTES = 64 << 20

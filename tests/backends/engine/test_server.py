@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.adapters import read_metrics
+from backends.chat_apis.stop_strings import StopStrings
 from backends.engine.api.server import listening
-from backends.engine.api.stop_strings import StopStrings
 from backends.engine.blocks import BlockManager
 from backends.engine.scheduler import Scheduler
 from policies.api import EngineReport

@@ -12,7 +12,7 @@ import aiohttp
 import openai
 import pytest
 
-from proxy.ingress.forms import boundary_of, form_fields
+from proxy.protocol.forms import boundary_of, form_fields
 from tests.proxy.server.test_listener import reply_to
 from tests.support.scripted_server import status
 from tests.support.waiting import eventually

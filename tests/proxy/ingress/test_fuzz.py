@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.ingress.preparation import Order, prepare
-from proxy.ingress.routes import INSPECTED
-from proxy.lifecycle.errors import RequestError
-from proxy.relay.sse import EventSplitter
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import INSPECTED
+from proxy.protocol.sse import EventSplitter
 from proxy.relay.token_observers import ALL_OBSERVERS
 from proxy.relay.usage import note_whole_reply
 from proxy.relay.usage_hider import UsageHider

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.ingress import prompts
-from proxy.ingress.body_edits import with_usage
 from proxy.ingress.inspection import Look, inspect
 from proxy.ingress.preparation import Order, prepare
 from proxy.ingress.prompt_key import ATTACHMENT_TOKENS
-from proxy.ingress.routes import RouteTable
+from proxy.protocol.body_edits import with_usage
+from proxy.protocol.routes import RouteTable
 from tests.support.wire import CHAT, chat, text
 
 LONG = text(6000, seed=0)
@@ -207,7 +207,7 @@ def test_a_billing_line_that_the_engine_keeps_parts_the_prompts():
     ],
 )
 def test_a_body_of_countless_small_values_takes_little_memory(start, item, end, monkeypatch):
-    monkeypatch.setattr("proxy.ingress.json_body._MAX_VALUES", 20_000)  # tracing is slow
+    monkeypatch.setattr("proxy.protocol.json_body._MAX_VALUES", 20_000)  # tracing is slow
     body = b'{"model":"m","stream":true,%b%b%b}' % (start, item * (3_000_000 // len(item)), end)
     tracemalloc.start()
     prepared = prepare(Order(RouteTable().find("POST", CHAT), 0.0, None, True), body)

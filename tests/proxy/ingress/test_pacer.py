@@ -1,7 +1,7 @@
 import asyncio
 from itertools import groupby
 
-from proxy.ingress.pacer import Pacer
+from proxy.ingress.throttles import Pacer
 
 
 async def test_a_burst_goes_in_order_and_other_work_runs_in_between():

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from proxy.ingress.routes import Api
-from proxy.relay import sse
+from proxy.protocol import sse
+from proxy.protocol.routes import Api
 from proxy.relay.token_shortcut import TokenShortcut
 from proxy.relay.usage import note_whole_reply
 from tests.support.offline_relay import chunked, relay_reads

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from proxy.admin.workers import Worker
 from proxy.replicas.messages import Batch, CacheReset, Demand, Drain, Owner
-from proxy.server.workers.siblings import Worker
 from tests.backends.test_ranks import show_ranks
 from tests.proxy.admin.test_worker_routes import ADMIN, SECTIONS, add, remove, urls_of
 from tests.proxy.replicas.conftest import Replicas

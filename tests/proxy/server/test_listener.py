@@ -102,7 +102,7 @@ async def test_a_renewed_certificate_is_used_and_a_broken_one_is_not(lab, monkey
                 return reply.ok and bool(await reply.read())
         return False
 
-    monkeypatch.setattr("proxy.server.certificate._CHECK_INTERVAL_S", 0)
+    monkeypatch.setattr("proxy.config.certificate._CHECK_INTERVAL_S", 0)
     old_trust, write_key = issue()
     write_key()
     listen = {"tls_cert_file": "cert.pem", "tls_key_file": "key.pem"}

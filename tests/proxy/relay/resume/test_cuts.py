@@ -7,8 +7,8 @@ from random import Random
 import pytest
 
 from proxy.ingress.inspection import inspect
-from proxy.ingress.intake import Intake
-from proxy.ingress.routes import RouteTable
+from proxy.protocol.intake import Intake
+from proxy.protocol.routes import RouteTable
 from proxy.relay.resume.continuation import Resumable
 from proxy.relay.token_shortcut import KeepingShortcut
 from tests.support.offline_relay import Offline, chunked

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from proxy.ingress.json_body import is_crowded
-from proxy.lifecycle.errors import INVALID_JSON, RequestError, bad_request
+from proxy.protocol.errors import INVALID_JSON, RequestError, bad_request
+from proxy.protocol.json_body import is_crowded
 
 Fields = dict[str, msgspec.Raw]
 

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from proxy.ingress.routes import Api
-from proxy.lifecycle.errors import RequestError
-from proxy.relay.sse import named_event
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Api
+from proxy.protocol.sse import named_event
 
 _MAX_MESSAGE_BYTES = 2000
 

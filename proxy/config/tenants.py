@@ -7,9 +7,9 @@ from hashlib import sha256
 
 from policies.api.request import NOBODY, Tenant
 from proxy.config.schema import Config
-from proxy.ingress.stored_responses import ResponseIds
-from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.sealing import Sealer
+from proxy.protocol.errors import RequestError, bad_request
+from proxy.protocol.response_ids import ResponseIds
+from proxy.protocol.sealing import Sealer
 
 _BAD_KEY = bad_request(
     "invalid_api_key", "This needs a valid API key, as a bearer token or in x-api-key.", 401

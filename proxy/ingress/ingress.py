@@ -6,29 +6,26 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from aiohttp import web
-from msgspec import Struct
 from msgspec.structs import replace
 
 from backends.adapters import SGLANG, VLLM
 from backends.fleet import Fleet
 from policies.api import Refusal, Request, Tenant
-from policies.scheduler.backend import Backend
 from policies.scheduler.queue import Ticket
 from policies.scheduler.rules import Rules
 from proxy.config.schema import Config
 from proxy.config.setup import Setup
-from proxy.ingress.body_edits import with_model
-from proxy.ingress.body_memory import Buffer
-from proxy.ingress.forms import boundary_of
 from proxy.ingress.model_names import not_found, resolved
-from proxy.ingress.pacer import Pacer
 from proxy.ingress.preparation import Order, Prepared, Preparer
-from proxy.ingress.routes import Api, Route, stored_response_id
-from proxy.ingress.stored_responses import ResponseIds, server_at
-from proxy.ingress.token_query import TokenQuery
-from proxy.ingress.tokenizing import tokenize
-from proxy.lifecycle import errors
-from proxy.lifecycle.errors import RequestError, bad_request
+from proxy.ingress.throttles import Buffer, Pacer
+from proxy.ingress.token_ids import TokenQuery, tokenize
+from proxy.protocol import errors
+from proxy.protocol.body_edits import with_model
+from proxy.protocol.errors import RequestError, bad_request
+from proxy.protocol.forms import boundary_of
+from proxy.protocol.intake import Intake
+from proxy.protocol.response_ids import ResponseIds, server_at
+from proxy.protocol.routes import Api, Route, stored_response_id
 from tracing.loop_watch import fair_timeout
 from tracing.timeline import Timeline
 
@@ -39,29 +36,6 @@ _REVOKED = Refusal(
 _BODY_TIMEOUT = bad_request("request_body_timeout", "The body came too slowly.", 408)
 _INVALID_BODY = bad_request("invalid_body", "The body does not match its encoding or its framing.")
 _TOO_LARGE = bad_request("body_too_large", "The body is too large.", 413)
-
-
-class Intake(Struct, frozen=True):
-    """A request that has been read and inspected."""
-
-    request: Request
-    body: bytes
-    """The body as the backend is to get it."""
-    hides_usage: bool
-    sample: bytes
-    """The end of the prompt's text, should its tokens need counting."""
-    path: str
-    """The path as the backend is to get it."""
-    salt: str | None = None
-    """The cache salt to add to the body, for a backend that takes one."""
-    response_ids: ResponseIds | None = None
-    """The tenant's ids, if the reply may name a stored response."""
-    known_ids: dict[str, str] = {}
-    """The client's id of each stored response that has one, by the backend's."""
-    only: Backend | None = None
-    """The backend that holds the stored response to which the request refers."""
-    error: RequestError | None = None
-    """Why no backend could ever serve it, if that is so."""
 
 
 @dataclass(frozen=True)

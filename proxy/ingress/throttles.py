@@ -1,9 +1,33 @@
-"""Spreads a burst of new requests over several turns of the event loop."""
+"""Keeps a burst of requests from taking all memory, or from stalling the running streams."""
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass
 
 _REQUESTS_PER_TURN = 32
+
+
+@dataclass(slots=True)
+class BodyMemory:
+    size_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Buffer:
+    """One request's share of that memory."""
+
+    memory: BodyMemory
+    size_bytes: int = 0
+
+    def grow(self, size_bytes: int, max_total_mb: float) -> bool:
+        """Counts more bytes, and returns whether the total is still within the limit."""
+        self.size_bytes += size_bytes
+        self.memory.size_bytes += size_bytes
+        return self.memory.size_bytes <= max_total_mb * 2**20
+
+    def release(self) -> None:
+        self.memory.size_bytes -= self.size_bytes
+        self.size_bytes = 0
 
 
 class Pacer:

@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.samples import Sample
 
-from proxy.server.workers.siblings import Worker
+from proxy.admin.workers import Worker
 
 SIBLING_WAIT_S = 1.5
 

@@ -12,8 +12,8 @@ import msgspec
 from xxhash import xxh32_intdigest
 
 from backends.server import Server
-from proxy.lifecycle.errors import RequestError, bad_request
-from proxy.sealing import Sealer
+from proxy.protocol.errors import RequestError, bad_request
+from proxy.protocol.sealing import Sealer
 
 _PREFIX = "resp_tl"
 _UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)

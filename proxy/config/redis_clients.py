@@ -8,7 +8,7 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from proxy.replicas.settings import RedisSettings
+from proxy.config.schema import RedisSettings
 
 
 def new_clients(settings: RedisSettings) -> list[Redis]:

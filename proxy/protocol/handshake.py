@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from proxy.ingress.body_edits import TRANSFER_PARAMS, Fields, fields_of
-from proxy.ingress.routes import Api, Route
-from proxy.lifecycle.errors import RequestError
+from proxy.protocol.body_edits import TRANSFER_PARAMS, Fields, fields_of
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Api, Route
 
 # A decoder has no logits for the prompt, and each beam would pull it again.
 _NEED_ONE_BACKEND = ("echo", "prompt_logprobs", "use_beam_search")

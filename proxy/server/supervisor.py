@@ -15,10 +15,10 @@ from ctypes import c_uint64
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from proxy.admin.workers import Worker
 from proxy.config.schema import Listen
 from proxy.server.handover import Handover
 from proxy.server.listener import BACKLOG
-from proxy.server.workers.siblings import Worker
 
 log = logging.getLogger("tokenlane")
 
