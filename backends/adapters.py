@@ -64,9 +64,6 @@ class Reading(NamedTuple):
             caches_prefixes=all(each.caches_prefixes for each in reports),
             output_tokens=_sum_known(each.output_tokens for each in reports),
             offload_bytes=_sum_known(each.offload_bytes for each in reports),
-            cache_query_tokens=_sum_known(each.cache_query_tokens for each in reports),
-            cache_hit_tokens=_sum_known(each.cache_hit_tokens for each in reports),
-            offload_hit_tokens=_sum_known(each.offload_hit_tokens for each in reports),
             block_tokens=max(each.block_tokens or 0 for each in reports) or None,
         )
 
@@ -78,11 +75,6 @@ def _sum_known(values: Iterable[int | None]) -> int | None:
 
 def _total(samples: Collection[Sample]) -> int:
     return round(sum(sample.value for sample in samples))
-
-
-def _count(samples: Collection[Sample]) -> int | None:
-    """The sum of a counter's series, or None if the server has no such counter."""
-    return _total(samples) if samples else None
 
 
 def _largest(samples: Collection[Sample]) -> float | None:
@@ -133,9 +125,6 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
             caches_prefixes=config.get("enable_prefix_caching") != "False",
             output_tokens=_total(own["generation_tokens_total"]) or None,
             offload_bytes=round(_label_number(config, "kv_offloading_size") * 2**30) or None,
-            cache_query_tokens=_count(own["prefix_cache_queries_total"]),
-            cache_hit_tokens=_count(own["prefix_cache_hits_total"]),
-            offload_hit_tokens=_count(own["external_prefix_cache_hits_total"]),
             block_tokens=block_tokens or None,
         )
 
@@ -189,9 +178,6 @@ VLLM = Adapter(
         "gpu_cache_usage_perc",
         "cache_config_info",
         "generation_tokens_total",
-        "prefix_cache_queries_total",
-        "prefix_cache_hits_total",
-        "external_prefix_cache_hits_total",
         "engine_sleep_state",
     ),
     _read_vllm,

@@ -6,6 +6,7 @@ from collections.abc import Callable, KeysView, Mapping, Sequence
 
 import aiohttp
 
+from backends.adapters import Adapter
 from backends.address import Address
 from backends.cache_resets import ResetDetector
 from backends.endpoint import Endpoint
@@ -117,12 +118,15 @@ class Fleet:
 
     def sample_prompt(self, server: Server, model: str | None, text: bytes) -> None:
         """Occasionally has a finished prompt tokenised, since some clients ask for no usage."""
-        lengths = self._scheduler.knowledge.prompt_lengths
+        lengths = self._scheduler.estimates.prompt_lengths
         monitor = self._monitors.get(server.endpoint)
         if monitor and lengths.claim_sample(model, len(text), self._clock()):
             monitor.learn_prompt_length(model, text)
 
     # Models.
+
+    def has_only(self, kind: Adapter) -> bool:
+        return all(endpoint.kind is kind for endpoint in self.endpoints)
 
     def serves(self, model: str | None) -> bool:
         return any(server.backend.serves(model) for server in self.servers)

@@ -142,7 +142,7 @@ class Health:
             scheduler.note_restart(backend)
             backend.take_report(None, self._clock())
             backend.slots = Slots()
-            backend.batch.learn_afresh(scheduler.knowledge.costs)
+            backend.batch.learn_afresh(scheduler.estimates.costs)
             if self._has_been_up:
                 scheduler.note_loss()
         scheduler.run_pass()

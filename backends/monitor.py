@@ -101,7 +101,7 @@ class Monitor:
         except CALL_ERRORS:
             return
         num_tokens = reply.count or len(reply.tokens)
-        self._scheduler.knowledge.prompt_lengths.learn(model, len(text), num_tokens)
+        self._scheduler.estimates.prompt_lengths.learn(model, len(text), num_tokens)
 
     # Health.
 

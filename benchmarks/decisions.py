@@ -7,8 +7,8 @@ from functools import partial
 
 from proxy.config.setup import Source
 from tokenlane.lab.simulation import Fleet, Simulation
-from tokenlane.lab.summary import percentile
 from tokenlane.lab.workload import Workload
+from tracing.judge import percentiles
 
 _NUM_BACKENDS = 64
 _CLASSES = [{"name": "all", "ttft_ms": 1000, "ttft_ms_per_1k_tokens": 100, "tpot_ms": 50}]
@@ -56,7 +56,7 @@ def main() -> None:
         durations_ms = measure()
         print(
             f"{name}: median {statistics.median(durations_ms):.2f} ms, "
-            f"p99 {percentile(durations_ms, 99):.2f} ms, of {len(durations_ms)}"
+            f"p99 {percentiles(durations_ms, 99)[0]:.2f} ms, of {len(durations_ms)}"
         )
 
 

@@ -39,6 +39,7 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
         return Workload(sessions, seed=seed, users=Users(count, 420, chat_rate=chat_rate))
 
     tight, tiered = [_TARGETS | {"tpot_ms": 10}], [Profile(offload_tokens=750_000)]
+    documents, slow_link = Workload("documents", 600, 3, seed=seed), [Profile(link_gb_per_s=2)]
     flood = Sender("chat", workload="chat"), Sender("batch", workload="long_answers", share=3)
     return {
         "chat": run(chats(4.7), Fleet(4)),
@@ -47,8 +48,14 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
         "mixed fleet": run(chats(3.3), Fleet(4, [Profile(), read_profile(_HALF_SPEED)])),
         "large fleet": run(chats(24), Fleet(16)),
         "short prompts": run(Workload("mix", 1500, 18, seed=seed), Fleet(4, tokens_per_event=2)),
-        "pools": run(
-            Workload("documents", 600, 3, seed=seed), Fleet(4, num_prefill=2), classes=tight
+        "tight TPOT": run(chats(2.2), Fleet(4), classes=tight),
+        "tight TPOT, long answers": run(
+            Workload("mix", 1500, 9, seed=seed), Fleet(4), classes=tight
+        ),
+        "pools": run(documents, Fleet(4, num_prefill=2), classes=tight),
+        "pools, slow link": run(documents, Fleet(4, slow_link, num_prefill=2), classes=tight),
+        "pools, long answers": run(
+            Workload("long_answers", 600, 9, seed=seed), Fleet(4, num_prefill=2), classes=tight
         ),
         "priorities": run(
             Workload("chat", 1200, 8, seed=seed, senders=flood),
@@ -58,6 +65,7 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
         ),
         "agents and chat": run(agents(48, chat_rate=1), Fleet(4)),
         "agents, no usage": run(agents(48), Fleet(4, gives_usage=False)),
+        "agents, small caches": run(agents(12), Fleet(4, [Profile(cache_tokens=150_000)])),
         "agents, CPU tier": run(agents(56), Fleet(4, tiered)),
         "agents, CPU tier, no usage": run(agents(56), Fleet(4, tiered, gives_usage=False)),
     }

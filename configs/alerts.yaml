@@ -6,7 +6,7 @@ groups:
       - alert: TokenlaneMissingTargets
         expr: >
           sum by (class) (rate(tokenlane_good_requests_total[5m]))
-          / sum by (class) (rate(tokenlane_requests_total{outcome!~"client_.*"}[5m])) < 0.95
+          / sum by (class) (rate(tokenlane_judged_requests_total[5m])) < 0.95
         for: 10m
         labels: {severity: warning}
         annotations:

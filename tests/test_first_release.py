@@ -1,14 +1,12 @@
 """The files of Tokenlane 0.1.0 work unchanged. They are in fixtures/release_0_1."""
 
 from pathlib import Path
-from random import Random
 
 import pytest
 import yaml
 
 from tests.support.commands import run
 from tests.support.kubernetes import only, render_chart
-from tokenlane import Context, RequestClass
 from tokenlane.lab.record_files import RecordReader
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_0_1"
@@ -46,8 +44,3 @@ def test_its_simulated_records_replay_on_their_profile_and_compare_with_new_ones
     ]
     assert lengths[0] == lengths[1]
     assert run("compare", old, new).exit_code == 0
-
-
-def test_its_plugins_tests_can_build_what_they_pass_to_a_policy():
-    assert Context(0.0, Random(0), 0, {}, [], {}, 0.25).long_prefill_share == 0.25
-    assert RequestClass("a", 0, None, 0, None, 0, None, (), (), {}, 7).priority == 7

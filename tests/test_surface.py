@@ -1,4 +1,4 @@
-"""Pins the names that users' programs may rely on. No line of the fixture is ever removed."""
+"""Pins the names that the docs show. A line may go once the changelog gives its upgrade step."""
 
 import asyncio
 import inspect
@@ -34,16 +34,27 @@ from tokenlane.lab.record_files import RecordReader
 from tokenlane.report.findings import Findings
 from tracing.attributes import request_attributes
 from tracing.records import Header, Record
-from tracing.timeline import Outcome
+from tracing.timeline import Outcome, Timeline
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
+ROOT = Path(__file__).parents[1]
+MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+SHOWN_WORDS = set(
+    re.findall(r"[\w-]+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL)))
+)
+
+
+def is_shown(line):
+    """The docs cover most kinds of name whole. Of JSON, they show only some keys."""
+    kind, *words = re.findall(r"[\w-]+", line)
+    return kind not in ("explain", "log", "report", "status") or SHOWN_WORDS.issuperset(words)
 
 
 def assert_pinned(kinds, found):
     pinned = {line for line in PINNED.read_text().splitlines() if line.split()[0] in kinds}
-    gone, new = sorted(pinned - set(found)), sorted(set(found) - pinned)
-    assert not gone, f"these were released, and must keep working: {gone}"
-    assert not new, f"add these to {PINNED.name}, if they are to be kept:\n" + "\n".join(new)
+    gone, new = sorted(pinned - set(found)), sorted(filter(is_shown, set(found) - pinned))
+    assert not gone, f"keep these working, or give their upgrade step in CHANGELOG.md: {gone}"
+    assert not new, f"the docs show these, so add them to {PINNED.name}:\n" + "\n".join(new)
 
 
 def paths_in(kind, path):
@@ -81,14 +92,13 @@ def test_config_keys_and_policies():
 def test_the_plugin_api():
     """Members are promised one by one, so a new one need not be pinned."""
     found = [f"export {name}" for name in tokenlane.__all__]
-    manual = (PINNED.parents[2] / "docs/plugins.md").read_text()
     for line in PINNED.read_text().splitlines():
         if promised := re.fullmatch(r"export (\w+)\.(\w+)(\(.*\))?", line):
             kind, name, call = promised.groups()
             member = getattr(getattr(tokenlane, kind), name)
             arguments = list(inspect.signature(member).parameters)[1:] if call else None
             assert not call or f"({', '.join(arguments)})" == call
-            assert re.search(rf"\b{name}\b", manual), line
+            assert re.search(rf"\b{name}\b", MANUAL), line
             found.append(line)
     assert_pinned(["export"], found + [f"export testing {name}" for name in testing.__all__])
 
@@ -228,9 +238,14 @@ async def test_routes_headers_metrics_and_spans(lab):
     for trace in collector.traces.values():
         found |= {f"span {name}" for name in trace.child_names}
         found |= {f"attribute {name}" for span in trace.spans for name in attributes_of(span)}
-    for _, timeline in proxy.service.recorder.recent.timelines:
-        found |= {f"attribute {name}" for name in request_attributes(timeline)}
-    (state := (await proxy.get("/admin/status")).json)["last_reload"] = Reload(0, None)._asdict()
+    timeline = Timeline(
+        request_id="id", method="POST", route="/", operation="chat", arrived_at=0, arrived_unix_ns=0
+    )
+    for seen in proxy.service.recorder.recent.requests:
+        found |= {f"attribute {name}" for name in request_attributes(timeline, seen.record)}
+    (state := (await proxy.get("/admin/status")).json)["last_reload"] = msgspec.to_builtins(
+        Reload(0, None)
+    )
     found |= {*keys_in(state, "status ", named_by_users=["dispatches"])}
     assert_pinned(["header", "route", "metric", "span", "attribute", "status"], found)
 

@@ -25,13 +25,14 @@ from policies.api import (
 )
 from policies.api.classes import DEFAULT_CLASSES
 from policies.api.policy import Policy
-from policies.api.request import Prompt
+from policies.api.prompt import Prompt, hash_blocks
 from policies.builtin import Deadline, FirstMatch, SloRouting
-from policies.kv_cache.prefix_hashes import hash_blocks
 from policies.scheduler.backend import Backend
 from policies.scheduler.rules import Named, Rules
 from proxy.config.schema import Config
-from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared, Step
+from proxy.config.setup import STAND_INS
+from proxy.lifecycle.attempts import Shared
+from proxy.lifecycle.lifecycle import Call, Lifecycle, Step
 from proxy.protocol import errors
 from proxy.protocol.errors import RequestError
 from proxy.protocol.routes import CHAT
@@ -80,7 +81,7 @@ class SentRequest:
     def first_token(self) -> None:
         self._check_running()
         self._timeline.answer.note_token(0, self._clock())
-        self._lifecycle.note_reply_started()
+        self._lifecycle.has_replied = True
         self._lifecycle.note_first_token()
 
     def finish(self, output_tokens: int = 1) -> None:
@@ -190,6 +191,7 @@ class Harness:
             admission=named(AdmissionPolicy),
             queue=named(QueuePolicy, Deadline())[0],
             routing=named(RoutingPolicy, SloRouting())[0],
+            stand_ins=STAND_INS,
             classes=self._classes,
         )
 

@@ -5,7 +5,8 @@ The GenAI conventions are still moving between packages, so their names are spel
 
 import msgspec
 
-from tracing.timeline import Timeline, total_ms
+from tracing.records import Record
+from tracing.timeline import Timeline
 
 Attributes = dict[str, object]
 
@@ -15,8 +16,8 @@ _MAX_GAPS_TEXT_BYTES = 30_000
 _PROVIDERS = {"/v1/messages": "anthropic", "/inference/v1/generate": "vllm", "/generate": "sglang"}
 
 
-def request_attributes(timeline: Timeline) -> Attributes:
-    answer, ttft_ms = timeline.answer, timeline.ttft_ms
+def request_attributes(timeline: Timeline, record: Record) -> Attributes:
+    answer, ttft_ms = timeline.answer, record.ttft_ms
     attributes: Attributes = {
         "http.request.method": timeline.method,
         "http.route": timeline.route,
@@ -31,9 +32,11 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "gen_ai.response.id": answer.id,
         "gen_ai.response.model": answer.model,
         "gen_ai.response.finish_reasons": answer.finish_reasons or None,
-        "gen_ai.response.time_to_first_chunk": None if ttft_ms is None else ttft_ms / 1000,
+        "gen_ai.response.time_to_first_chunk": None
+        if ttft_ms is None
+        else round(ttft_ms * 1000) / 1e6,
         "gen_ai.usage.input_tokens": answer.prompt_tokens,
-        "gen_ai.usage.cache_read.input_tokens": timeline.cached_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
         "gen_ai.usage.output_tokens": answer.output_tokens,
         "gen_ai.usage.reasoning.output_tokens": answer.reasoning_tokens,
         "tokenlane.request_id": timeline.request_id,
@@ -42,45 +45,41 @@ def request_attributes(timeline: Timeline) -> Attributes:
         "tokenlane.alias": timeline.alias,
         "tokenlane.session": timeline.session,
         "tokenlane.turn": timeline.turn,
-        "tokenlane.room_wait_ms": timeline.room_wait_ms or None,
-        "tokenlane.outcome": timeline.outcome.value,
-        "tokenlane.good": timeline.is_good,
-        "tokenlane.queue_ms": timeline.queue_ms,
+        "tokenlane.room_wait_ms": record.room_wait_ms or None,
+        "tokenlane.outcome": str(timeline.outcome),
+        "tokenlane.good": record.good,
+        "tokenlane.queue_ms": record.queue_ms,
         "tokenlane.ttft_ms": ttft_ms,
-        "tokenlane.tpot_ms": timeline.tpot_ms,
-        "tokenlane.last_token_ms": timeline.last_token_ms,
-        "tokenlane.tokenize_ms": timeline.tokenize_s * 1000 or None,
-        "tokenlane.client_wait_ms": total_ms(timeline.client_waits) or None,
-        "tokenlane.loop_lag_ms": total_ms(timeline.loop_lags) or None,
+        "tokenlane.tpot_ms": record.tpot_ms,
+        "tokenlane.last_token_ms": record.last_token_ms,
+        "tokenlane.tokenize_ms": record.tokenize_ms,
+        "tokenlane.client_wait_ms": record.client_wait_ms or None,
+        "tokenlane.loop_lag_ms": record.loop_lag_ms or None,
         "tokenlane.estimated_prompt_tokens": timeline.estimated_prompt_tokens,
         "tokenlane.expected_output_tokens": timeline.expected_output_tokens,
         "tokenlane.retries": max(0, len(timeline.attempts) - 1 - len(timeline.breaks)) or None,
         "tokenlane.breaks": len(timeline.breaks) or None,
         "tokenlane.not_resumed": timeline.not_resumed,
     }
-    if (num_tokens := answer.num_tokens) is not None:
+    if (num_tokens := record.output_tokens) is not None:
         attributes["tokenlane.output_tokens"] = num_tokens
         source = "events" if answer.output_tokens is None else "usage"
         attributes["tokenlane.output_tokens_source"] = source
-    if call := timeline.last_call:
-        attributes["tokenlane.backend"] = call.backend
-        attributes["tokenlane.rank"] = call.rank
-        attributes["tokenlane.routing_reason"] = call.reason
-        attributes["tokenlane.predicted_cached_tokens"] = call.predicted_cached_tokens
-        attributes["tokenlane.predicted_ttft_ms"] = call.predicted_ttft_ms
-    if prefill := timeline.prefill_call:
-        attributes["tokenlane.prefill_backend"] = prefill.backend
-        attributes["tokenlane.predicted_cached_tokens"] = prefill.predicted_cached_tokens
-    if handover := timeline.handover:
-        attributes["tokenlane.transfer_ms"] = handover.transfer_ms
-        attributes["tokenlane.decode_admission_ms"] = handover.admission_ms
-    return attributes
+    if legs := record.attempts[-1].legs if record.attempts else None:
+        attributes["tokenlane.backend"] = legs[-1].backend
+        attributes["tokenlane.rank"] = legs[-1].rank
+        attributes["tokenlane.routing_reason"] = legs[-1].routing_reason
+        attributes["tokenlane.predicted_cached_tokens"] = legs[0].predicted_cached_tokens
+        attributes["tokenlane.predicted_ttft_ms"] = legs[-1].predicted_ttft_ms
+        if legs[0].stage == "prefill":
+            attributes["tokenlane.prefill_backend"] = legs[0].backend
+            attributes["tokenlane.transfer_ms"] = record.transfer_ms
+            attributes["tokenlane.decode_admission_ms"] = record.decode_admission_ms
+    return attributes | _gap_attributes(timeline, record.gaps_us) if record.gaps_us else attributes
 
 
-def gap_attributes(timeline: Timeline) -> Attributes:
+def _gap_attributes(timeline: Timeline, gaps_us: list[int]) -> Attributes:
     """Every gap, as JSON text: a fraction of the cost of an array attribute to encode."""
-    if not (gaps_us := timeline.gaps_us):
-        return {}
     attributes: Attributes = {"tokenlane.max_gap_ms": max(gaps_us) / 1000}
     if len(choices := timeline.answer.token_times.values()) > 1:
         attributes["tokenlane.gaps_per_choice"] = [len(times) - 1 for times in choices]

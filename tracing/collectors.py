@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import gzip
 import io
-import time
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
@@ -22,6 +20,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 
 from tracing.destination import Destination
+from tracing.retry_after import retry_after_s
 
 # The OTLP specification names these. It adds RESOURCE_EXHAUSTED if that comes with a delay.
 _RETRYABLE_STATUSES = (429, 502, 503, 504)
@@ -74,7 +73,7 @@ class _HttpCollector:
             return Failure(type(error).__name__, is_retryable=True)
         if 200 <= reply.status < 300:
             return _rejected_in(content)
-        delay_s = _retry_after_s(reply.headers.get("retry-after", ""))
+        delay_s = retry_after_s(reply.headers.get("retry-after", ""))
         return Failure(f"HTTP {reply.status}", reply.status in _RETRYABLE_STATUSES, delay_s)
 
     async def close(self) -> None:
@@ -134,15 +133,6 @@ def _rejected_in(reply: bytes) -> ExportTracePartialSuccess:
         return ExportTraceServiceResponse.FromString(reply).partial_success
     except DecodeError:
         return ExportTracePartialSuccess()
-
-
-def _retry_after_s(header: str) -> float | None:
-    """The wait that a `Retry-After` header asks for, in seconds or as a date."""
-    with contextlib.suppress(ValueError, OverflowError):
-        if header.isdecimal():
-            return float(header)
-        return parsedate_to_datetime(header).timestamp() - time.time()
-    return None
 
 
 def _retry_delay_s(status: bytes) -> float | None:

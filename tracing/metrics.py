@@ -8,7 +8,8 @@ from itertools import accumulate
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
-from tracing.timeline import Timeline, total_ms
+from tracing.judge import Grade, Tokens
+from tracing.records import Record
 
 _NONE = "none"
 # Long enough for its last figures to be scraped.
@@ -88,6 +89,9 @@ class RequestMetrics:
         self._good = _Counter(
             "tokenlane_good_requests", "Requests served whole and within their targets", "route"
         )
+        self._judged = _Counter(
+            "tokenlane_judged_requests", "Requests that count toward the good share", "route"
+        )
         self._retries = _Counter("tokenlane_retries", "Failed attempts that were retried", "error")
         self._breaks = _Counter(
             "tokenlane_breaks", "Streams that broke off and were queued to be resumed", "cause"
@@ -163,46 +167,45 @@ class RequestMetrics:
             for family in self._families:
                 family.forget(_CLASS, gone)
 
-    def record(self, timeline: Timeline) -> None:
-        for attempt in timeline.attempts:
-            for each in attempt.calls:
-                self._used_at[each.backend] = timeline.ended_at
-        call, answer, class_name = timeline.last_call, timeline.answer, timeline.class_name or _NONE
-        labels = class_name, call.backend if call else _NONE
-        self._requests.values[*labels, timeline.route, timeline.outcome.value] += 1
-        self._good.values[*labels, timeline.route] += timeline.is_good
-        self._queue.observe_ms(labels, timeline.queue_ms)
-        for attempt in timeline.attempts[:-1]:
-            if not attempt.calls:  # it was refused in the queue, and fell back on another model
-                continue
-            failed = attempt.calls[-1]
-            self._retries.values[class_name, failed.backend, failed.error or _NONE] += 1
-        for broken in timeline.breaks:
+    def add(self, record: Record, grade: Grade, tokens: Tokens, now: float) -> None:
+        class_name, legs = (
+            record.class_name or _NONE,
+            record.attempts[-1].legs if record.attempts else (),
+        )
+        labels = prompt_labels = class_name, legs[-1].backend if legs else _NONE
+        self._requests.values[*labels, record.route, record.outcome] += 1
+        self._good.values[*labels, record.route] += record.good
+        self._judged.values[*labels, record.route] += grade is not Grade.CLIENT
+        for attempt in record.attempts:
+            for leg in attempt.legs:
+                self._used_at[leg.backend] = now
+            if attempt.legs and attempt is not record.attempts[-1]:
+                self._retries.values[class_name, leg.backend, leg.error or _NONE] += 1
+        for broken in record.breaks:
             self._breaks.values[class_name, broken.backend, broken.cause] += 1
-        if timeline.not_resumed:
-            self._not_resumed.values[*labels, timeline.not_resumed] += 1
-        if call is None or timeline.operation is None:
-            return
-        computed = timeline.prefill_call or call
-        prompt_labels = class_name, computed.backend
-        prompt_tokens = answer.prompt_tokens or timeline.estimated_prompt_tokens or 0
-        self._prompt.values[prompt_labels] += prompt_tokens
-        self._output.values[labels] += answer.num_tokens or 0
-        self._predicted.values[prompt_labels] += computed.predicted_cached_tokens
-        self._cached.values[prompt_labels] += timeline.cached_tokens or 0
-        if computed is not call:
-            prefill_ms = (computed.ended_at - computed.dispatched_at) * 1000
-            self._split_prefill.observe_ms(prompt_labels, prefill_ms)
-        if handover := timeline.handover:
-            self._transfer.observe_ms(labels, handover.transfer_ms)
-            self._decode_admission.observe_ms(labels, handover.admission_ms)
-        self._client_wait.values[labels] += total_ms(timeline.client_waits) / 1000
-        self._ttft.observe_ms(labels, ttft_ms := timeline.ttft_ms)
-        if ttft_ms is not None and call.predicted_ttft_ms is not None:
-            self._ttft_error.observe_ms(labels, abs(ttft_ms - call.predicted_ttft_ms))
-        self._tpot.observe_ms(labels, timeline.tpot_ms)
-        self._last_token.observe_ms(labels, timeline.last_token_ms)
-        self._gaps.observe_many_us(labels, timeline.gaps_us)
+        if record.not_resumed:
+            self._not_resumed.values[*labels, record.not_resumed] += 1
+        if len(legs) > 1:
+            prompt_labels = class_name, legs[0].backend
+            self._split_prefill.observe_ms(prompt_labels, legs[0].ended_ms - legs[0].dispatched_ms)
+            self._transfer.observe_ms(labels, record.transfer_ms)
+            self._decode_admission.observe_ms(labels, record.decode_admission_ms)
+        self._prompt.values[prompt_labels] += tokens.prompt
+        self._cached.values[prompt_labels] += tokens.cached
+        self._output.values[labels] += tokens.output
+        self._client_wait.values[labels] += record.client_wait_ms / 1000
+        self._queue.observe_ms(labels, record.queue_ms)
+        self._ttft.observe_ms(labels, record.ttft_ms)
+        self._last_token.observe_ms(labels, record.last_token_ms)
+        if legs and tokens.prompt:
+            self._predicted.values[prompt_labels] += legs[0].predicted_cached_tokens
+            if record.ttft_ms is not None and legs[-1].predicted_ttft_ms is not None:
+                self._ttft_error.observe_ms(
+                    labels, abs(record.ttft_ms - legs[-1].predicted_ttft_ms)
+                )
+        if record.tpot_ms is not None:
+            self._tpot.observe_ms(labels, record.tpot_ms)
+            self._gaps.observe_many_us(labels, record.gaps_us)
 
     def collect(self) -> Iterator[Metric]:
         return (family.collect() for family in self._families)

@@ -38,7 +38,7 @@ class SpanWriter:
         self._trace = trace
         self._trace_id = trace.trace_id.to_bytes(16)
         self._span_id = trace.span_id.to_bytes(8)
-        self._moment, self._moment_unix_ns = moment, moment_unix_ns
+        self._zero_unix_ns = moment_unix_ns - round(moment * 1e9)
         self._message = ScopeSpans()
 
     def server(
@@ -55,12 +55,12 @@ class SpanWriter:
     ) -> Span:
         span = self._message.spans.add(
             trace_id=self._trace_id,
-            span_id=new_id(64).to_bytes(8),
+            span_id=(getrandbits(64) or 1).to_bytes(8),
             parent_span_id=self._span_id,
             name=name,
             kind=Span.SPAN_KIND_INTERNAL,
-            start_time_unix_nano=self._unix_ns(start),
-            end_time_unix_nano=self._unix_ns(end),
+            start_time_unix_nano=self._zero_unix_ns + round(start * 1e9),
+            end_time_unix_nano=self._zero_unix_ns + round(end * 1e9),
         )
         if attributes:
             set_attributes(span.attributes, attributes)
@@ -70,17 +70,14 @@ class SpanWriter:
 
     def add_events(self, span: Span, name: str, moments: Iterable[float]) -> None:
         for moment in moments:
-            span.events.add(name=name, time_unix_nano=self._unix_ns(moment))
+            span.events.add(name=name, time_unix_nano=self._zero_unix_ns + round(moment * 1e9))
 
     def encode(self) -> EncodedSpans:
         return EncodedSpans(self._message.SerializeToString(), len(self._message.spans))
 
-    def _unix_ns(self, moment: float) -> int:
-        return self._moment_unix_ns + round((moment - self._moment) * 1e9)
-
 
 def set_attributes(key_values: Any, attributes: Attributes) -> None:
-    """Leaves out the attributes whose value is None, and keeps times to the microsecond."""
+    """Leaves out the attributes whose value is None."""
     add = key_values.add
     for key, value in attributes.items():
         if value is None:
@@ -90,14 +87,10 @@ def set_attributes(key_values: Any, attributes: Attributes) -> None:
         elif type(value) is int:
             add(key=key).value.int_value = value
         elif type(value) is float:
-            add(key=key).value.double_value = round(value, 3 if key.endswith("_ms") else 6)
+            add(key=key).value.double_value = value
         elif type(value) is bool:
             add(key=key).value.bool_value = value
         elif isinstance(value, list | tuple):
             items = add(key=key).value.array_value.values
             for item in value:
                 setattr(items.add(), _VALUE_FIELDS[type(item)], item)
-
-
-def new_id(bits: int) -> int:
-    return getrandbits(bits) or 1

@@ -1,4 +1,4 @@
-"""Turns timelines into records and writes them, from a thread of its own."""
+"""Writes records, from a thread of its own."""
 
 import contextlib
 import logging
@@ -11,14 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from tracing.fleet_snapshots import FleetSnapshots
 from tracing.record_file import RecordFile
-from tracing.records import BackendRecord, Header, record_of
+from tracing.records import BackendRecord, Header, Record
 from tracing.settings import RecordSettings
-from tracing.timeline import Timeline
+from tracing.timeline import Prefix
 
+_INTERVAL_S = 30.0
+_GROWTH = 1.25
 log = logging.getLogger("tokenlane.tracing")
 
 # A whole queue of requests may end at once, so the lower bound holds only while a write hangs.
@@ -29,12 +31,28 @@ _MAX_BATCH_BYTES = 256 << 10
 _MIN_BATCHES_PER_FILE = 8
 
 
+class FleetSnapshots:
+    """Schedules the snapshots, often at first so that even a short run records what it learnt."""
+
+    def __init__(self, take: Callable[[], list[BackendRecord]]) -> None:
+        self._take = take
+        self._num_records = 0
+        self._due_number = self._due_at = 0.0
+
+    def for_next_record(self, now: float) -> list[BackendRecord]:
+        """The snapshot for the next record, which is empty unless one is due."""
+        self._num_records += 1
+        if self._num_records < self._due_number and now < self._due_at:
+            return []
+        self._due_number, self._due_at = self._num_records * _GROWTH, now + _INTERVAL_S
+        return self._take()
+
+
 class RecordLog:
     def __init__(
         self,
         settings: RecordSettings,
         header: Header,
-        started_at: float,
         counts: Counter[str],
         secret: int,
         take_fleet: Callable[[], list[BackendRecord]],
@@ -48,23 +66,20 @@ class RecordLog:
         self.header = header
         self._written_header: Header | None = None
         self._file = RecordFile(Path(settings.path))
-        self._started_at = started_at
         self._counts = counts
         self._secret = secret
         self._snapshots = FleetSnapshots(take_fleet)
-        self._queue: queue.SimpleQueue[tuple[Timeline, list[BackendRecord]] | None] = (
-            queue.SimpleQueue()
-        )
+        self._queue: queue.SimpleQueue[tuple[Record, Prefix] | None] = queue.SimpleQueue()
         self._writing_since = math.inf
         self._is_losing = False
         self._thread = threading.Thread(target=self._run, name="records", daemon=True)
         self._thread.start()
 
-    def put(self, timeline: Timeline) -> None:
+    def put(self, record: Record, prefix: Prefix, now: float) -> None:
         if self._queue.qsize() >= (_MAX_QUEUED_IN_STALL if self._is_stalled() else _MAX_QUEUED):
             self._note_loss("dropped", 1, "the disk does not keep up")
         else:
-            self._queue.put((timeline, self._snapshots.for_next_record(timeline.ended_at)))
+            self._queue.put((replace(record, fleet=self._snapshots.for_next_record(now)), prefix))
 
     def close(self) -> None:
         """Blocks until the rest is written, unless the disk has stalled."""
@@ -92,11 +107,10 @@ class RecordLog:
         with contextlib.suppress(OSError):
             self._file.close()
 
-    def _line_of(self, timeline: Timeline, fleet: list[BackendRecord]) -> bytes:
-        record = record_of(timeline, self._started_at)
-        record.fleet = fleet
+    def _line_of(self, record: Record, prefix: Prefix) -> bytes:
+        hashes, record.prefix_tokens = prefix()
         record.prefix_hashes = [
-            xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16 for each in record.prefix_hashes
+            xxh3_64_intdigest(each.to_bytes(8), self._secret) >> 16 for each in hashes
         ]
         return msgspec.json.encode(record) + b"\n"
 

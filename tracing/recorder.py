@@ -14,18 +14,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from tracing.destination import Destination
+from tracing.figures import record_of, with_gaps
+from tracing.judge import grade_of, tokens_of
 from tracing.loop_watch import LoopWatch
 from tracing.metrics import RequestMetrics
-from tracing.misses import result_of
 from tracing.otlp import Trace
-from tracing.recent import Recent
+from tracing.recent import Recent, SeenRequest
 from tracing.record_log import RecordLog
 from tracing.records import BackendRecord, new_header
 from tracing.settings import RecordSettings, TracingSettings
+from tracing.spans import encode_spans
 from tracing.tasks import Background
 from tracing.timeline import Timeline
 from tracing.tracer import Tracer
-from tracing.usage import Usage
+from tracing.usage import UsageMeter
 
 log = logging.getLogger("tokenlane.tracing")
 
@@ -42,11 +44,10 @@ class Recorder:
         self.trace_counts: Counter[str] = Counter(exported=0, failed=0, dropped=0)
         self.record_counts: Counter[str] = Counter(written=0, failed=0, dropped=0)
         self.tracer = Tracer(settings, destination, self.trace_counts)
-        self.started_unix_s = time.time()
-        self._clock = clock
+        self.started_unix_s, self.started_at = time.time(), clock()
         self._closing = Background()
         self.metrics = RequestMetrics()
-        self.usage = Usage()
+        self.usage = UsageMeter()
         self.recent = Recent()
         self.running: dict[int, tuple[int, Timeline]] = {}
         """The trace id and timeline of each request that has not ended, oldest first."""
@@ -77,17 +78,14 @@ class Recorder:
             self._closing.start(asyncio.to_thread(old_log.close))
         self.record_log = None
         if settings.path:
-            header = new_header("serve", {}, setup, time.time())
-            self.record_log = RecordLog(
-                settings, header, self._clock(), self.record_counts, secret, take_fleet
-            )
+            header = new_header("serve", {}, setup, self.started_unix_s)
+            self.record_log = RecordLog(settings, header, self.record_counts, secret, take_fleet)
 
-    def begin(self, headers: Mapping[str, str]) -> Trace:
+    def begin(self, headers: Mapping[str, str], timeline: Timeline) -> Trace:
         self.loop_watch.enter()
-        return self.tracer.begin(headers)
-
-    def note_arrival(self, trace: Trace, timeline: Timeline) -> None:
+        trace = self.tracer.begin(headers)
         self.running[id(timeline)] = trace.trace_id, timeline
+        return trace
 
     def end(self, trace: Trace, timeline: Timeline) -> None:
         self.running.pop(id(timeline), None)
@@ -104,19 +102,25 @@ class Recorder:
             self._timer.cancel()
         ended, self._ended, self._num_events, self._timer = self._ended, [], 0, None
         for trace, timeline in ended:
-            timeline.loop_lags = self.loop_watch.lags_between(
-                timeline.arrived_at, timeline.ended_at
-            )
             try:
-                self.metrics.record(timeline)
-                self.tracer.end(trace, timeline)
-                result = result_of(timeline.outcome, timeline.is_good)
-                self.usage.add(timeline, result)
-                self.recent.add(trace.trace_id, timeline, result)
-                if self.record_log:
-                    self.record_log.put(timeline)
+                self._record(trace, timeline)
             except Exception:
                 log.exception("could not record request %s", timeline.request_id)
+
+    def _record(self, trace: Trace, timeline: Timeline) -> None:
+        ended_at = timeline.ended_at
+        timeline.loop_lags = self.loop_watch.lags_between(timeline.arrived_at, ended_at)
+        record = with_gaps(record_of(timeline, self.started_at), timeline)
+        grade, tokens = grade_of(record), tokens_of(record)
+        self.metrics.add(record, grade, tokens, ended_at)
+        self.usage.add(record, grade, tokens)
+        seen = SeenRequest(record, trace.trace_id, timeline.arrived_unix_ns // 10**6)
+        self.recent.add(seen, grade, ended_at, timeline.operation is not None)
+        if trace.is_sampled:
+            record.trace_id = f"{trace.trace_id:032x}"
+            self.tracer.export(encode_spans(timeline, record, trace, self.tracer.settings))
+        if self.record_log:
+            self.record_log.put(record, timeline.prefix, ended_at)
 
     async def close(self) -> None:
         self.flush()

@@ -3,10 +3,11 @@
 import heapq
 from itertools import islice
 
-from tracing.attributes import gap_attributes, request_attributes
+from tracing.attributes import request_attributes
+from tracing.figures import worst_stalls
 from tracing.otlp import EncodedSpans, SpanWriter, Trace
+from tracing.records import Record
 from tracing.settings import TracingSettings
-from tracing.stalls import worst_stalls
 from tracing.timeline import Break, Outcome, Timeline, UpstreamCall
 
 # Keeps one span well inside any collector's request limit. The gaps themselves are never cut.
@@ -15,7 +16,9 @@ MAX_TOKEN_EVENTS = 50_000
 _NOT_OUR_FAILURE = {Outcome.OK, Outcome.CLIENT_ERROR, Outcome.CLIENT_LEFT}
 
 
-def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) -> EncodedSpans:
+def encode_spans(
+    timeline: Timeline, record: Record, trace: Trace, settings: TracingSettings
+) -> EncodedSpans:
     spans = SpanWriter(trace, timeline.arrived_at, timeline.arrived_unix_ns)
     if timeline.operation:
         name = f"{timeline.operation} {timeline.model or ''}".rstrip()
@@ -25,10 +28,10 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
         name,
         timeline.arrived_at,
         timeline.ended_at,
-        request_attributes(timeline) | gap_attributes(timeline),
+        request_attributes(timeline, record),
         error=None if timeline.outcome in _NOT_OUR_FAILURE else timeline.outcome.value,
     )
-    upload_ms: float | None = timeline.upload_s * 1000
+    upload_ms: float | None = record.upload_ms
     broken = {each.attempt_index: each for each in timeline.breaks}
     for index, attempt in enumerate(timeline.attempts):
         waited = {
@@ -41,11 +44,14 @@ def encode_spans(timeline: Timeline, trace: Trace, settings: TracingSettings) ->
         for call in attempt.calls:
             if index in broken and call.stage != "prefill":
                 _add_part(spans, call, broken[index])
+            elif attempt is not timeline.attempts[-1]:
+                attributes = _where(call) | {"tokenlane.routing_reason": call.reason}
+                spans.child("attempt", call.dispatched_at, call.ended_at, attributes, call.error)
             else:
-                _add_call(spans, timeline, call, settings)
+                _add_call(spans, timeline, record, call, settings)
     for each in timeline.breaks:
         _add_break(spans, timeline, each)
-    for stall in worst_stalls(timeline, settings.stall_ms):
+    for stall in worst_stalls(timeline, record, settings.stall_ms) if record.gaps_us else ():
         found = {"tokenlane.stall.cause": stall.cause, "tokenlane.stall.gap_index": stall.gap_index}
         if stall.cause != "resumed":  # that gap has a `break` span
             spans.child("stall", stall.start, stall.end, found)
@@ -84,36 +90,33 @@ def _add_part(spans: SpanWriter, call: UpstreamCall, broken: Break) -> None:
 
 
 def _add_call(
-    spans: SpanWriter, timeline: Timeline, call: UpstreamCall, settings: TracingSettings
+    spans: SpanWriter,
+    timeline: Timeline,
+    record: Record,
+    call: UpstreamCall,
+    settings: TracingSettings,
 ) -> None:
     attributes = _where(call)
-    is_prefill = call is timeline.prefill_call
-    if not (is_prefill or call is timeline.last_call):
-        attributes["tokenlane.routing_reason"] = call.reason
-        spans.child("attempt", call.dispatched_at, call.ended_at, attributes, call.error)
-        return
     for phase, phase_ms in (call.reply or timeline.answer).engine_ms.items():
         attributes[f"tokenlane.engine.{phase}_ms"] = phase_ms
-    if is_prefill:
+    if call.stage == "prefill":
         attributes["tokenlane.routing_reason"] = call.reason
         spans.child("prefill", call.dispatched_at, call.ended_at, attributes, call.error)
         return
     name = "transfer" if call.stage == "decode" else "prefill"
-    first_token_at, last_token_at = timeline.first_token_at, timeline.last_token_at
-    if timeline.breaks:
-        own_times = timeline.answer.token_times.get(0, ())[timeline.breaks[-1].num_events :]
-        first_token_at = own_times[0] if own_times else None
-    if first_token_at is None or last_token_at is None:
+    num_earlier = timeline.breaks[-1].num_events if timeline.breaks else 0
+    choices = [times for times in timeline.answer.token_times.values() if len(times) > num_earlier]
+    if not choices:
         # Without a stream there is no telling where decode begins.
         name = name if timeline.streamed else "backend"
         spans.child(name, call.dispatched_at, call.ended_at, attributes, call.error)
         return
-    admitted_from = first_token_at
-    if (handover := timeline.handover) and handover.admission_ms is not None:
-        admitted_from -= handover.admission_ms / 1000
+    admitted_from = first_token_at = min([times[num_earlier] for times in choices])
+    if record.decode_admission_ms is not None:
+        admitted_from -= record.decode_admission_ms / 1000
         spans.child("decode_admission", admitted_from, first_token_at, {})
     spans.child(name, call.dispatched_at, admitted_from, attributes)
-    ended_at = call.ended_at if call.error else last_token_at
+    ended_at = call.ended_at if call.error else max([times[-1] for times in choices])
     decode = spans.child("decode", first_token_at, ended_at, {}, call.error)
     if settings.token_events:
         moments = heapq.merge(*timeline.answer.token_times.values())

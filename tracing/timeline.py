@@ -1,20 +1,17 @@
-"""What happened to one request and when, and the figures that follow from it.
-
-Times are seconds on one monotonic clock. A figure that is undefined is None, never zero.
-Those of the answer are cached, so read them only after the end.
-"""
+"""What happened to one request, and when. Times are seconds on one monotonic clock."""
 
 import math
 from array import array
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct, field
-from propcache.api import cached_property
+from msgspec.structs import replace
 
 Interval = tuple[float, float]
+Prefix = Callable[[], tuple[list[int], list[int]]]
+"""Gives the hashes of a prompt's pieces, and their tokens. Only a record file needs them."""
 
 
 class Outcome(StrEnum):
@@ -67,23 +64,23 @@ class UpstreamCall(Struct):
     """One call to one backend on behalf of a request."""
 
     backend: str
-    host: str
-    port: int
     reason: str
-    predicted_cached_tokens: int
     dispatched_at: float
-    ended_at: float = 0.0
-    error: str | None = None
-    predicted_ttft_ms: float | None = None
     stage: str = "whole"
     """It is `prefill` or `decode` for the two calls of a disaggregated request."""
     rank: int | None = None
     """The data-parallel rank, if the backend has several."""
+    host: str = ""
+    port: int = 0
+    ended_at: float = 0.0
+    error: str | None = None
+    predicted_cached_tokens: int = 0
+    predicted_ttft_ms: float | None = None
     reply: Answer | None = None
     """The reply to a prefill call, which the client never sees."""
 
 
-class Handover(NamedTuple):
+class HandoverTimes(NamedTuple):
     """The time from the end of a disaggregated request's prefill to its first token."""
 
     transfer_ms: float
@@ -115,7 +112,7 @@ class Break(NamedTuple):
     """What was seen of that backend's part."""
 
 
-class Timeline(Struct, kw_only=True, dict=True):
+class Timeline(Struct, kw_only=True):
     request_id: str
     method: str
     route: str
@@ -126,8 +123,6 @@ class Timeline(Struct, kw_only=True, dict=True):
     tokenize_s: float = 0.0
     """The time taken to get its token ids. Like the upload, it counts as time in the queue."""
     ended_at: float = 0.0
-    trace_id: int | None = None
-    """The id of its trace, if its spans are exported."""
 
     model: str | None = None
     alias: str | None = None
@@ -143,8 +138,7 @@ class Timeline(Struct, kw_only=True, dict=True):
     """The part of its time in the queue that it waited for cache room."""
     estimated_prompt_tokens: int | None = None
     expected_output_tokens: int | None = None
-    prefix: Callable[[], tuple[list[int], list[int]]] = lambda: ([], [])
-    """The hashes of the prompt's pieces, and their tokens. Only a record needs them."""
+    prefix: Prefix = lambda: ([], [])
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
     total_target_ms: float | None = None
@@ -165,13 +159,14 @@ class Timeline(Struct, kw_only=True, dict=True):
     status: int | None = None
     error: str | None = None
 
-    def join_answers(self) -> None:
-        """Makes one answer of the parts that several backends gave."""
-        if self.breaks:
-            parts = [*(each.answer for each in self.breaks), self.answer]
-            times = array("d", [at for part in parts for at in part.token_times.get(0, ())])
-            self.answer.token_times = {0: times} if times else {}
-            self.answer.id, self.answer.model = parts[0].id, parts[0].model
+    def whole_answer(self) -> Answer:
+        """The answer so far, with the parts that several backends gave joined."""
+        if not self.breaks:
+            return self.answer
+        parts = [*(each.answer for each in self.breaks), self.answer]
+        times = array("d", [at for part in parts for at in part.token_times.get(0, ())])
+        token_times = {0: times} if times else {}
+        return replace(self.answer, token_times=token_times, id=parts[0].id, model=parts[0].model)
 
     @property
     def last_call(self) -> UpstreamCall | None:
@@ -184,38 +179,19 @@ class Timeline(Struct, kw_only=True, dict=True):
         calls = self.attempts[-1].calls if self.attempts else ()
         return calls[0] if calls and calls[0].stage == "prefill" else None
 
-    @property
-    def cached_tokens(self) -> int | None:
-        """The cached tokens that usage gave, on the backend that computed the prompt."""
-        call = self.prefill_call
-        return ((call and call.reply) or self.answer).cached_tokens
-
-    @cached_property
-    def handover(self) -> Handover | None:
+    def handover(self) -> HandoverTimes | None:
         call, engine_ms = self.last_call, self.answer.engine_ms
         if call is None or call.stage != "decode":
             return None
-        if self.first_token_at is not None:
-            whole_ms = (self.first_token_at - call.dispatched_at) * 1000
+        if times := self.answer.token_times.get(0):
+            whole_ms = (times[0] - call.dispatched_at) * 1000
         elif "queue" in engine_ms:
             whole_ms = engine_ms["queue"] + engine_ms.get("prefill", 0)
         else:
             return None
         if (transfer_ms := engine_ms.get("transfer")) is None:
-            return Handover(whole_ms, None)
-        return Handover(min(transfer_ms, whole_ms), max(0, whole_ms - transfer_ms))
-
-    @cached_property
-    def first_token_at(self) -> float | None:
-        return min([times[0] for times in self.answer.token_times.values()], default=None)
-
-    @cached_property
-    def last_token_at(self) -> float | None:
-        return max([times[-1] for times in self.answer.token_times.values()], default=None)
-
-    @property
-    def queue_ms(self) -> float | None:
-        return self.queue_ms_at(math.inf) if self.attempts else None
+            return HandoverTimes(whole_ms, None)
+        return HandoverTimes(min(transfer_ms, whole_ms), max(0, whole_ms - transfer_ms))
 
     def queue_ms_at(self, now: float) -> float:
         """The time in the queue so far. The wait of a resumption is part of a gap instead."""
@@ -224,58 +200,6 @@ class Timeline(Struct, kw_only=True, dict=True):
             total_s += min(each.decided_at, now) - each.queued_at
         return total_s * 1000
 
-    @cached_property
-    def ttft_ms(self) -> float | None:
-        first_token_at = self.first_token_at
-        return None if first_token_at is None else (first_token_at - self.arrived_at) * 1000
-
-    @cached_property
-    def tpot_ms(self) -> float | None:
-        choices = self.answer.token_times.values()
-        num_gaps = (self.answer.num_tokens or 0) - len(choices)
-        if not choices or num_gaps < 1:
-            return None
-        return total_ms([(times[0], times[-1]) for times in choices]) / num_gaps
-
-    @cached_property
-    def last_token_ms(self) -> float | None:
-        last_token_at = self.last_token_at
-        if last_token_at is None and not self.streamed and self.outcome is Outcome.OK:
-            last_token_at = self.ended_at if self.answer.output_tokens else None
-        return None if last_token_at is None else (last_token_at - self.arrived_at) * 1000
-
-    @cached_property
-    def gaps_us(self) -> list[int]:
-        """Every gap in order, one choice after another."""
-        return [
-            int((later - earlier) * 1e6 + 0.5)
-            for times in self.answer.token_times.values()
-            for earlier, later in pairwise(times)
-        ]
-
-    @cached_property
-    def is_good(self) -> bool:
-        """Whether it was served whole and within its targets."""
-        if self.outcome is not Outcome.OK:
-            return False
-        if self.streamed:
-            return (
-                _meets(self.ttft_ms, self.ttft_target_ms)
-                and _meets(self.tpot_ms, self.tpot_target_ms)
-                and _meets(self.last_token_ms, self.total_target_ms)
-            )
-        return _meets((self.ended_at - self.arrived_at) * 1000, self._whole_reply_target_ms())
-
-    def _whole_reply_target_ms(self) -> float | None:
-        if self.total_target_ms is not None:
-            return self.total_target_ms
-        num_gaps = (self.answer.num_tokens or 0) / self.num_choices - 1
-        if num_gaps <= 0:
-            return self.ttft_target_ms
-        if self.ttft_target_ms is None or self.tpot_target_ms is None:
-            return None
-        return self.ttft_target_ms + num_gaps * self.tpot_target_ms
-
 
 def total_ms(intervals: list[Interval]) -> float:
     return sum([end - start for start, end in intervals]) * 1000 if intervals else 0.0
@@ -283,7 +207,3 @@ def total_ms(intervals: list[Interval]) -> float:
 
 def clip(intervals: list[Interval], start: float, end: float) -> list[Interval]:
     return [(max(a, start), min(b, end)) for a, b in intervals if a < end and b > start]
-
-
-def _meets(figure_ms: float | None, target_ms: float | None) -> bool:
-    return figure_ms is None or target_ms is None or figure_ms <= target_ms

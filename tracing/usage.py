@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from tracing.misses import Result
-from tracing.timeline import Outcome, Timeline
+from tracing.judge import Grade, Tokens
+from tracing.records import Brief
+from tracing.timeline import Outcome
 
 NONE, OTHER = "(none)", "(other)"
 MAX_UNKNOWN_NAMES = 50
@@ -17,7 +18,7 @@ _MAX_NAMES = 1000
 _MAX_NAME_LENGTH = 200
 
 
-class Names:
+class LabelValues:
     """The label values of one kind. Known names get their own, and so do the first few others."""
 
     def __init__(self) -> None:
@@ -42,8 +43,8 @@ class Names:
 
 
 @dataclass(slots=True)
-class Totals:
-    requests: dict[Result, int] = field(default_factory=lambda: dict.fromkeys(Result, 0))
+class UsageTotals:
+    requests: dict[Grade, int] = field(default_factory=lambda: dict.fromkeys(Grade, 0))
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -52,30 +53,24 @@ class Totals:
     estimated_output_tokens: int = 0
 
 
-class Usage:
+class UsageMeter:
     def __init__(self) -> None:
-        self.tenants, self.models = Names(), Names()
-        self.totals: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)
+        self.tenants, self.models = LabelValues(), LabelValues()
+        self.totals: defaultdict[tuple[str, str], UsageTotals] = defaultdict(UsageTotals)
         """The totals by tenant and model, since the process started."""
 
-    def add(self, timeline: Timeline, result: Result) -> None:
-        is_whole, answer = timeline.outcome is Outcome.OK, timeline.answer
-        tenant = self.tenants.label(timeline.tenant, is_whole)
-        totals = self.totals[tenant, self.models.label(timeline.model, is_whole)]
-        totals.requests[result] += 1
-        # Work that the client abandoned was still done, while a refusal cost nothing.
-        was_abandoned = timeline.outcome is Outcome.CLIENT_LEFT and timeline.last_call
-        if timeline.operation is None or not (is_whole or answer.token_times or was_abandoned):
-            return
-        if answer.prompt_tokens is None:
-            totals.estimated_prompt_tokens += timeline.estimated_prompt_tokens or 0
+    def add(self, record: Brief, grade: Grade, tokens: Tokens) -> None:
+        is_whole = record.outcome is Outcome.OK
+        tenant = self.tenants.label(record.tenant, is_whole)
+        totals = self.totals[tenant, self.models.label(record.model, is_whole)]
+        totals.requests[grade] += 1
+        totals.cached_tokens += tokens.cached
+        if record.tokens_estimated:
+            totals.estimated_prompt_tokens += tokens.prompt
+            totals.estimated_output_tokens += tokens.output
         else:
-            totals.prompt_tokens += answer.prompt_tokens
-            totals.cached_tokens += timeline.cached_tokens or 0
-        if answer.output_tokens is None:
-            totals.estimated_output_tokens += answer.num_events
-        else:
-            totals.output_tokens += answer.output_tokens
+            totals.prompt_tokens += tokens.prompt
+            totals.output_tokens += tokens.output
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from backends.address import Address
@@ -38,7 +39,7 @@ class Discovered(BackendSettings, frozen=True, kw_only=True):
         return self.found_at
 
 
-class SourceStatus(NamedTuple):
+class SourceStatus(Struct, frozen=True):
     name: str
     backends: int
     error: str | None

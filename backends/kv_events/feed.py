@@ -10,8 +10,8 @@ from backends.kv_events.sources import ask_for_sources, on_host
 from backends.kv_events.token_source import TokenSource
 from backends.server import Server
 from backends.settings import KvEventSource
+from policies.api.prompt import Fallback
 from policies.kv_cache.precise import PreciseCache
-from policies.kv_cache.token_blocks import Fallback
 from policies.scheduler.scheduler import Scheduler
 from tracing.tasks import supervise
 

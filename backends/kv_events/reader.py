@@ -12,9 +12,14 @@ from backends.kv_events.wire import (
     decode_event,
     split_batch,
 )
-from policies.kv_cache.announced_blocks import AnnouncedBlocks, BlockName
+from policies.kv_cache.announced_blocks import (
+    AnnouncedBlocks,
+    BlockName,
+    hash_tokens,
+    mark_of,
+    root_hash,
+)
 from policies.kv_cache.precise import PreciseCache
-from policies.kv_cache.token_blocks import hash_tokens, mark_of, root_hash
 
 # Blocks on other media must be fetched first, so they are not what a forecast means by cached.
 _MAIN_MEDIA = (None, "GPU")

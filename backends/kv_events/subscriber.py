@@ -13,9 +13,9 @@ from zmq.utils.monitor import parse_monitor_message
 
 from backends.kv_events.reader import Reader
 from backends.settings import KvEventSource
+from policies.api.prompt import Fallback
 from policies.kv_cache.announced_blocks import AnnouncedBlocks
 from policies.kv_cache.precise import PreciseCache
-from policies.kv_cache.token_blocks import Fallback
 
 log = logging.getLogger("tokenlane.backends")
 

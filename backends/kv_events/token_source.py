@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 
 from backends.endpoint import CALL_ERRORS, Endpoint
-from policies.kv_cache.token_blocks import Fallback
+from policies.api.prompt import Fallback
 
 _MAX_FAILURES = 3
 _TRIAL_INTERVAL_S = 1.0

@@ -90,9 +90,6 @@ class VirtualServer:
             kv_capacity_tokens=profile.max_model_len,
             output_tokens=scheduler.totals.output_tokens,
             offload_bytes=profile.offload_bytes or None,
-            cache_query_tokens=scheduler.totals.prompt_tokens,
-            cache_hit_tokens=scheduler.totals.cached_tokens,
-            offload_hit_tokens=scheduler.totals.received_tokens if profile.offload_tokens else None,
             block_tokens=profile.block_tokens,
         )
 

@@ -51,7 +51,7 @@ async def chat(plan: Plan, url: str, burst_rate: float, seed: int) -> Figures:
     async with client(plan, url) as load:
         await load.send(jobs, lambda: None)
     summary = summarise([each for at, each in load.run.records.items() if at >= num_warming])
-    return {"chat_good_pct": summary.good_pct, "client_late_ms": load.run.max_late_s * 1000}
+    return {"chat_good_pct": summary.good_pct or 0.0, "client_late_ms": load.run.max_late_s * 1000}
 
 
 async def batch(plan: Plan, url: str, burst_rate: float, seed: int) -> Figures:

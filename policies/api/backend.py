@@ -1,18 +1,17 @@
 """A backend as policies see it: its load, its cache, and predictions for a request."""
 
-import math
-from collections.abc import Iterator, Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
 from policies.api.request import Request
 
-if TYPE_CHECKING:
-    from policies.scheduler.backend import Backend
-
 Role = Literal["both", "prefill", "decode"]
+
+_SMALL_FLEET = 12
+_SHORTLIST, _NUM_CLEAREST = 8, 4
 
 
 class EngineReport(Struct, frozen=True):
@@ -24,18 +23,9 @@ class EngineReport(Struct, frozen=True):
     kv_capacity_tokens: int | None = None
     caches_prefixes: bool = True
     output_tokens: int | None = None
-    """The tokens that it has generated since it started.
-
-    The counters below also count from then.
-    """
+    """The tokens that it has generated since it started."""
     offload_bytes: int | None = None
     """The size of its cache tier in CPU memory."""
-    cache_query_tokens: int | None = None
-    """Prompt tokens that it looked for in its cache."""
-    cache_hit_tokens: int | None = None
-    """Of those, the ones found on the GPU."""
-    offload_hit_tokens: int | None = None
-    """Of the rest, the ones found in the CPU tier or received from another server."""
     block_tokens: int | None = None
     """The size of a block of its cache. Only whole blocks are found there."""
 
@@ -74,107 +64,103 @@ class Interference(NamedTuple):
     """The same, without the classes that have only the default targets."""
 
 
-class BackendView:
-    """A read-only view of one backend."""
-
-    __slots__ = ("_backend",)
-
-    def __init__(self, backend: "Backend") -> None:
-        self._backend = backend
+class BackendView(Protocol):
+    """What a policy may read of one backend."""
 
     @property
-    def name(self) -> str:
-        return self._backend.name
+    def name(self) -> str: ...
 
     @property
     def rank(self) -> int | None:
         """Its data-parallel rank, if its server has several. They all have the server's name."""
-        return self._backend.rank
 
     @property
-    def labels(self) -> Mapping[str, str]:
-        return MappingProxyType(self._backend.labels)
+    def labels(self) -> Mapping[str, str]: ...
 
     @property
-    def role(self) -> Role:
-        return self._backend.role
+    def role(self) -> Role: ...
 
     @property
-    def report(self) -> EngineReport | None:
-        return self._backend.report
+    def report(self) -> EngineReport | None: ...
 
     @property
     def num_in_flight(self) -> int:
         """The requests that the proxy and its replicas have there, from choice to last byte."""
-        return self._backend.num_in_flight
 
     @property
     def load(self) -> int:
         """`num_in_flight`, plus the requests that its metrics show from other clients."""
-        return self._backend.num_in_flight + self._backend.batch.num_foreign
 
     @property
     def pending_prefill_tokens(self) -> int:
         """The uncached prompt tokens that it has been sent and has not computed yet."""
-        return self._backend.pending_prefill_tokens
 
     @property
     def requests(self) -> Iterator[Request]:
         """The requests that it is computing for the proxy and its replicas."""
-        return (sequence.request for sequence in self._backend.batch.sequences)
 
     @property
     def is_idle_and_typical(self) -> bool:
         """Whether it has no requests, and is about as fast as the rest of the fleet."""
-        return not (self.load or self._backend.batch.model.is_unlike_fleet)
 
     @property
     def num_slots(self) -> int | None:
         """The most requests that it runs at once, or None until it has shown a limit."""
-        return self._backend.slots.limit
 
     @property
     def cache_tokens(self) -> int | None:
         """The size of its cache, or of its CPU tier if it has one. None if that is unknown."""
-        return self._backend.cache_tokens
 
     def room_left_after(self, request: Request, now: float) -> float:
         """The tokens that its cache could still take with this request, and evict no live session.
 
         It is negative if the request itself would evict one, and infinite if it has none.
         """
-        return self._backend.room_left_after(request, now)
 
     def cached_tokens(self, request: Request) -> int:
         """How much of the prompt it need not compute, because it is in one of its caches."""
-        return self._backend.cached_tokens(request)
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:
         """Whether over `num_tokens` of the prompt are cached. It is quicker than counting them."""
-        return self._backend.has_more_cached(request, num_tokens)
 
     def num_sharing(self, request: Request) -> int:
         """How many of `requests` start with the part of this prompt that is cached there."""
-        return self._backend.num_sharing(request)
 
     def kv_usage_with(self, request: Request) -> float | None:
         """The share of its KV cache in use once it has this request too, or None if unknown."""
-        return self._backend.kv_usage_with(request)
 
     def forecast(self, request: Request, now: float) -> Forecast | None:
         """How the request would fare there, or None until the cost model has been learnt."""
-        return self._backend.forecast(request, now)
 
     def interference(self, request: Request, forecast: Forecast, now: float) -> Interference:
         """What the request's prefill would do to the requests that are running there."""
-        return self._backend.interference(request, forecast, now, math.inf)
 
     def interference_up_to(
         self, enough: float, request: Request, forecast: Forecast, now: float
     ) -> Interference:
         """The same, but the count stops once its total is over `enough`, which saves time."""
-        return self._backend.interference(request, forecast, now, enough)
 
     def risk(self, request: Request, forecast: Forecast, prefill_s: float) -> float:
         """The chance that the request misses its TPOT target if such a prefill follows its own."""
-        return self._backend.risk(request, forecast, prefill_s)
+
+
+_B = TypeVar("_B", bound=BackendView)
+
+
+def shortlist(request: Request, backends: Sequence[_B]) -> Sequence[_B]:
+    """The backends worth a forecast: in a large fleet, the warmest and the least busy."""
+    if len(backends) <= _SMALL_FLEET:
+        return backends
+    by_load = sorted(backends, key=attrgetter("load"))
+    warmer, deepest = [], 0
+    for backend in by_load:
+        if backend.has_more_cached(request, deepest):
+            warmer.append(backend)
+            deepest = backend.cached_tokens(request)
+    clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[:_NUM_CLEAREST]
+    return list(dict.fromkeys([*warmer[-2:], *clearest, *by_load[:_SHORTLIST]]))[:_SHORTLIST]
+
+
+def tpot_risk(step_s: float, tpot_budget_s: float) -> float:
+    """The chance that an answer misses its TPOT target, which rises steeply as steps near it."""
+    return min(1, step_s / tpot_budget_s) ** 8

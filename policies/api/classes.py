@@ -26,6 +26,7 @@ class RequestClass(Settings, frozen=True):
     max_output_tokens: Count | None = None
     models: tuple[str, ...] = ()
     routes: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()
 
     backend_labels: dict[str, str] = {}
     priority: int = 0
@@ -34,9 +35,6 @@ class RequestClass(Settings, frozen=True):
     ttft_ms_per_1k_tokens: Annotated[float, Meta(ge=0)] = 0.0
     tpot_ms: PositiveFloat | None = None
     total_ms: PositiveFloat | None = None
-
-    # New fields go last, because a plugin's tests may pass the others by position.
-    tenants: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for what in ("prompt", "uncached", "output"):

@@ -1,7 +1,6 @@
 """The answers that a policy can give."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -47,12 +46,14 @@ class Defer(NamedTuple):
     reason: str
 
 
-@dataclass(slots=True)
 class Pending:
-    """An answer that is on its way from outside the process."""
+    """An answer that is on its way from outside the process. Several requests may share one."""
 
-    on_resolved: Callable[[], None] | None = None
+    def __init__(self) -> None:
+        self.is_resolved = False
+        self.waiters: list[Callable[[], None]] = []
 
     def resolve(self) -> None:
-        if self.on_resolved:
-            self.on_resolved()
+        self.is_resolved, waiters, self.waiters = True, self.waiters, []
+        for wake in waiters:
+            wake()

@@ -5,7 +5,7 @@ from functools import cached_property
 from random import Random
 from typing import Any, ClassVar
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from policies.api.backend import BackendView
 from policies.api.classes import RequestClass
@@ -43,12 +43,11 @@ class Context(Struct, frozen=True):
     """The prefill time of held requests, by the backend that each is waiting for."""
     long_prefill_share: float
     """The share of the backends' recent time that went on prefills long enough to interfere."""
-    # New fields go last and have defaults, because a plugin's tests may build a context.
-    in_flight_by_tenant: Mapping[str | None, int] = {}
-    is_saturated: bool = False
+    in_flight_by_tenant: Mapping[str | None, int]
+    is_saturated: bool
     """Whether the proxy is short of CPU, so that a cheap decision is better than a good one."""
-    rate_limiter: RateLimiter = field(default_factory=RateLimiter)
-    cache_load: Callable[[], CacheLoad] = lambda: CacheLoad(0, 0, 0, 0, {}, 0.0)
+    rate_limiter: RateLimiter
+    cache_load: Callable[[], CacheLoad]
     """Gives the load that sessions put on the caches, as of the last quarter second."""
 
 

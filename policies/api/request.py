@@ -1,35 +1,14 @@
 """A request as policies see it: sizes and hashes, not its text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from policies.api.classes import DEFAULT_TPOT_MS, UNMATCHED, RequestClass, Targets
-from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
-from policies.kv_cache.token_blocks import Tokenized
+from policies.api.prompt import BLOCK_OFFSETS, Prompt, Tokenized
 
 Stage = Literal["whole", "prefill", "decode"]
-
-
-class Prompt(Struct, frozen=True):
-    """The sizes and hashes of a prompt."""
-
-    text_bytes: int = 0
-    """Text whose tokens have to be estimated."""
-    other_tokens: int = 0
-    """Token arrays, counted, and a flat allowance for each image or other attachment."""
-    key_bytes: int = 0
-    """Length of the byte string that `blocks` was hashed from."""
-    blocks: Sequence[int] = ()
-    system_hash: int = 0
-    opening_hash: int = 0
-    """A hash of the first message that is not a system message, or of all of a plain prompt.
-
-    It is the same on every turn of a conversation, whatever the model and the cache salt.
-    """
-    system_bytes: int = 0
-    """How many of `key_bytes` are tools and the system prompt."""
 
 
 class Tenant(NamedTuple):

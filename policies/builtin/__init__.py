@@ -1,20 +1,17 @@
 """The built-in policies, written against the public API, and the names that a config gives them."""
 
 from policies.api.policy import AdmissionPolicy, Classifier, Policy, QueuePolicy, RoutingPolicy
-from policies.builtin.cache_aware import CacheAware
-from policies.builtin.concurrency import Concurrency
-from policies.builtin.deadline import Deadline
-from policies.builtin.fair import Fair
-from policies.builtin.fifo import Fifo
 from policies.builtin.first_match import FirstMatch
-from policies.builtin.kv_pressure import KvPressure
-from policies.builtin.least_requests import LeastRequests
-from policies.builtin.power_of_two import PowerOfTwo
-from policies.builtin.prefix_load import PrefixLoad
-from policies.builtin.priority import Priority
-from policies.builtin.rate_limit import RateLimit
-from policies.builtin.round_robin import RoundRobin
-from policies.builtin.session import SessionAffinity
+from policies.builtin.limits import Concurrency, KvPressure, RateLimit
+from policies.builtin.queues import Deadline, Fair, Fifo, Priority
+from policies.builtin.routing import (
+    CacheAware,
+    LeastRequests,
+    PowerOfTwo,
+    PrefixLoad,
+    RoundRobin,
+    SessionAffinity,
+)
 from policies.builtin.slo.admission import SloAdmission
 from policies.builtin.slo.routing import SloRouting
 

@@ -4,9 +4,12 @@ The engine's hashes are opaque, and are called names here. Blocks are matched by
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from policies.kv_cache.token_blocks import Fallback
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from policies.api.prompt import TOKEN_BYTES, Fallback
 
 BlockName = int | bytes
 
@@ -89,3 +92,23 @@ class AnnouncedBlocks:
         """Forgets all blocks. With no reason given, the engine is known to be empty too."""
         self.missing, self.watched_tokens, self._num_ancestors = missing, 0, 0
         self._hashes, self._num_holders, self._num_copies, self._ancestors = {}, {}, {}, {}
+
+
+def root_hash(adapter: str | None) -> int:
+    """What a prompt's first block follows. Each LoRA adapter has a cache of its own."""
+    return xxh3_64_intdigest((adapter or "").encode())
+
+
+def mark_of(extra_keys: Sequence[object]) -> bytes:
+    """Sets a block apart from others with the same tokens: a cache salt, an image's digest."""
+    return msgspec.msgpack.encode(extra_keys) if extra_keys else b""
+
+
+def hash_tokens(link: int, ids: bytes, block_tokens: int, marks: Mapping[int, bytes]) -> list[int]:
+    """One hash for each whole block, chained from `link`. `marks` is by position among them."""
+    size = block_tokens * TOKEN_BYTES
+    pieces = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
+    for position, mark in marks.items():
+        if position < len(pieces):
+            pieces[position] += mark
+    return [link := xxh3_64_intdigest(piece, link) for piece in pieces]

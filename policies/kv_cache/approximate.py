@@ -7,10 +7,10 @@ from itertools import repeat, takewhile
 
 from msgspec import Struct
 
+from policies.api.prompt import BLOCK_OFFSETS
 from policies.api.request import Request
 from policies.api.settings import PositiveFloat, PositiveInt, Settings
-from policies.kv_cache.capacity import Capacity
-from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
+from policies.kv_cache.cache_size import CacheSize
 
 # A dict entry with its key and its place in a run, when the table is at its emptiest.
 _BYTES_PER_BLOCK = 320
@@ -44,10 +44,6 @@ class Run(Struct, eq=False):
     tokens: int = 0
     pinned_tokens: int = 0
 
-    def count_tokens(self) -> int:
-        size_bytes = BLOCK_OFFSETS[self.depth + len(self.blocks)] - BLOCK_OFFSETS[self.depth]
-        return int(size_bytes * self.tokens_per_byte) + self.other_tokens
-
 
 class ApproximateCache:
     """A model of one cache, which evicts as an engine does.
@@ -57,14 +53,15 @@ class ApproximateCache:
     """
 
     def __init__(self) -> None:
-        self.capacity = Capacity()
+        self.size = CacheSize()
         self.num_tokens = self._pinned_tokens = 0
         self.version = 0
         """A number that changes whenever the content does."""
         self._owners: dict[int, Run] = {}
         self._runs: OrderedDict[Run, None] = OrderedDict()
 
-    def __len__(self) -> int:
+    @property
+    def num_blocks(self) -> int:
         """Its memory, in blocks. A run takes as much as one."""
         return len(self._owners) + len(self._runs)
 
@@ -83,10 +80,11 @@ class ApproximateCache:
         return bisect_left(blocks, True, key=lambda block: block not in owners)
 
     def cached_tokens(self, request: Request) -> int:
-        if not (num_blocks := self.cached_blocks(request)):
+        blocks = request.prompt.blocks
+        if not blocks or blocks[0] not in self._owners:
             return 0
         # Engines always compute the last token.
-        return min(request.tokens_in_blocks(num_blocks), request.prompt_tokens - 1)
+        return min(request.tokens_in_blocks(self.cached_blocks(request)), request.prompt_tokens - 1)
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:
         prompt = request.prompt
@@ -106,10 +104,10 @@ class ApproximateCache:
 
     # `PrefixIndex` calls the rest, since it counts the memory.
 
-    def pin(self, request: Request, now: float) -> Run:
+    def pin(self, request: Request, kind: Hashable, now: float) -> Run:
         prompt = request.prompt
         tail_tokens = request.prompt_tokens - request.tokens_in_blocks(len(prompt.blocks))
-        run = Run((), 0, request.prompt_tokens / prompt.key_bytes, tail_tokens, now, request)
+        run = Run((), 0, request.prompt_tokens / prompt.key_bytes, tail_tokens, now, request, kind)
         self._touch(run, prompt.blocks, now)
         return run
 
@@ -127,7 +125,7 @@ class ApproximateCache:
             self._cut_tail(run, max(0, num_blocks_kept - run.depth))
 
     def evict(self, now: float) -> None:
-        num_pins_passed, capacity_tokens = 0, self.capacity.tokens
+        num_pins_passed, capacity_tokens = 0, self.size.tokens
         while (excess := self.num_tokens - capacity_tokens) > 0:
             run = next(iter(self._runs))
             if run.pinned_for:
@@ -204,11 +202,21 @@ class ApproximateCache:
             del self._runs[run]
 
     def _recount(self, run: Run) -> None:
-        tokens = run.count_tokens()
+        size_bytes = BLOCK_OFFSETS[run.depth + len(run.blocks)] - BLOCK_OFFSETS[run.depth]
+        tokens = int(size_bytes * run.tokens_per_byte) + run.other_tokens
         self.num_tokens += tokens - run.tokens
         pinned_tokens = tokens if run.pinned_for else 0
         self._pinned_tokens += pinned_tokens - run.pinned_tokens
         run.tokens, run.pinned_tokens, self.version = tokens, pinned_tokens, self.version + 1
+
+
+class Pin(Struct, frozen=True):
+    """A running request's prompt in one cache."""
+
+    cache: ApproximateCache
+    run: Run
+    num_blocks_before: int
+    """How many of its blocks were there already."""
 
 
 class PrefixIndex:
@@ -223,28 +231,35 @@ class PrefixIndex:
         for removed in self._sizes.keys() - caches:
             removed.clear()
         for cache in caches:
-            cache.capacity.default_tokens = settings.default_cache_tokens
-        self._max_blocks, self._sizes = settings.max_blocks, {each: len(each) for each in caches}
+            cache.size.default_tokens = settings.default_cache_tokens
+        self._max_blocks, self._sizes = (
+            settings.max_blocks,
+            {each: each.num_blocks for each in caches},
+        )
         self.num_blocks = sum(self._sizes.values())
-        self._enforce_memory_cap()
+        for cache in caches:
+            self._note_change(cache)
 
-    def pin(self, cache: ApproximateCache, request: Request, now: float) -> Run | None:
+    def pin(
+        self, cache: ApproximateCache, request: Request, kind: Hashable, now: float
+    ) -> Pin | None:
         """Stores the prompt of a request that starts to run."""
-        if cache not in self._sizes or not (request.prompt.key_bytes and cache.capacity.tokens):
+        if cache not in self._sizes or not (request.prompt.key_bytes and cache.size.tokens):
             return None
-        run = cache.pin(request, now)
+        num_blocks_before = cache.cached_blocks(request)
+        run = cache.pin(request, kind, now)
         cache.evict(now)
         self._note_change(cache)
-        return run
+        return Pin(cache, run, num_blocks_before)
 
-    def unpin(self, cache: ApproximateCache, run: Run, output_tokens: int, now: float) -> None:
-        cache.unpin(run, output_tokens, now)
-        cache.evict(now)
-        self._note_change(cache)
-
-    def retract(self, cache: ApproximateCache, run: Run, num_blocks_kept: int) -> None:
-        cache.retract(run, num_blocks_kept)
-        self._note_change(cache)
+    def unpin(self, pin: Pin, output_tokens: int | None, now: float) -> None:
+        """Ends a request. `output_tokens` is None if the backend did not compute its prompt."""
+        if output_tokens is None:
+            pin.cache.retract(pin.run, pin.num_blocks_before)
+        else:
+            pin.cache.unpin(pin.run, output_tokens, now)
+            pin.cache.evict(now)
+        self._note_change(pin.cache)
 
     def restore(
         self, cache: ApproximateCache, blocks: Sequence[int], tokens: Sequence[int]
@@ -258,16 +273,12 @@ class PrefixIndex:
         self._note_change(cache)
 
     def _note_change(self, cache: ApproximateCache) -> None:
-        if cache in self._sizes:
-            self._count(cache)
-            self._enforce_memory_cap()
-
-    def _count(self, cache: ApproximateCache) -> None:
-        self.num_blocks += len(cache) - self._sizes[cache]
-        self._sizes[cache] = len(cache)
-
-    def _enforce_memory_cap(self) -> None:
-        while self.num_blocks > self._max_blocks:
-            largest = max(self._sizes, key=self._sizes.__getitem__)
-            largest.drop_oldest()
-            self._count(largest)
+        """Counts the cache's memory again, and keeps the total under the cap."""
+        while cache in self._sizes:
+            num_blocks = cache.num_blocks
+            self.num_blocks += num_blocks - self._sizes[cache]
+            self._sizes[cache] = num_blocks
+            if self.num_blocks <= self._max_blocks:
+                return
+            cache = max(self._sizes, key=self._sizes.__getitem__)
+            cache.drop_oldest()

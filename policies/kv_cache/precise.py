@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from policies.api.prompt import TOKEN_BYTES, Fallback, Tokenized
 from policies.api.request import Request
 from policies.kv_cache.announced_blocks import AnnouncedBlocks
 from policies.kv_cache.approximate import PrefixIndexSettings
-from policies.kv_cache.token_blocks import TOKEN_BYTES, Fallback, Tokenized
 
 EXACT = "exact"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from policies.api.request import Request
 from policies.kv_cache.approximate import ApproximateCache
-from policies.kv_cache.sessions import Kind
+from policies.kv_cache.sessions import TurnKind
 
 # The sessions that are in a cache grow with every turn, and need this share of it for that.
 HEADROOM = 0.1
@@ -14,10 +14,10 @@ _MIN_HIT_SHARE = 0.3
 _VALID_S = 0.1
 
 
-class Room:
+class SessionRoom:
     """The room in one cache. It is measured again when the cache changes, or after a moment."""
 
-    def __init__(self, keep_s: Callable[[Kind], float]) -> None:
+    def __init__(self, keep_s: Callable[[TurnKind], float]) -> None:
         self._keep_s = keep_s
         self._measured: tuple[ApproximateCache, int, int] | None = None
         self._tokens = math.inf
@@ -39,14 +39,14 @@ class Room:
     def _measure(self, cache: ApproximateCache, now: float) -> None:
         """Measures the room, which ends at the oldest live session because engines evict by age."""
         self._tokens = self._oldest_live_at = math.inf
-        capacity_tokens = cache.capacity.known_tokens
-        if not capacity_tokens or cache.capacity.hit_share < _MIN_HIT_SHARE:
+        capacity_tokens = cache.size.known_tokens
+        if not capacity_tokens or cache.size.hit_share < _MIN_HIT_SHARE:
             return
         tokens, has_session = capacity_tokens * (1 - HEADROOM) - cache.num_tokens, False
         kept_s: dict[object, float] = {None: 0.0}
         for run in cache.runs:
             if (kind := run.kind) not in kept_s:
-                assert isinstance(kind, Kind)
+                assert isinstance(kind, TurnKind)
                 kept_s[kind] = self._keep_s(kind)
             if run.pinned_for:
                 has_session = has_session or bool(kept_s[kind])

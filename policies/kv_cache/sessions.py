@@ -6,7 +6,7 @@ or a compacted history gets one of its own, whatever name it carries.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from cachetools import LRUCache
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from policies.api.prompt import BLOCK_OFFSETS
 from policies.api.request import Request, Session, Tenant
 from policies.api.settings import Name, NonNegativeFloat, Settings
-from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS
-from policies.kv_cache.returns import Returns
+from policies.kv_cache.pauses import Pauses
 
 NAMING_FIELD = "prompt_cache_key"
 # Each is a header that names a session, and one that sets apart a subagent or a thread of it.
@@ -38,7 +38,7 @@ class SessionSettings(Settings, frozen=True):
     header: Name | None = None
 
 
-class Kind(NamedTuple):
+class TurnKind(NamedTuple):
     """A kind of turn. Turns of one kind are expected to be followed by similar pauses."""
 
     is_first: bool
@@ -46,7 +46,7 @@ class Kind(NamedTuple):
     """The prompt's length, in steps of four times."""
 
     @classmethod
-    def of(cls, request: Request) -> "Kind":
+    def of(cls, request: Request) -> "TurnKind":
         is_first = not (request.session and request.session.kept_tokens)
         return cls(is_first, request.prompt_tokens.bit_length() // 2)
 
@@ -55,13 +55,13 @@ class Kind(NamedTuple):
         return 1 << 2 * self.size
 
 
-class Context(Struct, eq=False):
+class LatestTurn(Struct, eq=False):
     """The latest turn of a conversation."""
 
     session: Session
     tenant: Tenant
     """Its tenant, with the request's whole priority."""
-    kind: Kind
+    kind: TurnKind
     tokens: int
     anchors: list[int]
     """The keys by which its next turn finds it."""
@@ -71,16 +71,16 @@ class Context(Struct, eq=False):
 class Sessions:
     def __init__(self) -> None:
         self.settings = SessionSettings()
-        self.returns: dict[Kind, Returns] = {}
-        self._by_anchor: dict[int, Context] = {}
-        self._running: dict[Context, None] = {}
-        self._idle: OrderedDict[Context, None] = OrderedDict()
+        self.pauses: defaultdict[TurnKind, Pauses] = defaultdict(Pauses)
+        self._by_anchor: dict[int, LatestTurn] = {}
+        self._running: dict[LatestTurn, None] = {}
+        self._idle: OrderedDict[LatestTurn, None] = OrderedDict()
         self._turns: LRUCache[str, int] = LRUCache(_MAX_SESSIONS)
 
     def identify(self, request: Request) -> Session:
         """The session that a sized request belongs to. Nothing is noted."""
         earlier, depth = self._find(request)
-        kept_tokens, pause_s = request.tokens_in_blocks(depth), None
+        kept_tokens, pause_s = depth and request.tokens_in_blocks(depth), None
         if earlier and earlier.ended_at is not None:
             pause_s = max(0.0, request.arrived_at - earlier.ended_at)
         if name := name_of(request, self.settings):
@@ -93,11 +93,11 @@ class Sessions:
         unique = f"{request.id} {request.arrived_at}".encode(errors="replace")
         return Session(xxh3_64_hexdigest(unique), 1, False, kept_tokens, pause_s)
 
-    def begin_turn(self, request: Request, session: Session) -> Context:
+    def begin_turn(self, request: Request, session: Session) -> LatestTurn:
         """Notes a dispatch. The turn takes over the idle context that it continues, if any."""
-        earlier, _ = self._find(request)
+        earlier = self._find(request)[0] if session.kept_tokens else None
         if earlier and earlier.ended_at is not None:
-            self.returns[earlier.kind].note_return(request.arrived_at - earlier.ended_at)
+            self.pauses[earlier.kind].note_return(request.arrived_at - earlier.ended_at)
             self._forget(earlier)
         if session.is_named:
             self._turns[session.id] = session.turn
@@ -105,27 +105,26 @@ class Sessions:
         num_shared = min(len(blocks), bisect_left(BLOCK_OFFSETS, request.prompt.system_bytes))
         depths = {num_shared + int((len(blocks) - num_shared) * each) for each in _ANCHOR_SHARES}
         anchors = [blocks[depth - 1] ^ seed for depth in depths if depth > num_shared]
-        kind, tokens = Kind.of(request), request.own_tokens
+        kind, tokens = TurnKind.of(request), request.own_tokens
         tenant = Tenant(request.tenant.name, request.priority, request.tenant.weight)
-        context = Context(session, tenant, kind, tokens, anchors)
+        context = LatestTurn(session, tenant, kind, tokens, anchors)
         self._running[context] = None
         self._by_anchor.update(dict.fromkeys(anchors, context))
         return context
 
-    def end_turn(self, context: Context, was_served: bool, now: float) -> None:
+    def end_turn(self, context: LatestTurn, was_served: bool, now: float) -> None:
         del self._running[context]
         context.ended_at, self._idle[context] = now, None
         self._by_anchor.update(dict.fromkeys(context.anchors, context))
-        returns = self.returns.get(context.kind) or self.returns.setdefault(context.kind, Returns())
-        returns.note_end()
+        self.pauses[context.kind].note_end()
         if not was_served:
             context.tokens = 0
         if len(self._idle) > _MAX_SESSIONS:
             self._forget(next(iter(self._idle)))
 
-    def live(self, keep_s: Callable[[Kind], float], now: float) -> Iterator[Context]:
+    def live(self, keep_s: Callable[[TurnKind], float], now: float) -> Iterator[LatestTurn]:
         """The contexts that are running, or are idle and expected back soon."""
-        kept_s = {kind: keep_s(kind) for kind in self.returns}
+        kept_s = {kind: keep_s(kind) for kind in self.pauses}
         yield from (context for context in self._running if kept_s.get(context.kind))
         longest_s = max(kept_s.values(), default=0.0)
         for context in reversed(self._idle):
@@ -134,7 +133,7 @@ class Sessions:
             if idle_s < kept_s[context.kind]:
                 yield context
 
-    def _find(self, request: Request) -> tuple[Context | None, int]:
+    def _find(self, request: Request) -> tuple[LatestTurn | None, int]:
         """The context that the request continues, and the number of blocks that they share."""
         blocks, seed, known = request.prompt.blocks, _seed_of(request.tenant.name), self._by_anchor
         anchors = map(seed.__xor__, reversed(blocks)) if seed else reversed(blocks)
@@ -142,7 +141,7 @@ class Sessions:
             return None, 0
         return known[anchor], blocks.index(anchor ^ seed) + 1
 
-    def _forget(self, context: Context) -> None:
+    def _forget(self, context: LatestTurn) -> None:
         del self._idle[context]
         for anchor in context.anchors:
             if self._by_anchor.get(anchor) is context:

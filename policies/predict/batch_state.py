@@ -10,9 +10,8 @@ from itertools import chain, islice
 
 from policies.api.backend import Forecast
 from policies.api.request import Request
-from policies.predict.cost_model import CostModel, Costs, Estimate
-from policies.predict.in_flight import InFlightRequest, Reading
-from policies.predict.sampler import Sampler
+from policies.predict.cost_model import CostEstimate, CostModel, Costs, attention_pairs
+from policies.predict.cost_samples import CostSampler, InFlightRequest, WorkTotals
 
 # A line of prompts that never empties is cut into samples of this many.
 _PREFILLS_PER_SAMPLE = 4
@@ -20,19 +19,19 @@ _PREFILLS_PER_SAMPLE = 4
 _OVERDUE = 4
 _MAX_STRIDE = 8
 _NUM_STREAMS = 4
-# Only so many prefills have times of their own, since each first token moves all of those.
-_MAX_TIMED_PREFILLS = 32
 # Until there is a cost model, a prefill whose end cannot be seen is taken to run at this speed.
 _NOMINAL_TOKEN_S = 50e-6
 
 
 class BatchState:
-    def __init__(self, fleet: Estimate) -> None:
+    def __init__(self, fleet: CostEstimate) -> None:
         self.learn_afresh(fleet)
-        self.prefilling: deque[InFlightRequest] = deque()
-        self._backlog: OrderedDict[InFlightRequest, None] = OrderedDict()
-        """The prefills that wait behind those in `prefilling`."""
-        self._backlog_s = 0.0
+        self.prefilling: OrderedDict[InFlightRequest, None] = OrderedDict()
+        self._first: InFlightRequest | None = None
+        """The prefill that the engine is working on, which is the only one with exact times."""
+        self.queued_s = 0.0
+        """The time of the prefills that wait behind the present one."""
+        """The time that the prefills behind it will take."""
         self.decoding: dict[InFlightRequest, None] = {}
         self.num_foreign = 0
         """The requests of other clients, which are taken to be in decode."""
@@ -48,31 +47,34 @@ class BatchState:
         self._context_tokens = self._waiting_tokens = 0.0
         self._at = self._answer_seconds = self._context_token_seconds = self._alive_at = 0.0
         self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
-        self._stretch_start: Reading | None = None
-        self._last_report: tuple[Reading, int, int] | None = None
+        self._stretch_start: WorkTotals | None = None
 
-    def learn_afresh(self, fleet: Estimate) -> None:
+    def learn_afresh(self, fleet: CostEstimate) -> None:
         self.model = CostModel(fleet)
-        self.sampler = Sampler(self.model)
+        self.sampler = CostSampler(self.model)
 
     @property
     def sequences(self) -> Iterator[InFlightRequest]:
-        return chain(self.decoding, self.prefilling, self._backlog)
+        return chain(self.decoding, self.prefilling)
 
     def sample(self, most: int) -> tuple[list[InFlightRequest], float]:
         """Up to `most` requests, and how many each stands for. Of many, it takes the newest."""
-        if (total := len(self.decoding) + len(self.prefilling) + len(self._backlog)) <= most:
+        if (total := len(self.decoding) + len(self.prefilling)) <= most:
             return list(self.sequences), 1.0
-        in_prefill = chain(reversed(self._backlog), reversed(self.prefilling))
-        taken = list(islice(in_prefill, most * (total - len(self.decoding)) // total))
+        taken = list(
+            islice(reversed(self.prefilling), most * (total - len(self.decoding)) // total)
+        )
         stride = min(_MAX_STRIDE, len(self.decoding) // (most - len(taken) or 1) or 1)
         taken += islice(reversed(self.decoding), 0, stride * (most - len(taken)), stride)
         return taken, total / len(taken)
 
     def forecast(
-        self, request: Request, cached_tokens: int, cache_tokens: int | None, now: float
+        self, request: Request, cached_tokens: int, excess: float, now: float
     ) -> Forecast | None:
-        """How the request would fare here, or None until there is a cost model."""
+        """How the request would fare here, or None until there is a cost model.
+
+        `excess` is the share of the running requests that must end before it can start.
+        """
         self.advance(now)
         if (costs := self.model.costs) is None:
             return None
@@ -80,14 +82,14 @@ class BatchState:
         tokens = prompt_tokens - cached_tokens
         prefill_s = costs.prefill_s(tokens, prompt_tokens)
         prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
-        step_s = self.step_s(costs, len(self.prefilling) + len(self._backlog), self._waiting_tokens)
+        step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
         own_s *= request.num_choices
 
-        wait_s = self._wait_s(now) if self.prefilling else 0.0
-        held_tokens = self._context_tokens + self._waiting_tokens
-        if cache_tokens and held_tokens and (excess := held_tokens + tokens - cache_tokens) > 0:
-            wait_s += min(1, excess / held_tokens) * answer_tokens * step_s
+        wait_s = self.queued_s
+        if first := self._first:  # one that is overdue gets half as long again
+            wait_s += max(first.due_at - now, (now - first.due_at) / 2)
+        wait_s += min(1, excess) * answer_tokens * step_s
         ttft_s = wait_s + costs.request_s + prefill_s + prefill_steps * step_s
         return Forecast(
             cached_tokens,
@@ -100,6 +102,11 @@ class BatchState:
             costs.step_s + own_s,
             costs.prefill_token_s,
         )
+
+    def is_prefilling(self, num_running: int, now: float) -> bool:
+        """Whether a prompt is being computed, or was sent so lately that it may not have begun."""
+        is_young = self._first is not None and now < self._first.due_at
+        return is_young or len(self.decoding) < num_running
 
     def step_s(self, costs: Costs, more_decoding: int = 0, more_tokens: float = 0) -> float:
         num_decoding = self._num_decoding + self.num_foreign + more_decoding
@@ -125,8 +132,13 @@ class BatchState:
         ]
         return [*running, *self._recent_streams]
 
+    def pending_prefill_tokens(self, now: float) -> int:
+        if self._first and not self._first.request.streamed:
+            self.advance(now)  # no first token will show that its prefill has ended
+        return self.prefill_tokens
+
     def advance(self, now: float) -> None:
-        while self.prefilling and self._is_past_prefill(first := self.prefilling[0], now):
+        while (first := self._first) and now >= first.due_at and self._is_past_prefill(first, now):
             moment = max(self._at, first.due_at)
             self._run_until(moment)
             self._start_decode(first, moment)
@@ -134,7 +146,8 @@ class BatchState:
             self._run_until(now)
         else:
             self._at, self.tightest_tpot_s = now, math.inf
-            self.model.note_idle(now)
+            if self.model.is_unlike_fleet:
+                self.model.note_idle(now)
 
     # The transitions of a lease.
 
@@ -145,24 +158,24 @@ class BatchState:
         reading = self._read()
         if not self.prefilling:
             self._end_stretch(reading)
-        starts_at = max(now, self.prefilling[-1].due_at) if self.prefilling else now
-        starts_at += self._backlog_s
+        starts_at = max(now, self._first.due_at) + self.queued_s if self._first else now
         tokens = request.prompt_tokens - cached_tokens
         unseen_s = 0 if request.streamed else tokens * _NOMINAL_TOKEN_S
         sequence = InFlightRequest(
             request,
             tokens,
+            attention_pairs(tokens, request.prompt_tokens),
             reading,
             starts_at,
             starts_at + (ahead.ttft_s - ahead.wait_s if ahead else unseen_s),
             ahead.prefill_steps if ahead else 1,
             request.tpot_allowance_s,
         )
-        if len(self.prefilling) < _MAX_TIMED_PREFILLS:
-            self.prefilling.append(sequence)
+        self.prefilling[sequence] = None
+        if self._first:
+            self.queued_s += sequence.due_at - sequence.starts_at
         else:
-            self._backlog[sequence] = None
-            self._backlog_s += sequence.due_at - sequence.starts_at
+            self._first = sequence
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
         self._waiting_tokens += request.prompt_tokens
         self.prefill_tokens += tokens
@@ -175,7 +188,7 @@ class BatchState:
         self.advance(now)
         self._alive_at = now
         sequence = InFlightRequest(
-            request, 0, self._read(), now, now, 1, request.tpot_allowance_s, token_times
+            request, 0, 0, self._read(), now, now, 1, request.tpot_allowance_s, token_times
         )
         sequence.events = next(iter(token_times.values()), None)
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
@@ -189,10 +202,9 @@ class BatchState:
         if sequence.first_token_at is not None:
             sequence.first_token_at = now
             return
-        self._reschedule_after(sequence, now)
         # Engines work in order, so those ahead are done too, though they have not shown it.
-        while sequence.first_token_at is None:
-            self._start_decode(self.prefilling[0], now)
+        while self._first and sequence.first_token_at is None:
+            self._start_decode(self._first, now)
         start, reading = self._stretch_start, self._read()
         if not self.prefilling or (
             start and reading.prefills - start.prefills >= _PREFILLS_PER_SAMPLE
@@ -207,7 +219,6 @@ class BatchState:
         if output_tokens is not None:
             self._alive_at = now
         if sequence.first_token_at is None:
-            self._reschedule_after(sequence, now, is_done=False)
             self._start_decode(sequence, now)
             self._stretch_start = None  # how much of its prompt was computed is unknown
         elif sequence.events and not self.prefilling:
@@ -221,7 +232,6 @@ class BatchState:
             self.sampler.whole_reply(
                 sequence, self._read(), max(1, output_tokens / request.num_choices)
             )
-        self.sampler.settle()
         del self.decoding[sequence]
         self._num_decoding -= request.num_choices
         made = (self.steps - sequence.steps_before) * request.num_choices
@@ -229,30 +239,12 @@ class BatchState:
         if not self.decoding:
             self._context_tokens = 0.0  # rid of rounding
 
-    def take_report(self, num_running: int, output_tokens: int | None, now: float) -> None:
-        """Learns a steady batch's step time from the token counter, if no stream shows it."""
-        self.advance(now)
-        last, reading, self._last_report = self._last_report, self._read(), None
-        if output_tokens is None or self.prefilling or not self.decoding:
-            return
-        self._last_report = reading, num_running, output_tokens
-        if last and num_running and not any(sequence.events for sequence in self.decoding):
-            start, num_running_before, output_tokens_before = last
-            if start.prefills == reading.prefills and num_running_before == num_running:
-                steps = (output_tokens - output_tokens_before) / num_running
-                self.sampler.reported(start, reading, steps)
-
     # Bookkeeping.
 
-    def _wait_s(self, now: float) -> float:
-        """The time until all prefills are done. An overdue one gets half as long again."""
-        first_due_at = self.prefilling[0].due_at
-        rest_s = self.prefilling[-1].due_at - first_due_at + self._backlog_s
-        return rest_s + max(first_due_at - now, (now - first_due_at) / 2)
-
     def _is_past_prefill(self, sequence: InFlightRequest, now: float) -> bool:
-        if now < sequence.due_at or not sequence.request.streamed:
-            return now >= sequence.due_at
+        """Whether a prefill that is due has ended, although no first token has shown it."""
+        if not sequence.request.streamed:
+            return True
         allowed_s = max(
             sequence.due_at - sequence.starts_at, (sequence.request.targets.ttft_ms or 0) / 1000
         )
@@ -262,47 +254,22 @@ class BatchState:
         latest = (other.events[-1] for other in self.decoding if other.events)
         return max(self._alive_at, max(latest, default=0)) > sequence.due_at
 
-    def _reschedule_after(
-        self, sequence: InFlightRequest, now: float, is_done: bool = True
-    ) -> None:
-        """Moves the prefills behind this one by as much as it was early or late."""
-        if sequence is self.prefilling[-1] or sequence in self._backlog:
-            return
-        shift_s = (
-            now - sequence.due_at if is_done else max(now, sequence.starts_at) - sequence.due_at
-        )
-        if shift_s > 0 and (costs := self.model.costs):
-            # Its last step also worked on the next.
-            shift_s = max(0, shift_s - costs.step_budget * costs.prefill_token_s)
-        for later in list(self.prefilling)[self.prefilling.index(sequence) + 1 :]:
-            later.starts_at += shift_s
-            later.due_at += shift_s
-
     def _start_decode(self, sequence: InFlightRequest, now: float) -> None:
-        if sequence in self._backlog:
-            self._leave_backlog(sequence)
+        del self.prefilling[sequence]
+        if sequence is not self._first:
+            self.queued_s -= sequence.due_at - sequence.starts_at
+        elif following := next(iter(self.prefilling), None):
+            duration_s = following.due_at - following.starts_at
+            following.starts_at, following.due_at = now, now + duration_s
+            self._first, self.queued_s = following, max(0.0, self.queued_s - duration_s)
         else:
-            self.prefilling.remove(sequence)
-            if self._backlog:
-                self._leave_backlog(following := next(iter(self._backlog)))
-                shift_s = self.prefilling[-1].due_at - following.starts_at
-                following.starts_at += shift_s
-                following.due_at += shift_s
-                self.prefilling.append(following)
+            self._first, self.queued_s = None, 0.0
         self._waiting_tokens -= sequence.request.prompt_tokens
         self.prefill_tokens -= sequence.prefill_tokens
         self._prefills += 1
-        if sequence.guess:
-            self.sampler.note_prefill(sequence.guess)
         self._prefill_tokens += sequence.prefill_tokens
         self._attention_pairs += sequence.attention_pairs
         self._add_to_batch(sequence, now)
-
-    def _leave_backlog(self, sequence: InFlightRequest) -> None:
-        del self._backlog[sequence]
-        self._backlog_s -= sequence.due_at - sequence.starts_at
-        if not self._backlog:
-            self._backlog_s = 0.0  # rid of rounding
 
     def _add_to_batch(self, sequence: InFlightRequest, now: float) -> None:
         self.decoding[sequence] = None
@@ -316,8 +283,7 @@ class BatchState:
         steps = 0.0
         if costs := self.model.costs:
             step_s = self.step_s(costs)
-            if self.prefilling:
-                first = self.prefilling[0]
+            if first := self._first:
                 step_s = max(step_s, (first.due_at - first.starts_at) / first.prefill_steps)
             steps = elapsed_s / step_s if step_s else 0.0
         added_tokens = steps * self._num_decoding
@@ -325,13 +291,13 @@ class BatchState:
         self._context_tokens += added_tokens
         self.steps += steps
 
-    def _read(self) -> Reading:
+    def _read(self) -> WorkTotals:
         tokens, pairs = self._prefill_tokens, self._attention_pairs
-        if self.prefilling and (first := self.prefilling[0]).starts_at < self._at < first.due_at:
+        if (first := self._first) and first.starts_at < self._at < first.due_at:
             share = (self._at - first.starts_at) / (first.due_at - first.starts_at)
             tokens += share * first.prefill_tokens
             pairs += share * first.attention_pairs
-        return Reading(
+        return WorkTotals(
             self._at,
             self._answer_seconds,
             self._context_token_seconds,
@@ -340,8 +306,7 @@ class BatchState:
             pairs,
         )
 
-    def _end_stretch(self, reading: Reading, ends_in_first_token: bool = False) -> None:
+    def _end_stretch(self, reading: WorkTotals, ends_in_first_token: bool = False) -> None:
         if self._stretch_start and self.decoding:
             self.sampler.stretch(self._stretch_start, reading, self.decoding, ends_in_first_token)
         self._stretch_start = reading
-        self.sampler.begin_stretch()

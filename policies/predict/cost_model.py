@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from policies.predict.fit import Fit, Sums
-from policies.predict.in_flight import attention_pairs
 
 
 class Work(NamedTuple):
@@ -49,7 +48,7 @@ _MIN_ANSWER_SHARE = 1 / 1000
 _FIRST_TRIAL_S, _LONGEST_TRIAL_S = 5.0, 30.0
 
 
-class Estimate:
+class CostEstimate:
     """Costs, from the samples of one backend or of many."""
 
     def __init__(self) -> None:
@@ -89,10 +88,10 @@ class CostModel:
     Like backends thus learn together, and no noise in a fit tips a choice between them.
     """
 
-    def __init__(self, fleet: Estimate) -> None:
+    def __init__(self, fleet: CostEstimate) -> None:
         self.fleet = fleet
         self.is_unlike_fleet = False
-        self._own = Estimate()
+        self._own = CostEstimate()
         self._own_error = self._fleet_error = self._learnt_at = 0.0
         self._num_samples, self._trial_after_s = _MIN_SAMPLES, _FIRST_TRIAL_S
 
@@ -120,3 +119,7 @@ class CostModel:
             # Its next sample alone decides, or the old ones would have it shunned again at once.
             self.is_unlike_fleet, self._num_samples = False, 0
             self._trial_after_s = min(2 * self._trial_after_s, _LONGEST_TRIAL_S)
+
+
+def attention_pairs(prefill_tokens: int, prompt_tokens: int) -> float:
+    return prefill_tokens * (prompt_tokens - prefill_tokens / 2)

@@ -5,18 +5,16 @@ and each later token pays some back, so a request misses only if it ends before 
 Old, fast requests have credit and cost nothing, and young ones cost most.
 """
 
-from collections.abc import Mapping
+import math
 
 from policies.api.backend import Forecast, Interference
 from policies.api.request import Request
 from policies.predict.batch_state import BatchState
-from policies.predict.length_distribution import MAX_TOKENS, LengthDistribution
 
 # Of the time that a token saves against its target, later prefills take the rest.
 _PAYBACK_SHARE = 0.6
-# It aims a little inside the target, because forecasts err.
-_AIM = 0.93
 _PRIORITY_FACTOR = 4
+_MEAN_OVER_MEDIAN = 1 / math.log(2)
 # A larger batch is sampled, so that a decision costs the same under any load.
 _MAX_SEQUENCES = 32
 
@@ -25,7 +23,6 @@ def interference_of(
     request: Request,
     forecast: Forecast,
     batch: BatchState,
-    length_distributions: Mapping[str, LengthDistribution],
     now: float,
     enough: float,
 ) -> Interference:
@@ -48,7 +45,7 @@ def interference_of(
             made, began_at = batch.tokens_made(sequence), sequence.first_token_at
         if not victim.streamed:  # only its total counts, so it keeps what it saved of its TTFT
             began_at = victim.arrived_at + (victim.targets.ttft_ms or 0) / 1000
-        debt_s = starts_at - began_at - (made - 1) * target_s * _AIM
+        debt_s = starts_at - began_at - (made - 1) * target_s
         if debt_s + stall_s <= 0:
             continue
 
@@ -56,17 +53,13 @@ def interference_of(
         # With debt, it would miss anyway if it ended soon. With credit, the stall uses that first.
         spared = debt_s / payback_s if debt_s > 0 else -steps * debt_s / stall_s
         first_missing = made + spared if spared > 1 else made + 1
-        if first_missing > (cap := sequence.max_tokens):
-            continue
         last_missing = made + steps + (debt_s + stall_s) / payback_s
-        at_least = length_distributions[victim.request_class.name].at_least
-        beyond = at_least[int(last_missing) + 1] if last_missing < cap else 0.0
-        if (chance := (at_least[int(first_missing)] - beyond) / at_least[int(made)]) <= 0:
+        if (chance := _chance_of_ending(victim, made, first_missing, last_missing)) <= 0:
             continue
-        if sequence.priority != priority:
-            chance *= _PRIORITY_FACTOR if sequence.priority > priority else 1 / _PRIORITY_FACTOR
+        if victim.priority != priority:
+            chance *= _PRIORITY_FACTOR if victim.priority > priority else 1 / _PRIORITY_FACTOR
         total += chance
-        if sequence.has_targets:
+        if victim.request_class.has_targets:
             to_set_targets += chance
         if weight * total > enough:
             break
@@ -77,14 +70,19 @@ def risk_of(
     request: Request,
     forecast: Forecast,
     prefill_s: float,
-    length_distributions: Mapping[str, LengthDistribution],
 ) -> float:
     target_s = request.tpot_allowance_s
     if target_s is None or target_s <= forecast.step_s:
         return 0.0
     last_missing = prefill_s / (_PAYBACK_SHARE * (target_s - forecast.step_s))
-    at_least = length_distributions[request.request_class.name].at_least
-    is_capped = last_missing >= min(request.max_tokens or MAX_TOKENS, MAX_TOKENS)
-    return (
-        max(0.0, at_least[2] - (0 if is_capped else at_least[int(last_missing) + 1])) / at_least[1]
-    )
+    return _chance_of_ending(request, 1, 2, last_missing)
+
+
+def _chance_of_ending(request: Request, made: float, first: float, last: float) -> float:
+    """The chance that an answer which has `made` tokens ends with between `first` and `last`."""
+    if first > (cap := request.max_tokens or math.inf):
+        return 0.0
+    # Lengths have a long tail, so what is left of an answer does not shrink as it goes on.
+    mean = _MEAN_OVER_MEDIAN * max(1, request.expected_output_tokens)
+    beyond = math.exp((made - last - 1) / mean) if last < cap else 0.0
+    return max(0.0, math.exp((made - first) / mean) - beyond)

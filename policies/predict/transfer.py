@@ -15,9 +15,6 @@ class TransferCost:
     tokens: float = 0.0
     learnt_at: float = 0.0
 
-    def is_fresh(self, now: float) -> bool:
-        return self.tokens > 0 and now - self.learnt_at < _HALF_LIFE_S / 2
-
     def token_s(self, now: float) -> float:
         if not self.tokens:
             return 0.0

@@ -3,10 +3,15 @@
 Each step of `preferred` is only a preference, so none can leave a request with nowhere to go.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from policies.api.request import Request
 from policies.scheduler.backend import Backend
+
+# After an outage, the others are given this long to come back before one backend gets it all.
+_BACKLOG_S = 5.0
+# A backlog as small as this does one backend no harm.
+_MIN_BACKLOG_SHARE = 8
 
 
 def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequence[Backend]:
@@ -18,7 +23,7 @@ def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequ
             backend.context_tokens.get(model, needed) < needed
             or backend.ejected_until > now
             or backend.shunned_until > now
-            or not backend.is_settled(now)
+            or now < sum(backend.slow_start)
         ):
             break
     else:
@@ -47,3 +52,20 @@ def _within_slow_start(backends: Sequence[Backend], now: float) -> Sequence[Back
         for each in backends
         if each.is_settled(now) or each.num_in_flight <= usual * each.slow_start_share(now)
     ]
+
+
+def sharing_backlog(
+    able: list[Backend], fleet: Iterable[Backend], model: str | None, num_waiting: int, now: float
+) -> list[Backend]:
+    """Of the backends that are back, those that do not yet have their part of what has piled up.
+
+    That part grows with time, in case the other backends stay away.
+    """
+    num_down = sum(not (each.is_up or each.is_draining) for each in fleet if each.serves(model))
+    progress = (now - min(each.slow_start[0] for each in able)) / _BACKLOG_S
+    if not num_down or not 0 <= progress < 1:
+        return able
+    num_requests = num_waiting + sum(each.num_in_flight for each in able)
+    share = (1 - progress) / (len(able) + num_down) + progress / len(able)
+    most = max(_MIN_BACKLOG_SHARE, share * num_requests)
+    return [each for each in able if each.num_in_flight < most]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from types import MappingProxyType
+from typing import cast
 
 from policies.api import (
     AdmissionPolicy,
@@ -21,14 +22,35 @@ from policies.api import (
 )
 from policies.api.classes import UNMATCHED
 from policies.api.policy import Policy
-from policies.builtin import Fifo, FirstMatch, PrefixLoad
 from policies.scheduler.rules import Named, Rules
-from policies.scheduler.verdicts import CACHE_ROOM, Pause, Scope, Wait
+from policies.scheduler.waits import WAIT_FOR_CACHE_ROOM, Reason, Scope, Wait
 
-_MIN_HOLD_S = 0.005
+MIN_HOLD_S = 0.005
 _HEADER = re.compile(r"x-[a-z0-9-]+: [ -~]*")
 
 Views = tuple[BackendView, ...]
+
+
+class _ReadOnly:
+    """Stands for a backend before a plugin, so that a slip there cannot corrupt its counts."""
+
+    __slots__ = ("_backend",)
+
+    def __init__(self, backend: BackendView) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._backend, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other == self._backend if isinstance(other, _ReadOnly) else other is self._backend
+
+    def __hash__(self) -> int:
+        return hash(self._backend)
+
+
+def _shown_to(named: Named[Policy], backends: Sequence[BackendView]) -> Sequence[BackendView]:
+    return cast(Views, tuple(map(_ReadOnly, backends))) if named.is_plugin else backends
 
 
 class GuardedPolicies:
@@ -43,7 +65,8 @@ class GuardedPolicies:
             [named for named in rules.policies if named.defines(hook)]
             for hook in ("on_arrival", "on_dispatch", "on_finish")
         )
-        self._admission = [
+        self.has_flows = rules.queue.defines("flow_key", QueuePolicy)
+        self.admission = [
             (named, named.defines("flow_key", AdmissionPolicy))
             for named in rules.admission
             if named.defines("admit", AdmissionPolicy)
@@ -56,12 +79,13 @@ class GuardedPolicies:
     ) -> RequestClass:
         classifier, classes = self.rules.classifier, self.classes
         try:
-            found = classifier.policy.classify(request, classes, backends, context)
+            views = _shown_to(classifier, backends)
+            found = classifier.policy.classify(request, classes, views, context)
             if found is not None and classes.get(found.name) is not found:
                 raise ValueError("classify() returned something that is not one of its classes")
         except Exception as error:
             self.on_error(classifier.name, error)
-            found = FirstMatch().classify(request, classes, backends, context)
+            found = self.rules.stand_ins.classifier.classify(request, classes, backends, context)
         return found or UNMATCHED
 
     def flow(self, request: Request) -> int:
@@ -70,7 +94,7 @@ class GuardedPolicies:
 
     def admission_flows(self, request: Request) -> tuple[int, ...]:
         """The request's flow by each admission policy that has them."""
-        keyed = (named for named, has_flows in self._admission if has_flows)
+        keyed = (named for named, has_flows in self.admission if has_flows)
         return tuple(self._flow_of(named, request) for named in keyed)
 
     def rank(self, request: Request) -> tuple[float, ...]:
@@ -78,7 +102,7 @@ class GuardedPolicies:
             return _sortable(self.rules.queue.policy.rank(request))
         except Exception as error:
             self.on_error(self.rules.queue.name, error)
-            return Fifo().rank(request)
+            return self.rules.stand_ins.queue.rank(request)
 
     def turn(self, request: Request, service: float) -> tuple[float, ...]:
         try:
@@ -89,18 +113,18 @@ class GuardedPolicies:
 
     def admit(
         self, request: Request, backends: Views, context: Context
-    ) -> list[BackendView] | Refusal | Pause | Wait:
+    ) -> list[BackendView] | Refusal | Wait:
         """The backends that all policies agree on, or what the request gets instead."""
         scope = Scope.GROUP
-        for named, has_flows in self._admission:
+        for named, has_flows in self.admission:
             try:
-                verdict = named.policy.admit(request, backends, context)
+                verdict = named.policy.admit(request, _shown_to(named, backends), context)
                 if request.is_resumption and isinstance(verdict, Refusal | Hold):
                     continue
                 if isinstance(verdict, Refusal):
                     return verdict
                 if isinstance(verdict, Hold):
-                    return _pause(verdict, named.name, backends)
+                    return _held(verdict, named.name, backends, context.now)
                 allowed = set(verdict)
                 if not allowed.issubset(backends):
                     raise ValueError("admit() returned something that is not one of its backends")
@@ -115,30 +139,34 @@ class GuardedPolicies:
             elif scope is Scope.GROUP and self._flow_of(named, request):
                 scope = Scope.FLOW
             if not allowed:
-                return Wait(named.name, scope=scope)
+                return Wait(Reason.LIMIT, named.name, scope=scope)
             backends = tuple(backend for backend in backends if backend in allowed)
         return list(backends)
 
-    def choose(self, request: Request, backends: Views, context: Context) -> Choice | Pause | Wait:
+    def choose(self, request: Request, backends: Views, context: Context) -> Choice | Wait:
         routing = self.rules.pool_routing.get(request.stage, self.rules.routing)
         name = routing.name
         try:
-            answer = routing.policy.choose(request, backends, context)
+            answer = routing.policy.choose(request, _shown_to(routing, backends), context)
             if isinstance(answer, Hold) and request.is_resumption:
                 if isinstance(answer.otherwise, Refusal):
-                    return PrefixLoad().choose(request, backends, context)
+                    return self._stand_in(request, backends, context, name)
                 answer = answer.otherwise
             if isinstance(answer, Hold):
-                return _pause(answer, name, backends)
+                return _held(answer, name, backends, context.now)
             if isinstance(answer, Defer):
                 if context.now >= request.may_defer_until:
                     raise ValueError("it deferred a request past its may_defer_until")
-                return Wait(CACHE_ROOM, str(answer.reason), Scope.REQUEST)
+                return WAIT_FOR_CACHE_ROOM._replace(detail=str(answer.reason))
             return _named(answer if isinstance(answer, Choice) else Choice(answer), name, backends)
         except Exception as error:
             self.on_error(name, error)
-            fallback = PrefixLoad().choose(request, backends, context)
-            return _named(fallback, f"{name} failed", backends)
+            return self._stand_in(request, backends, context, f"{name} failed")
+
+    def _stand_in(self, request: Request, backends: Views, context: Context, name: str) -> Choice:
+        choice = self.rules.stand_ins.routing.choose(request, backends, context)
+        assert isinstance(choice, Choice)
+        return _named(choice, name, backends)
 
     # Hooks.
 
@@ -162,7 +190,7 @@ class GuardedPolicies:
     def on_dispatch(self, request: Request, backend: BackendView, context: Context) -> None:
         for named in self.dispatch_hooks:
             try:
-                named.policy.on_dispatch(request, backend, context)
+                named.policy.on_dispatch(request, _shown_to(named, [backend])[0], context)
             except Exception as error:
                 self.on_error(named.name, error)
 
@@ -193,11 +221,13 @@ def _sortable(numbers: Iterable[float]) -> tuple[float, ...]:
 def _named(choice: Choice, name: str, backends: Views) -> Choice:
     if choice.backend not in backends:
         raise ValueError("it chose something that is not one of its backends")
-    return Choice(choice.backend, f"{name}: {choice.reason}" if choice.reason else name)
+    backend = backends[backends.index(choice.backend)]
+    return Choice(backend, f"{name}: {choice.reason}" if choice.reason else name)
 
 
-def _pause(hold: Hold, name: str, backends: Views) -> Pause:
+def _held(hold: Hold, name: str, backends: Views, now: float) -> Wait:
     for_s, reason, otherwise = hold
     if not isinstance(otherwise, Refusal):
         otherwise = _named(otherwise, name, backends)
-    return Pause(max(_MIN_HOLD_S, for_s), Wait(name, str(reason), Scope.REQUEST), otherwise)
+    until = now + max(MIN_HOLD_S, for_s)
+    return Wait(Reason.HOLD, name, str(reason), Scope.REQUEST, until, otherwise)

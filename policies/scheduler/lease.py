@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple, get_args
 
 from policies.api.backend import Forecast
 from policies.api.request import Request
-from policies.kv_cache.guesses import Guess
-from policies.predict.in_flight import InFlightRequest
+from policies.kv_cache.approximate import Pin
+from policies.kv_cache.hits import ExpectedHit
+from policies.kv_cache.sessions import LatestTurn
+from policies.predict.cost_samples import InFlightRequest
 from policies.scheduler.backend import Backend
 
 Ending = Literal["finish", "fail", "release"]
@@ -16,7 +18,7 @@ Transition = Literal["on_start", "on_hand_over", "on_arrival", "on_first_token",
 TokenTimes = Mapping[int, Sequence[float]]
 
 
-class Usage(NamedTuple):
+class ReportedUsage(NamedTuple):
     """What a backend said about a request that it served whole."""
 
     prompt_tokens: int | None = None
@@ -72,14 +74,24 @@ class Ledger:
         self.on_change = on_change
         self.is_remote = is_remote
         """Whether its leases mirror those of other replicas."""
+        self.use([])
+
+    def use(self, observers: Sequence[LeaseObserver]) -> None:
         self._listeners: dict[Transition, list[Callable[[Lease, float], None]]] = {
-            transition: [] for transition in get_args(Transition)
+            transition: [
+                getattr(each, transition)
+                for each in observers
+                if getattr(type(each), transition) is not getattr(LeaseObserver, transition)
+            ]
+            for transition in get_args(Transition)
         }
 
-    def observe(self, observer: LeaseObserver) -> None:
-        for transition, listeners in self._listeners.items():
-            if getattr(type(observer), transition) is not getattr(LeaseObserver, transition):
-                listeners.append(getattr(observer, transition))
+    def forecast(self, request: Request, backend: Backend) -> Forecast | None:
+        try:
+            return backend.forecast(request, self.clock())
+        except Exception as error:
+            self.on_error(error)
+            return None
 
     def tell(self, transition: Transition, lease: "Lease") -> None:
         """Tells each observer. One that fails costs neither the request nor the others' turn."""
@@ -94,39 +106,45 @@ class Ledger:
 class Lease:
     """One request's claim on one backend. A disaggregated request has one for each stage."""
 
-    def __init__(
-        self,
-        request: Request,
-        backend: Backend,
-        reason: str,
-        forecast: Forecast | None,
-        ledger: Ledger,
-    ) -> None:
+    forecast: Forecast | None = None
+    cached_tokens = uncached_tokens = 0
+    """How much of the prompt was predicted to be cached, and the rest."""
+    has_begun = has_arrived = False
+    handed_over_at: float | None = None
+    token_times: TokenTimes | None = None
+    """Set at the first token. The relay goes on appending to it."""
+    ending: Ending | None = None
+    usage = ReportedUsage()
+    # The observers keep these.
+    sequence: InFlightRequest | None = None
+    turn: LatestTurn | None = None
+    pins: Sequence[Pin | None] = ()
+    expected_hit: ExpectedHit | None = None
+    met_a_prefill = False
+    """Whether its decode backend was busy with a prompt when it was handed over."""
+    _num_reports: int | None = None
+
+    def __init__(self, request: Request, backend: Backend, reason: str, ledger: Ledger) -> None:
         self.request = request
         self.backend = backend
         self.reason = reason
-        self.forecast = forecast
         self.is_remote = ledger.is_remote
-        self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
-        """How much of the prompt was predicted to be cached."""
-        self.uncached_tokens = request.prompt_tokens - self.cached_tokens
-        self.handed_over_at: float | None = None
-        self.has_arrived = False
-        self.token_times: TokenTimes | None = None
-        """Set at the first token. The relay goes on appending to it."""
-        self.ending: Ending | None = None
-        self.usage = Usage()
-        self.sequence: InFlightRequest | None = None
-        """Its entry in the backend's batch state, which an observer makes."""
-        self.guess: Guess | None = None
-        """The prediction of its cached tokens, which an observer makes and checks."""
         self._ledger = ledger
-        self._num_reports: int | None = None
-
         self._count(1)
+
+    def begin(self) -> None:
+        """Does what the choice did not need, before anything else happens to the lease."""
+        if self.has_begun:
+            return
+        request, backend, self.has_begun = self.request, self.backend, True
+        forecast = self.forecast = self._ledger.forecast(request, backend)
+        self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
+        self.uncached_tokens = request.prompt_tokens - self.cached_tokens
         backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
         self._ledger.tell("on_start", self)
-        if request.stage != "decode":
+        if request.stage == "decode":
+            self._count_inbound(1)
+        else:
             self._arrive()
 
     @property
@@ -136,6 +154,7 @@ class Lease:
 
     def hand_over(self) -> None:
         """Marks the moment when a decode backend is asked to pull the blocks."""
+        self.begin()
         if self.ending or self.has_arrived or self.handed_over_at is not None:
             return
         self.handed_over_at = self._ledger.clock()
@@ -146,13 +165,15 @@ class Lease:
     def mark_first_token(self, token_times: TokenTimes) -> None:
         if self.ending or self.token_times is not None:
             return
+        if not self.has_begun:
+            self.begin()
         self.token_times = token_times
         if not self.has_arrived:
             self._arrive()
         self._ledger.tell("on_first_token", self)
         self._ledger.on_change()
 
-    def finish(self, usage: Usage = Usage()) -> None:  # noqa: B008
+    def finish(self, usage: ReportedUsage = ReportedUsage()) -> None:  # noqa: B008
         """Ends the lease of a request that was served whole."""
         self._end("finish", usage)
 
@@ -165,15 +186,20 @@ class Lease:
         self._end("release", self.usage)
 
     def _arrive(self) -> None:
-        self._count_inbound(-1)
+        if self.request.stage == "decode":
+            self._count_inbound(-1)
         self.has_arrived, self._num_reports = True, self.backend.num_reports
         self.backend.unreported_tokens += self.uncached_tokens
         self._ledger.tell("on_arrival", self)
 
-    def _end(self, ending: Ending, usage: Usage) -> None:
+    def _end(self, ending: Ending, usage: ReportedUsage) -> None:
         if self.ending:
             return
+        if not self.has_begun:
+            self.begin()
         self.ending, self.usage = ending, usage
+        if not self.has_arrived:
+            self._count_inbound(-1)
         if self.backend.num_reports == self._num_reports:
             self.backend.unreported_tokens -= self.uncached_tokens
         self._count(-1)
@@ -182,8 +208,8 @@ class Lease:
 
     def _count(self, change: int) -> None:
         self.backend.num_in_flight += change
+        self.backend.load += change
         self.backend.num_remote += change * self.is_remote
-        self._count_inbound(change)
         if self.request.stage != "prefill":
             in_flight, name = self._ledger.in_flight, self.request.request_class.name
             in_flight.total += change
@@ -195,9 +221,8 @@ class Lease:
                 in_flight.remote_by_class[name] += change
 
     def _count_inbound(self, change: int) -> None:
-        if self.request.stage == "decode" and not self.has_arrived:
-            self.backend.inbound.num_requests += change
-            self.backend.inbound.tokens += change * self.uncached_tokens
+        self.backend.inbound.num_requests += change
+        self.backend.inbound.tokens += change * self.uncached_tokens
 
 
 class SplitLeases(NamedTuple):

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from policies.api import Choice, Context, Refusal, Request
+from policies.api import BackendView, Choice, Context, Refusal, Request
 from policies.scheduler import pools
 from policies.scheduler.backend import Backend
 from policies.scheduler.candidates import preferred
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.peers import Peers
 from policies.scheduler.priorities import Priorities
-from policies.scheduler.verdicts import WAIT_FOR_SLOT, Pause, Split, Verdict, Wait
+from policies.scheduler.waits import WAIT_FOR_SLOT, Reason, Split, Verdict, Wait
 
 
 @dataclass(frozen=True)
 class Placement:
     policies: GuardedPolicies
-    peers: Peers
+    peers: Peers | None
     priorities: Priorities
     has_pools: bool
 
@@ -28,17 +28,22 @@ class Placement:
             return plan
         if isinstance(plan, pools.Colocated):
             verdict = self._route(request, plan.backends, context)
-            if isinstance(verdict, Pause) and isinstance(verdict.otherwise, Choice):
+            if isinstance(verdict, Wait) and isinstance(verdict.otherwise, Choice):
                 return verdict._replace(otherwise=_explained(verdict.otherwise, plan.reason))
             return _explained(verdict, plan.reason) if isinstance(verdict, Choice) else verdict
 
-        if isinstance(decode := self._route(plan.decode, plan.decoders, context), Wait | Refusal):
-            return decode
-        if isinstance(prefill := self._route(plan.prefill, plan.prefillers, context), Wait):
-            return prefill
-        split = _joined(plan, _at_once(prefill), _at_once(decode))
-        pause = next((each for each in (prefill, decode) if isinstance(each, Pause)), None)
-        return pause._replace(otherwise=split) if pause else split
+        choices, hold = [], None
+        for stage, backends in (plan.decode, plan.decoders), (plan.prefill, plan.prefillers):
+            found: Verdict = self._route(stage, backends, context)
+            if isinstance(found, Wait) and found.reason is Reason.HOLD:
+                hold, found = found, found.otherwise
+            if not isinstance(found, Choice):
+                return (
+                    hold._replace(otherwise=found) if hold and isinstance(found, Refusal) else found
+                )
+            choices.append(found)
+        split = Split(plan.prefill, choices[1], plan.decode, _explained(choices[0], plan.reason))
+        return hold._replace(otherwise=split) if hold else split
 
     def _plan(self, request: Request, able: list[Backend], context: Context) -> pools.Plan:
         try:
@@ -49,29 +54,19 @@ class Placement:
 
     def _route(
         self, request: Request, backends: Sequence[Backend], context: Context
-    ) -> Choice | Refusal | Pause | Wait:
+    ) -> Choice | Refusal | Wait:
         backends = preferred(backends, request, context.now)
-        if not (backends := self.priorities.with_slot(request, backends, context.now)):
+        if self.priorities.is_active:
+            backends = self.priorities.with_slot(request, backends, context.now)
+        if not backends:
             return WAIT_FOR_SLOT
-        permitted = self.peers.permitted(request, backends)
-        if isinstance(permitted, Wait):
-            return permitted
-        admitted = self.policies.admit(request, tuple([each.view for each in permitted]), context)
-        if isinstance(admitted, list):
-            return self.policies.choose(request, tuple(admitted), context)
-        return admitted
-
-
-def _at_once(verdict: Choice | Refusal | Pause) -> Choice | Split | Refusal:
-    return verdict.otherwise if isinstance(verdict, Pause) else verdict
-
-
-def _joined(
-    plan: pools.Disaggregated, prefill: Choice | Split | Refusal, decode: Choice | Split | Refusal
-) -> Split | Refusal:
-    if isinstance(prefill, Choice) and isinstance(decode, Choice):
-        return Split(plan.prefill, prefill, plan.decode, _explained(decode, plan.reason))
-    return next(each for each in (prefill, decode) if isinstance(each, Refusal))
+        allowed: Sequence[BackendView] | Refusal | Wait
+        allowed = self.peers.permitted(request, backends) if self.peers else backends
+        if self.policies.admission and not isinstance(allowed, Wait | Refusal):
+            allowed = self.policies.admit(request, tuple(allowed), context)
+        if isinstance(allowed, Wait | Refusal):
+            return allowed
+        return self.policies.choose(request, tuple(allowed), context)
 
 
 def _explained(choice: Choice, reason: str) -> Choice:

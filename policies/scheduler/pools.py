@@ -6,25 +6,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from policies.api import BackendView, Context, Request
-from policies.builtin.slo.pricing import Option, price
+from policies.api import Context, Forecast, Request
+from policies.api.backend import shortlist, tpot_risk
 from policies.scheduler.backend import Backend
 from policies.scheduler.rules import SplitMode
-from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM, Wait
+from policies.scheduler.waits import WAIT_FOR_DECODE_ROOM, Wait
 
-_MAX_KV_USAGE = 0.95
-_MAX_ENGINE_WAITING = 4
 _LONG_PROMPT_TOKENS = 2048  # until there are costs to go by
 _TYPICAL_SPLIT_TOKENS = 16_384
 # vLLM keeps a prefill's blocks for 30 s.
 _MAX_LINK_BACKLOG_S = 10.0
-# In expected misses: the price of a TPOT target's worth of delay, and a difference that matters.
-_DELAY_PRICE = 0.002
-_NOTABLE = 0.03
 # While a decoder computes a prompt, new requests crowd onto the others.
 _CROWDING_PRICE = 0.05
-# The price of a decode on a prefill backend, and the extra where prefills keep that one busy.
-_LENDING_PRICE, _BUSY_LENDER_PRICE = 0.15, 2.0
+# The price of a decode on a prefill backend, in expected misses.
+_LENDING_PRICE = 0.15
 
 
 class Colocated(NamedTuple):
@@ -62,13 +57,13 @@ def _cheapest(
     roomy: list[Backend],
     context: Context,
 ) -> Colocated | Disaggregated:
-    link, everywhere = decoders[0].inbound.cost, [*decoders, *prefillers]
-    is_measuring = not link.is_fresh(context.now) and any(d.inbound.num_requests for d in decoders)
+    everywhere = [*decoders, *prefillers]
+    is_in_transit = any(each.inbound.num_requests for each in decoders)
     if (colocated := _best(request, decoders, context)) is None:
         cached_tokens = max([each.cached_tokens(request) for each in decoders])
         if request.prompt_tokens - cached_tokens <= _LONG_PROMPT_TOKENS:
             return Colocated(decoders, "whole, as its prompt is short")
-        if roomy and not any(each.inbound.num_requests for each in decoders):
+        if roomy and not is_in_transit:
             return _disaggregated(request, prefillers, roomy, context)._replace(
                 reason="split, to learn"
             )
@@ -80,21 +75,20 @@ def _cheapest(
     lowest = colocated.cost
     if not roomy:
         best = Colocated(decoders, "whole, as it cannot be handed over")
-    elif is_measuring:
+    elif is_in_transit and not decoders[0].inbound.cost.tokens:
         best = Colocated(decoders, "whole, while another request measures the link")
-    elif colocated.option.forecast.prefill_s > request.tpot_budget_s:  # a shorter one harms nobody
+    elif colocated.forecast.prefill_s > request.tpot_budget_s:  # a shorter one harms nobody
         disaggregated = _disaggregated(request, prefillers, roomy, context)
         disaggregated_cost = _disaggregated_cost(disaggregated, context)
         costs = f"(cost {colocated.cost:.3f} whole, {disaggregated_cost:.3f} split)"
         best, lowest = Colocated(decoders, f"whole {costs}"), min(lowest, disaggregated_cost)
-        if disaggregated_cost + _NOTABLE < colocated.cost:
+        if disaggregated_cost < colocated.cost:
             best = disaggregated._replace(reason=f"split {costs}")
-    if colocated.misses < _LENDING_PRICE:
+    if lowest < _LENDING_PRICE:
         return best
     # Where splitting does not pay, the prefill pool would sit idle beside a decode pool in trouble.
-    split_share = sum([each.split_share.at(context.now) for each in prefillers]) / len(prefillers)
     lent = _best(request, prefillers, context)
-    if lent and lent.cost + _LENDING_PRICE + _BUSY_LENDER_PRICE * split_share < lowest:
+    if lent and lent.cost + _LENDING_PRICE < lowest:
         return Colocated(everywhere, "whole, with the prefill pool lent")
     return best
 
@@ -117,14 +111,8 @@ def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
 
 def _has_room(backend: Backend, request: Request, context: Context) -> bool:
     """Whether it could take the request over. An idle backend can, however long the prompt."""
-    if not backend.view.load:
-        return True
-    inbound, report = backend.inbound, backend.report
-    return (
-        (backend.view.kv_usage_with(request) or 0) <= _MAX_KV_USAGE
-        and (report is None or report.num_waiting <= _MAX_ENGINE_WAITING)
-        and inbound.tokens * inbound.cost.token_s(context.now) <= _MAX_LINK_BACKLOG_S
-    )
+    backlog_s = backend.inbound.tokens * backend.inbound.cost.token_s(context.now)
+    return not (backend.capacity(request, context.now).excess or backlog_s > _MAX_LINK_BACKLOG_S)
 
 
 def _disaggregated(
@@ -132,7 +120,7 @@ def _disaggregated(
 ) -> Disaggregated:
     """The two stages. The prefill gets what the hand-over leaves of the TTFT target."""
     decode = replace(request, stage="decode")
-    forecasts = [each.view.forecast(decode, context.now) for each in decoders]
+    forecasts = [each.forecast(decode, context.now) for each in decoders]
     handover_ms = 1000 * min([each.ttft_s for each in forecasts if each], default=0)
     targets = decode.targets
     if targets.ttft_ms:
@@ -146,9 +134,8 @@ def _disaggregated(
 
 class _Prospect(NamedTuple):
     cost: float
-    misses: float
-    """The part of the cost that is missed targets, its own and others'."""
-    option: Option
+    """The expected missed targets, its own and others'."""
+    forecast: Forecast
 
 
 def _disaggregated_cost(disaggregated: Disaggregated, context: Context) -> float:
@@ -158,20 +145,24 @@ def _disaggregated_cost(disaggregated: Disaggregated, context: Context) -> float
 
 
 def _best(request: Request, backends: Sequence[Backend], context: Context) -> _Prospect | None:
-    views: list[BackendView] = [backend.view for backend in backends]
-    prospects = [_prospect(request, each, context) for each in price(request, views, context)]
+    prospects = [
+        _prospect(request, backend, forecast, context)
+        for backend in shortlist(request, backends)
+        if (forecast := backend.forecast(request, context.now))
+    ]
     return min(prospects, key=lambda each: each.cost, default=None)
 
 
-def _prospect(request: Request, option: Option, context: Context) -> _Prospect:
-    """An option's cost with its own lateness, which a transfer trades for less interference."""
-    backend, forecast, tpot_budget_s = option.backend, option.forecast, request.tpot_budget_s
+def _prospect(
+    request: Request, backend: Backend, forecast: Forecast, context: Context
+) -> _Prospect:
+    """A backend's cost with the request's own lateness, which a transfer trades for less harm."""
+    tpot_budget_s = request.tpot_budget_s
     misses = backend.interference(request, forecast, context.now).total
     if request.stage != "decode" and (allowed_ms := request.targets.ttft_ms):
         ttft_ms = (context.now - request.arrived_at + forecast.ttft_s) * 1000
         misses += min(1, ttft_ms / allowed_ms) ** 4
-    if request.stage != "prefill" and forecast.idle_step_s < tpot_budget_s:
-        risk = min(1, forecast.step_s / tpot_budget_s) ** 4
+    if request.stage != "prefill":
+        risk = tpot_risk(forecast.step_s, tpot_budget_s)
         misses += risk * (1 + _CROWDING_PRICE * forecast.prefill_s / tpot_budget_s)
-    delay_s = forecast.ttft_s + forecast.prefill_s * backend.load
-    return _Prospect(misses + _DELAY_PRICE * delay_s / tpot_budget_s, misses, option)
+    return _Prospect(misses, forecast)

@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from policies.api import Request
 from policies.predict.busy_share import BusyShare
@@ -35,57 +36,52 @@ class _Demand:
 
 class Priorities(LeaseObserver):
     def __init__(self) -> None:
+        self.is_active = False
+        """Whether requests can differ in priority, or take turns. Until then it observes none."""
         self._top_priority = -math.inf
         self._takes_turns = False
-        self._demands: defaultdict[Backend, _Demand] = defaultdict(_Demand)
+        self._demands: WeakKeyDictionary[Backend, _Demand] = WeakKeyDictionary()
         self._started_at: dict[Lease, float] = {}
         self._highest: tuple[float, float] = (-math.inf, -math.inf)
         """The highest priority of late, and when. A gateway may give ones that the config lacks."""
-        self._has_seen_several = False
 
-    def configure(
-        self, top_priority: int | None, takes_turns: bool, backends: Sequence[Backend]
-    ) -> None:
-        """Applies a config.
-
-        A fair queue orders only what waits, so with one any request may wait.
-        """
+    def configure(self, top_priority: int | None, takes_turns: bool) -> None:
+        """Applies a config. A fair queue orders only what waits, so with one any request may."""
         self._top_priority = -math.inf if top_priority is None else top_priority
         self._takes_turns = takes_turns
-        for backend in self._demands.keys() - backends:
-            if not backend.num_in_flight:
-                del self._demands[backend]
+        self.is_active |= takes_turns or top_priority is not None
+
+    def is_needed_for(self, request: Request, now: float) -> bool:
+        """Becomes active if the request's priority is not that of all before it."""
+        priority = request.priority
+        self.is_active = self._highest[0] not in (priority, -math.inf)
+        if not self.is_active:
+            self._highest = priority, now
+        return self.is_active
 
     def with_slot(
         self, request: Request, backends: Sequence[Backend], now: float
     ) -> Sequence[Backend]:
         """The backends that should take the request now. With none, it is to wait in the proxy."""
-        is_lower = request.priority < max(self._top_priority, self._highest[0])
-        if not (is_lower or self._takes_turns or self._has_seen_several):
-            return backends
         # With no metrics and no stream, nothing would ever show that a window is too small.
         if request.stage == "prefill" or not (request.streamed or all(b.report for b in backends)):
             return backends
-        free = [each for each in backends if each.view.load < each.slots.window]
-        num_free = sum(each.slots.window - each.view.load for each in free)
-        if num_free > self._headroom(request.priority, backends, now):
-            return free
-        if not (is_lower or self._takes_turns):
-            return backends
-        for each in backends:
-            each.slots.is_holding_back = True
-        return ()
+        free = {each: each.capacity(request, now).free_slots for each in backends}
+        if sum(free.values()) > self._headroom(request.priority, backends, now):
+            return [each for each in backends if free[each]]
+        is_lower = request.priority < max(self._top_priority, self._highest[0])
+        return () if is_lower or self._takes_turns else backends
 
     def on_start(self, lease: Lease, now: float) -> None:
         priority = lease.request.priority
-        self._demands[lease.backend].running[priority] += 1
+        self._demands.setdefault(lease.backend, _Demand()).running[priority] += 1
         self._started_at[lease] = now
-        highest, seen_at = self._highest
-        self._has_seen_several |= priority != highest != -math.inf
-        if priority >= highest or now - seen_at > _FORGET_AFTER_S:
+        if priority >= self._highest[0] or now - self._highest[1] > _FORGET_AFTER_S:
             self._highest = priority, now
 
     def on_first_token(self, lease: Lease, now: float) -> None:
+        if lease not in self._started_at:
+            return
         backend, demand = lease.backend, self._demands[lease.backend]
         demand.num_decoding += 1
         if backend.report is None and lease.request.stage == "whole":
@@ -98,6 +94,8 @@ class Priorities(LeaseObserver):
         self._started_at[lease] = max(self._started_at[lease], now - prefill_s)
 
     def on_end(self, lease: Lease, now: float) -> None:
+        if lease not in self._started_at:
+            return
         demand, priority = self._demands[lease.backend], lease.request.priority
         demand.num_decoding -= lease.token_times is not None
         demand.running[priority] -= 1
@@ -113,7 +111,7 @@ class Priorities(LeaseObserver):
     def _headroom(self, priority: int, backends: Sequence[Backend], now: float) -> float:
         """The slots to leave free, beyond those that higher priorities are using."""
         mean, num_running = 0.0, 0
-        for demand in map(self._demands.__getitem__, backends):
+        for demand in filter(None, map(self._demands.get, backends)):
             mean += sum(each.at(now) for p, each in demand.mean_running.items() if p > priority)
             num_running += sum(count for p, count in demand.running.items() if p > priority)
         if mean < _NEGLIGIBLE:

@@ -2,57 +2,28 @@
 
 A flow is a line of requests that wait together, and only its head is offered to the policies.
 A group is all the flows that compete for the same backends. A wait that applies to a whole group
-ends that group's part in the pass. One that applies to a single flow sets the flow aside as
-blocked, and each pass offers a few of those again: the best placed, and the next of a sweep.
+ends that group's part in the pass. One that applies to a single flow marks the flow as blocked, and
+each pass offers a few of those again: the best placed, and the next of a sweep. A request that
+waits alone until a known time is in no flow until then.
 """
 
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from msgspec import Struct
-
-from policies.api import BackendView, Refusal, Request, Tenant
-from policies.scheduler.backend import Backend
-from policies.scheduler.lease import Lease, SplitLeases
-from policies.scheduler.verdicts import Scope, Wait
+from policies.api import Request, Tenant
+from policies.scheduler.waits import Reason, Scope, Ticket, Wait
 
 _NUM_BEST_RETRIED = 8
 _NUM_SWEPT = 24
 _NUM_TURNS_RENEWED = 16
-
-Decision = Lease | SplitLeases | Refusal
 Order = tuple[float, ...]
 
 _FIRST: Order = (-math.inf,)
-
-
-class Ticket(Struct, eq=False):
-    """One try at getting a backend for a request."""
-
-    request: Request
-    avoid: frozenset[Backend] = frozenset()
-    only: Backend | None = None
-    """The backend that holds state to which the request refers."""
-    on_decision: Callable[[], None] | None = None
-    queued_at: float = 0.0
-    renewed_at: float | None = None
-    """When its time in the queue last began anew, for a wait that has a limit of its own."""
-    first_deferred_at: float | None = None
-    wait: Wait | None = None
-    """Why it, or those ahead of it, last had to wait."""
-    held_for: tuple[BackendView, float] | None = None
-    """While it is on hold, where it would go and how long its prefill would take."""
-    decision: Decision | None = None
-
-    @property
-    def is_resumption(self) -> bool:
-        """Whether it is for the rest of an answer that broke off, which goes before new work."""
-        return self.request.is_resumption
 
 
 @dataclass(slots=True, eq=False)
@@ -84,87 +55,94 @@ _Place = tuple[Order, Order, int, _Flow]
 
 
 class Queue:
-    def __init__(self, turn: Callable[[Request], Order] | None) -> None:
-        self.held_until: dict[Ticket, float] = {}
-        """The tickets that have stepped out of their flow for a while."""
-        self.deferred: dict[Ticket, None] = {}
-        """The tickets that have stepped out until the next look for cache room."""
-        self._turn = turn
-        self._entries: OrderedDict[Ticket, tuple[_Entry, Hashable]] = OrderedDict()
+    def __init__(self) -> None:
+        self._serials = count()
+        self._alarms: list[tuple[float, int, Ticket]] = []
+        """When each ticket is next due, in order."""
+        self._alarm_of: dict[Ticket, tuple[float, int, Ticket]] = {}
+        self.start_afresh(None, 0.0)
+
+    def start_afresh(self, turn: Callable[[Request], Order] | None, now: float) -> None:
+        """Takes every ticket out of its flow and makes it due, so that new rules can order it."""
+        self._turn, self._started_at = turn, now
+        self._alarms = [(now, next(self._serials), ticket) for ticket in self._alarm_of]
+        self._alarm_of = {alarm[2]: alarm for alarm in self._alarms}
+        self.timed: defaultdict[Reason, dict[Ticket, Wait]] = defaultdict(dict)
+        """The tickets that wait alone until a known time, by their reason."""
+        self._entries: dict[Ticket, tuple[_Entry, Hashable]] = {}
         self._flow_of: dict[Ticket, _Flow] = {}
         self._groups: dict[Hashable, _Group] = {}
         self._by_priority: dict[float, dict[Tenant, dict[Ticket, None]]] = {}
         self._to_renew: OrderedDict[_Flow, None] = OrderedDict()
-        self._serials = count()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._alarm_of)
 
     def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._entries
+        return ticket in self._alarm_of
 
     def __iter__(self) -> Iterator[Ticket]:
-        """The tickets, in the order in which their time runs out."""
-        return iter(self._entries)
+        return iter(self._alarm_of)
 
     @property
     def num_blocked(self) -> int:
         return sum([len(group.blocked) for group in self._groups.values()])
 
     @property
-    def num_in_line(self) -> int:
-        """The number of tickets that are neither on hold nor deferred."""
-        return len(self._flow_of)
+    def next_due(self) -> tuple[float, Ticket]:
+        return self._alarms[0][::2]
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether every ticket has been looked at since the queue was started afresh."""
+        return not self._alarms or self._alarms[0][0] > self._started_at
 
     def is_in_line(self, ticket: Ticket) -> bool:
         return ticket in self._flow_of
 
-    def add(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
-        rank = _FIRST if ticket.is_resumption else rank
+    def set_due(self, ticket: Ticket, due_at: float) -> None:
+        """Says when to look at the ticket next. A ticket is in the queue from its first call."""
+        if alarm := self._alarm_of.get(ticket):
+            del self._alarms[bisect_left(self._alarms, alarm)]
+        self._alarm_of[ticket] = alarm = due_at, next(self._serials), ticket
+        insort(self._alarms, alarm)
+
+    def is_ranked(self, ticket: Ticket) -> bool:
+        return ticket in self._entries
+
+    def rank(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
+        rank = _FIRST if ticket.request.is_resumption else rank
         self._entries[ticket] = (rank, next(self._serials), ticket), flow_key
-        flow = self._join_flow(ticket)
-        ticket.wait = ticket.wait or flow.blocked_by or flow.group.wait
+
+    def line_up(self, ticket: Ticket) -> Wait | None:
+        """Puts a ranked ticket in its flow, and returns the wait of those ahead of it, if any."""
+        if (flow := self._flow_of.get(ticket)) is None:
+            self._take_out(ticket)
+            flow = self._join_flow(ticket)
+        return flow.blocked_by or flow.group.wait
+
+    def block(self, ticket: Ticket, wait: Wait, due_at: float) -> None:
+        """Notes that a ticket has to wait, and with it whatever else the wait applies to."""
+        self.set_due(ticket, due_at)
+        if wait.scope is Scope.REQUEST and wait.look_again_at < math.inf:
+            self._take_out(ticket)
+            self.timed[wait.reason][ticket] = wait
+            return
+        entry, flow_key = self._entries[ticket]
+        if wait.scope is Scope.REQUEST and flow_key is not ticket:
+            self._take_out(ticket)
+            self._entries[ticket] = entry, ticket
+        self.line_up(ticket)
+        if wait.scope is Scope.GROUP:
+            self._flow_of[ticket].group.wait = wait
+        else:
+            self._file(self._flow_of[ticket], wait)
 
     def remove(self, ticket: Ticket) -> None:
-        if ticket in self._flow_of:
-            self._leave_flow(ticket)
-        self.held_until.pop(ticket, None)
-        self.deferred.pop(ticket, None)
-        del self._entries[ticket]
-
-    def hold(self, ticket: Ticket, until: float) -> None:
-        self._leave_flow(ticket)
-        self.held_until[ticket] = until
-
-    def renew(self, ticket: Ticket, now: float) -> None:
-        ticket.renewed_at = now
-        self._entries.move_to_end(ticket)
-
-    def defer(self, ticket: Ticket) -> None:
-        self._leave_flow(ticket)
-        self.deferred[ticket] = None
-
-    def end_deferrals(self) -> None:
-        deferred, self.deferred = self.deferred, {}
-        for ticket in deferred:
-            self._join_flow(ticket)
-
-    def end_holds(self, now: float) -> None:
-        for ticket in [ticket for ticket, until in self.held_until.items() if until <= now]:
-            del self.held_until[ticket]
-            self._join_flow(ticket)
-
-    def block(self, ticket: Ticket, wait: Wait) -> None:
-        """Notes that the ticket has to wait, and with it whatever else the wait applies to."""
-        flow = self._flow_of[ticket]
-        if wait.scope is Scope.GROUP:
-            flow.group.wait = wait
-            return
-        if wait.scope is Scope.REQUEST and flow.key is not ticket:
-            self._leave_flow(ticket)
-            self._entries[ticket] = self._entries[ticket][0], ticket
-            flow = self._join_flow(ticket)
-        self._file(flow, wait)
+        self._take_out(ticket)
+        self._entries.pop(ticket, None)
+        if alarm := self._alarm_of.pop(ticket, None):
+            del self._alarms[bisect_left(self._alarms, alarm)]
 
     def reconsider(self) -> int:
         """Lets some blocked flows be offered again. Returns how far their sweep has moved on."""
@@ -181,7 +159,7 @@ class Queue:
         return _NUM_SWEPT
 
     def heads(self) -> Iterator[Ticket]:
-        """The tickets to offer, in order. The caller removes, holds or blocks each."""
+        """The tickets to offer, in order. The caller removes or blocks each."""
         heap = [group.ready[0] for group in self._groups.values() if group.ready]
         heapq.heapify(heap)
         while heap:
@@ -207,6 +185,8 @@ class Queue:
 
     def first_to_shed(self, newcomer: Ticket) -> Ticket:
         """The newest ticket of the lowest priority, from the tenant that has the most waiting."""
+        if newcomer not in self._flow_of:
+            return newcomer
         tenants = self._by_priority[min(self._by_priority)]
         longest = max(tenants.values(), key=len)
         own = tenants.get(newcomer.request.tenant, {})
@@ -215,7 +195,7 @@ class Queue:
     def _join_flow(self, ticket: Ticket) -> _Flow:
         request, (entry, key) = ticket.request, self._entries[ticket]
         demands = request.model, request.may_split, ticket.avoid, ticket.only
-        group_key = request.request_class.name, request.priority, ticket.is_resumption, *demands
+        group_key = request.request_class.name, request.priority, request.is_resumption, *demands
         if (group := self._groups.get(group_key)) is None:
             group = self._groups[group_key] = _Group(group_key)
         if (flow := group.flows.get(key)) is None:
@@ -230,8 +210,13 @@ class Queue:
         tenants.setdefault(request.tenant, {})[ticket] = None
         return flow
 
-    def _leave_flow(self, ticket: Ticket) -> None:
-        request, flow = ticket.request, self._flow_of.pop(ticket)
+    def _take_out(self, ticket: Ticket) -> None:
+        """Takes the ticket out of its flow, or out of the timed waits."""
+        if (flow := self._flow_of.pop(ticket, None)) is None:
+            for tickets in self.timed.values():
+                tickets.pop(ticket, None)
+            return
+        request = ticket.request
         del flow.entries[index := bisect_left(flow.entries, self._entries[ticket][0])]
         if index == 0:
             self._file(flow, flow.blocked_by)
@@ -256,10 +241,10 @@ class Queue:
         flow.place, flow.blocked_by = None, blocked_by
         if flow.entries:
             rank, serial, head = flow.entries[0]
-            turn = self._turn(head.request) if self._turn and not head.is_resumption else ()
+            turn = self._turn(head.request) if self._turn and not head.request.is_resumption else ()
             flow.place = turn, rank, serial, flow
             insort(group.blocked if blocked_by else group.ready, flow.place)
 
 
 def _shedding_priority(ticket: Ticket) -> float:
-    return math.inf if ticket.is_resumption else ticket.request.priority
+    return math.inf if ticket.request.is_resumption else ticket.request.priority

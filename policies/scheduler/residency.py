@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from policies.api import CacheLoad, Tenant
-from policies.kv_cache.sessions import Kind, Sessions
+from policies.kv_cache.sessions import Sessions, TurnKind
 from policies.scheduler.backend import Backend
 from policies.scheduler.peers import Peers
-from policies.scheduler.queue import Ticket
+from policies.scheduler.waits import Ticket
 
 _VALID_S = 0.25
 
@@ -16,7 +16,7 @@ _VALID_S = 0.25
 class Residency:
     def __init__(self, sessions: Sessions, clock: Callable[[], float]) -> None:
         self.backends: Sequence[Backend] = ()
-        self.peers = Peers()
+        self.peers: Peers | None = None
         self.num_waits = self.num_waits_at_bound = 0
         """The turns that have waited for room here, and those that reached the bound."""
         self._sessions = sessions
@@ -30,8 +30,9 @@ class Residency:
     def own_deferred_tokens(self) -> tuple[int, int]:
         return len(self._deferred), self._deferred_tokens
 
-    def note_deferred(self, ticket: Ticket) -> None:
+    def note_deferred(self, ticket: Ticket, now: float) -> None:
         if ticket not in self._deferred:
+            ticket.first_deferred_at = now
             self._deferred[ticket] = ticket.request.own_tokens
             self._deferred_tokens += self._deferred[ticket]
             self.num_waits += 1
@@ -50,14 +51,14 @@ class Residency:
     def load(self) -> CacheLoad:
         sized = [each for each in self.backends if each.is_usable and each.cache_tokens]
 
-        def keep_s(kind: Kind) -> float:
+        def keep_s(kind: TurnKind) -> float:
             return sized[0].keep_s(kind) if sized else 0.0
 
         now, resident_tokens, num_resident = self._clock(), Counter[Tenant](), 0
         for context in self._sessions.live(keep_s, now):
             resident_tokens[context.tenant] += context.tokens
             num_resident += bool(context.tokens)
-        num_remote, remote_tokens = self.peers.deferred_tokens
+        num_remote, remote_tokens = self.peers.deferred_tokens if self.peers else (0, 0)
         num_waiting = num_remote + len(self._deferred)
         return CacheLoad(
             cache_tokens=sum(each.cache_tokens or 0 for each in sized),

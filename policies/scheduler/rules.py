@@ -1,9 +1,13 @@
 """The policies and limits in force: all that a reload replaces in the scheduler."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
+
+from msgspec import Meta
+from xxhash import xxh3_64_intdigest
 
 from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.api.policy import (
@@ -18,11 +22,47 @@ from policies.api.request import Stage
 from policies.api.settings import Count, NonNegativeFloat, PositiveFloat, Settings
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.sessions import NAMING_FIELD, SessionSettings
-from policies.scheduler.aliases import Alias
 
+ModelName = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", description="a name without spaces")]
 P = TypeVar("P", bound=Policy, covariant=True)
 
 SplitMode = Literal["auto", "always", "never"]
+
+# It ends before a stream's first heartbeat, so that the refusal is a real 429.
+_USUAL_WAIT_S = 45.0
+
+
+class AliasTarget(Settings, frozen=True):
+    model: ModelName
+    weight: NonNegativeFloat = 1.0
+
+
+class Alias(Settings, frozen=True):
+    name: ModelName
+    targets: Annotated[tuple[AliasTarget, ...], Meta(min_length=1)]
+    fallbacks: tuple[ModelName, ...] = ()
+    fall_back_when: tuple[Literal["overloaded", "too_long"], ...] = ()
+    """More reasons to fall back, beside a model being down or failing."""
+
+    def __post_init__(self) -> None:
+        if not 0 < sum(target.weight for target in self.targets) < math.inf:
+            raise ValueError("at least one target needs a weight above 0, and all a finite one")
+        if len({target.model for target in self.targets}) < len(self.targets):
+            raise ValueError("a model is given twice among the targets")
+
+    def models_for(self, conversation: int) -> tuple[str, ...]:
+        """The models to try, in order: the conversation's version, the others, and the fallbacks.
+
+        Weighted rendezvous hashing needs no table, so all replicas agree, and a change of weights
+        moves only the conversations that it must.
+        """
+
+        def distance(target: AliasTarget) -> float:
+            drawn = xxh3_64_intdigest(f"{self.name} {target.model}".encode(), conversation)
+            return -math.log((drawn + 1) / 2**64) / target.weight
+
+        targets = sorted((each for each in self.targets if each.weight), key=distance)
+        return tuple(dict.fromkeys([*(each.model for each in targets), *self.fallbacks]))
 
 
 @dataclass(frozen=True)
@@ -32,15 +72,31 @@ class Named(Generic[P]):
     name: str
     policy: P
 
+    @property
+    def is_plugin(self) -> bool:
+        return not type(self.policy).__module__.startswith("policies.")
+
     def defines(self, method: str, base: type[Policy] = Policy) -> bool:
         return getattr(type(self.policy), method) is not getattr(base, method)
 
 
 class QueueLimits(Settings, frozen=True):
     max_waiting: Count = 10_000
-    max_wait_s: PositiveFloat = 45.0
-    """By default it ends before a stream's first heartbeat, so that the refusal is a real 429."""
+    max_wait_s: PositiveFloat = _USUAL_WAIT_S
     no_backend_wait_s: NonNegativeFloat = 5.0
+    max_slot_wait_s: PositiveFloat = 1800.0
+
+    def long_wait_s(self, own_limit_s: float) -> float:
+        """The limit of a wait that has its own. Asking for quicker refusals shortens it too."""
+        return min(own_limit_s, self.max_wait_s) if self.max_wait_s < _USUAL_WAIT_S else own_limit_s
+
+
+class StandIns(NamedTuple):
+    """The policies that decide in place of one that fails."""
+
+    classifier: Classifier
+    queue: QueuePolicy
+    routing: RoutingPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +105,7 @@ class Rules:
     admission: Sequence[Named[AdmissionPolicy]] = ()
     queue: Named[QueuePolicy]
     routing: Named[RoutingPolicy]
+    stand_ins: StandIns
     pool_routing: Mapping[Stage, Named[RoutingPolicy]] = field(default_factory=dict)
     """The routing of a disaggregated request's stages, where that differs from `routing`."""
     split_mode: SplitMode = "auto"
@@ -59,8 +116,6 @@ class Rules:
     aliases: Mapping[str, Alias] = field(default_factory=dict)
     top_priority: int | None = None
     """The highest priority that the config gives a request, or None if it gives all the same."""
-    max_slot_wait_s: float = 1800.0
-    """The longest wait in the proxy of a request that would otherwise wait in an engine."""
 
     @cached_property
     def policies(self) -> list[Named[Policy]]:

@@ -5,6 +5,7 @@ Nothing here awaits, so no other request can come between choosing a backend and
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from functools import partial
 from itertools import islice
 from random import Random
@@ -12,44 +13,42 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from policies.api import BackendView, Choice, Context, Forecast, Refusal, Request, Result
+from policies.api import BackendView, Choice, Context, Refusal, Request, Result
 from policies.kv_cache.precise import share_memory
-from policies.scheduler.accounts import Accounts
 from policies.scheduler.backend import Backend
-from policies.scheduler.guarded import GuardedPolicies
-from policies.scheduler.knowledge import Knowledge
+from policies.scheduler.candidates import sharing_backlog
+from policies.scheduler.estimates import Estimates
+from policies.scheduler.fairness import Accounts
+from policies.scheduler.guarded import MIN_HOLD_S, GuardedPolicies
+from policies.scheduler.learning import BatchLearner, CacheLearner, TransferLearner
 from policies.scheduler.lease import InFlight, Lease, LeaseObserver, Ledger, SplitLeases
-from policies.scheduler.observers import observers_for
-from policies.scheduler.outages import Outages, sharing_backlog
 from policies.scheduler.peers import Peers
 from policies.scheduler.placement import Placement
 from policies.scheduler.priorities import Priorities
-from policies.scheduler.queue import Decision, Queue, Ticket
+from policies.scheduler.queue import Queue
 from policies.scheduler.residency import Residency
 from policies.scheduler.rules import Rules
-from policies.scheduler.verdicts import (
-    CACHE_ROOM,
-    NO_BACKEND,
+from policies.scheduler.waits import (
     QUEUE_FULL,
-    QUEUE_TIMEOUT,
     WAIT_FOR_BACKEND,
-    WAIT_FOR_MORE_BACKENDS,
-    WAIT_FOR_SLOT,
-    Pause,
+    Decision,
+    Reason,
+    Scope,
     Split,
+    Ticket,
     Verdict,
     Wait,
+    deadline_of,
 )
 
-# A held request is priced again and again, so their number bounds the scheduler's CPU.
-_MAX_HELD = 64
+# Such requests are priced again and again, so their number bounds the scheduler's CPU.
+_MAX_TIMED = {Reason.HOLD: 64, Reason.CACHE_ROOM: 2000}
 # After this many a pass goes on from a timer, so that running streams get their turn.
-_MAX_OFFERS_PER_PASS = 64
+_MAX_OFFERS_PER_PASS, _MAX_REVIEWS_PER_PASS = 64, 256
 _SWEEP_INTERVAL_S = 0.01
-# All deferred requests are asked about together, and with many of them less often.
-_MAX_DEFERRED = 2000
-_LOOK_INTERVAL_S = 0.5
-_DEFERRED_OFFERS_PER_S = 500
+# All turns that wait for cache room are offered together, and with many of them less often.
+_LOOK_INTERVAL_S, _LOOKS_PER_S = 0.5, 500
+_WAIT_FOR_TURN = Wait(Reason.LIMIT, "queue")
 
 
 class Scheduler:
@@ -67,120 +66,116 @@ class Scheduler:
         self.clock = clock
         self.rng = rng
         self.is_saturated: Callable[[], bool] = lambda: False
-        self.review: Callable[[Ticket, Rules], Request | Refusal] = lambda ticket, _: ticket.request
-        """Says what new rules make of a waiting request that was taken in under the given ones."""
-        self.knowledge = Knowledge()
+        self.after_sending: Callable[[Callable[[], None]], object] = lambda work: work()
+        """Runs work that can wait until the request which was just routed has been sent."""
+        self.review: Callable[[Ticket], Request | Refusal] = lambda ticket: ticket.request
+        """Says what the present config makes of a request that was taken in under another."""
+        self.estimates = Estimates()
         self.in_flight = InFlight()
-        self.waiting = Queue(None)
+        self.waiting = Queue()
+        self.residency = Residency(self.estimates.sessions, clock)
+        self.peers: Peers | None = None
         self._accounts, self._priorities = Accounts(), Priorities()
-        self._set_timer = set_timer
-        self._timer_at: float | None = None
+        self._observers: list[LeaseObserver] = []
+        self._set_timer, self._on_error = set_timer, on_error
+        self._timer_at = math.inf
+        self._look_for_room_at = self._backend_lost_at = -math.inf
         self._num_unswept = 0
-        self._look_again_at = math.inf
-        self.residency = Residency(self.knowledge.sessions, clock)
-        self._outages = Outages()
-        self._on_error = on_error
+        self._is_matching = False
+        self._last_lease: Lease | None = None
         self._backends: dict[BackendView, Backend] = {}  # longest unused first
 
-        self.knowledge.costs.on_error = on_learning_error = partial(on_error, "learning")
+        self.estimates.costs.on_error = on_learning_error = partial(on_error, "learning")
         self._ledger = Ledger(self.in_flight, clock, on_learning_error, self.run_pass)
         # A replica wakes the scheduler once for a batch of remote leases, not for each.
-        self._remote_ledger = Ledger(
-            self.in_flight, clock, on_learning_error, lambda: None, is_remote=True
-        )
-        for observer in (self._accounts, self._priorities, *observers_for(self.knowledge)):
-            self.observe(observer)
-        self.work_with(Peers())
+        self._remote_ledger = Ledger(self.in_flight, clock, on_learning_error, lambda: None, True)
+        self.configure(rules, ())
 
     # Changes to the policies and the fleet.
 
     def work_with(self, peers: Peers) -> None:
         """Makes this one of several replicas. It must come before the first request."""
         self.peers = self.residency.peers = peers
-        self._ledger.observe(peers)
         self.configure(self.rules, self._backends.values())
 
     def observe(self, observer: LeaseObserver) -> None:
-        """Adds an observer of every lease. It must come before the first request."""
-        self._ledger.observe(observer)
-        self._remote_ledger.observe(observer)
+        self._observers.append(observer)
+        self._choose_observers()
 
     def configure(self, rules: Rules, backends: Iterable[Backend]) -> None:
-        """Swaps the policies and the fleet. Leases, waiting requests and knowledge stay."""
-        if rules is not (earlier := self.rules):
-            rules.inherit_state(earlier)
+        """Swaps the policies and the fleet. Leases, waiting requests and estimates stay."""
+        if are_new := rules is not self.rules:
+            rules.inherit_state(self.rules)
         self.rules, self.policies = rules, GuardedPolicies(rules, self._on_error)
-        self._outages.max_wait_s = rules.limits.no_backend_wait_s
-        before, self._backends = self._backends, {backend.view: backend for backend in backends}
-        if any(backend.is_up and view not in self._backends for view, backend in before.items()):
+        before, self._backends = self._backends, {backend: backend for backend in backends}
+        if any(backend.is_up and backend not in self._backends for backend in before.values()):
             self.note_loss()
-        fleet = list(self._backends.values())
+        fleet = self.residency.backends = list(self._backends.values())
         for backend in fleet:
-            backend.join(self.knowledge, self.clock)
+            backend.join(self.estimates, self.clock)
         has_pools = any(backend.role != "both" for backend in fleet)
         self._placement = Placement(self.policies, self.peers, self._priorities, has_pools)
-        self._priorities.configure(rules.top_priority, self.policies.takes_turns, fleet)
-        caches = {cache for b in fleet for cache in (b.approximate, b.cpu_tier.cache)}
-        self.knowledge.prefix_index.configure(rules.prefix_index, caches)
-        self.knowledge.sessions.settings, self.residency.backends = rules.sessions, fleet
+        self._priorities.configure(rules.top_priority, self.policies.takes_turns)
+        caches = {cache for b in fleet for cache in (b.approximate, b.cpu_tier)}
+        self.estimates.prefix_index.configure(rules.prefix_index, caches)
+        self.estimates.sessions.settings = rules.sessions
         share_memory(rules.prefix_index, [backend.precise for backend in fleet if backend.precise])
-        turn = self._turn if self.policies.takes_turns else None
-        tickets, self.waiting = self.waiting, Queue(turn)
-        for ticket in tickets:
-            if self._reclassify(ticket, earlier):
-                self._enqueue(ticket)
-        self.peers.configure(rules, fleet)
-        self._announce([ticket for ticket in tickets if ticket.decision])
+        self._choose_observers()
+        if are_new or not self.waiting:
+            self.waiting.start_afresh(
+                self._turn if self.policies.takes_turns else None, self.clock()
+            )
+        if self.peers:
+            self.peers.configure(rules, fleet)
         self.run_pass()
 
     def note_loss(self) -> None:
         """Notes that a backend has gone. In a rollout another will come, so requests wait."""
-        self._outages.note_loss(self.clock())
+        self._backend_lost_at = self.clock()
 
     def note_restart(self, backend: Backend) -> None:
         """Forgets the cache of a backend that has restarted, or that is likely to."""
         for cache in backend.tiers:
-            self.knowledge.prefix_index.clear(cache)
-            cache.capacity.forget()
+            self.estimates.prefix_index.clear(cache)
+            cache.size.forget()
 
     # The steps of a request.
 
     def classify(self, request: Request) -> Request:
         """The request with its estimated lengths, its session, its class and its flow."""
-        request = self.knowledge.describe(request)
-        up = [view for view, backend in self._backends.items() if backend.is_up]
-        found = self.policies.classify(request, up, self.context())
-        request = replace(
-            request, request_class=found, targets=found.targets(request.prompt_tokens)
-        )
-        return replace(request, flow=flow) if (flow := self.policies.flow(request)) else request
+        context, policies = self.context(), self.policies
+        request = self.estimates.describe(request)
+        up = [backend for backend in self._backends.values() if backend.is_up]
+        found = policies.classify(request, up, context)
+        targets = found.targets(request.prompt_tokens)
+        request = replace(request, request_class=found, targets=targets)
+        return replace(request, flow=policies.flow(request)) if policies.has_flows else request
 
-    def submit(self, ticket: Ticket, earlier: Rules | None = None) -> None:
-        """Queues a classified request. Its decision may be made before this returns.
-
-        `earlier` are the rules that it was taken in under, if they have been replaced since.
-        """
-        ticket.queued_at = now = self.clock()
-        if earlier and not self._reclassify(ticket, earlier):
+    def submit(self, ticket: Ticket) -> None:
+        """Queues a classified request. Its decision may be made before this returns."""
+        ticket.queued_at = ticket.counted_from = now = self.clock()
+        if not self._priorities.is_active and self._priorities.is_needed_for(ticket.request, now):
+            self._choose_observers()
+        if self.policies.takes_turns:
+            self._accounts.note_arrival(ticket.request)
+        waiting, decision = self.waiting, None
+        if waiting or ticket.hooks or ticket.rules is not self.rules:
+            decision = self._review(ticket, now)
+        else:  # the usual case, which needs no place in line
+            decision = self._offer(ticket, now)
+        if decision:
+            _announce([self._decide(ticket, decision)])
             return
-        self._accounts.note_arrival(ticket.request)
-        if self.waiting:
-            self._enqueue(ticket)
-            self._match()
-        elif decision := self._offer(ticket, now):  # the usual case, which needs no place in line
-            self._announce([self._decide(ticket, decision)])
-            return
-        else:
-            self._renew_timer(now)
-        waiting = self.waiting
-        if waiting.is_in_line(ticket) and waiting.num_in_line > self.rules.limits.max_waiting:
-            self._announce([self._decide(waiting.first_to_shed(ticket), QUEUE_FULL)])
+        self._match()
+        timed = [waiting.timed[reason] for reason in _MAX_TIMED]
+        is_counted = ticket in waiting and not any(ticket in each for each in timed)
+        if is_counted and len(waiting) - sum(map(len, timed)) > self.rules.limits.max_waiting:
+            _announce([self._decide(waiting.first_to_shed(ticket), QUEUE_FULL)])
 
     def close(self, ticket: Ticket) -> None:
         """Gives up whatever the ticket still has: its place in the queue, or its leases."""
         if ticket.decision is None:
-            self.waiting.remove(ticket)
-            self.residency.note_gone(ticket)
+            self._leave(ticket)
             self.run_pass()
         elif not isinstance(ticket.decision, Refusal):
             ticket.decision.release()
@@ -192,11 +187,14 @@ class Scheduler:
 
     def take_back(self, request: Request, backend: Backend) -> Lease:
         """A new lease for a request that is still running on the backend, so no limit applies."""
-        return Lease(request, backend, "stayed", None, self._ledger)
+        return self._lease(request, backend, "stayed")
 
     def mirror(self, request: Request, backend: Backend) -> Lease:
         """A lease for a request that another replica has sent."""
-        return Lease(request, backend, "", self._forecast(request, backend), self._remote_ledger)
+        if not self._priorities.is_active and self._priorities.is_needed_for(request, self.clock()):
+            self._choose_observers()
+        (lease := Lease(request, backend, "", self._remote_ledger)).begin()
+        return lease
 
     # Questions, which change nothing.
 
@@ -204,52 +202,53 @@ class Scheduler:
         self, request: Request, avoid: frozenset[Backend] = frozenset(), only: Backend | None = None
     ) -> list[Backend]:
         """The backends on which the request could run, limits aside."""
-        labels = {} if only else request.request_class.backend_labels
+        model, labels = request.model, {} if only else request.request_class.backend_labels
         return [
             backend
             for backend in self._backends.values()
             if backend.is_up
             and (backend is only if only else not backend.is_draining)
-            and backend.serves(request.model)
-            and (not labels or backend.has_labels(labels))
+            and (backend.models is None or model is None or model in backend.models)
+            and (not labels or labels.items() <= backend.labels.items())
             and backend not in avoid
         ]
 
-    def consider(self, ticket: Ticket) -> Verdict:
-        """What would become of the request if it were offered now."""
-        if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
-            may_wait = self.clock() < self._outages.give_up_at(ticket.request)
-            return WAIT_FOR_BACKEND if may_wait else NO_BACKEND
-        if ticket.wait and ticket.wait.held_by == WAIT_FOR_BACKEND.held_by:
-            fleet, model = self._backends.values(), ticket.request.model
-            able = sharing_backlog(able, fleet, model, len(self.waiting), self.clock())
-        if not able:
-            return WAIT_FOR_MORE_BACKENDS
-        return self._placement.consider(ticket.request, able, self.context())
+    def preview(self, request: Request, only: Backend | None = None) -> Verdict:
+        """What would become of a classified request if it were submitted to an empty queue."""
+        context = replace(self.context(), rng=copy(self.rng))
+        ticket = Ticket(request, self.rules, only=only)
+        ticket.queued_at = ticket.counted_from = context.now
+        verdict = self._consider(ticket, context)
+        is_over = isinstance(verdict, Wait) and self._deadline(ticket, verdict) <= context.now
+        return verdict.otherwise if is_over and isinstance(verdict, Wait) else verdict
 
     def context(self) -> Context:
-        now = self.clock()
+        if lease := self._last_lease:  # a policy must see it, even if it has not been sent yet
+            self._last_lease = None
+            lease.begin()
+        now, held = self.clock(), self.waiting.timed[Reason.HOLD]
+        remote_s = self.peers.held_prefill_s if self.peers else {}
         return Context(
             now,
             self.rng,
             self.in_flight.total,
             MappingProxyType(self.in_flight.by_class),
-            [each.request for each in self.waiting.held_until],
-            self.held_prefill_s(self.peers.held_prefill_s),
-            self.knowledge.long_prefills.busy_backends(now) / (len(self._backends) or 1),
+            [ticket.request for ticket in held] if held else (),
+            self.held_prefill_s(remote_s) if held else remote_s,
+            self.estimates.long_prefills.at(now) / (len(self._backends) or 1),
             MappingProxyType(self.in_flight.by_tenant),
             self.is_saturated(),
-            self.peers.rate_limiter,
+            self.estimates.rate_limiter if self.peers is None else self.peers.rate_limiter,
             self.residency.recent_load,
         )
 
     def held_prefill_s(self, plus: Mapping[BackendView, float]) -> dict[BackendView, float]:
         """The prefill time of held requests, by the backend that each is waiting for."""
         totals = dict(plus)
-        for ticket in self.waiting.held_until:
-            if ticket.held_for:
-                view, prefill_s = ticket.held_for
-                totals[view] = totals.get(view, 0.0) + prefill_s
+        for ticket, wait in self.waiting.timed[Reason.HOLD].items():
+            if isinstance(wait.otherwise, Choice) and ticket.held_prefill_s:
+                backend = wait.otherwise.backend
+                totals[backend] = totals.get(backend, 0.0) + ticket.held_prefill_s
         return totals
 
     # Matching.
@@ -261,153 +260,205 @@ class Scheduler:
             self._match()
 
     def on_timer(self) -> None:
-        self._timer_at = None
+        self._timer_at = math.inf
         if self.waiting:
             self._num_unswept -= self.waiting.reconsider()
             self._match()
 
-    def _reclassify(self, ticket: Ticket, earlier: Rules) -> bool:
-        """Brings a ticket up to date, or refuses it and returns False."""
-        is_stale = earlier is not self.rules and not ticket.is_resumption
-        if isinstance(
-            found := self.review(ticket, earlier) if is_stale else ticket.request, Refusal
-        ):
-            self._decide(ticket, found)
-            return False
-        ticket.request = self.classify(found)
-        return True
-
     def _match(self) -> None:
-        now, waiting, decided, num_offers = self.clock(), self.waiting, [], 0
-        waiting.end_holds(now)
-        if now >= self._look_again_at:
-            self._look_again_at = math.inf
-            waiting.end_deferrals()
-        for ticket in islice(waiting.heads(), _MAX_OFFERS_PER_PASS):
-            num_offers += 1
-            if decision := self._offer(ticket, now):
-                decided.append(self._decide(ticket, decision))
-        while waiting and self._expires_at(oldest := next(iter(waiting))) <= now:
-            waited_s = now - oldest.queued_at
-            if oldest.wait is WAIT_FOR_SLOT and waited_s < self.rules.max_slot_wait_s - 1e-6:
-                waiting.renew(oldest, now)  # an engine would not have turned it away either
-            else:
-                decided.append(self._decide(oldest, QUEUE_TIMEOUT))
+        """Reviews the tickets that are due, and then offers those at the heads of their flows."""
+        now, waiting, decided = self.clock(), self.waiting, []
+        if self._is_matching:  # a policy has resolved a `Pending`
+            self._wake_at(now)
+            return
+        self._is_matching, num_reviews, num_offers = True, 0, 0
+        try:
+            while waiting and waiting.next_due[0] <= now and num_reviews < _MAX_REVIEWS_PER_PASS:
+                num_reviews, ticket = num_reviews + 1, waiting.next_due[1]
+                if decision := self._review(ticket, now):
+                    decided.append(self._decide(ticket, decision))
+            # After a reload, the order is known only once all of them have been reviewed.
+            for ticket in islice(waiting.heads(), _MAX_OFFERS_PER_PASS * waiting.is_in_order):
+                num_offers += 1
+                if decision := self._offer(ticket, now):
+                    decided.append(self._decide(ticket, decision))
+        finally:
+            self._is_matching = False
         if waiting:
-            self._renew_timer(now, is_unfinished=num_offers == _MAX_OFFERS_PER_PASS)
-        self._announce(decided)
+            self._wake_at(now if num_offers == _MAX_OFFERS_PER_PASS else waiting.next_due[0])
+            if self._num_unswept > 0:
+                self._wake_at(now + _SWEEP_INTERVAL_S)
+        _announce(decided)
+
+    def _review(self, ticket: Ticket, now: float) -> Decision | None:
+        """Brings a ticket that is new or due up to date, and puts it in line. It may be refused."""
+        if ticket.rules is not self.rules and not ticket.request.is_resumption:
+            if isinstance(request := self.review(ticket), Refusal):
+                return request
+            ticket.request = self.classify(request)
+        ticket.rules = self.rules
+        if isinstance(wait := self._run_hooks(ticket, now), Refusal):
+            return wait
+        if wait:
+            return None if self._keep_waiting(ticket, wait, now) else _refusal_after(wait)
+        was_in_line = self.waiting.is_in_line(ticket)
+        self._rank(ticket)
+        ahead = self.waiting.line_up(ticket)
+        self._note_wait(ticket, ahead, now)
+        deadline = self._deadline(ticket, ahead or _WAIT_FOR_TURN)
+        if was_in_line and deadline <= now:
+            return _refusal_after(ahead or _WAIT_FOR_TURN)
+        # Those ahead of it may come to wait for another reason, which has a shorter limit.
+        due_at = min(deadline, now + self.rules.limits.max_wait_s)
+        self.waiting.set_due(ticket, due_at if due_at > now else now + MIN_HOLD_S)
+        return None
+
+    def _run_hooks(self, ticket: Ticket, now: float) -> Refusal | Wait | None:
+        while ticket.hooks:
+            if ticket.pending is None or ticket.pending.is_resolved:
+                found = self.policies.on_arrival(ticket.hooks[0], ticket.request, self.context())
+                if isinstance(found, Refusal):
+                    return found
+                if (pending := found) and not pending.is_resolved:
+                    pending.waiters.append(partial(self._on_resolved, ticket))
+                ticket.pending = pending
+            if ticket.pending:
+                wait_s = MIN_HOLD_S if ticket.pending.is_resolved else self.rules.limits.max_wait_s
+                return Wait(Reason.LIMIT, ticket.hooks[0].name, None, Scope.REQUEST, now + wait_s)
+            ticket.hooks = ticket.hooks[1:]
+        return None
+
+    def _on_resolved(self, ticket: Ticket) -> None:
+        if ticket in self.waiting:
+            self.waiting.set_due(ticket, self.clock())
+            self._match()
+
+    def _consider(self, ticket: Ticket, context: Context) -> Verdict:
+        if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
+            return WAIT_FOR_BACKEND
+        if ticket.wait and ticket.wait.held_by == WAIT_FOR_BACKEND.held_by:
+            fleet, model = self._backends.values(), ticket.request.model
+            if not (able := sharing_backlog(able, fleet, model, len(self.waiting), context.now)):
+                detail = "those that are back have their share of the queue"
+                look_again_at = context.now + _LOOK_INTERVAL_S
+                return Wait(Reason.LIMIT, ticket.wait.held_by, detail, look_again_at=look_again_at)
+        return self._placement.consider(ticket.request, able, context)
 
     def _offer(self, ticket: Ticket, now: float) -> Decision | None:
-        """The decision on the ticket. Without one, it is left waiting or on hold."""
-        verdict = self.consider(ticket)
-        if isinstance(verdict, Wait) and verdict.held_by == CACHE_ROOM:
-            if self._defer(ticket, verdict, now):
-                return None
-            ticket.request = replace(ticket.request, may_defer_until=now)
-            verdict = self.consider(ticket)
+        """The decision on the ticket. Without one, it is left waiting."""
+        verdict = self._consider(ticket, self.context())
         if isinstance(verdict, Wait):
-            ticket.wait = verdict
-            self._enqueue(ticket)
-            self.waiting.block(ticket, verdict)
-            if verdict is WAIT_FOR_BACKEND:
-                self._outages.note_wait(ticket.request, now)
-            if verdict is WAIT_FOR_MORE_BACKENDS:
-                self._look_again_at = min(self._look_again_at, now + _LOOK_INTERVAL_S)
-            return None
-        if isinstance(verdict, Pause):
-            if self._hold(ticket, verdict, now):
+            if self._keep_waiting(ticket, verdict, now):
                 return None
+            if verdict.reason is Reason.CACHE_ROOM:  # only its policy knows where it should go
+                ticket.request = replace(ticket.request, may_defer_until=now)
+                return self._offer(ticket, now)
             verdict = verdict.otherwise
-        if isinstance(verdict, Refusal):
-            return verdict
+        if isinstance(verdict, Choice):
+            return self._dispatch(ticket.request, verdict)
         if isinstance(verdict, Split):
-            decode = self._lease(verdict.decode, verdict.decode_choice)
-            return SplitLeases(self._lease(verdict.prefill, verdict.prefill_choice), decode)
-        return self._lease(ticket.request, verdict)
+            decode = self._dispatch(verdict.decode, verdict.decode_choice)
+            return SplitLeases(self._dispatch(verdict.prefill, verdict.prefill_choice), decode)
+        return verdict
 
-    def _lease(self, request: Request, choice: Choice) -> Lease:
-        self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
-        forecast = self._forecast(request, backend)
-        lease = Lease(request, backend, choice.reason, forecast, self._ledger)
-        if self.policies.dispatch_hooks:
-            self.policies.on_dispatch(request, choice.backend, self.context())
-        return lease
-
-    def _hold(self, ticket: Ticket, pause: Pause, now: float) -> bool:
-        """Puts the ticket on hold, unless the queue's limits would then refuse it."""
-        has_room = len(self.waiting.held_until) < min(_MAX_HELD, self.rules.limits.max_waiting)
-        if not has_room or now + pause.for_s >= self._expires_at(ticket):
+    def _keep_waiting(self, ticket: Ticket, wait: Wait, now: float) -> bool:
+        """Leaves the ticket in the queue with that wait, unless a limit forbids it."""
+        waiting, reason, limits = self.waiting, wait.reason, self.rules.limits
+        self._note_wait(ticket, None, now)
+        deadline = self._deadline(ticket, wait)
+        if deadline <= (wait.look_again_at if reason is Reason.HOLD else now):
             return False
-        ticket.wait, ticket.held_for = pause.wait, None
-        if isinstance(choice := pause.otherwise, Choice):
-            forecast = self._forecast(ticket.request, self._backends[choice.backend])
-            ticket.held_for = (choice.backend, forecast.prefill_s) if forecast else None
-        self._enqueue(ticket)
-        self.waiting.hold(ticket, now + pause.for_s)
-        self.peers.on_hold()
-        return True
-
-    def _defer(self, ticket: Ticket, wait: Wait, now: float) -> bool:
-        """Sets the ticket aside until the next look for room, unless too many are already."""
-        num_deferred = len(self.waiting.deferred)
-        if num_deferred >= min(_MAX_DEFERRED, self.rules.limits.max_waiting):
+        most = min(_MAX_TIMED[reason], limits.max_waiting) if reason in _MAX_TIMED else math.inf
+        if len(waiting.timed[reason]) >= most:
             return False
-        if ticket.first_deferred_at is None:
-            ticket.first_deferred_at = now
-            self.residency.note_deferred(ticket)
-            self.peers.on_hold()
+        if reason is Reason.CACHE_ROOM:
+            if self._look_for_room_at <= now:
+                self._look_for_room_at = now + max(_LOOK_INTERVAL_S, len(waiting) / _LOOKS_PER_S)
+            wait = wait._replace(look_again_at=self._look_for_room_at)
+            self.residency.note_deferred(ticket, now)
+        elif reason is Reason.SLOT:
+            for backend in self.candidates(ticket.request, ticket.avoid, ticket.only):
+                backend.slots.is_holding_back = True
+        elif isinstance(wait.otherwise, Choice):
+            forecast = self._ledger.forecast(ticket.request, self._backends[wait.otherwise.backend])
+            ticket.held_prefill_s = forecast.prefill_s if forecast else 0.0
         ticket.wait = wait
-        self._enqueue(ticket)
-        self.waiting.renew(ticket, now)
-        interval_s = max(_LOOK_INTERVAL_S, len(self.waiting) / _DEFERRED_OFFERS_PER_S)
-        look_at = min(now + interval_s, ticket.request.may_defer_until, self._expires_at(ticket))
-        self._look_again_at = min(self._look_again_at, look_at)
-        self.waiting.defer(ticket)
+        if not ticket.hooks:
+            self._rank(ticket)
+        waiting.block(ticket, wait, min(deadline, wait.look_again_at, now + limits.max_wait_s))
+        if self.peers and reason in _MAX_TIMED:
+            self.peers.on_hold()
         return True
 
-    def _forecast(self, request: Request, backend: Backend) -> Forecast | None:
-        try:
-            return backend.forecast(request, self.clock())
-        except Exception as error:
-            self._ledger.on_error(error)
-            return None
+    def _note_wait(self, ticket: Ticket, wait: Wait | None, now: float) -> None:
+        """Keeps time in a wait with a longer limit from counting toward the usual one."""
+        if ticket.wait and ticket.wait.reason in (Reason.SLOT, Reason.CACHE_ROOM):
+            ticket.counted_from = now
+        ticket.wait = wait or ticket.wait
+
+    def _deadline(self, ticket: Ticket, wait: Wait) -> float:
+        return deadline_of(ticket, wait.reason, self.rules, self._backend_lost_at)
+
+    def _rank(self, ticket: Ticket) -> None:
+        if not self.waiting.is_ranked(ticket):
+            request, policies = ticket.request, self.policies
+            flow_key = request.tenant, request.flow, policies.admission_flows(request)
+            self.waiting.rank(ticket, policies.rank(request), flow_key)
 
     def _turn(self, request: Request) -> tuple[float, ...]:
         return self.policies.turn(request, self._accounts.service(request))
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        if ticket not in self.waiting:
-            request, policies = ticket.request, self.policies
-            flow_key = request.tenant, request.flow, policies.admission_flows(request)
-            self.waiting.add(ticket, policies.rank(request), flow_key)
-
-    def _renew_timer(self, now: float, is_unfinished: bool = False) -> None:
-        moments = [self._expires_at(next(iter(self.waiting))), *self.waiting.held_until.values()]
-        moments.append(self._look_again_at)
-        if now < self._outages.next_give_up_at:
-            moments.append(self._outages.next_give_up_at)
-        if self._num_unswept > 0:
-            moments.append(now + _SWEEP_INTERVAL_S)
-        timer_at = now if is_unfinished else min(moments)
-        if self._timer_at is None or timer_at < self._timer_at:
-            self._timer_at = timer_at
-            self._set_timer(timer_at)
+    def _wake_at(self, moment: float) -> None:
+        if moment < self._timer_at:
+            self._timer_at = moment
+            self._set_timer(moment)
 
     def _decide(self, ticket: Ticket, decision: Decision) -> Ticket:
-        if ticket in self.waiting:
-            self.waiting.remove(ticket)
         ticket.decision = decision
-        self.residency.note_gone(ticket)
+        if ticket in self.waiting:
+            self._leave(ticket)
         return ticket
 
-    def _announce(self, decided: Iterable[Ticket]) -> None:
-        """Calls back the decided tickets.
+    def _leave(self, ticket: Ticket) -> None:
+        self.waiting.remove(ticket)
+        self.residency.note_gone(ticket)
 
-        It comes last, as a callback may re-enter the scheduler.
-        """
-        for ticket in decided:
-            if ticket.on_decision:
-                ticket.on_decision()
+    # Leases.
 
-    def _expires_at(self, ticket: Ticket) -> float:
-        return (ticket.renewed_at or ticket.queued_at) + self.rules.limits.max_wait_s
+    def _dispatch(self, request: Request, choice: Choice) -> Lease:
+        self._backends[choice.backend] = backend = self._backends.pop(choice.backend)
+        lease = self._lease(request, backend, choice.reason)
+        if self.policies.dispatch_hooks:
+            self.policies.on_dispatch(request, backend, self.context())
+        return lease
+
+    def _lease(self, request: Request, backend: Backend, reason: str) -> Lease:
+        if self._last_lease:
+            self._last_lease.begin()
+        lease = self._last_lease = Lease(request, backend, reason, self._ledger)
+        if self.peers:  # it takes a shared permit, which must not be given away meanwhile
+            lease.begin()
+        else:
+            self.after_sending(lease.begin)
+        return lease
+
+    def _choose_observers(self) -> None:
+        """Leaves out those that have nothing to do. The batch is last, as the others read it."""
+        observers: list[LeaseObserver] = [self._accounts] * self.policies.takes_turns
+        observers += [self._priorities] * self._priorities.is_active
+        observers += [TransferLearner()] * self._placement.has_pools
+        observers += [CacheLearner(self.estimates), BatchLearner(self.estimates), *self._observers]
+        self._remote_ledger.use(observers)
+        self._ledger.use([*observers, self.peers] if self.peers else observers)
+
+
+def _refusal_after(wait: Wait) -> Refusal:
+    assert isinstance(wait.otherwise, Refusal)
+    return wait.otherwise
+
+
+def _announce(decided: Iterable[Ticket]) -> None:
+    """Calls back the decided tickets. It comes last, as a callback may re-enter the scheduler."""
+    for ticket in decided:
+        if ticket.on_decision:
+            ticket.on_decision()

@@ -9,10 +9,15 @@ from aiohttp import web
 
 from policies.builtin import BUILT_IN
 from policies.scheduler.rules import QueueLimits
-from proxy.admin.merging import merged_status, with_all_in_flight
-from proxy.admin.replies import Json, error_reply, json_reply
-from proxy.admin.state import ProxyState
-from proxy.admin.status import endpoint_status, status_of
+from proxy.admin.state import Json, ProxyState, error_reply, json_reply
+from proxy.admin.status import (
+    BackendStatus,
+    ProxyStatus,
+    endpoint_status,
+    merged_backend,
+    merged_status,
+    status_of,
+)
 from proxy.admin.worker_routes import WorkerRoutes
 from proxy.admin.workers import Worker
 from proxy.config.schema import Config
@@ -49,7 +54,9 @@ class Admin:
         status = status_of(self._state)
         if self._worker:
             others = await self._worker.ask_others("GET", request.path)
-            status = merged_status(status, list(others.values()))
+            status = merged_status(
+                [status, *msgspec.convert([*others.values()], list[ProxyStatus])]
+            )
         return json_reply(status)
 
     async def _config(self, request: web.Request) -> web.Response:
@@ -71,10 +78,12 @@ class Admin:
                 rank.health.set_draining(action == "drain", deadline_s)
             if self._state.replica:
                 self._state.replica.share_drain(server.backend, deadline_s)
-        status = endpoint_status(server.endpoint)
+        status = endpoint_status(server.endpoint, self._state.fleet.feeds)
         if self._worker:  # directly, since Redis may be out of reach
             others = await self._worker.ask_others(request.method, request.path_qs)
-            status = with_all_in_flight([status, *others.values()])
+            status = merged_backend(
+                [status, *msgspec.convert([*others.values()], list[BackendStatus])]
+            )
         return json_reply(status)
 
     async def _reload(self, request: web.Request) -> web.Response:

@@ -11,8 +11,7 @@ import msgspec
 from aiohttp import web
 
 from backends.endpoint import CALL_ERRORS, Endpoint, describe_error
-from proxy.admin.replies import error_reply
-from proxy.admin.state import ProxyState
+from proxy.admin.state import ProxyState, error_reply
 from proxy.config.schema import Config
 from proxy.ingress.ingress import read_body
 from proxy.ingress.model_names import not_found

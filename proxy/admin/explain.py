@@ -8,11 +8,11 @@ from policies.api import Choice, Request, Tenant
 from policies.api.request import NOBODY
 from policies.scheduler.candidates import preferred
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import Pause, Split, Verdict, Wait
-from proxy.admin.replies import Json, error_reply, json_reply
+from policies.scheduler.waits import Reason, Split, Verdict, Wait
+from proxy.admin.state import Json, error_reply, json_reply
 from proxy.ingress.ingress import Ingress
 from proxy.ingress.throttles import BodyMemory, Buffer
-from proxy.lifecycle.lifecycle import preview
+from proxy.lifecycle.fallbacks import first_usable
 from proxy.protocol.errors import RequestError, bad_request
 from proxy.protocol.routes import CHAT
 from tracing.timeline import Timeline
@@ -47,7 +47,9 @@ class Explain:
         intake = await ingress.take_in(http, route, tenant, timeline, Buffer(BodyMemory()))
         if isinstance(intake, RequestError):
             return error_reply(intake)
-        request, verdict = preview(self._scheduler, intake.request, intake.only)
+        request = self._scheduler.classify(intake.request)
+        request = first_usable(self._scheduler, request) if request.fallbacks else request
+        verdict = self._scheduler.preview(request, intake.only)
         return json_reply(
             {
                 "class": request.request_class.name,
@@ -68,7 +70,7 @@ class Explain:
             {
                 "name": backend.name,
                 "is_candidate": backend in candidates,
-                "load": backend.view.load,
+                "load": backend.load,
                 "cached_tokens": backend.cached_tokens(request),
                 "predicted_ttft_ms": forecast and forecast.ttft_s * 1000,
             }
@@ -91,8 +93,8 @@ def _decision(verdict: Verdict | RequestError) -> Json:
             return {"action": "send", "backend": backend.name, "reason": reason}
         case Split(_, prefill, _, decode):
             return {"action": "split", "prefill": _decision(prefill), "decode": _decision(decode)}
-        case Pause(_, wait, otherwise):
-            return _decision(wait) | {"action": "hold", "then": _decision(otherwise)}
-        case Wait(held_by, why):
-            return {"action": "wait", "reason": f"{held_by}: {why}" if why else held_by}
+        case Wait(kind, held_by, why, otherwise=otherwise):
+            waiting: Json = {"action": "wait", "reason": f"{held_by}: {why}" if why else held_by}
+            held = {"action": "hold", "then": _decision(otherwise)}
+            return waiting | held if kind is Reason.HOLD else waiting
     return {"action": "refuse", "code": verdict.code, "reason": verdict.message}

@@ -1,20 +1,29 @@
-"""The long-lived parts of the proxy, for the pages that report on them."""
+"""What the admin routes share: the long-lived parts of the proxy, and the form of a reply."""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+from aiohttp import web
 
 from backends.discovery.sources import Discovery
 from backends.fleet import Fleet
-from backends.roster import Roster
+from backends.registry import Registry
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.reload import Reloads
 from proxy.ingress.throttles import BodyMemory
+from proxy.protocol.error_replies import error_response
+from proxy.protocol.errors import RequestError
+from proxy.protocol.routes import Api
 from proxy.replicas.messages import CacheReset
 from tracing.recorder import Recorder
 
 if TYPE_CHECKING:
     from proxy.replicas.replica import Replica
+
+
+Json = dict[str, Any]
 
 
 class ProxyState(NamedTuple):
@@ -27,9 +36,9 @@ class ProxyState(NamedTuple):
     body_memory: BodyMemory
     policy_errors: Counter[str]
     replica: "Replica | None"
-    roster: Roster
+    registry: Registry
     configure_fleet: Callable[[], None]
-    """Puts a change of the roster into effect."""
+    """Puts a change of the registry into effect."""
     host: str
     """The address that the proxy listens on."""
 
@@ -44,3 +53,11 @@ class ProxyState(NamedTuple):
         self.fleet.forget_cache(backend_name)
         if self.replica:
             self.replica.share(CacheReset(backend_name))
+
+
+def json_reply(content: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def error_reply(error: RequestError) -> web.Response:
+    return error_response(error, Api.OPENAI, {})

@@ -1,146 +1,254 @@
-"""The proxy's present state, as JSON for the dashboard and the admin routes."""
+"""The proxy's present state, as the dashboard and the admin routes give it."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, TypeVar, get_args
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from backends.discovery.sources import SourceStatus
 from backends.endpoint import Endpoint
 from backends.kv_events.feed import Feed
 from backends.server import Server
 from backends.simulated.learnt_profile import learnt_profile
-from policies.scheduler.residency import Residency
-from proxy.admin.replies import Json
+from policies.scheduler.waits import Reason
 from proxy.admin.state import ProxyState
+from proxy.config.reload import Reload
 
-_STATES = ("up", "ejected", "down", "draining", "drained")
-_OVER_RANKS: Mapping[str, Callable[[list[Any]], object]] = {
-    "state": partial(min, key=_STATES.index),
-    "in_flight": sum,
-    "own_in_flight": sum,
-    "pending_prefill_tokens": sum,
-    "engine_waiting": sum,
-    "kv_usage": max,
-    "kv_capacity_tokens": sum,
-    "shadow_tokens": sum,
-}
+T = TypeVar("T")
+BackendState = Literal["up", "ejected", "down", "draining", "drained"]
 
 
-def status_of(state: ProxyState) -> Json:
-    scheduler, now = state.scheduler, state.scheduler.clock()
+class FeedStatus(Struct):
+    matching: Literal["exact", "shadow"]
+    reason: str | None
+    detail: str | None
+    tokens: int
+    dispatches: dict[str, int]
+    mean_tokenize_ms: float | None
+
+
+class BackendStatus(Struct, kw_only=True):
+    """One backend or rank. A backend with ranks has their totals, and each one under `ranks`."""
+
+    name: str
+    rank: int | None = None
+    state: BackendState
+    asleep: bool
+    role: str
+    models: list[str] | None
+    unlisted_models: list[str]
+    in_flight: int
+    own_in_flight: int
+    pending_prefill_tokens: int
+    engine_waiting: int | None
+    kv_usage: float | None
+    kv_capacity_tokens: int | None
+    shadow_tokens: int
+    cache_tokens: int | None
+    step_ms: float | None
+    prefill_tokens_per_s: float | None
+    profile: dict[str, float]
+    kv_events: FeedStatus | None
+    ranks: "list[BackendStatus] | None" = None
+
+
+class ClassStatus(Struct):
+    name: str
+    waiting: int = 0
+    in_flight: int = 0
+    own_in_flight: int = 0
+
+
+class QueueStatus(Struct):
+    waiting: int
+    held: int
+    longest_wait_ms: float | None
+
+
+class SessionStatus(Struct):
+    live: int
+    live_tokens: int
+    cache_tokens: int
+    waiting: int
+    waiting_tokens: int
+    waits: int
+    waits_at_bound: int
+
+
+class RedisStatus(Struct):
+    state: str
+    error: str | None
+    replicas: int
+    fallback_share: float
+
+
+class PolicyNames(Struct):
+    admission: list[str]
+    queue: str
+    routing: str
+
+
+class ProxyStatus(Struct, kw_only=True):
+    ready: bool
+    saturated: bool
+    workers: int = 1
+    backends: list[BackendStatus]
+    queue: QueueStatus
+    classes: list[ClassStatus]
+    sessions: SessionStatus
+    policies: PolicyNames
+    discovery: list[SourceStatus]
+    redis: RedisStatus | None
+    last_reload: Reload | None
+
+
+def status_of(state: ProxyState) -> ProxyStatus:
+    scheduler, replica, now = state.scheduler, state.replica, state.scheduler.clock()
     waiting = Counter(ticket.request.request_class.name for ticket in scheduler.waiting)
     oldest = min(scheduler.waiting, key=attrgetter("queued_at"), default=None)
-    in_flight, rules = scheduler.in_flight.by_class, scheduler.rules
+    in_flight, rules, residency = scheduler.in_flight.by_class, scheduler.rules, scheduler.residency
+    own = in_flight - scheduler.in_flight.remote_by_class
     names = dict.fromkeys([*(each.name for each in rules.classes), *waiting, *+in_flight])
-    return {
-        "ready": state.is_ready,
-        "saturated": state.recorder.loop_watch.is_saturated,
-        "backends": [
-            endpoint_status(endpoint, state.fleet.feeds) for endpoint in state.fleet.endpoints
-        ],
-        "queue": {
-            "waiting": len(scheduler.waiting),
-            "held": len(scheduler.waiting.held_until),
-            "longest_wait_ms": oldest and (now - oldest.queued_at) * 1000,
-        },
-        "classes": [
-            {"name": name, "waiting": waiting[name], "in_flight": in_flight[name]}
-            | {"own_in_flight": in_flight[name] - scheduler.in_flight.remote_by_class[name]}
-            for name in names
-        ],
-        "sessions": _session_status(scheduler.residency),
-        "policies": {
-            "admission": [each.name for each in rules.admission],
-            "queue": rules.queue.name,
-            "routing": rules.routing.name,
-        },
-        "discovery": [source._asdict() for source in state.discovery.status],
-        "redis": _redis_status(state),
-        "last_reload": state.reloads.last and state.reloads.last._asdict(),
-    }
+    load, link = residency.load(), replica and replica.link
+    return ProxyStatus(
+        ready=state.is_ready,
+        saturated=state.recorder.loop_watch.is_saturated,
+        backends=[endpoint_status(each, state.fleet.feeds) for each in state.fleet.endpoints],
+        queue=QueueStatus(
+            len(scheduler.waiting),
+            len(scheduler.waiting.timed[Reason.HOLD]),
+            (now - oldest.queued_at) * 1000 if oldest else None,
+        ),
+        classes=[ClassStatus(name, waiting[name], in_flight[name], own[name]) for name in names],
+        sessions=SessionStatus(
+            *(load.num_live, load.live_tokens, load.cache_tokens),
+            *residency.own_deferred_tokens,
+            *(residency.num_waits, residency.num_waits_at_bound),
+        ),
+        policies=PolicyNames(
+            [each.name for each in rules.admission], rules.queue.name, rules.routing.name
+        ),
+        discovery=state.discovery.status,
+        redis=RedisStatus(link.state, link.error, replica.num_replicas, replica.fallback_share)
+        if replica and link
+        else None,
+        last_reload=state.reloads.last,
+    )
 
 
-def endpoint_status(endpoint: Endpoint, feeds: Mapping[Server, Feed] | None = None) -> Json:
-    """The status of one backend. With ranks, it has their totals and each one under `ranks`."""
-    ranks = [_backend_status(server) for server in endpoint.servers]
-    if feeds is not None:
-        for status, server in zip(ranks, endpoint.servers, strict=True):
-            status["kv_events"] = _feed_status(feeds.get(server))
-    status = ranks[0] | {
-        "name": endpoint.name,
-        "asleep": endpoint.is_asleep,
-        "unlisted_models": endpoint.models.unlisted,
-        "ranks": None,
-    }
-    if len(ranks) > 1:
-        for key, combine in _OVER_RANKS.items():
-            known = [each[key] for each in ranks if each[key] is not None]
-            status[key] = combine(known) if known else None
-        status["ranks"] = [{"rank": number} | each for number, each in enumerate(ranks)]
-    return status
+def endpoint_status(endpoint: Endpoint, feeds: Mapping[Server, Feed]) -> BackendStatus:
+    first, *_ = ranks = [_rank_status(server, feeds.get(server)) for server in endpoint.servers]
+    if len(ranks) == 1:
+        return first
+
+    def over_ranks(name: str, combine: Callable[[list[float]], float] = sum) -> float | None:
+        known = [value for each in ranks if (value := getattr(each, name)) is not None]
+        return combine(known) if known else None
+
+    summed = "in_flight", "own_in_flight", "pending_prefill_tokens", "engine_waiting"
+    return replace(
+        first,
+        rank=None,
+        ranks=ranks,
+        state=min((each.state for each in ranks), key=get_args(BackendState).index),
+        kv_usage=over_ranks("kv_usage", max),
+        **{name: over_ranks(name) for name in (*summed, "kv_capacity_tokens", "shadow_tokens")},
+    )
 
 
-def _backend_status(server: Server) -> Json:
-    report, costs = server.backend.report, server.backend.batch.model.costs
-    return {
-        "state": _state(server),
-        "role": server.backend.role,
-        "models": server.backend.models and sorted(server.backend.models),
-        "in_flight": server.backend.num_in_flight,
-        "own_in_flight": server.backend.num_own,
-        "pending_prefill_tokens": server.backend.pending_prefill_tokens,
-        "engine_waiting": report and report.num_waiting,
-        "kv_usage": report and report.kv_usage,
-        "kv_capacity_tokens": report and report.kv_capacity_tokens,
-        "shadow_tokens": server.backend.approximate.num_tokens,
-        "cache_tokens": server.backend.cache_tokens,
-        "reload_tokens_per_s": (token_s := server.backend.cpu_tier.reload_token_s) and 1 / token_s,
-        "step_ms": costs and (costs.step_s + costs.answer_s) * 1000,
-        "prefill_tokens_per_s": costs and 1 / costs.prefill_token_s,
-        "profile": learnt_profile(server.backend),
-    }
+def _rank_status(server: Server, feed: Feed | None) -> BackendStatus:
+    backend, report, costs = server.backend, server.backend.report, server.backend.batch.model.costs
+    state: BackendState = (
+        "down" if not backend.is_up else "ejected" if server.health.is_ejected else "up"
+    )
+    if backend.is_draining:
+        state = "draining" if backend.num_in_flight else "drained"
+    return BackendStatus(
+        name=server.name,
+        rank=server.rank,
+        state=state,
+        asleep=server.endpoint.is_asleep,
+        role=backend.role,
+        models=None if backend.models is None else sorted(backend.models),
+        unlisted_models=server.endpoint.models.unlisted,
+        in_flight=backend.num_in_flight,
+        own_in_flight=backend.num_own,
+        pending_prefill_tokens=backend.pending_prefill_tokens,
+        engine_waiting=report.num_waiting if report else None,
+        kv_usage=report.kv_usage if report else None,
+        kv_capacity_tokens=report.kv_capacity_tokens if report else None,
+        shadow_tokens=backend.approximate.num_tokens,
+        cache_tokens=backend.cache_tokens,
+        step_ms=(costs.step_s + costs.answer_s) * 1000 if costs else None,
+        prefill_tokens_per_s=1 / costs.prefill_token_s if costs else None,
+        profile=learnt_profile(backend),
+        kv_events=_feed_status(feed) if feed else None,
+    )
 
 
-def _session_status(residency: Residency) -> Json:
-    load, (num_waiting, waiting_tokens) = residency.load(), residency.own_deferred_tokens
-    return {
-        "live": load.num_live,
-        "live_tokens": load.live_tokens,
-        "cache_tokens": load.cache_tokens,
-        "waiting": num_waiting,
-        "waiting_tokens": waiting_tokens,
-        "waits": residency.num_waits,
-        "waits_at_bound": residency.num_waits_at_bound,
-    }
-
-
-def _redis_status(state: ProxyState) -> Json | None:
-    if (replica := state.replica) is None:
-        return None
-    return {
-        "state": replica.link.state,
-        "error": replica.link.error,
-        "replicas": replica.num_replicas,
-        "fallback_share": replica.fallback_share,
-    }
-
-
-def _feed_status(feed: Feed | None) -> Json | None:
-    if feed is None:
-        return None
+def _feed_status(feed: Feed) -> FeedStatus:
     fallback, tokens = feed.fallback, feed.tokens
-    return {
-        "matching": "shadow" if fallback else "exact",
-        "reason": fallback,
-        "detail": fallback and feed.explain(fallback),
-        "tokens": sum(rank.num_blocks * rank.block_tokens for rank in feed.cache.ranks),
-        "dispatches": feed.cache.dispatches,
-        "mean_tokenize_ms": tokens.total_s / tokens.num_calls * 1000 if tokens.num_calls else None,
-    }
+    return FeedStatus(
+        "shadow" if fallback else "exact",
+        fallback,
+        fallback and feed.explain(fallback),
+        sum(rank.num_blocks * rank.block_tokens for rank in feed.cache.ranks),
+        feed.cache.dispatches,
+        tokens.total_s / tokens.num_calls * 1000 if tokens.num_calls else None,
+    )
 
 
-def _state(server: Server) -> str:
-    if server.backend.is_draining:
-        return "draining" if server.backend.num_in_flight else "drained"
-    return "down" if not server.backend.is_up else "ejected" if server.health.is_ejected else "up"
+# One view of all workers.
+
+
+def merged_status(everyone: Sequence[ProxyStatus]) -> ProxyStatus:
+    own, queues = everyone[0], [each.queue for each in everyone]
+    # The live sessions and their tokens are shared through Redis, but each counts its waits.
+    counted = "waiting", "waiting_tokens", "waits", "waits_at_bound"
+    reloads = [each.last_reload for each in everyone if each.last_reload]
+    return replace(
+        own,
+        workers=len(everyone),
+        saturated=any(each.saturated for each in everyone),
+        last_reload=max(reloads, key=attrgetter("unix_s"), default=None),
+        queue=replace(
+            own.queue,
+            longest_wait_ms=max(each.longest_wait_ms or 0 for each in queues) or None,
+            **sums(queues, "waiting", "held"),
+        ),
+        sessions=replace(own.sessions, **sums([each.sessions for each in everyone], *counted)),
+        classes=[
+            replace(alike[0], **sums(alike, "waiting"), **_all_in_flight(alike))
+            for alike in grouped((each.classes for each in everyone), attrgetter("name"))
+        ],
+        backends=[
+            merged_backend(alike)
+            for alike in grouped((each.backends for each in everyone), attrgetter("name"))
+        ],
+    )
+
+
+def merged_backend(alike: Sequence[BackendStatus]) -> BackendStatus:
+    merged = replace(alike[0], **_all_in_flight(alike))
+    is_busy = merged.own_in_flight and merged.state == "drained"
+    return replace(merged, state="draining") if is_busy else merged
+
+
+def _all_in_flight(alike: Sequence[BackendStatus] | Sequence[ClassStatus]) -> dict[str, int]:
+    """All workers' requests in flight, which no one of them has while Redis is down."""
+    own = sum(each.own_in_flight for each in alike)
+    return {"own_in_flight": own, "in_flight": max(own, alike[0].in_flight)}
+
+
+def grouped(lists: Iterable[list[T]], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in (item for each in lists for item in each):
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def sums(items: Sequence[object], *names: str) -> dict[str, Any]:
+    return {name: sum(getattr(each, name) for each in items) for name in names}

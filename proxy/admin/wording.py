@@ -1,14 +1,14 @@
 """Words that the dashboard's verdict and a request's summary share."""
 
 from policies.api import Refusal
-from policies.scheduler import verdicts
+from policies.scheduler import waits
 from proxy.protocol import errors
 
 TARGET_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "total": "total time"}
 
 _MESSAGES = {
     each.code: each.message
-    for each in (*vars(errors).values(), *vars(verdicts).values())
+    for each in (*vars(errors).values(), *vars(waits).values())
     if isinstance(each, errors.RequestError | Refusal)
 }
 

@@ -9,10 +9,9 @@ from aiohttp import web
 
 from backends.address import Address
 from backends.endpoint import Endpoint
-from backends.roster import WorkerOrder
+from backends.registry import Registration
 from backends.settings import BackendSettings
-from proxy.admin.replies import Json, error_reply, json_reply
-from proxy.admin.state import ProxyState
+from proxy.admin.state import Json, ProxyState, error_reply, json_reply
 from proxy.admin.workers import Worker
 from proxy.config.checks import may_hold_backend_keys
 from proxy.config.schema import Config
@@ -65,14 +64,14 @@ class WorkerRoutes:
             return error_reply(_CONFLICT)
         if len(self._state.fleet.endpoints) >= _MAX_WORKERS:
             return error_reply(_CONFLICT.saying(f"There are {_MAX_WORKERS} workers already."))
-        self._apply(self._state.roster.add(settings))
+        self._apply(self._state.registry.add(settings))
         added = self._find(settings.url)  # if the config lists it too, its name there stands
         return await self._accept(request, added.settings if added else settings)
 
     async def _remove(self, request: web.Request) -> web.Response:
         if (endpoint := self._find(request.match_info["id"])) is None:
             return error_reply(_NOT_FOUND)
-        self._apply(self._state.roster.remove(endpoint.address))
+        self._apply(self._state.registry.remove(endpoint.address))
         return await self._accept(request, endpoint.settings)
 
     def _settings_in(self, body: bytes) -> BackendSettings | RequestError:
@@ -102,10 +101,10 @@ class WorkerRoutes:
         endpoints = self._state.fleet.endpoints
         return next((e for e in endpoints if e.name == name_or_url or e.address == address), None)
 
-    def _apply(self, order: WorkerOrder) -> None:
+    def _apply(self, change: Registration) -> None:
         self._state.configure_fleet()
         if self._state.replica:
-            self._state.replica.share(order)
+            self._state.replica.share_registration(change)
 
     async def _accept(self, request: web.Request, settings: BackendSettings) -> web.Response:
         if self._worker:  # directly too, since Redis may be out of reach

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from proxy.replicas.orders import Orders, SavedOrders
+from proxy.replicas.fleet_changes import FleetChanges, SavedChanges
 
 log = logging.getLogger("tokenlane")
 
@@ -20,6 +20,7 @@ _PULSE_INTERVAL_S = 0.5
 _READ_WAIT_S, _CHANGE_WAIT_S = 1.0, 10.0
 # A call outlasts the wait for it, since its answer shows that the worker is back.
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
+SIBLING_WAIT_S = 1.5
 
 
 @dataclass(eq=False)
@@ -49,15 +50,15 @@ class Worker:
     def keep_config(self, content: bytes) -> None:
         self._keep(self.last_good_config, content)
 
-    def share_orders(self, orders: Orders) -> None:
-        """Takes on admins' orders from all workers, and keeps its own for later ones.
+    def share_changes(self, changes: FleetChanges) -> None:
+        """Takes on admins' changes from all workers, and keeps its own for later ones.
 
         Redis has them too, but it may be down when a worker is replaced.
         """
-        for path in self.folder.glob("*.orders"):
-            orders.restore(msgspec.msgpack.decode(path.read_bytes(), type=SavedOrders))
-        own = self.folder / f"{self.number}.orders"
-        orders.on_change = lambda: self._keep(own, msgspec.msgpack.encode(orders.saved()))
+        for path in self.folder.glob("*.changes"):
+            changes.restore(msgspec.msgpack.decode(path.read_bytes(), type=SavedChanges))
+        own = self.folder / f"{self.number}.changes"
+        changes.on_change = lambda: self._keep(own, msgspec.msgpack.encode(changes.saved()))
 
     def _keep(self, path: Path, content: bytes) -> None:
         draft = self.folder / f"{self.number}.draft"
@@ -108,3 +109,19 @@ class Worker:
                 self._silent.discard(number)
                 return msgspec.json.decode(await reply.read()) if reply.ok else None
         return None
+
+
+async def ask_promptly(
+    worker: Worker | None, path: str, wait_s: float = SIBLING_WAIT_S
+) -> list[Any]:
+    """Each sibling's reply, or None for one that gives none in time."""
+    if worker is None:
+        return []
+
+    async def ask(number: int) -> Any:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(worker.ask(number, "GET", path), wait_s)
+        return None
+
+    others = [number for number in range(worker.num_workers) if number != worker.number]
+    return await asyncio.gather(*map(ask, others))

@@ -8,7 +8,7 @@ import yaml
 from backends.address import is_loopback
 from policies.api.classes import UNMATCHED
 from policies.builtin import Concurrency
-from policies.builtin.rate_limit import RateLimit
+from policies.builtin.limits import RateLimit
 from policies.scheduler.rules import Rules
 from proxy.config.reader import ConfigError, unknown
 from proxy.config.schema import Config

@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from proxy.config.checks import check_keys_are_kept
 from proxy.config.reader import ConfigError, named_files
 from proxy.config.schema import Config
@@ -19,7 +21,7 @@ log = logging.getLogger("tokenlane")
 POLL_INTERVAL_S = 0.5
 
 
-class Reload(NamedTuple):
+class Reload(Struct, frozen=True):
     """The outcome of one reload."""
 
     unix_s: float

@@ -10,11 +10,10 @@ from policies.api.classes import DEFAULT_CLASSES, RequestClass
 from policies.api.settings import Name, NonNegativeFloat, PositiveFloat, PositiveInt, Settings
 from policies.kv_cache.approximate import PrefixIndexSettings
 from policies.kv_cache.sessions import SessionSettings
-from policies.scheduler.aliases import Alias
-from policies.scheduler.rules import SplitMode
+from policies.scheduler.rules import Alias, SplitMode
 from tracing.settings import RecordSettings, TracingSettings
 
-_VERSION = 1
+_VERSION = 2
 """The version in every key and channel. Replicas of different versions do not see each other."""
 
 _HostAndPort = Annotated[
@@ -72,8 +71,8 @@ class RedisSettings(Settings, frozen=True):
         """
         return 0.7 * self.lease_s
 
-    def key(self, *parts: str) -> str:
-        return ":".join(["tokenlane", f"v{_VERSION}", self.namespace, *parts])
+    def key(self, *parts: str, version: int = _VERSION) -> str:
+        return ":".join(["tokenlane", f"v{version}", self.namespace, *parts])
 
 
 class Listen(Settings, frozen=True):

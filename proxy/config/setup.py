@@ -14,7 +14,8 @@ from backends.settings import BackendSettings
 from policies.api.classes import UNMATCHED
 from policies.api.policy import AdmissionPolicy, Classifier, QueuePolicy, RoutingPolicy
 from policies.api.request import Stage, Tenant
-from policies.scheduler.rules import QueueLimits, Rules
+from policies.builtin import Fifo, FirstMatch, PrefixLoad
+from policies.scheduler.rules import QueueLimits, Rules, StandIns
 from proxy.config.certificate import tls_context
 from proxy.config.checks import check
 from proxy.config.plugins import PolicyLoader
@@ -27,6 +28,9 @@ from tracing.destination import Destination, find_destination
 from tracing.settings import RecordSettings
 
 _Backend = TypeVar("_Backend", bound=BackendSettings)
+
+
+STAND_INS = StandIns(FirstMatch(), Fifo(), PrefixLoad())
 
 
 class Setup(NamedTuple):
@@ -220,11 +224,7 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         "prefill": config.disaggregation.prefill_routing,
         "decode": config.disaggregation.decode_routing,
     }
-    queue_limits, sessions = convert(limits, QueueLimits, "queue"), config.sessions
-    max_slot_wait_s = Rules.max_slot_wait_s
-    if limits.get("max_wait_s") is not None:
-        max_slot_wait_s = queue_limits.max_wait_s
-        sessions = replace(sessions, max_wait_s=min(sessions.max_wait_s, queue_limits.max_wait_s))
+    queue_limits = convert(limits, QueueLimits, "queue")
     return Rules(
         classes=config.classes,
         classifier=loader.build(Classifier, config.classifier, "classifier"),
@@ -241,9 +241,11 @@ def _build_rules(config: Config, folder: Path) -> Rules:
             if section is not None
         },
         limits=queue_limits,
-        sessions=sessions,
+        sessions=replace(
+            config.sessions, max_wait_s=queue_limits.long_wait_s(config.sessions.max_wait_s)
+        ),
+        stand_ins=STAND_INS,
         aliases={alias.name: alias for alias in config.models},
         top_priority=_top_priority(config),
-        max_slot_wait_s=max_slot_wait_s,
         prefix_index=config.prefix_index,
     )

@@ -11,18 +11,17 @@ from msgspec.structs import replace
 from backends.adapters import SGLANG, VLLM
 from backends.fleet import Fleet
 from policies.api import Refusal, Request, Tenant
-from policies.scheduler.queue import Ticket
-from policies.scheduler.rules import Rules
+from policies.scheduler.waits import Ticket
 from proxy.config.schema import Config
 from proxy.config.setup import Setup
+from proxy.ingress.inspection import BodyOptions
 from proxy.ingress.model_names import not_found, resolved
-from proxy.ingress.preparation import Order, Prepared, Preparer
+from proxy.ingress.preparation import PreparedBody, Preparer
 from proxy.ingress.throttles import Buffer, Pacer
 from proxy.ingress.token_ids import TokenQuery, tokenize
 from proxy.protocol import errors
 from proxy.protocol.body_edits import with_model
 from proxy.protocol.errors import RequestError, bad_request
-from proxy.protocol.forms import boundary_of
 from proxy.protocol.intake import Intake
 from proxy.protocol.response_ids import ResponseIds, server_at
 from proxy.protocol.routes import Api, Route, stored_response_id
@@ -58,61 +57,60 @@ class Ingress:
             return parts
         timeline.upload_s = self.clock() - timeline.arrived_at
         await self.pacer.wait_for_turn()
-        wants_tokens = bool(self.fleet.feeds and route.operation)
-        order = self._order(http, route, tenant, timeline.arrived_at, wants_tokens)
-        if isinstance(prepared := await self.preparer.prepare(order, parts), RequestError):
+        options = self._body_options(http, route, tenant, timeline.arrived_at)
+        if isinstance(prepared := await self.preparer.prepare(options, parts), RequestError):
             return prepared
-        look = prepared.look
-        request = replace(look.request, id=timeline.request_id, headers=http.headers, tenant=tenant)
+        inspection = prepared.inspection
+        request = replace(
+            inspection.request, id=timeline.request_id, headers=http.headers, tenant=tenant
+        )
         timeline.model, timeline.streamed = request.model, request.streamed
         timeline.max_tokens, timeline.num_choices = request.max_tokens, request.num_choices
 
-        salt = None if look.has_own_salt else look.salt
-        intake = Intake(request, prepared.body, prepared.hides_usage, look.sample, http.path, salt)
+        salt = None if inspection.has_own_salt else inspection.salt
+        intake = Intake(
+            request, prepared.body, prepared.hides_usage, inspection.sample, http.path, salt
+        )
         if error := await self._check_model(request, is_reading=http.method != "POST" or not parts):
             return replace(intake, error=error)
-        if order.response_ids:
-            intake = self._with_stored_response(intake, route, prepared, order.response_ids)
+        if options.response_ids:
+            intake = self._with_stored_response(intake, route, prepared, options.response_ids)
         request = resolved(request, self.setup.rules, intake.only)
         intake = replace(intake, request=request)
-        if wants_tokens:
+        if options.wants_tokens:
             timeout_s = self.setup.config.prefix_index.tokenize_timeout_ms / 1000
             feeds = self.fleet.feeds.values()
-            query = _for_model(look.token_query, request)
+            query = _for_model(inspection.token_query, request)
             if found := await tokenize(request, query, feeds, timeout_s, self.clock):
                 timeline.tokenize_s = found.took_s
                 intake = replace(intake, request=replace(request, tokenized=found))
         return intake
 
-    def _order(
-        self,
-        http: web.BaseRequest,
-        route: Route,
-        tenant: Tenant,
-        arrived_at: float,
-        wants_tokens: bool,
-    ) -> Order:
-        """What the config and the fleet want done with the request's body."""
-        order, endpoints = (
-            order_for(self.setup, route, tenant, arrived_at, wants_tokens),
-            self.fleet.endpoints,
+    def _body_options(
+        self, http: web.BaseRequest, route: Route, tenant: Tenant, arrived_at: float
+    ) -> BodyOptions:
+        setup, is_anthropic = self.setup, route.api is Api.ANTHROPIC
+        content_type = "" if route.operation else http.headers.get("content-type", "")
+        is_stored = route.path.startswith("/v1/responses")
+        return BodyOptions(
+            route,
+            arrived_at,
+            salt_secret=setup.tenants.cache_salt(tenant),
+            wants_usage=setup.config.tracing.ask_for_usage,
+            wants_tokens=bool(self.fleet.feeds and route.operation),
+            fields=setup.rules.body_fields,
+            form_type=content_type if content_type.lower().startswith("multipart/") else None,
+            keeps_billing_line=is_anthropic and self.fleet.has_only(SGLANG),
+            is_of_tenant=setup.config.has_tenants,
+            may_yield=setup.config.has_tenants and self.fleet.has_only(VLLM),
+            response_ids=setup.tenants.response_ids(tenant, http.headers) if is_stored else None,
         )
-        if not route.operation:
-            order = replace(order, form_boundary=boundary_of(http.headers.get("content-type", "")))
-        elif route.api is Api.ANTHROPIC and all(each.kind is SGLANG for each in endpoints):
-            order = replace(order, keeps_billing_line=True)
-        if order.is_of_tenant and all(each.kind is VLLM for each in endpoints):
-            order = replace(order, may_yield=True)
-        if route.path.startswith("/v1/responses"):
-            ids = self.setup.tenants.response_ids(tenant, http.headers)
-            order = replace(order, response_ids=ids)
-        return order
 
     def _with_stored_response(
-        self, intake: Intake, route: Route, prepared: Prepared, ids: ResponseIds
+        self, intake: Intake, route: Route, prepared: PreparedBody, ids: ResponseIds
     ) -> Intake:
         """Ties the request to the backend of the stored response that it names, if it names one."""
-        given, stored = prepared.look.previous_response_id, prepared.previous
+        given, stored = prepared.inspection.previous_response_id, prepared.previous
         if in_path := stored_response_id(route, intake.path):
             if isinstance(found := ids.from_client(in_path), RequestError):
                 return replace(intake, error=found)
@@ -122,7 +120,9 @@ class Ingress:
             server = server_at(stored.place, self.fleet.servers)
             intake = replace(intake, known_ids={stored.id: given}, only=server and server.backend)
         return (
-            replace(intake, response_ids=ids) if stored or prepared.look.may_be_stored else intake
+            replace(intake, response_ids=ids)
+            if stored or prepared.inspection.may_be_stored
+            else intake
         )
 
     async def _check_model(self, request: Request, is_reading: bool) -> RequestError | None:
@@ -149,20 +149,8 @@ def _for_model(query: TokenQuery | None, request: Request) -> TokenQuery | None:
     return None if isinstance(question, RequestError) else query._replace(question=question)
 
 
-def order_for(
-    setup: Setup, route: Route, tenant: Tenant, arrived_at: float, wants_tokens: bool = False
-) -> Order:
-    """What the config wants done with the body of such a request."""
-    config = setup.config
-    salt_secret, wants_usage = setup.tenants.cache_salt(tenant), config.tracing.ask_for_usage
-    fields, is_of_tenant = setup.rules.body_fields, config.has_tenants
-    return Order(
-        route, arrived_at, salt_secret, wants_usage, wants_tokens, fields, is_of_tenant=is_of_tenant
-    )
-
-
-def reviewed(setup: Setup, ticket: Ticket, earlier: Rules) -> Request | Refusal:
-    """What becomes of a waiting request that was taken in under `earlier` rules."""
+def reviewed(setup: Setup, ticket: Ticket) -> Request | Refusal:
+    """What becomes of a waiting request that was taken in under an earlier config."""
     request, tenant = ticket.request, setup.tenants.identify(ticket.request.headers)
     if isinstance(tenant, RequestError) or tenant.name != request.tenant.name:
         return _REVOKED
@@ -171,7 +159,7 @@ def reviewed(setup: Setup, ticket: Ticket, earlier: Rules) -> Request | Refusal:
         error = not_found(name, allowed, allowed)
         return Refusal(error.code, error.message, error.status, None)
     request, aliases = replace(request, tenant=tenant), setup.rules.aliases
-    if name and name in aliases and aliases[name] != earlier.aliases.get(name):
+    if name and name in aliases and aliases[name] != ticket.rules.aliases.get(name):
         return resolved(replace(request, model=name, tokenized=None), setup.rules, ticket.only)
     return request
 

@@ -6,14 +6,16 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from policies.api.request import Prompt, Request
+from policies.api.prompt import Prompt
+from policies.api.request import Request
 from proxy.ingress.prompts import PROMPT_FIELDS, read_prompt
 from proxy.ingress.token_ids import QUERY_FIELDS, TokenQuery, token_query
 from proxy.protocol.body_edits import CONTROL_FIELDS, TENANT_FIELDS, has_transfer_params
 from proxy.protocol.errors import INVALID_JSON, RequestError, bad_request
 from proxy.protocol.forms import form_fields
 from proxy.protocol.handshake import can_split
-from proxy.protocol.json_body import Decoded, decode_object
+from proxy.protocol.json_body import decode_object
+from proxy.protocol.response_ids import ResponseIds
 from proxy.protocol.routes import Api, Route
 
 _MAX_MODEL_LENGTH = 1024
@@ -32,7 +34,28 @@ _READ_FIELDS = (
 _INVALID_MODEL = bad_request("invalid_model", "`model` must be a string that names a model.")
 
 
-class Look(Struct, frozen=True):
+class BodyOptions(Struct, frozen=True):
+    """What the config and the fleet want done with a request's body."""
+
+    route: Route
+    arrived_at: float = 0.0
+    salt_secret: bytes | None = None
+    """The secret of the tenant's cache salts, if its cache is to be kept apart."""
+    wants_usage: bool = False
+    wants_tokens: bool = False
+    fields: tuple[str, ...] = ()
+    """The keys of the body that policies ask for."""
+    form_type: str | None = None
+    """The content type, if the body is a multipart form."""
+    keeps_billing_line: bool = False
+    """Whether a backend takes Claude Code's billing line as part of the prompt."""
+    is_of_tenant: bool = False
+    may_yield: bool = False
+    """Whether every backend serves a `priority` above 0 later, so that a tenant may set one."""
+    response_ids: ResponseIds | None = None
+
+
+class Inspection(Struct, frozen=True):
     request: Request
     sample: bytes = b""
     """The end of the prompt's text, should its tokens need counting."""
@@ -49,20 +72,12 @@ class Look(Struct, frozen=True):
     may_be_stored: bool = False
 
 
-def inspect(
-    route: Route,
-    data: bytes,
-    arrived_at: float,
-    wants_tokens: bool = False,
-    fields: tuple[str, ...] = (),
-    form_boundary: bytes | None = None,
-    keeps_billing_line: bool = False,
-    salt_secret: bytes | None = None,
-) -> Look | RequestError:
-    if isinstance(decoded := _decode(route, data, fields), RequestError):
-        if route.operation:
-            return decoded
-        return _inspect_form(route, data, arrived_at, form_boundary)
+def inspect(data: bytes, options: BodyOptions) -> Inspection | RequestError:
+    route, fields = options.route, options.fields
+    try:
+        decoded = decode_object(data, *_names_to_decode(route.operation == "chat", fields))
+    except (ValueError, RecursionError) as error:
+        return _invalid_json(error) if route.operation else _inspect_form(data, options)
     body = decoded.fields
     if not _is_model_name(model := body.get("model")):
         if route.operation:
@@ -70,14 +85,14 @@ def inspect(
         model = None
 
     salt, has_own_salt = None, "cache_salt" in body
-    if salt_secret and route.runs_model and "{id}" not in route.path:
+    if options.salt_secret and route.runs_model and "{id}" not in route.path:
         own_salt = ascii(body.get("cache_salt")).encode()
-        body["cache_salt"] = salt = hmac.digest(salt_secret, own_salt, "sha256").hex()
+        body["cache_salt"] = salt = hmac.digest(options.salt_secret, own_salt, "sha256").hex()
 
     prompt, sample = Prompt(text_bytes=len(data) if route.runs_model else 0), b""
     if route.operation and not decoded.is_skimmed:
         try:
-            prompt, last_bytes = read_prompt(body, keeps_billing_line)
+            prompt, last_bytes = read_prompt(body, options.keeps_billing_line)
             sample = b"" if prompt.other_tokens else last_bytes[-_SAMPLE_BYTES:]
         except (RecursionError, ValueError):
             pass  # costs affinity, not the request
@@ -87,7 +102,7 @@ def inspect(
     num_choices = (_positive(sampling.get("n")) or 1) * _num_prompts(body)
     request = Request(
         route=route.path,
-        arrived_at=arrived_at,
+        arrived_at=options.arrived_at,
         prompt=prompt,
         model=model or None,
         streamed=body.get("stream") is True,
@@ -97,12 +112,12 @@ def inspect(
         may_split=decoded.is_editable and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
-    return Look(
+    return Inspection(
         request,
         sample,
         previous_id if isinstance(previous_id, str) else None,
         has_transfer_params(body),
-        token_query(route, body, prompt) if wants_tokens else None,
+        token_query(route, body, prompt) if options.wants_tokens else None,
         salt,
         has_own_salt,
         tuple(name for name in TENANT_FIELDS if body.get(name) is not None),
@@ -111,13 +126,10 @@ def inspect(
     )
 
 
-def _decode(route: Route, data: bytes, fields: tuple[str, ...]) -> Decoded | RequestError:
-    try:
-        return decode_object(data, *_names_to_decode(route.operation == "chat", fields))
-    except ValueError as error:
-        return INVALID_JSON.saying(f"The body is not a valid JSON object: {error}.")
-    except RecursionError:
+def _invalid_json(error: ValueError | RecursionError) -> RequestError:
+    if isinstance(error, RecursionError):
         return INVALID_JSON.saying("The body's JSON is nested too deeply.")
+    return INVALID_JSON.saying(f"The body is not a valid JSON object: {error}.")
 
 
 @lru_cache(maxsize=64)
@@ -129,19 +141,19 @@ def _names_to_decode(
     return (*_READ_FIELDS, *fields), tuple(lazy)
 
 
-def _inspect_form(route: Route, data: bytes, arrived_at: float, boundary: bytes | None) -> Look:
+def _inspect_form(data: bytes, options: BodyOptions) -> Inspection:
     """Inspects a request that is only relayed, whose body may be a form, other bytes or empty."""
-    form = form_fields(data, boundary) if boundary else {}
+    form = form_fields(data, options.form_type) if options.form_type else {}
     model = form.get("model")
     request = Request(
-        route=route.path,
-        arrived_at=arrived_at,
+        route=options.route.path,
+        arrived_at=options.arrived_at,
         prompt=Prompt(),
         model=model if model and _is_model_name(model) else None,
         streamed=form.get("stream", "").lower() == "true",
         max_tokens=0,
     )
-    return Look(request)
+    return Inspection(request)
 
 
 def _is_model_name(model: object) -> bool:

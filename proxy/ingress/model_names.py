@@ -8,9 +8,8 @@ from xxhash import xxh3_64_intdigest
 from backends.models import ModelCard
 from policies.api import Request
 from policies.kv_cache.sessions import name_of
-from policies.scheduler.aliases import Alias
 from policies.scheduler.backend import Backend
-from policies.scheduler.rules import Rules
+from policies.scheduler.rules import Alias, Rules
 from proxy.protocol.errors import UNKNOWN_MODEL, RequestError
 
 _MAX_NAMES_SHOWN = 20

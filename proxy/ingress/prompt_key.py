@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from policies.kv_cache.prefix_hashes import BLOCK_OFFSETS, hash_blocks
+from policies.api.prompt import BLOCK_OFFSETS, hash_blocks
 
 ATTACHMENT_TOKENS = 768
 

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
-from policies.api.request import Prompt
+from policies.api.prompt import Prompt
 from proxy.ingress.prompt_key import Key
 from proxy.protocol.json_body import decode
 

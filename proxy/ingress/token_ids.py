@@ -8,15 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from backends.kv_events.feed import Feed
-from policies.api.request import Prompt, Request
-from policies.kv_cache.token_blocks import (
-    TOKEN_BYTES,
-    Fallback,
-    Tokenized,
-    hash_tokens,
-    mark_of,
-    root_hash,
-)
+from policies.api.prompt import TOKEN_BYTES, Fallback, Prompt, Tokenized
+from policies.api.request import Request
+from policies.kv_cache.announced_blocks import hash_tokens, mark_of, root_hash
 from proxy.protocol.routes import CHAT, Route
 
 # About a million tokens. The question is a second copy of the prompt, and is held in memory.

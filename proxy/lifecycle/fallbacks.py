@@ -3,9 +3,8 @@
 from msgspec.structs import replace
 
 from policies.api import Choice, Refusal, Request
-from policies.scheduler.queue import Ticket
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import Pause, Wait
+from policies.scheduler.waits import Reason, Wait
 from proxy.protocol.errors import RequestError
 from tracing.timeline import Outcome
 
@@ -16,14 +15,14 @@ _FAILURES = (Outcome.BACKEND_ERROR, Outcome.TIMEOUT, Outcome.NO_BACKEND)
 
 def first_usable(scheduler: Scheduler, request: Request) -> Request:
     """The request for the first of its models that can take it now, or else as it is."""
-    if not request.fallbacks or _can_take(scheduler, request):
+    if _can_take(scheduler, request):
         return request
     following = _next_usable(scheduler, request)
     is_better = following and (_can_take(scheduler, following) or not scheduler.candidates(request))
     return following if following and is_better else request
 
 
-def after_error(scheduler: Scheduler, request: Request, error: RequestError) -> Request | None:
+def fallback_after(scheduler: Scheduler, request: Request, error: RequestError) -> Request | None:
     """The request for another model, if one should be tried now that this one has failed."""
     if not request.fallbacks:
         return None
@@ -73,11 +72,13 @@ def _overfills(scheduler: Scheduler, request: Request, share: float) -> bool:
 
 def _is_overloaded(scheduler: Scheduler, request: Request) -> bool:
     """Whether it would be refused, or would wait in the proxy or past its target in an engine."""
-    verdict = scheduler.consider(Ticket(request))
-    verdict = verdict.otherwise if isinstance(verdict, Pause) else verdict
+    verdict = scheduler.preview(request)
+    if isinstance(verdict, Wait) and verdict.reason is Reason.HOLD:
+        verdict = verdict.otherwise
     if not isinstance(verdict, Choice):
         return isinstance(verdict, Wait | Refusal)
-    backend, allowed_ms = verdict.backend, request.targets.ttft_ms or request.targets.total_ms
-    forecast = backend.forecast(request, scheduler.clock())
+    now, allowed_ms = scheduler.clock(), request.targets.ttft_ms or request.targets.total_ms
+    backend = next(each for each in scheduler.candidates(request) if each is verdict.backend)
+    forecast = backend.forecast(request, now)
     is_late = bool(forecast and allowed_ms and forecast.wait_s * 1000 > allowed_ms)
-    return is_late or backend.load >= (backend.num_slots or float("inf"))
+    return is_late or backend.capacity(request, now).excess > 0

@@ -48,6 +48,11 @@ class EventSplitter:
         """What has come of an unfinished event."""
         return (Fragment if self.is_mid_event else bytes)(self._tail)
 
+    def take_tail(self) -> bytes:
+        tail = self.tail
+        self._tail.clear()
+        return tail
+
 
 def ends_event(data: bytes) -> bool:
     return data.endswith((b"\n\n", b"\n\r\n", b"\r\r"))

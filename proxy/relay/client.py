@@ -2,13 +2,24 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from http.client import responses as reason_phrases
 
 from aiohttp import HttpVersion11, web
 
+from backends.connection import Headers
+from proxy.relay.headers import reply_headers
+
 
 class Client:
-    def __init__(self, request: web.BaseRequest, transport: asyncio.Transport) -> None:
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        transport: asyncio.Transport,
+        own_headers: Callable[[], dict[str, str]],
+    ) -> None:
+        """`own_headers` gives those that the proxy adds to the reply."""
+        self._own_headers = own_headers
         self._request = request
         self._protocol = request.protocol
         self._transport = transport
@@ -35,17 +46,19 @@ class Client:
     def close_after_reply(self) -> None:
         self._keeps_alive = False
 
-    def start(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:
+    def start(self, status: int, headers: Headers, length: int | None, data: bytes) -> bool:
+        """Begins a backend's reply, and returns whether the client is behind."""
         self.has_begun = True
-        if self.status is None:
-            self._write_head(status, headers, length, data)
-        else:
-            self.write(data)
+        if self.status is not None:
+            return self.write(data)
+        self._write_head(status, reply_headers(headers, self._own_headers()), length, data)
+        return self._protocol.writing_paused
 
-    def heartbeat(self, headers: bytes) -> None:
+    def heartbeat(self) -> None:
         """Sends a keep-alive comment. The first one makes the reply a stream with status 200."""
         if self.status is None:
-            self._write_head(200, b"content-type: text/event-stream\r\n" + headers, None, b"")
+            headers = reply_headers([(b"content-type", b"text/event-stream")], self._own_headers())
+            self._write_head(200, headers, None, b"")
         self.write(b": keep-alive\n\n")
 
     def _write_head(self, status: int, headers: bytes, length: int | None, data: bytes) -> None:

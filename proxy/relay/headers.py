@@ -1,9 +1,6 @@
 """Which headers cross the proxy, in each direction. The rest describe one hop only."""
 
-import contextlib
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from email.utils import mktime_tz, parsedate_tz
 
 from aiohttp import web
 from msgspec import Struct
@@ -103,18 +100,6 @@ def cors_headers(request: web.BaseRequest, origins: Collection[str]) -> dict[str
         "access-control-expose-headers": "*",
         "vary": "origin",
     }
-
-
-def retry_after_s(value: bytes | None) -> float | None:
-    """The wait that a `Retry-After` header asks for, in seconds or as a date."""
-    if value is None:
-        return None
-    if value.strip().replace(b".", b"", 1).isdigit():
-        return float(value)
-    date = parsedate_tz(value.decode("latin-1"))
-    with contextlib.suppress(ValueError, OverflowError):
-        return date and mktime_tz(date) - time.time()
-    return None
 
 
 def _passed_on(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> bytes:

@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from proxy.protocol.errors import RequestError, from_backend_status
 from proxy.protocol.routes import Api
 from proxy.protocol.sse import Fragment, ends_event, event_data
 from proxy.relay import usage
+from proxy.relay.filters import Filter
 from proxy.relay.usage import Summary
 from tracing.timeline import Answer
 
@@ -24,16 +26,25 @@ _STATUS_BY_ERROR_TYPE = {
 }
 
 
-class Observer:
+class Observer(Filter):
+    has_begun = False
+    """Whether the stream is past the events that only announce an answer."""
+    has_comment = has_tool_call = is_aborted = False
+    has_ended = False
+    """Whether the API's closing event has come."""
+    failure: RequestError | None = None
+    """The error that an event has reported."""
+    last_token: bytes | None = None
+    """The last event, if it held a token."""
+
     def __init__(self, answer: Answer, num_choices: int) -> None:
         self.answer = answer
         self.num_choices = num_choices
-        self.has_begun = False
-        """Whether the stream is past the events that only announce an answer."""
-        self.has_comment = self.has_tool_call = self.is_aborted = False
-        self.has_ended = False
-        """Whether the API's closing event has come."""
-        self.error_status: int | None = None
+
+    def feed(self, events: list[bytes], now: float) -> list[bytes]:
+        for event in events:
+            self.last_token = event if self.read(event, now) else None
+        return events
 
     @property
     def is_whole(self) -> bool:
@@ -58,16 +69,16 @@ class Observer:
         raise NotImplementedError
 
     def _note_error(self, error: object) -> None:
-        self.error_status = status_of_error(error)
+        self.failure = failure_in(error)
 
 
-def status_of_error(error: object) -> int:
-    """The HTTP status that the error in an event stands for."""
+def failure_in(error: object) -> RequestError | None:
+    """The failure that the error in an event stands for."""
     fields = error if isinstance(error, dict) else {}
-    code = fields.get("code")
-    if isinstance(code, int) and 400 <= code < 600:
-        return code
-    return _STATUS_BY_ERROR_TYPE.get(str(fields.get("type")), 500)
+    status = fields.get("code")
+    if not (isinstance(status, int) and 400 <= status < 600):
+        status = _STATUS_BY_ERROR_TYPE.get(str(fields.get("type")), 500)
+    return from_backend_status(status)
 
 
 class _Delta(Struct, gc=False):
@@ -181,7 +192,7 @@ class ResponsesObserver(Observer):
         # A closing event repeats the whole answer. If it is too large to parse, its name must do.
         if named := _CLOSING_NAME.search(event[:_EDGE_BYTES] + event[-_EDGE_BYTES:]):
             self._is_closing = True
-            self.error_status = 500 if named[1] == b"failed" else None
+            self.failure = from_backend_status(500) if named[1] == b"failed" else None
         self.has_begun, self.has_ended = True, self._is_closing and ends_event(event)
         return False
 

@@ -1,7 +1,7 @@
 """Carries out a request's upstream calls over real connections."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -25,15 +25,14 @@ from proxy.protocol.intake import Intake
 from proxy.protocol.response_ids import place_of
 from proxy.protocol.routes import Route
 from proxy.relay.client import Client
-from proxy.relay.headers import reply_headers, request_head
-from proxy.relay.id_sealer import IdSealer
-from proxy.relay.relay import Job, Relay, Withheld
+from proxy.relay.filters import Filter, IdSealer, UsageHider
+from proxy.relay.headers import request_head
+from proxy.relay.relay import Relay, RelayJob
 from proxy.relay.resume.continuation import Continuation, Resumable
 from proxy.relay.resume.eligibility import obstacle_on
-from proxy.relay.resume.seams import CannotResume
+from proxy.relay.resume.resume_point import CannotResume
 from proxy.relay.resume.writer import Json
 from proxy.relay.usage import note_whole_reply
-from proxy.relay.usage_hider import UsageHider
 from proxy.relay.whole_call import WholeCall
 from tracing.tasks import Background
 from tracing.timeline import Answer, Outcome
@@ -57,12 +56,12 @@ class _Prefilled(NamedTuple):
     decoder: Server
 
 
-class _Running(NamedTuple):
+class _Running(Struct):
     """The call whose reply goes to the client."""
 
     relay: Relay
     server: Server
-    connection: Connection
+    connection: Connection | None
 
 
 class _CallError(Exception):
@@ -70,7 +69,7 @@ class _CallError(Exception):
         self.error = error
 
 
-class Upstream(Struct):
+class Upstream(Struct, eq=False):
     egress: Egress
     http: web.BaseRequest
     client: Client
@@ -78,14 +77,15 @@ class Upstream(Struct):
     intake: Intake
     lifecycle: Lifecycle
     own_request_headers: dict[str, str]
-    own_reply_headers: Callable[[], dict[str, str]]
     resumable: Resumable | None = None
 
     result_if_cancelled: RequestError | None = errors.CLIENT_LEFT
     """How the call that was cancelled had ended. A client may leave after a whole answer."""
-    withheld: Withheld | None = None
     _relay: Relay | None = None
-    _set_aside: _Running | None = None
+    _paused: _Running | None = None
+    """The stream of a drained backend, which stays open until another has carried it on."""
+    _withheld: _Running | None = None
+    """The last error that a backend gave. The client gets it if no other backend does better."""
     _ended_between_events: bool = False
     _prefilled: _Prefilled | None = None
     _decode_body: bytes = b""
@@ -106,6 +106,10 @@ class Upstream(Struct):
 
     # What the lifecycle asks about resuming.
 
+    @property
+    def max_resumptions(self) -> int:
+        return self.egress.config.resume.max_resumptions
+
     def obstacle(self) -> str | None:
         return self.resumable.obstacle() if self.resumable else None
 
@@ -115,7 +119,7 @@ class Upstream(Struct):
 
     @property
     def paused_on(self) -> Backend | None:
-        return self._set_aside and self._set_aside.server.backend
+        return self._paused.server.backend if self._paused else None
 
     # What the exchange calls.
 
@@ -123,42 +127,48 @@ class Upstream(Struct):
         fleet = self.egress.fleet
         server = fleet.server_of(call.lease.backend)
         call.record.host, call.record.port = server.address.host, server.address.port
-        call.record.rank = server.rank
         try:
             if call.decoder:
                 return await self._prefill(call, server, fleet.server_of(call.decoder))
             if call.lease.request.stage == "decode":
                 return await self._answer(server, self._decode_body)
             self._prefilled = None
-            if (running := self._set_aside) and running.server is server:
-                self._set_aside = None
-                return await self._run(running, running.relay.go_on())
+            if (running := self._paused) and running.server is server:
+                self._paused = None
+                running.relay.go_on()
+                return await self._run(running)
             if self.resumable and self.client.has_begun:
                 return await self._resume(call, server, self.resumable)
-            return await self._answer(server, self._first_body(server))
+            return await self._answer(
+                server, self._first_body(server) if self.resumable else self.intake.body
+            )
         except asyncio.CancelledError:
             if self._prefilled:
                 self.egress.background.start(self._release(self._prefilled))
             raise
 
-    def pass_on_withheld(self, error: RequestError) -> RequestError:
+    async def pass_on_withheld(self, error: RequestError) -> RequestError:
         """Ends with the last reply that a backend gave, if that says more than `error`."""
-        if not (withheld := self.withheld) or not (error.is_unavailable or error == withheld.error):
+        if (running := self._withheld) is None or not (withheld := running.relay.error):
             return error
-        if self.client.status is not None:
-            return (
-                error if self.client.has_begun else in_backends_words(withheld.error, withheld.body)
-            )
-        headers = reply_headers(withheld.headers, self.own_reply_headers())
-        self.client.start(withheld.status, headers, len(withheld.body), withheld.body)
-        self.client.end()
-        return withheld.error
+        if not (error.is_unavailable or error == withheld):
+            return error
+        if self.client.status is None or running.relay.is_stream:
+            self._withheld = None
+            running.relay.go_on()
+            return await self._run(running) or withheld
+        if self.client.has_begun:
+            return error
+        # After a heartbeat, an error can reach the client only as an event.
+        return in_backends_words(withheld, await running.relay.error_body())
 
-    def drop_set_aside(self) -> None:
-        if running := self._set_aside:
-            self._set_aside = None
-            running.relay.close()
-            self._let_go(running)
+    def close(self) -> None:
+        """Ends the replies that were set aside."""
+        for running in self._paused, self._withheld:
+            if running:
+                running.relay.close()
+                self._let_go(running)
+        self._paused = self._withheld = None
 
     # The call whose reply goes to the client.
 
@@ -178,64 +188,74 @@ class Upstream(Struct):
             return sent
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
-        lifecycle, resumable, self._prefilled = self.lifecycle, self.resumable, None
-
-        def on_first_token() -> None:
-            self.drop_set_aside()
-            lifecycle.note_first_token()
-
-        job = Job(
+        resumable, egress, self._prefilled = self.resumable, self.egress, None
+        editors: list[Filter] = [UsageHider()] if self.intake.hides_usage else []
+        if ids := self.intake.response_ids:
+            editors.append(IdSealer(ids, place_of(server), self.intake.known_ids))
+        job = RelayJob(
             self.route,
-            lifecycle.timeline,
-            self.egress.config.timeouts,
-            self.own_reply_headers(),
-            self._filter_for(server),
-            lifecycle.note_reply_started,
-            on_first_token,
-            lifecycle.will_retry,
+            self.lifecycle.timeline,
+            egress.config.timeouts,
+            egress.clock,
+            self._on_first_token,
+            [rest.splice] if rest else (),
             resumable.transcript if resumable and not resumable.backend_obstacle else None,
-            rest.splice if rest else None,
+            editors,
             lambda: server.endpoint.tokens_counted_at if b'"tools"' in body else 0.0,
-            self.egress.lag_s,
+            egress.lag_s,
         )
-        relay = Relay(job, connection, self.client, self.egress.clock)
-        running = _Running(relay, server, connection)
-        return await self._run(running, relay.run(self._head(server, sent, path), sent))
+        relay = Relay(job, connection, self.client)
+        connection.send(self._head(server, sent, path), sent, relay)
+        return await self._run(_Running(relay, server, connection))
 
-    async def _run(
-        self, running: _Running, relaying: Awaitable[RequestError | None]
-    ) -> RequestError | None:
-        (relay, server, _), timeline = running, self.lifecycle.timeline
+    def _on_first_token(self) -> None:
+        if self._paused or self._withheld:
+            self.close()
+        self.lifecycle.note_first_token()
+
+    def _move(self) -> None:
+        """Leaves a backend that is being drained, if another can take the request over."""
+        self.lifecycle.has_replied = self.client.has_begun
+        if self._relay and not self._paused and self.lifecycle.can_move():
+            self._relay.leave()
+
+    async def _run(self, running: _Running) -> RequestError | None:
+        relay, server, timeline = running.relay, running.server, self.lifecycle.timeline
         self._relay = relay
-        server.health.movers.add(relay.move)
+        server.health.movers.add(self._move)
         try:
-            error = await relaying
+            error = await relay.run()
         except BaseException:
             self.result_if_cancelled = relay.error
-            self._let_go(running)
             raise
         finally:
             # The relay refers back to this object, and the cycle would keep the body in memory.
             self._relay, self._ended_between_events = None, relay.can_add_event
-        if relay.is_set_aside:
-            self._set_aside = running
-            return errors.DRAINED
-        self._let_go(running)
-        self.withheld = relay.withheld or self.withheld
+            self.lifecycle.has_replied = self.client.has_begun
+            self._set_aside_or_end(running)
         if error is None and timeline.answer.prompt_tokens is None:
             self.egress.fleet.sample_prompt(server, timeline.model, self.intake.sample)
         elif error and error.status == HTTPStatus.NOT_FOUND and self.intake.request.model:
             self.egress.fleet.note_not_found(server)
         return error
 
-    def _let_go(self, running: _Running) -> None:
-        running.server.health.movers.discard(running.relay.move)
-        running.server.pool.put_back(running.connection)
+    def _set_aside_or_end(self, running: _Running) -> None:
+        if running.relay.is_set_aside and running.relay.error is errors.DRAINED:
+            self._paused = running
+            return
+        if running.relay.is_set_aside:
+            earlier, self._withheld = self._withheld, running
+            if earlier:
+                earlier.relay.close()
+                self._let_go(earlier)
+        self._let_go(running)
 
-    def _filter_for(self, server: Server) -> UsageHider | IdSealer | None:
-        if ids := self.intake.response_ids:
-            return IdSealer(ids, place_of(server), self.intake.known_ids)
-        return UsageHider() if self.intake.hides_usage else None
+    def _let_go(self, running: _Running) -> None:
+        """Gives the connection back, once the relay has no more use for it."""
+        running.server.health.movers.discard(self._move)
+        if running.connection and running.relay.is_read:
+            running.server.pool.put_back(running.connection)
+            running.connection = None
 
     # The rest of an answer that broke off.
 

@@ -111,14 +111,14 @@ class Link:
 
     # Receiving.
 
-    async def load(self, kind: type[T], *key: str) -> T | None:
+    async def load(self, kind: type[T], key: str) -> T | None:
         """The value stored under the key, or None if it is missing or unreadable."""
         self.num_commands += 1
-        stored = await self._client.get(self.settings.key(*key))
+        stored = await self._client.get(key)
         try:
             return msgspec.msgpack.decode(stored, type=kind) if isinstance(stored, bytes) else None
         except msgspec.DecodeError as error:
-            log.warning("%s is unreadable, and is ignored: %s", self.settings.key(*key), error)
+            log.warning("%s is unreadable, and is ignored: %s", key, error)
             return None
 
     @contextlib.asynccontextmanager

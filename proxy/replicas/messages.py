@@ -1,16 +1,15 @@
 """The messages that replicas publish. They hold sizes and hashes, never text or tokens.
 
-Replicas of several releases may share a Redis. A struct's class name is its tag on the wire, and it
-can gain fields only at its end, with defaults. `Message` can gain no type, as an older replica
-would drop the whole batch. Add a new type to `Notice` instead.
+A change to them needs a new version of the keys in Redis, so that releases do not mix.
 """
 
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
-from backends.roster import WorkerOrder
-from policies.api.request import Prompt, Session, Stage, Tenant
+from backends.registry import Registration
+from policies.api import Request
+from policies.scheduler.lease import ReportedUsage
 
 Transition = Literal["hand_over", "first_token", "finish", "fail", "release"]
 
@@ -19,37 +18,24 @@ class _Message(Struct, tag=True, array_like=True, gc=False):
     pass
 
 
-class Start(_Message):
+class LeaseStart(_Message):
     """A lease has started. It has what another replica needs to mirror the request."""
 
     lease: int
     backend: str
-    stage: Stage
-    age_s: float
-    route: str
-    model: str | None
-    streamed: bool
-    max_tokens: int | None
-    num_choices: int
-    tenant: Tenant
-    prompt: Prompt
-    prompt_tokens: int
-    expected_output_tokens: int
-    class_name: str
+    rank: int | None
+    request: Request
+    """Its `arrived_at` counts from the moment of sending."""
     is_decoding: bool
     """Whether the request is in decode. It is set only in a batch with the full state."""
-    rank: int | None = None
-    session: Session | None = None
 
 
-class Step(_Message):
+class LeaseStep(_Message):
     """A lease has made a transition. The token counts are known only at its finish."""
 
     lease: int
     transition: Transition
-    prompt_tokens: int | None
-    output_tokens: int | None
-    cached_tokens: int | None = None
+    usage: ReportedUsage
 
 
 class Holds(_Message):
@@ -67,7 +53,7 @@ class Demand(_Message):
     needed: int
     waiting_since_unix_s: float
     limit: int = 0
-    """The limit in the sender's own config, or 0 if it has none or does not say."""
+    """The limit in the sender's own config, or 0 if it has none."""
 
 
 class Drain(_Message):
@@ -76,32 +62,32 @@ class Drain(_Message):
     backend: str
     is_draining: bool
     unix_s: float
-    """When the order was given. The latest one wins."""
+    """When the change was given. The latest one wins."""
     deadline_s: float | None = None
-    """How long after the order the requests that are still running are moved."""
-
-
-class Owner(_Message):
-    """Release 0.2 sends this. It is ignored, but without it the rest of the batch would be lost."""
+    """How long after the change the requests that are still running are moved."""
 
 
 class Signal(_Message):
-    kind: Literal["ask_for_snapshot", "ask_for_picture", "picture_saved", "goodbye"]
-    """`ask_for_snapshot` asks every replica to send its full state.
+    kind: Literal["ask_for_state", "ask_for_snapshot", "snapshot_saved", "goodbye"]
+    """`ask_for_state` asks every replica to send its full state.
 
-    `ask_for_picture` asks the leader to save the snapshot in Redis, and `picture_saved` answers it.
+    `ask_for_snapshot` asks the leader to save the snapshot, and `snapshot_saved` answers it.
     `goodbye` says that the sender is shutting down.
     """
 
 
-Message = Start | Step | Holds | Demand | Drain | Owner | Signal
-
-
-class CacheReset(Struct, tag=True):
+class CacheReset(_Message):
     backend: str
 
 
-Notice = WorkerOrder | CacheReset
+class Registered(_Message):
+    """An admin has added or removed a backend."""
+
+    registration: Registration
+
+
+AdminChange = Drain | Registered | CacheReset
+Message = LeaseStart | LeaseStep | Holds | Demand | Signal | AdminChange
 
 
 class Batch(Struct, array_like=True):
@@ -110,6 +96,4 @@ class Batch(Struct, array_like=True):
     replica: str
     messages: list[Message]
     is_full_state: bool = False
-    """Whether it has a `Start` for every lease that the replica has."""
-    notices: list[Raw] = []
-    """Encoded `Notice`s. Each is decoded alone, so that one of an unknown type can be skipped."""
+    """Whether it has a `LeaseStart` for every lease that the replica has."""

@@ -9,12 +9,11 @@ from operator import attrgetter
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from policies.api import BackendView, Request
-from policies.api.classes import UNMATCHED
+from policies.api import BackendView
 from policies.scheduler.backend import Backend, ranks_by_name
-from policies.scheduler.lease import Lease, Usage
+from policies.scheduler.lease import Lease
 from policies.scheduler.scheduler import Scheduler
-from proxy.replicas.messages import Holds, Start, Step, Transition
+from proxy.replicas.messages import Holds, LeaseStart, LeaseStep, Transition
 
 _MAX_MISSED_BACKENDS = 10_000
 LEASES_PER_YIELD = 32
@@ -28,38 +27,23 @@ class OwnLeases:
         self._numbers: dict[Lease, int] = {}
         self._serials = count()
 
-    def start(self, lease: Lease, now: float) -> Start:
+    def start(self, lease: Lease, now: float) -> LeaseStart:
         self._numbers[lease] = next(self._serials)
         return self._start(lease, now, is_decoding=False)
 
-    def step(self, lease: Lease, transition: Transition) -> Step:
+    def step(self, lease: Lease, transition: Transition) -> LeaseStep:
         number = self._numbers.pop(lease) if lease.ending else self._numbers[lease]
-        return Step(number, transition, *lease.usage[:3])
+        return LeaseStep(number, transition, lease.usage._replace(transfer_s=None))
 
-    def running(self, now: float) -> list[Start]:
+    def running(self, now: float) -> list[LeaseStart]:
         return [self._start(lease, now, lease.is_decoding) for lease in self._numbers]
 
-    def _start(self, lease: Lease, now: float, is_decoding: bool) -> Start:
-        request = lease.request
-        return Start(
-            self._numbers[lease],
-            lease.backend.name,
-            request.stage,
-            now - request.arrived_at,
-            request.route,
-            request.model,
-            request.streamed,
-            request.max_tokens,
-            request.num_choices,
-            request.tenant,
-            request.prompt,
-            request.prompt_tokens,
-            request.expected_output_tokens,
-            request.request_class.name,
-            is_decoding and request.stage != "prefill",
-            lease.backend.rank,
-            session=request.session,
-        )
+    def _start(self, lease: Lease, now: float, is_decoding: bool) -> LeaseStart:
+        request, backend = lease.request, lease.backend
+        shared = replace(request, id="", headers={}, fields={}, notes={}, reply_headers={})
+        shared = replace(shared, tokenized=None, arrived_at=request.arrived_at - now)
+        is_decoding = is_decoding and request.stage != "prefill"
+        return LeaseStart(self._numbers[lease], backend.name, backend.rank, shared, is_decoding)
 
 
 class Mirror:
@@ -77,7 +61,7 @@ class Mirror:
         self._missed: LRUCache[str, None] = LRUCache(_MAX_MISSED_BACKENDS)
 
     def configure(self, by_key: Mapping[str, Backend]) -> None:
-        self.backends, self._keys = by_key, {backend.view: key for key, backend in by_key.items()}
+        self.backends, self._keys = by_key, {backend: key for key, backend in by_key.items()}
         self._ranks_by_name = ranks_by_name(by_key.values())
 
     def key_of(self, view: BackendView) -> str:
@@ -90,7 +74,7 @@ class Mirror:
         self._missed.clear()
         return True
 
-    def start(self, replica: str, start: Start) -> None:
+    def start(self, replica: str, start: LeaseStart) -> None:
         leases, backend = self._leases[replica], self._backend_of(start)
         if backend is None:
             self._missed[start.backend] = None
@@ -99,7 +83,7 @@ class Mirror:
         if start.is_decoding and start.lease in leases:
             leases[start.lease].mark_first_token({})
 
-    def step(self, replica: str, step: Step) -> None:
+    def step(self, replica: str, step: LeaseStep) -> None:
         leases = self._leases[replica]
         if (lease := leases.get(step.lease)) is None:
             return
@@ -109,9 +93,7 @@ class Mirror:
             case "first_token":
                 lease.mark_first_token({})
             case "finish":
-                leases.pop(step.lease).finish(
-                    Usage(step.prompt_tokens, step.output_tokens, step.cached_tokens)
-                )
+                leases.pop(step.lease).finish(step.usage)
             case "fail":
                 leases.pop(step.lease).fail()
             case "release":
@@ -125,7 +107,7 @@ class Mirror:
         totals: defaultdict[BackendView, float] = defaultdict(float)
         for each in (held.prefill_s_by_backend for held in self._holds.values()):
             for name in each.keys() & self.backends.keys():
-                totals[self.backends[name].view] += each[name]
+                totals[self.backends[name]] += each[name]
         self.held_prefill_s = totals
 
     async def forget_all(self) -> None:
@@ -143,30 +125,17 @@ class Mirror:
         if not self._leases[replica]:
             del self._leases[replica]
 
-    def _backend_of(self, start: Start) -> Backend | None:
+    def _backend_of(self, start: LeaseStart) -> Backend | None:
         """The backend of a lease. If the sender named no rank, the engine took the idlest."""
         ranks = self._ranks_by_name.get(start.backend, [])
         if start.rank is not None and 0 <= start.rank < len(ranks):
             return ranks[start.rank]
         return min(ranks, key=attrgetter("num_in_flight"), default=None)
 
-    def _open(self, start: Start, backend: Backend) -> Lease:
-        found = self._scheduler.policies.classes.get(start.class_name, UNMATCHED)
-        request = Request(
-            route=start.route,
-            arrived_at=self._scheduler.clock() - start.age_s,
-            prompt=start.prompt,
-            model=start.model,
-            streamed=start.streamed,
-            max_tokens=start.max_tokens,
-            num_choices=start.num_choices,
-            tenant=start.tenant,
-            prompt_tokens=start.prompt_tokens,
-            expected_output_tokens=start.expected_output_tokens,
-            request_class=found,
-            targets=found.targets(start.prompt_tokens),
-            # A request that is already in decode joins its backend with no prefill.
-            stage="decode" if start.is_decoding else start.stage,
+    def _open(self, start: LeaseStart, backend: Backend) -> Lease:
+        arrived_at = self._scheduler.clock() + start.request.arrived_at
+        # A request that is already in decode joins its backend with no prefill.
+        stage = "decode" if start.is_decoding else start.request.stage
+        return self._scheduler.mirror(
+            replace(start.request, arrived_at=arrived_at, stage=stage), backend
         )
-        session = start.session or self._scheduler.knowledge.sessions.identify(request)
-        return self._scheduler.mirror(replace(request, session=session), backend)

@@ -18,10 +18,9 @@ from policies.api.request import Request
 from policies.builtin import Concurrency
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
-from policies.scheduler.queue import Ticket
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import WAIT_FOR_PERMIT, Scope, Wait
+from policies.scheduler.waits import WAIT_FOR_PERMIT, Scope, Ticket, Wait
 from proxy.config.schema import RedisSettings
 from proxy.replicas.link import Script
 from proxy.replicas.messages import Demand

@@ -5,32 +5,31 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
-import msgspec
-
+from backends.registry import Registration
 from policies.api import BackendView, Request
 from policies.scheduler.backend import Backend
 from policies.scheduler.lease import Lease
 from policies.scheduler.peers import Peers
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
-from policies.scheduler.verdicts import WAIT_FOR_BACKEND, Wait
+from policies.scheduler.waits import WAIT_FOR_BACKEND, Wait
 from proxy.config.schema import RedisSettings
+from proxy.replicas.fleet_changes import FleetChanges
 from proxy.replicas.link import BATCH_INTERVAL_S, LINK_ERRORS, Link
 from proxy.replicas.messages import (
+    AdminChange,
     Batch,
     Demand,
-    Drain,
     Holds,
+    LeaseStart,
+    LeaseStep,
     Message,
-    Notice,
+    Registered,
     Signal,
-    Start,
-    Step,
 )
 from proxy.replicas.mirror import LEASES_PER_YIELD, Mirror, OwnLeases
-from proxy.replicas.orders import Orders
 from proxy.replicas.permits import Permits
 from proxy.replicas.rates import SharedRateLimiter
 from proxy.replicas.snapshot import Snapshot
@@ -38,32 +37,29 @@ from tracing.tasks import is_cancelled, supervise
 
 log = logging.getLogger("tokenlane.redis")
 
-_NOTICES: msgspec.msgpack.Decoder[Notice] = msgspec.msgpack.Decoder(Notice)
-
 
 class Replica(Peers):
-    """Mirrors leases, limits and admins' orders between this scheduler and the others."""
+    """Mirrors leases, limits and admins' changes between this scheduler and the others."""
 
     def __init__(
         self,
         settings: RedisSettings,
         scheduler: Scheduler,
-        orders: Orders,
+        changes: FleetChanges,
         num_workers: int,
     ) -> None:
         self.settings = settings
         self.link = Link(settings)
-        self.snapshot = Snapshot(self.link, scheduler.knowledge, orders)
+        self.snapshot = Snapshot(self.link, scheduler.estimates, changes)
         self._name = f"{time.time_ns():016x}-{secrets.token_hex(4)}"  # the oldest sorts first
         self._scheduler = scheduler
         self._clock = scheduler.clock
         self._num_workers = num_workers
         self._last_seen_at: dict[str, float] = {}
         self._sent_holds = Holds({}, scheduler.residency.own_deferred_tokens)
-        self._notices: list[Notice] = []
         self._owes_heartbeat = self._owes_full_state = True
         self._own, self._mirror = OwnLeases(), Mirror(scheduler)
-        self._orders, self._drains = orders, orders.drains
+        self._changes, self._drains = changes, changes.drains
         self._wake = self.link.is_due.set
         self._permits = Permits(self._name, settings, scheduler, self._wake)
         self._rates = SharedRateLimiter(self._name, settings, self._clock, self._wake)
@@ -118,21 +114,20 @@ class Replica(Peers):
         self._permits.configure(rules, backends)
         self._drains.configure(backends)
         if self._mirror.has_found_missed_backend():
-            self.link.enqueue(Signal("ask_for_snapshot"))
+            self.link.enqueue(Signal("ask_for_state"))
         self._wake()
 
     # What the rest of the proxy calls.
 
     def share_drain(self, backend: Backend, deadline_s: float | None = None) -> None:
-        self.link.enqueue(self._drains.new_order(backend, deadline_s))
-        self._orders.on_change()
-        self.snapshot.is_wanted.set()
+        self.share(self._drains.new_change(backend, deadline_s))
 
-    def share(self, notice: Notice) -> None:
-        if self.link.is_connected:
-            self._notices.append(notice)
-            self._wake()
-        self._orders.on_change()
+    def share_registration(self, registration: Registration) -> None:
+        self.share(Registered(self._changes.sealed(registration)))
+
+    def share(self, change: AdminChange) -> None:
+        self.link.enqueue(change)
+        self._changes.on_change()
         self.snapshot.is_wanted.set()
 
     async def close(self) -> None:
@@ -168,9 +163,9 @@ class Replica(Peers):
             await asyncio.sleep(self.settings.heartbeat_s / 2)
 
     async def _join(self) -> None:
-        await self.snapshot.load_orders()
+        await self.snapshot.load_changes()
         self._owes_heartbeat = self._owes_full_state = True
-        await self._sync(Signal("ask_for_snapshot"))
+        await self._sync(Signal("ask_for_state"))
         log.info("sharing state through Redis")
         self.link.mark_connected()
         self._owes_full_state = True  # leases may have started or ended during that round trip
@@ -227,10 +222,8 @@ class Replica(Peers):
         is_full_state, self._owes_full_state = self._owes_full_state, False
         is_heartbeat, self._owes_heartbeat = self._owes_heartbeat or is_full_state, False
         messages = self.link.take_queued()
-        notices, self._notices = self._notices, []
         if is_full_state:
-            notices += self._orders.roster.orders
-            messages += [*self._own.running(self._clock()), *self._drains.orders()]
+            messages += [*self._changes.saved().as_messages(), *self._own.running(self._clock())]
         held = self._scheduler.held_prefill_s({}).items()
         holds = Holds(
             {self._mirror.key_of(view): round(prefill_s, 2) for view, prefill_s in held},
@@ -243,12 +236,7 @@ class Replica(Peers):
         scripts = [script for script in (permits, self._rates.sync(is_heartbeat)) if script]
         messages += [*demands, *more]
 
-        batch = None
-        if messages or notices or is_heartbeat:
-            encoded = [
-                msgspec.Raw(msgspec.msgpack.encode(self._orders.sealed(each))) for each in notices
-            ]
-            batch = Batch(self._name, messages, is_full_state, encoded)
+        batch = Batch(self._name, messages, is_full_state) if messages or is_heartbeat else None
         await self.link.round_trip(scripts, batch)
         if permits:
             self._scheduler.run_pass()
@@ -264,41 +252,32 @@ class Replica(Peers):
     async def _receive(self, batch: Batch) -> None:
         replica = batch.replica
         if replica not in self._last_seen_at and not batch.is_full_state:
-            self.link.enqueue(Signal("ask_for_snapshot"))
+            self.link.enqueue(Signal("ask_for_state"))
         self._last_seen_at[replica] = self._clock()
-        if batch.notices and self._orders.receive(_notices_in(batch)):
+        if changes := [each for each in batch.messages if isinstance(each, AdminChange)]:
+            self._changes.receive(changes)
             self.snapshot.is_wanted.set()
         for number, message in enumerate(batch.messages, 1):
             match message:
-                case Start():
+                case LeaseStart():
                     self._mirror.start(replica, message)
-                case Step():
+                case LeaseStep():
                     self._mirror.step(replica, message)
                 case Holds():
                     self._mirror.hold(replica, message)
                 case Demand():
                     self._permits.receive(replica, message)
-                case Drain():
-                    self._drains.receive(message)
-                    self._orders.on_change()
-                    self.snapshot.is_wanted.set()
-                case Signal("ask_for_snapshot"):
+                case Signal("ask_for_state"):
                     self._owes_full_state = True
                     self._wake()
-                case Signal("ask_for_picture"):
+                case Signal("ask_for_snapshot"):
                     self.snapshot.is_wanted.set()
-                case Signal("picture_saved"):
+                case Signal("snapshot_saved"):
                     self.snapshot.is_fresh.set()
                 case Signal("goodbye"):
                     await self._forget(replica)
             if not number % LEASES_PER_YIELD:
                 await asyncio.sleep(0)
         if batch.is_full_state:
-            running = {each.lease for each in batch.messages if isinstance(each, Start)}
+            running = {each.lease for each in batch.messages if isinstance(each, LeaseStart)}
             await self._mirror.forget(replica, keep=running)
-
-
-def _notices_in(batch: Batch) -> Iterator[Notice]:
-    for raw in batch.notices:
-        with contextlib.suppress(msgspec.DecodeError):  # it is from a later release
-            yield _NOTICES.decode(raw)

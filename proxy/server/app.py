@@ -16,16 +16,14 @@ from proxy.admin.control import Admin
 from proxy.admin.dashboard.routes import Dashboard
 from proxy.admin.engine_control import control_engines
 from proxy.admin.explain import Explain
-from proxy.admin.gauges import StateCollector
-from proxy.admin.merging import as_families, merged_metrics
-from proxy.admin.replies import json_reply
+from proxy.admin.gauges import StateCollector, as_families, merged_metrics
+from proxy.admin.state import json_reply
 from proxy.admin.workers import Worker
 from proxy.ingress.model_names import not_found, with_aliases
 from proxy.protocol import errors
 from proxy.protocol.error_replies import error_response
 from proxy.protocol.errors import RequestError
 from proxy.protocol.routes import Api, Route, api_of
-from proxy.relay.client import Client
 from proxy.relay.headers import cors_headers
 from proxy.server.exchange import Exchange
 from proxy.server.listener import Listener, open_listener
@@ -119,8 +117,7 @@ class Handlers:
     def _exchange(self, request: web.BaseRequest, route: Route) -> Awaitable[web.StreamResponse]:
         if request.transport is None:
             raise asyncio.CancelledError
-        client = Client(request, request.transport)
-        return Exchange(self._service.pipeline, request, client, route).run()
+        return Exchange(self._service.pipeline, request, request.transport, route).run()
 
     def _off_route(self, request: web.Request) -> web.Response:
         cors = cors_headers(request, self._service.config.cors_origins)

@@ -10,15 +10,14 @@ from msgspec import Struct
 
 from proxy.ingress.ingress import Ingress
 from proxy.ingress.throttles import BodyMemory, Buffer
-from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared
-from proxy.lifecycle.resumptions import Resumptions
+from proxy.lifecycle.attempts import Shared
+from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.protocol import errors
 from proxy.protocol.error_replies import error_event, error_response
 from proxy.protocol.errors import RequestError
-from proxy.protocol.intake import Intake
 from proxy.protocol.routes import Route
 from proxy.relay.client import Client
-from proxy.relay.headers import ReplyHeaders, cors_headers, reply_headers
+from proxy.relay.headers import ReplyHeaders, cors_headers
 from proxy.relay.resume.continuation import Resumable
 from proxy.relay.upstream import Egress, Upstream
 from proxy.server.logs import RequestLog
@@ -47,34 +46,33 @@ class Exchange:
     """One request and its reply. When the client leaves, any `await` here is cancelled."""
 
     def __init__(
-        self, pipeline: Pipeline, http: web.BaseRequest, client: Client, route: Route
+        self, pipeline: Pipeline, http: web.BaseRequest, transport: asyncio.Transport, route: Route
     ) -> None:
         self._pipeline = pipeline
         self._config = pipeline.egress.config
         self._clock = pipeline.egress.clock
         self._http = http
-        self._client = client
         self._route = route
-        self._trace = pipeline.recorder.begin(http.headers)
-        request_id = http.headers.get("x-request-id", "")
-        if not _USABLE_REQUEST_ID.fullmatch(request_id):
-            request_id = f"{self._trace.span_id:016x}"
-        self._timeline = Timeline(
-            request_id=request_id,
+        timeline = self._timeline = Timeline(
+            request_id=http.headers.get("x-request-id", ""),
             method=http.method,
             route=route.path,
             operation=route.operation,
             arrived_at=self._clock(),
             arrived_unix_ns=time.time_ns(),
         )
-        pipeline.recorder.note_arrival(self._trace, self._timeline)
+        trace = self._trace = pipeline.recorder.begin(http.headers, timeline)
+        if not (timeline.request_id and _USABLE_REQUEST_ID.fullmatch(timeline.request_id)):
+            timeline.request_id = f"{trace.span_id:016x}"
+        origins = self._config.cors_origins
+        cors = cors_headers(http, origins) if origins else {}
+        self._headers = ReplyHeaders(timeline, trace.trace_id, self._clock, cors)
+        self._client = Client(http, transport, self._headers.now)
         self._woken = asyncio.Event()
-        self._lifecycle = Lifecycle(pipeline.lifecycle, self._timeline, self._woken.set)
+        self._lifecycle = Lifecycle(pipeline.lifecycle, timeline, self._woken.set)
         self._upstream: Upstream | None = None
         self._buffer = Buffer(pipeline.body_memory)
         self._heartbeat: asyncio.TimerHandle | None = None
-        cors = cors_headers(http, self._config.cors_origins)
-        self._headers = ReplyHeaders(self._timeline, self._trace.trace_id, self._clock, cors)
 
     async def run(self) -> web.StreamResponse:
         cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
@@ -98,21 +96,33 @@ class Exchange:
         finally:
             self._pipeline.shutdown.note_end(cutoff)
             self._end(error)
-        return self._conclude(error)
+        return self._conclude(error) if error else self._client.response()
 
     async def _serve(self) -> RequestError | None:
-        if isinstance(intake := await self._take_in(), RequestError):
-            return intake
-        lifecycle, self._headers.from_policies = self._lifecycle, intake.request.reply_headers
-        self._upstream = upstream = self._new_upstream(intake)
+        pipeline, lifecycle, timeline = self._pipeline, self._lifecycle, self._timeline
+        if pipeline.shutdown.is_refusing:
+            return errors.SHUTDOWN
+        tenant = pipeline.ingress.setup.tenants.identify(self._http.headers)
+        if isinstance(tenant, RequestError):
+            return tenant
+        timeline.tenant = tenant.name
+        intake = await pipeline.ingress.take_in(
+            self._http, self._route, tenant, timeline, self._buffer
+        )
+        if isinstance(intake, RequestError) or intake.error:
+            return intake if isinstance(intake, RequestError) else intake.error
+        self._headers.from_policies = intake.request.reply_headers
+        own = {"x-request-id": timeline.request_id}
+        if traceparent := pipeline.recorder.tracer.traceparent(self._trace):
+            own["traceparent"] = traceparent
+        upstream = self._upstream = Upstream(
+            pipeline.egress, self._http, self._client, self._route, intake, lifecycle, own
+        )
         if intake.request.streamed and self._route.generates:
-            self._beat_if_silent(time.monotonic())
-            if (settings := self._config.resume).enabled:
-                upstream.resumable = Resumable(self._route, intake)
-                scheduler = self._pipeline.lifecycle.scheduler
-                lifecycle.resumptions = Resumptions(
-                    scheduler, self._timeline, settings.max_resumptions, upstream
-                )
+            interval_s, loop = self._config.timeouts.heartbeat_s, asyncio.get_running_loop()
+            self._heartbeat = loop.call_later(interval_s, self._beat_if_silent, time.monotonic())
+            if self._config.resume.enabled:
+                upstream.resumable, lifecycle.stream = Resumable(self._route, intake), upstream
         step = lifecycle.begin(intake.request, intake.only)
         while step:
             if isinstance(step, Call):
@@ -121,33 +131,8 @@ class Exchange:
                 await self._woken.wait()
                 self._woken.clear()
                 step = lifecycle.advance(None)
-        error = lifecycle.error and upstream.pass_on_withheld(lifecycle.error)
-        return await self._flush() or error
-
-    async def _take_in(self) -> Intake | RequestError:
-        ingress, http, timeline = self._pipeline.ingress, self._http, self._timeline
-        if self._pipeline.shutdown.is_refusing:
-            return errors.SHUTDOWN
-        if isinstance(tenant := ingress.setup.tenants.identify(http.headers), RequestError):
-            return tenant
-        timeline.tenant = tenant.name
-        intake = await ingress.take_in(http, self._route, tenant, timeline, self._buffer)
-        return intake.error if isinstance(intake, Intake) and intake.error else intake
-
-    def _new_upstream(self, intake: Intake) -> Upstream:
-        own = {"x-request-id": self._timeline.request_id}
-        if traceparent := self._pipeline.recorder.tracer.traceparent(self._trace):
-            own["traceparent"] = traceparent
-        return Upstream(
-            self._pipeline.egress,
-            self._http,
-            self._client,
-            self._route,
-            intake,
-            self._lifecycle,
-            own,
-            self._headers.now,
-        )
+        error = lifecycle.error and await upstream.pass_on_withheld(lifecycle.error)
+        return await self._flush() or error if self._client.has_unsent_bytes else error
 
     def _beat_if_silent(self, started_at: float) -> None:
         """Sends a comment on a silent stream, which load balancers would otherwise cut."""
@@ -157,7 +142,7 @@ class Exchange:
         if now >= due_at:
             due_at = now + interval_s
             if self._can_add_event:
-                self._client.heartbeat(reply_headers((), self._headers.now()))
+                self._client.heartbeat()
         loop = asyncio.get_running_loop()
         self._heartbeat = loop.call_later(due_at - now, self._beat_if_silent, started_at)
 
@@ -169,8 +154,6 @@ class Exchange:
 
     async def _flush(self) -> RequestError | None:
         """Waits for a slow reader. The backend is free by now, but a drain must still wait."""
-        if not self._client.has_unsent_bytes:
-            return None
         started_at = self._clock()
         has_caught_up = await self._client.catch_up(self._config.timeouts.client_stall_s)
         self._timeline.client_waits.append((started_at, self._clock()))
@@ -182,18 +165,17 @@ class Exchange:
             self._heartbeat.cancel()
         self._lifecycle.end(error, self._client.status)
         if self._upstream:
-            self._upstream.drop_set_aside()
-        self._lifecycle.resumptions = None  # it refers to the upstream, which refers back
+            self._upstream.close()
         self._pipeline.recorder.end(self._trace, self._timeline)
         self._pipeline.request_log.note(self._timeline, self._trace.trace_id, self._config.log)
 
-    def _conclude(self, error: RequestError | None) -> web.StreamResponse:
+    def _conclude(self, error: RequestError) -> web.StreamResponse:
         client, api = self._client, self._route.api
-        if error and client.status is None:
+        if client.status is None:
             response = error_response(error, api, self._headers.now())
             if self._pipeline.shutdown.closes_connections:
                 response.force_close()
             return response
-        if error and self._upstream and self._can_add_event:
+        if self._upstream and self._can_add_event:
             client.write(error_event(error, api, self._upstream.response_id))
         return client.response()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from proxy.config.schema import LogSettings
+from tracing.figures import record_of
 from tracing.timeline import Outcome, Timeline
 
 log = logging.getLogger("tokenlane.requests")
@@ -130,7 +131,7 @@ class RequestLog:
             "backend": timeline.last_call and timeline.last_call.backend,
             "status": timeline.status,
             "error": timeline.error,
-            "ttft_ms": timeline.ttft_ms and round(timeline.ttft_ms, 1),
+            "ttft_ms": (ttft_ms := record_of(timeline).ttft_ms) and round(ttft_ms, 1),
             "ended_ms": round((timeline.ended_at - timeline.arrived_at) * 1000, 1),
         }
         known = {name: value for name, value in fields.items() if value is not None}

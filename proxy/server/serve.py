@@ -85,38 +85,40 @@ async def _serve(
             stack.callback(supervise("pulse", worker.show_life).cancel)
         service = Service(setup, worker=worker)
         stack.push_async_callback(service.close)
-        reloader, orders = service.new_reloader(source, content), _Orders(service.shutdown)
+        reloader, stops = service.new_reloader(source, content), _StopSignals(service.shutdown)
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
-        loop.add_signal_handler(signal.SIGTERM, orders.stop_or_hurry)
-        loop.add_signal_handler(signal.SIGINT, orders.stop_or_hurry)
+        loop.add_signal_handler(signal.SIGTERM, stops.stop_or_hurry)
+        loop.add_signal_handler(signal.SIGINT, stops.stop_or_hurry)
         if worker:
-            _follow_the_supervisor(orders)
+            _follow_the_supervisor(stops)
             stack.push_async_callback((await listen_to_siblings(service, worker)).cleanup)
-            worker.share_orders(service.orders)  # any later order reaches it from its siblings
+            worker.share_changes(
+                service.fleet_changes
+            )  # any later change reaches it from its siblings
         if worker or (handover and handover.has_predecessor):
             # Connections wait or go to the old process, where a first probe would turn them away.
             await _until_ready(service)
         with _listening():
             listener = await listen(service, bound)
         stack.push_async_callback(listener.close)
-        orders.sockets = listener.acceptor.sockets
+        stops.sockets = listener.acceptor.sockets
         if source.path:
             service.reloads.now = lambda: asyncio.shield(reloader.reload_now())
             stack.callback(supervise("config", reloader.watch).cancel)
         gc.freeze()  # what the imports made need not be walked by every collection
         gc.set_threshold(_GC_ALLOCATIONS)
         if handover:
-            stack.callback(handover.take_over(orders.sockets, orders.hand_over).cancel)
+            stack.callback(handover.take_over(stops.sockets, stops.hand_over).cancel)
         if not worker:
             _announce(setup, listener.address)
-        await orders.stopping.wait()
-        await service.shutdown.drain(service.config.timeouts, orders.hurrying)
-        await stop_accepting(orders.sockets)
+        await stops.stopping.wait()
+        await service.shutdown.drain(service.config.timeouts, stops.hurrying)
+        await stop_accepting(stops.sockets)
 
 
-class _Orders:
-    """The orders that end a process, which come from signals or from its successor."""
+class _StopSignals:
+    """What ends a process: signals, or a request from its successor."""
 
     def __init__(self, shutdown: Shutdown) -> None:
         self.stopping, self.hurrying = asyncio.Event(), asyncio.Event()
@@ -152,17 +154,17 @@ def _announce(setup: Setup, address: tuple[str, int]) -> None:
     log.info("listening on %s://%s:%d (%s)", scheme, *address, setup.summary)
 
 
-def _follow_the_supervisor(orders: _Orders) -> None:
+def _follow_the_supervisor(stops: _StopSignals) -> None:
     """Sets up a worker's signals. Only SIGINT hurries it, since systemd adds its own SIGTERM."""
 
     def stop() -> None:
         loop.remove_reader(parent.sentinel)
-        orders.stop()
+        stops.stop()
 
     loop, parent = asyncio.get_running_loop(), cast(BaseProcess, multiprocessing.parent_process())
     loop.add_reader(parent.sentinel, stop)
     loop.add_signal_handler(signal.SIGTERM, stop)
-    loop.add_signal_handler(signal.SIGUSR2, orders.hand_over)
+    loop.add_signal_handler(signal.SIGUSR2, stops.hand_over)
 
 
 async def _until_ready(service: Service) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from backends.discovery.fleet import ChangingFleet
 from backends.discovery.sources import Discovery
-from backends.roster import Roster
+from backends.registry import Registry
 from backends.simulated.learnt_profile import backend_record
 from policies.api.request import NOBODY
 from policies.scheduler.scheduler import Scheduler
@@ -25,10 +25,9 @@ from proxy.config.setup import Setup, Source
 from proxy.ingress.ingress import Ingress, reviewed
 from proxy.ingress.preparation import Preparer
 from proxy.ingress.throttles import BodyMemory, Pacer
-from proxy.lifecycle.lifecycle import Shared
-from proxy.lifecycle.retries import RetryBudget
+from proxy.lifecycle.attempts import RetryBudget, Shared
 from proxy.relay.upstream import Egress
-from proxy.replicas.orders import Orders
+from proxy.replicas.fleet_changes import FleetChanges
 from proxy.server.exchange import Pipeline
 from proxy.server.logs import RequestLog, configure_logging
 from proxy.server.shutdown import Shutdown
@@ -61,18 +60,19 @@ class Service:
             set_timer=self._set_timer,
             on_error=self._on_policy_error,
         )
-        self.scheduler.review = lambda ticket, earlier: reviewed(self.setup, ticket, earlier)
+        self.scheduler.review = lambda ticket: reviewed(self.setup, ticket)
+        self.scheduler.after_sending = asyncio.get_running_loop().call_soon
         self.scheduler.is_saturated = self.recorder.loop_watch.is_behind
-        self.scheduler.knowledge.costs.lag_s = self.recorder.loop_watch.lag_s
+        self.scheduler.estimates.costs.lag_s = self.recorder.loop_watch.lag_s
         self.fleet = ChangingFleet(self.scheduler, self._configure_fleet)
         self.recorder.usage.tenants.is_known = lambda name: name in self.setup.tenants.by_name
         self.recorder.usage.models.is_known = lambda name: any(
             name in (backend.models or ()) for backend in self.fleet.backends
         )
         self.discovery = Discovery(self._configure_fleet)
-        self.roster = Roster()
-        self.orders = Orders(
-            self.fleet, self.roster, self._configure_fleet, lambda: self.config.secrets
+        self.registry = Registry()
+        self.fleet_changes = FleetChanges(
+            self.fleet, self.registry, self._configure_fleet, lambda: self.config.secrets
         )
         self.replica = self._join_replicas(config)
         self.state = ProxyState(
@@ -85,7 +85,7 @@ class Service:
             BodyMemory(),
             Counter(),
             self.replica,
-            self.roster,
+            self.registry,
             self._configure_fleet,
             self.bound.host,
         )
@@ -151,7 +151,7 @@ class Service:
     def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
         self.fleet.needs_cache_salt = self.setup.tenants.cache_salt(NOBODY) is not None
-        self.fleet.configure(self.roster.applied_to(self.discovery.backends), self.config.health)
+        self.fleet.configure(self.registry.applied_to(self.discovery.backends), self.config.health)
         self.scheduler.configure(self.setup.rules, self.fleet.backends)
         names = [server.name for server in self.fleet.servers]
         self.recorder.metrics.keep_only(names, self.scheduler.clock())
@@ -167,7 +167,7 @@ class Service:
         from proxy.replicas.replica import Replica  # redis-py takes a while to import
 
         num_workers = self.worker.num_workers if self.worker else 1
-        replica = Replica(config.redis, self.scheduler, self.orders, num_workers)
+        replica = Replica(config.redis, self.scheduler, self.fleet_changes, num_workers)
         self.scheduler.work_with(replica)
         return replica
 

@@ -50,7 +50,7 @@ trtllm_kv_cache_tokens_per_block{engine_type="pytorch"} 32.0
         (
             fixture("vllm_metrics.txt").decode(),
             "vllm",
-            EngineReport(0, 0, 0.0, 11648, True, 125, None, 1753, 384, 0, 128),
+            EngineReport(0, 0, 0.0, 11648, True, 125, None, 128),
         ),
         (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False, block_tokens=16)),
         (TWO_ENGINES, "vllm", EngineReport(7, 45, 0.9, 280, block_tokens=16)),
@@ -68,18 +68,12 @@ def test_load_and_capacity_are_read(page, kind, report):
 def test_the_cpu_tier_is_read():
     page = """\
 vllm:num_requests_running{engine="0"} 0.0
-vllm:prefix_cache_queries_total{engine="0"} 900.0
-vllm:prefix_cache_hits_total{engine="0"} 0.0
-vllm:external_prefix_cache_hits_total{engine="0"} 512.0
 vllm:cache_config_info{engine="0",kv_offloading_size="1.5"} 1.0
 """
     assert read_metrics(page).combined == EngineReport(
         0,
         0,
         offload_bytes=3 << 29,
-        cache_query_tokens=900,
-        cache_hit_tokens=0,
-        offload_hit_tokens=512,
     )
 
 

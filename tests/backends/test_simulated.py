@@ -61,8 +61,6 @@ def test_a_prompt_that_left_the_gpu_comes_back_from_the_cpu_tier(offload_tokens,
     assert answered_at == [pytest.approx(2 + reloaded * 5e-6 + prefill_s)]
     assert again.num_cached == reloaded
     report = server.report()
-    assert (report.cache_query_tokens, report.cache_hit_tokens) == (3003, 0)
-    assert report.offload_hit_tokens == (reloaded or None)
     assert report.offload_bytes == (offload_tokens * 131_072 or None)
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.scheduler.aliases import Alias, Target
+from policies.scheduler.rules import Alias, AliasTarget
 from tests.support.counting_server import CountingServer, counted, text_of
 from tests.support.scripted_server import gated, status, words
 from tests.support.waiting import eventually
@@ -56,7 +56,7 @@ async def test_two_proxies_keep_a_conversation_on_one_version(lab):
 @given(st.integers(1, 90), st.integers(1, 9))
 def test_a_canary_gets_its_weight_and_raising_it_moves_nobody_back(weight, raised_by):
     def on_canary(weight):
-        split = Alias("chat", (Target("old", 100 - weight), Target("new", weight)))
+        split = Alias("chat", (AliasTarget("old", 100 - weight), AliasTarget("new", weight)))
         return {each for each in range(1000) if split.models_for(each)[0] == "new"}
 
     before, after = on_canary(weight), on_canary(weight + raised_by)

@@ -128,7 +128,7 @@ class InProcess(Front):
         assert in_flight.total == 0 and not any(in_flight.by_class.values())
         for server in self.ever_served:
             counters = server.num_in_flight, server.pending_prefill_tokens, server.unreported_tokens
-            assert counters == (0, 0, 0) and not any(server.view.requests)
+            assert counters == (0, 0, 0) and not any(server.requests)
             assert (server.inbound.num_requests, server.inbound.tokens) == (0, 0)
 
 

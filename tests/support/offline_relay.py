@@ -13,8 +13,8 @@ from backends.connection import Connection
 from proxy.config.schema import Timeouts
 from proxy.protocol.routes import Api, Route
 from proxy.relay.client import Client
-from proxy.relay.relay import Job, Relay
-from proxy.relay.usage_hider import UsageHider
+from proxy.relay.filters import UsageHider
+from proxy.relay.relay import Relay, RelayJob
 from tracing.timeline import Timeline
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -59,30 +59,29 @@ class Offline:
         request = SimpleNamespace(
             protocol=SimpleNamespace(writing_paused=False), keep_alive=True, version=HttpVersion11
         )
-        self.client = Client(request, self._tape)
+        self.client = Client(request, self._tape, dict)
 
     async def relay(self, reads, hides_usage=False, will_retry=False, **more):
         """The clock reads 1 at the first of `reads`, 2 at the second, and so on."""
         connection = Connection(lambda: self.now, on_closed=lambda _: None)
         connection.connection_made(Tape())
-        callbacks = lambda: None, lambda: None, lambda _: will_retry
-        job = Job(
-            self.route,
-            self.timeline,
-            Timeouts(),
-            {},
-            UsageHider() if hides_usage else None,
-            *callbacks,
-            **more,
+        editors = [UsageHider()] if hides_usage else []
+        job = RelayJob(
+            self.route, self.timeline, Timeouts(), lambda: 0, lambda: None, editors=editors, **more
         )
-        relay = Relay(job, connection, self.client, lambda: 0)
-        running = asyncio.create_task(relay.run(b"", b""))
+        relay = Relay(job, connection, self.client)
+        connection.send(b"", b"", relay)
+        running = asyncio.create_task(relay.run())
         await asyncio.sleep(0)
         for data in [HEAD, *reads]:
             connection.data_received(data)
             self.now += 1
         connection.connection_lost(None)
-        return await running
+        error = await running
+        if relay.is_set_aside and not will_retry:
+            relay.go_on()
+            return await relay.run()
+        return error
 
     @property
     def body(self):

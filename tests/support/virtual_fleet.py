@@ -4,12 +4,12 @@ import json
 from random import Random
 
 from policies.api import Refusal
-from policies.api.request import Prompt, Request
-from policies.kv_cache.prefix_hashes import hash_blocks
+from policies.api.prompt import Prompt, hash_blocks
+from policies.api.request import Request
 from policies.scheduler.backend import Backend
-from policies.scheduler.lease import Usage
-from policies.scheduler.queue import Ticket
+from policies.scheduler.lease import ReportedUsage
 from policies.scheduler.scheduler import Scheduler
+from policies.scheduler.waits import Ticket
 from proxy.config.setup import Source
 from tests.support.wire import CHAT
 
@@ -51,7 +51,10 @@ class VirtualFleet:
 
     def submit(self, *arguments, **fields):
         classified = self.scheduler.classify(request(*arguments, arrived_at=self.now, **fields))
-        ticket = Ticket(classified, on_decision=lambda: self.decided.append(ticket))
+        ticket = Ticket(
+            classified, self.scheduler.rules, hooks=self.scheduler.policies.arrival_hooks
+        )
+        ticket.on_decision = lambda: self.decided.append(ticket)
         self.scheduler.submit(ticket)
         return ticket
 
@@ -63,7 +66,7 @@ class VirtualFleet:
 
     def serve(self, *arguments, output_tokens=None, **fields):
         lease = self.submit(*arguments, **fields).decision
-        lease.finish(Usage(None, output_tokens))
+        lease.finish(ReportedUsage(None, output_tokens))
         return lease.backend.name
 
     def advance(self, seconds):

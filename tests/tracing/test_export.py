@@ -23,7 +23,9 @@ from tests.support.waiting import eventually
 from tests.support.wire import STOP, WORD
 from tests.tracing.test_timeline import timeline
 from tracing.destination import find_destination
+from tracing.figures import whole_record_of
 from tracing.settings import TracingSettings
+from tracing.spans import encode_spans
 from tracing.tracer import Tracer
 
 
@@ -64,15 +66,15 @@ async def test_200_long_answers_that_end_at_once_all_fit_a_4_mib_limit(lab, prot
     settings = TracingSettings(endpoint=url, protocol=protocol)
     tracer = Tracer(settings, find_destination(settings), results)
     moments = array("d", (step * 0.2 + rng.random() / 10 for step in range(32_000)))
-    answer = timeline(moments)
+    record = whole_record_of(answer := timeline(moments))
     for _ in range(200):
-        tracer.end(tracer.begin({}), answer)
+        tracer.export(encode_spans(answer, record, tracer.begin({}), settings))
     await eventually(lambda: results.total() == 200, limit_s=60)
     await tracer.close()
     assert results["exported"] == len(collector.traces) == 200
     for trace in collector.traces.values():
         attributes = trace.attributes
-        assert gaps_us(attributes) == answer.gaps_us
+        assert gaps_us(attributes) == record.gaps_us
         assert max(len(value) for value in attributes.values() if isinstance(value, str)) < 30_010
 
 
@@ -184,8 +186,9 @@ async def exported_once(url, protocol="http/protobuf", num_traces=1):
     """What became of the traces of one batch."""
     settings = TracingSettings(endpoint=url, protocol=protocol, schedule_delay_ms=1)
     tracer = Tracer(settings, find_destination(settings), results := Counter())
+    record = whole_record_of(answer := timeline([1, 2]))
     for _ in range(num_traces):
-        tracer.end(tracer.begin({}), timeline(array("d", [1, 2])))
+        tracer.export(encode_spans(answer, record, tracer.begin({}), settings))
     await eventually(lambda: results.total() == num_traces)
     await tracer.close()
     return +results

@@ -9,7 +9,7 @@ from tests.support.collector import duration_ms, gaps_us
 from tests.support.scripted_server import gated
 from tests.support.waiting import eventually
 from tests.support.wire import CHAT, ROLE, STOP, WORD, chat
-from tracing.stalls import worst_stalls
+from tracing.figures import whole_record_of, worst_stalls
 from tracing.timeline import Answer, Outcome, Timeline
 
 
@@ -58,29 +58,38 @@ async def test_200_ms_queued_400_to_the_first_token_and_100_gaps_of_40(lab):
 
 def timeline(*choices, output_tokens=None, **fields):
     times = {index: array("d", moments) for index, moments in enumerate(choices)}
+    ended_at = max((moments[-1] for moments in choices), default=1)
     fixed = {"request_id": "r", "method": "POST", "route": CHAT, "operation": "chat"}
     return Timeline(
         arrived_at=0,
         arrived_unix_ns=0,
         answer=Answer(times, output_tokens=output_tokens),
-        **fixed | {"streamed": True} | fields,
+        **fixed | {"streamed": True, "ended_at": ended_at} | fields,
     )
 
 
+def record(*choices, **fields):
+    return whole_record_of(timeline(*choices, **fields))
+
+
+def stalls(stalled):
+    return worst_stalls(stalled, whole_record_of(stalled), min_ms=100)
+
+
 def test_undefined_figures_are_none_and_not_zero():
-    assert (timeline().ttft_ms, timeline().tpot_ms, timeline().last_token_ms) == (None,) * 3
-    assert (timeline([1]).ttft_ms, timeline([1]).tpot_ms) == (1000, None)
-    whole = timeline(streamed=False, output_tokens=9, ended_at=2)
+    assert (record().ttft_ms, record().tpot_ms, record().last_token_ms) == (None,) * 3
+    assert (record([1]).ttft_ms, record([1]).tpot_ms) == (1000, None)
+    whole = record(streamed=False, output_tokens=9, ended_at=2)
     assert (whole.ttft_ms, whole.tpot_ms, whole.last_token_ms) == (None, None, 2000)
 
 
 def test_tpot_counts_tokens_from_usage_and_not_events():
-    assert timeline([1, 2, 3]).tpot_ms == 1000
-    assert timeline([1, 2, 3], output_tokens=9).tpot_ms == 250
+    assert record([1, 2, 3]).tpot_ms == 1000
+    assert record([1, 2, 3], output_tokens=9).tpot_ms == 250
 
 
 def test_gaps_never_run_from_one_choice_to_another():
-    both = timeline([1, 2, 3], [1.5, 2.5, 3.5])
+    both = record([1, 2, 3], [1.5, 2.5, 3.5])
     assert (both.gaps_us, both.tpot_ms, both.last_token_ms) == ([1_000_000] * 4, 1000, 3500)
 
 
@@ -99,13 +108,13 @@ def test_gaps_never_run_from_one_choice_to_another():
 )
 def test_good_means_whole_and_within_every_target(times, fields, is_good):
     choices = [times] if times else []
-    assert timeline(*choices, ttft_target_ms=1000, tpot_target_ms=500, **fields).is_good is is_good
+    assert record(*choices, ttft_target_ms=1000, tpot_target_ms=500, **fields).good is is_good
 
 
 def test_a_stall_is_put_down_to_whoever_took_most_of_it():
     moments = [0, 0.01, 1, 1.01, 2, 2.01, 3, 3.01, 3.02]
     stalled = timeline(moments, client_waits=[(1.1, 1.9)], loop_lags=[(0.5, 0.6), (2.2, 3)])
-    found = [(stall.gap_index, stall.cause) for stall in worst_stalls(stalled, min_ms=100)]
+    found = [(stall.gap_index, stall.cause) for stall in stalls(stalled)]
     assert found == [(1, "backend"), (3, "client"), (5, "proxy")]
 
 
@@ -115,11 +124,11 @@ def test_a_stall_is_put_down_to_whoever_took_most_of_it():
 )
 def test_a_gap_is_the_engines_only_if_its_other_streams_share_it(neighbour, cause):
     moments = [0, 0.01, 1, 1.01]
-    [stall] = worst_stalls(timeline(moments, neighbours=[moments, neighbour]), min_ms=100)
+    [stall] = stalls(timeline(moments, neighbours=[moments, neighbour]))
     assert stall.cause == cause
 
 
 def test_a_slow_but_even_answer_has_no_stalls_and_a_rough_one_at_most_five():
-    assert worst_stalls(timeline(range(20)), min_ms=100) == []
+    assert stalls(timeline(range(20))) == []
     rough = timeline([second + tick / 100 for second in range(20) for tick in range(4)])
-    assert len(worst_stalls(rough, min_ms=100)) == 5
+    assert len(stalls(rough)) == 5

@@ -28,9 +28,9 @@ async def test_requests_and_tokens_are_counted_by_tenant_and_model(lab):
     assert await tokens("two", "estimate") == await tokens("one", "usage") == [0, 0, 0]
     prompt, cached, output = await tokens("one", "estimate")
     assert 50 < prompt < 200 and (cached, output) == (0, 3)
-    for result in ("good", "refused", "failed", "client"):
+    for result, count in {"good": 1, "refused": 0, "failed": 2, "client": 1}.items():
         labels = {"tenant": "two", "model": "other", "result": result}
-        assert await proxy.metric("usage_requests_total", **labels) == 1
+        assert await proxy.metric("usage_requests_total", **labels) == count
 
 
 async def test_clients_cannot_add_series_without_end_or_crowd_out_known_names(lab):

@@ -3,6 +3,7 @@
 It does no I/O and reads no clock, so `simulate` and `bench` drive the same users.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -10,6 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenlane.lab.jobs import Job, Piece, ended_at_s
 from tokenlane.lab.sessions import Session, SessionSet, Turn
@@ -58,13 +60,12 @@ class Delivery(NamedTuple):
         record = self.record
         return record.arrived_s - self.first_sent_s + (record.ttft_ms or record.ended_ms) / 1000
 
-    @property
-    def is_good(self) -> bool:
-        """Whether it met its targets, with any retries counted in its TTFT."""
-        was_retried = self.record.arrived_s > self.first_sent_s
-        target_ms = self.record.ttft_target_ms
-        is_late = was_retried and target_ms is not None and self.wait_s * 1000 > target_ms
-        return self.record.good and not is_late
+    def as_judged(self) -> Record:
+        """Its record, which is good only if it met its targets with any retries counted in."""
+        record = self.record
+        if record.arrived_s <= self.first_sent_s or not record.good:
+            return record
+        return replace(record, good=self.wait_s * 1000 <= (record.ttft_target_ms or math.inf))
 
 
 class Crowd:

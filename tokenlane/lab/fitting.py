@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+from policies.predict.least_squares import solve_non_negative
 
 # However well the points agree, a timing is not trusted to be better than this.
 _MIN_NOISE = 0.005
 _RIDGE = 1e-12
+# Live traffic is noisy, and its kinds of work often rise and fall together.
+_NOISY_RIDGE = 1e-6
 
 
 class Sample(NamedTuple):
@@ -22,6 +26,16 @@ class Sample(NamedTuple):
     """The part of the duration that is already explained."""
 
 
+def fit_relative(work: NDArray[np.float64], durations: NDArray[np.float64]) -> list[float]:
+    """The cost of each column of `work` that leaves the least relative error in the durations."""
+    return _fit(work / durations[:, None], np.ones(len(durations)), _NOISY_RIDGE)
+
+
+def _fit(work: NDArray[np.float64], totals: NDArray[np.float64], ridge: float) -> list[float]:
+    ridges = [ridge] * work.shape[1]
+    return solve_non_negative((work.T @ work).tolist(), (work.T @ totals).tolist(), ridges)
+
+
 class CostFit:
     """A least-squares fit of a cost to each kind of work, on relative error and never below 0."""
 
@@ -32,9 +46,8 @@ class CostFit:
         self._work = np.array([np.divide(each.work, each.duration_s) for each in samples])
         self._shares = np.array([1 - each.known_s / each.duration_s for each in samples])
         self._units = np.linalg.norm(self._work, axis=0).clip(min=1e-300)
-        sizes = range(len(self.kinds) + 1)
-        fits = [self._solve(list(some)) for n in sizes for some in combinations(self.kinds, n)]
-        self.costs = min((each for each in fits if min(each) >= 0), key=self._squared_error)
+        is_fitted = np.isin(range(len(self._units)), self.kinds)
+        self.costs = _fit(self._work * is_fitted, self._shares, _RIDGE)
 
     def predict_s(self, work: Sequence[float]) -> float:
         return float(np.dot(self.costs, work))
@@ -70,11 +83,6 @@ class CostFit:
             rest = CostFit([*self.samples[:index], *self.samples[index + 1 :]], self.kinds)
             errors.append(abs((held.known_s + rest.predict_s(held.work)) / held.duration_s - 1))
         return errors
-
-    def _solve(self, kinds: list[int]) -> list[float]:
-        costs = np.zeros(len(self._units))
-        costs[kinds] = np.linalg.lstsq((self._work / self._units)[:, kinds], self._shares, None)[0]
-        return [float(cost) for cost in costs / self._units]
 
     def _squared_error(self, costs: list[float]) -> float:
         return float(np.sum((self._work @ costs - self._shares) ** 2))

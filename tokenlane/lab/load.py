@@ -15,9 +15,10 @@ from xxhash import xxh3_64
 
 from backends.adapters import read_metrics
 from backends.address import Address
-from policies.api import EngineReport
+from policies.api import EngineReport, Refusal
 from policies.api.classes import UNMATCHED, RequestClass
 from proxy.protocol import errors
+from proxy.protocol.error_replies import in_backends_words
 from proxy.protocol.errors import RequestError
 from proxy.protocol.routes import CHAT
 from proxy.protocol.sse import EventSplitter, event_data
@@ -25,8 +26,9 @@ from proxy.relay.observers import ChunkObserver
 from proxy.relay.usage import note_whole_reply
 from tokenlane.lab.crowd import Crowd
 from tokenlane.lab.jobs import SESSION_HEADER, Job, LabError
-from tracing.records import Record, record_of
-from tracing.timeline import Attempt, Timeline, UpstreamCall
+from tracing.figures import whole_record_of
+from tracing.records import Record
+from tracing.timeline import Attempt, Outcome, Timeline, UpstreamCall
 
 _MAX_ERROR_LENGTH = 300
 
@@ -176,7 +178,7 @@ class Load:
         if call := timeline.last_call:
             call.ended_at, call.error = timeline.ended_at, timeline.error
         self._set_targets(timeline, job)
-        self.run.records[index] = record = record_of(timeline, self._started_at)
+        self.run.records[index] = record = whole_record_of(timeline, self._started_at)
         record.session = job.session or None
         record.answer_hash = None if failure else _answer_hash(messages)
         return record
@@ -189,14 +191,19 @@ class Load:
             attempt = Attempt(timeline.arrived_at, timeline.arrived_at + float(queue_ms) / 1000)
             timeline.attempts.append(attempt)
             if backend := headers.get("x-tokenlane-backend"):
-                attempt.calls.append(UpstreamCall(backend, "", 0, "", 0, attempt.decided_at))
+                attempt.calls.append(UpstreamCall(backend, "", attempt.decided_at))
 
     async def _read(
         self, timeline: Timeline, reply: aiohttp.ClientResponse, messages: list[bytes]
     ) -> RequestError | None:
         if not reply.ok:
             self._note_error(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
-            return errors.from_backend_status(reply.status)
+            error = errors.from_backend_status(reply.status)
+            is_tokenlanes = "x-tokenlane-trace-id" in reply.headers and not timeline.last_call
+            if error and error.outcome is Outcome.BUSY and is_tokenlanes:
+                code = in_backends_words(error, await reply.read()).backend_code or "refused"
+                return errors.from_refusal(Refusal(code, error.message, reply.status))
+            return error
         if not timeline.streamed:
             messages.append(await reply.read())
             note_whole_reply(timeline.answer, messages[0])
@@ -207,9 +214,7 @@ class Load:
             for event in splitter.feed(data):
                 if observer.read(event, now):
                     messages.append(event_data(event) or b"")
-        if observer.error_status:
-            return errors.from_backend_status(observer.error_status)
-        return None if observer.is_whole else errors.BROKEN
+        return observer.failure or (None if observer.is_whole else errors.BROKEN)
 
     def _set_targets(self, timeline: Timeline, job: Job) -> None:
         """Sets the request's class and targets.

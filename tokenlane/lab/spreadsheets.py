@@ -1,11 +1,12 @@
 """Reads the columns of a CSV file, including one that a spreadsheet has saved."""
 
-import contextlib
 import csv
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, time, timedelta
-from functools import lru_cache
+from datetime import UTC, datetime
+from typing import Any
+
+from dateutil import parser
 
 from tokenlane.lab.jobs import LabError
 
@@ -16,11 +17,12 @@ Column = list[tuple[int, str]]
 _MAX_TITLE_LINES = 30
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
 _THREE_DECIMALS = re.compile(r"\d+[.,]000")
-_TIMESTAMP = re.compile(r"(.+?)[T,\s]+(\d{1,2})(:\d\d\S*?)\s*([AP]M)?", re.IGNORECASE)
-_DATE_FORMATS = (
-    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y"),
-    *("%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%d %b %y"),
-)
+_ORDERS: dict[str, dict[str, Any]] = {
+    "year": {"yearfirst": True},
+    "day": {"dayfirst": True},
+    "month": {},
+}
+"""For the part that a date begins with, the parser's options."""
 _A_TIME = "a time such as 2023-11-16 18:15:46.680"
 
 
@@ -72,16 +74,17 @@ def without_separators(column: Column, name: str) -> Column:
 def timestamps_s(column: Column, name: str) -> list[float]:
     """Reads a column of times as seconds since 1970.
 
-    All cells must fit one date format. If two formats fit and disagree, the column is refused.
+    All dates must have their parts in one order. If two orders fit and disagree, it is refused.
     """
-    readings: dict[str, list[float]] = {each: [] for each in _DATE_FORMATS}
+    readings: dict[str, list[float]] = {order: [] for order in _ORDERS}
     for number, cell in column:
-        found = {each: _timestamp_s(cell, each) for each in readings}
-        readings = {each: readings[each] for each in found if found[each] is not None}
+        for order in list(readings):
+            if (timestamp_s := _timestamp_s(cell, order)) is None:
+                del readings[order]
+            else:
+                readings[order].append(timestamp_s)
         if not readings:
             raise LabError(f"line {number}: {name} must be {_A_TIME}, not {cell!r:.60}")
-        for each, timestamps in readings.items():
-            timestamps.append(found[each] or 0.0)
     first, *others = readings.values()
     if any(other != first for other in others):
         number, cell = column[0]
@@ -92,22 +95,19 @@ def timestamps_s(column: Column, name: str) -> list[float]:
     return first
 
 
-def _timestamp_s(cell: str, date_format: str) -> float | None:
-    with contextlib.suppress(ValueError):
-        if match := _TIMESTAMP.fullmatch(cell.replace(" +", "+").removesuffix(" UTC")):
-            day, hour, rest, half = match.groups()
-            clock = time.fromisoformat(f"{int(hour) % 12 if half else int(hour):02}{rest}")
-            moment = datetime.combine(_date(day, date_format), clock)
-            moment += timedelta(hours=12 if half and half.upper() == "PM" else 0)
-        else:
-            moment = datetime.fromisoformat(cell)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return None
-
-
-@lru_cache(maxsize=64)
-def _date(text: str, date_format: str) -> date:
-    return datetime.strptime(" ".join(re.findall(r"\w+", text)), date_format).date()
+def _timestamp_s(cell: str, order: str) -> float | None:
+    """The time in a cell, if it has a whole date that begins with that part."""
+    try:
+        moment: datetime = parser.parse(cell, default=datetime.min, **_ORDERS[order])
+    except (ValueError, OverflowError):
+        return None
+    # The parser takes an order as a hint only, and tries another without saying so.
+    first = re.match(r"\d{1,4}", cell)
+    if moment.year == 1 or (first and int(first[0]) % 100 != getattr(moment, order) % 100):
+        return None
+    if order == "year" and re.match(r"\d\d\W[a-z]", cell, re.IGNORECASE):
+        return None  # in 16-Nov-23, as spreadsheets write it, the day comes first
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _header(line: str) -> tuple[str, list[str]]:

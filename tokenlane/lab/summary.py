@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenlane.lab.crowd import Crowd, Delivery
 from tokenlane.lab.jobs import Job, ended_at_s
+from tracing.judge import Grade, good_pct, grade_of, percentiles
 from tracing.records import Brief
 from tracing.timeline import Outcome
 
@@ -17,7 +18,7 @@ class Summary(NamedTuple):
     """The figures of a group of requests. A figure that no request defines is None."""
 
     requests: int
-    good_pct: float
+    good_pct: float | None
     good_tokens_pct: float | None
     """The share of prompt tokens in good requests. It shows if long requests are shed."""
     unserved: int
@@ -29,28 +30,22 @@ class Summary(NamedTuple):
     tpot_p99_ms: float | None
 
 
-def percentile(values: Iterable[float | None], rank: float) -> float | None:
-    """The percentile of the values that are not None, or None if there are none."""
-    ordered = sorted(value for value in values if value is not None)
-    return ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)] if ordered else None
-
-
 def summarise(records: Sequence[Brief]) -> Summary:
     def token_share(part: Iterable[int | None], among: Iterable[Brief]) -> float | None:
         whole = sum(record.prompt_tokens or 0 for record in among)
         return 100 * sum(tokens or 0 for tokens in part) / whole if whole else None
 
-    good = [record for record in records if record.good]
+    judged = [record for record in records if grade_of(record) is not Grade.CLIENT]
     with_cache = [record for record in records if record.cached_tokens is not None]
     return Summary(
         len(records),
-        100 * len(good) / len(records),
-        token_share((record.prompt_tokens for record in good), records),
+        good_pct(records),
+        token_share((record.prompt_tokens for record in judged if record.good), judged),
         sum(record.outcome is not Outcome.OK for record in records),
         token_share((record.cached_tokens for record in with_cache), with_cache),
         100 * sum(record.transfer_ms is not None for record in records) / len(records),
-        *(percentile((record.ttft_ms for record in records), rank) for rank in (50, 99)),
-        *(percentile((record.tpot_ms for record in records), rank) for rank in (50, 99)),
+        *percentiles((record.ttft_ms for record in records), 50, 99),
+        *percentiles((record.tpot_ms for record in records), 50, 99),
     )
 
 
@@ -76,7 +71,7 @@ class RunSummary(NamedTuple):
 
     @property
     def good_pct(self) -> float:
-        return self.classes[ALL].good_pct
+        return self.classes[ALL].good_pct or 0.0
 
     @classmethod
     def of(cls, jobs: Sequence[Job], records: Sequence[Brief]) -> "RunSummary":
@@ -115,16 +110,16 @@ class CrowdSummary(NamedTuple):
         start_s, end_s = crowd.users.warm_up_s, min(stopped_s, crowd.users.duration_s)
         turns = [turn for turn in crowd.turns if start_s < turn.ended_s <= end_s]
         served = [turn for turn in turns if turn.is_served]
-        waits_s = [turn.wait_s for turn in served]
+        median_s, p90_s, p99_s = percentiles((turn.wait_s for turn in served), 50, 90, 99)
         num_given_up = sum(not each.is_served for each in (*crowd.turns, *crowd.chats))
         return cls(
             crowd.users.count,
             len(served) / (end_s - start_s) if served else 0.0,
             _good_pct(turns) or 0.0,
             summarise([turn.record for turn in served]).cached_pct if served else None,
-            percentile(waits_s, 50),
-            percentile(waits_s, 90),
-            percentile(waits_s, 99),
+            median_s,
+            p90_s,
+            p99_s,
             max((turn.wait_s for turn in crowd.turns), default=None),
             crowd.num_retries + num_given_up,
             _good_pct([chat for chat in crowd.chats if chat.first_sent_s > start_s]),
@@ -132,7 +127,7 @@ class CrowdSummary(NamedTuple):
 
 
 def _good_pct(deliveries: Sequence[Delivery]) -> float | None:
-    return 100 * sum(each.is_good for each in deliveries) / len(deliveries) if deliveries else None
+    return good_pct(each.as_judged() for each in deliveries)
 
 
 AnySummary = RunSummary | CrowdSummary

@@ -15,15 +15,16 @@ from backends.simulated.virtual_time import VirtualClock, VirtualServer
 from policies.api import Request, Tenant
 from policies.scheduler.backend import Backend
 from proxy.config.setup import Setup
-from proxy.ingress.ingress import order_for
+from proxy.ingress.inspection import BodyOptions, Inspection, inspect
 from proxy.ingress.model_names import resolved
-from proxy.ingress.preparation import Prepared, prepare
-from proxy.lifecycle.lifecycle import Call, Lifecycle, Shared, Step
+from proxy.lifecycle.attempts import Shared
+from proxy.lifecycle.lifecycle import Call, Lifecycle, Step
 from proxy.protocol import errors
 from proxy.protocol.errors import RequestError
 from proxy.protocol.routes import CHAT
 from tokenlane.lab.jobs import Job
-from tracing.records import Record, record_of
+from tracing.figures import whole_record_of
+from tracing.records import Record
 from tracing.timeline import Answer, UpstreamCall
 
 _TOO_LONG = errors.bad_request("prompt_too_long", "The request does not fit the cache.")
@@ -70,13 +71,12 @@ class VirtualExchange:
         job, setup = self._job, self._state.setup
         tenant = setup.tenants.by_name.get(job.tenant) or Tenant(job.tenant or None)
         body = {"model": job.model, "messages": job.messages(), "stream": job.streamed}
-        order = order_for(setup, CHAT, tenant, self._clock.now)
-        prepared = prepare(order, msgspec.json.encode(body | dict(job.fields)))
-        assert isinstance(prepared, Prepared)
+        salt_secret, fields = setup.tenants.cache_salt(tenant), setup.rules.body_fields
+        options = BodyOptions(CHAT, self._clock.now, salt_secret, fields=fields)
+        inspection = inspect(msgspec.json.encode(body | dict(job.fields)), options)
+        assert isinstance(inspection, Inspection)
         headers = CIMultiDict(job.all_headers)
-        request = replace(
-            prepared.look.request, id=str(self._index), headers=headers, tenant=tenant
-        )
+        request = replace(inspection.request, id=str(self._index), headers=headers, tenant=tenant)
         return resolved(request, setup.rules)
 
     def _advance(self, result: RequestError | None) -> None:
@@ -152,7 +152,7 @@ class VirtualExchange:
             self._prefilled[0].end_lease(self._prefilled[1])
         # The job knows its real length and its pieces, which a replay of the record needs.
         timeline.prefix, timeline.answer.prompt_tokens = self._job.prefix, self._job.prompt_tokens
-        self._on_end(record_of(timeline, 0.0))
+        self._on_end(whole_record_of(timeline, 0.0))
 
 
 def _engine_ms(sequence: Sequence, call: UpstreamCall, now: float) -> dict[str, float]:

@@ -11,8 +11,7 @@ from policies.scheduler.backend import Backend
 from policies.scheduler.rules import Rules
 from policies.scheduler.scheduler import Scheduler
 from proxy.config.schema import Config
-from proxy.lifecycle.lifecycle import Shared
-from proxy.lifecycle.retries import RetryBudget
+from proxy.lifecycle.attempts import RetryBudget, Shared
 
 # Keeps the warnings about simulated backends, such as an ejection, off the terminal.
 logging.getLogger("tokenlane.backends").addHandler(logging.NullHandler())

@@ -1,7 +1,7 @@
 """A run's records as one array for each figure, so that a million of them stay small.
 
-A figure that a request does not define is NaN. A name, such as a backend's, is kept as a number. A
-`Mask` selects requests.
+A figure that a request does not define is NaN, and so is `good` for one that the good share leaves
+out. A name, such as a backend's, is kept as a number. A `Mask` selects requests.
 """
 
 import math
@@ -15,20 +15,21 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
 from tokenlane.report.gaps import GapHistogram
-from tracing.records import Brief, Header, Record
+from tracing.judge import Grade, grade_of, place_of_rank, tokens_of
+from tracing.records import AttemptRecord, Brief, Header, Record
 from tracing.timeline import Outcome
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
-CLIENT_OUTCOMES = Outcome.CLIENT_ERROR, Outcome.CLIENT_LEFT, Outcome.CLIENT_STALLED
 NONE = "none"
 """Stands for a name that a record lacks."""
 
@@ -39,13 +40,14 @@ _FLEET_STRIDE = 8
 _MAX_ANSWER_HASHES = 200_000
 
 _FIGURES = (
-    *("arrived_s", "streamed", "good", "prompt_tokens", "cached_tokens", "output_tokens"),
+    *("arrived_s", "streamed", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "last_token_ms", "ended_ms", "num_gaps", "median_gap_ms"),
     *("ttft_target_ms", "tpot_target_ms", "total_target_ms", "transfer_ms", "decode_admission_ms"),
     *("client_wait_ms", "loop_lag_ms", "turn", "room_wait_ms", "tokens_estimated"),
 )
 _DERIVED = (
-    *("class", "outcome", "error", "tenant", "model", "session", "held_by"),
+    *("good", "used_prompt_tokens", "used_cached_tokens", "used_output_tokens"),
+    *("grade", "class", "outcome", "error", "tenant", "model", "session", "held_by"),
     *("backend", "prefill_backend", "dispatched_ms", "handed_over_ms", "fell_back"),
     *("predicted_cached_tokens", "engine_queue_ms", "engine_prefill_ms"),
 )
@@ -113,6 +115,9 @@ class Columns:
     def has_outcome(self, *outcomes: Outcome) -> Mask:
         return self.has("outcome", *outcomes)
 
+    def has_grade(self, *grades: Grade) -> Mask:
+        return self.has("grade", *grades)
+
     def counts(self, column: str, among: Mask) -> Counter[str]:
         """How many of these requests have each name."""
         numbers, counts = np.unique(self[column][among], return_counts=True)
@@ -122,8 +127,10 @@ class Columns:
     def by(self, column: str, among: Mask) -> dict[str, Mask]:
         return {name: among & self.has(column, name) for name in sorted(self.counts(column, among))}
 
-    def good_pct(self, among: Mask) -> float:
-        return float(100 * self["good"][among].mean())
+    def good_pct(self, among: Mask) -> float | None:
+        """The good share, or None if none of these requests counts toward it."""
+        good = self["good"][among & (self["good"] >= 0)]
+        return float(100 * good.mean()) if len(good) else None
 
     def cached_pct(self, among: Mask) -> float | None:
         """The cached share of these requests' prompts, or None if no backend reported it."""
@@ -139,6 +146,12 @@ class Columns:
     def moment_s(self, after_ms: Floats) -> Floats:
         """Converts a time since each request's arrival to seconds on the run's clock."""
         return self["arrived_s"] + after_ms / 1000
+
+
+def percentile(values: Floats, rank: float) -> float:
+    """The same figure as the judge's `percentiles`, for an array that is not empty."""
+    place = place_of_rank(len(values), rank)
+    return float(np.partition(values, place)[place])
 
 
 def read_columns(paths: Sequence[Path], only_model: str | None = None) -> Columns:
@@ -188,16 +201,18 @@ _figures_of = attrgetter(*_FIGURES)
 def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
     names, attempts, row = run.names, record.attempts, len(run.ids)
     backends, legs = names["backend"], attempts[-1].legs if attempts else ()
+    grade, used = grade_of(record), tokens_of(record)
     run.ids.append(record.id)
     for stall in record.stalls:
         run.stalls.extend((row, stall.start_ms, stall.gap_ms, names["stall"][stall.cause]))
     if record.error or len(attempts) > 1:
-        _note_failed_calls(record, row, run)
+        _note_failed_calls(attempts if grade is Grade.FAILED else attempts[:-1], row, run)
     if record.fingerprint:
         run.fingerprints[record.fingerprint] += 1
     if record.answer_hash and len(run.answer_hashes) < _MAX_ANSWER_HASHES:
         run.answer_hashes[record.id] = record.answer_hash
     labels = (
+        names["grade"][grade],
         names["class"][record.class_name or NONE],
         names["outcome"][record.outcome],
         names["error"][record.error],
@@ -228,6 +243,8 @@ def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
         )
     return (
         *_figures_of(record),
+        None if grade is Grade.CLIENT else record.good,
+        *astuple(used),
         *labels,
         *placement,
         engine_ms.get("queue"),
@@ -235,8 +252,7 @@ def _row(record: Brief, run: Columns) -> tuple[float | None, ...]:
     )
 
 
-def _note_failed_calls(record: Brief, row: int, run: Columns) -> None:
-    attempts = record.attempts[:-1] if record.outcome in CLIENT_OUTCOMES else record.attempts
+def _note_failed_calls(attempts: list[AttemptRecord], row: int, run: Columns) -> None:
     for leg in [leg for attempt in attempts for leg in attempt.legs if leg.error]:
         run.failed_calls.extend(
             (row, run.names["backend"][leg.backend], run.names["error"][leg.error])

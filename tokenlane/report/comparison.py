@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct
 
 from tokenlane.lab.summary import ALL
-from tokenlane.report.columns import Columns, Floats, Mask
+from tokenlane.report.columns import Columns, Floats, Mask, percentile
 from tokenlane.report.findings import Findings, analyse, steady_state
 from tokenlane.report.replay.recorded import ReplayOptions
-from tracing.timeline import Outcome
+from tracing.judge import Grade
 
 # Requests that are close in time are correlated, so the bootstrap resamples stretches of them.
 _NUM_STRETCHES = 20
@@ -81,17 +81,15 @@ def compare_runs(
 
 
 def _differences(base: Columns, in_base: Mask, new: Columns, in_new: Mask) -> dict[str, Difference]:
-    def failed(run: Columns) -> Floats:
-        return np.where(run.has_outcome(Outcome.OK, Outcome.CLIENT_LEFT), 0.0, 100.0)
-
     figures: dict[str, tuple[Callable[[Columns], Floats], Callable[[Floats], float]]] = {
         "good_pct": (lambda run: 100 * run["good"], np.mean),
-        "error_pct": (failed, np.mean),
+        "error_pct": (lambda run: np.where(run.has_grade(Grade.FAILED), 100.0, 0.0), np.mean),
+        "refusal_pct": (lambda run: np.where(run.has_grade(Grade.REFUSED), 100.0, 0.0), np.mean),
     }
     for column in ("ttft_ms", "tpot_ms", "last_token_ms"):
         for rank in (50, 95):
             name = column.replace("_ms", f"_p{rank}_ms")
-            figures[name] = (partial(_column, column), partial(np.percentile, q=rank))
+            figures[name] = (partial(_column, column), partial(percentile, rank=rank))
     differences, rng = {}, np.random.default_rng(0)
     for name, (read, statistic) in figures.items():
         before, after = _in_order(base, read(base), in_base), _in_order(new, read(new), in_new)
@@ -172,7 +170,7 @@ def _cost(run: Columns, among: Mask) -> float | None:
     num_backends = named or len(run.backends)
     arrived_s = run["arrived_s"][among]
     duration_s = (arrived_s + run["ended_ms"][among] / 1000).max() - arrived_s.min()
-    num_good = run["good"][among].sum()
+    num_good = (among & run.has_grade(Grade.GOOD)).sum()
     return float(num_backends * duration_s / num_good) if num_good else None
 
 

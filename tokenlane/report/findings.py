@@ -9,7 +9,7 @@ from msgspec import Struct
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.summary import ALL
 from tokenlane.report.cache_use import CacheUse
-from tokenlane.report.columns import Columns, Floats, Mask
+from tokenlane.report.columns import Columns, Floats, Mask, percentile
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.config_suspects import NO_POOLS
 from tokenlane.report.diagnosis.diagnose import Diagnosis
@@ -41,7 +41,7 @@ class Period(Struct):
     duration_s: float
     requests_per_s: float | None
     mean_concurrency: float | None
-    good_pct: float
+    good_pct: float | None
     cached_pct: float | None
     prompt_tokens: Spread
     output_tokens: Spread
@@ -57,7 +57,7 @@ class Targets(Struct):
 
 class ClassFigures(Struct):
     requests: int
-    good_pct: float
+    good_pct: float | None
     ttft_ms: Spread
     tpot_ms: Spread
     gap_ms: Spread
@@ -71,7 +71,7 @@ class ClassFigures(Struct):
 
 class ModelFigures(Struct):
     requests: int
-    good_pct: float
+    good_pct: float | None
     ttft_ms: Spread
     tpot_ms: Spread
     last_token_ms: Spread
@@ -188,9 +188,7 @@ def analyse(run: Columns, steady: Mask, options: ReplayOptions) -> Findings:
 
 def _spread(values: Floats) -> Spread:
     known = values[~np.isnan(values)]
-    return (
-        Spread(*np.percentile(known, _RANKS).tolist()) if len(known) else Spread(None, None, None)
-    )
+    return Spread(*(percentile(known, rank) if len(known) else None for rank in _RANKS))
 
 
 def _period(run: Columns, among: Mask) -> Period:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenlane.lab.fitting import fit_relative
 from tokenlane.report.columns import Columns, Floats, Mask
 from tracing.timeline import Outcome
 
@@ -88,9 +89,6 @@ def _unqueued_prefill_ms(run: Columns, uncached: Floats, waited_ms: Floats, know
     if not quick.any():
         return np.zeros(len(run))
     for _ in range(_NUM_FITS):
-        relative = features[quick] / waited_ms[quick, None]
-        scales = relative.max(axis=0).clip(1e-12)
-        weights = np.linalg.lstsq(relative / scales, np.ones(quick.sum()), rcond=1e-3)[0] / scales
-        curve: Floats = (features @ weights).clip(0)
+        curve: Floats = features @ fit_relative(features[quick], waited_ms[quick])
         quick &= waited_ms <= _QUEUED_RATIO * curve
     return curve

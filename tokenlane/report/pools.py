@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM
+from policies.scheduler.waits import WAIT_FOR_DECODE_ROOM
 from tokenlane.report.columns import Columns, Mask
 from tokenlane.report.load import Load
 from tokenlane.report.phases import Phases
@@ -23,7 +23,7 @@ class LongPrompts(Struct):
     """
 
     requests: int
-    good_pct: float
+    good_pct: float | None
     ttft_p50_ms: float
 
 

@@ -19,7 +19,7 @@ _AT_BOUND_SHARE = 0.9
 class Session(Struct):
     session: str
     turns: int
-    good_pct: float
+    good_pct: float | None
     longest_prompt_tokens: int
     cached_pct: float | None
     ttft_p50_ms: float | None
@@ -32,7 +32,7 @@ class Sessions(Struct):
 
     count: int
     turns: int
-    good_pct: float
+    good_pct: float | None
     cold_turn_pct: float | None
     """The share of later turns that had to compute most of their history again."""
     mean_live: float
@@ -154,7 +154,7 @@ def _shared_tokens(run: Columns, first_turns: Mask) -> float:
 def _worst(run: Columns, phases: Phases, turns: Mask) -> list[Session]:
     numbers, places = np.unique(run["session"][turns], return_inverse=True)
     misses, waits_ms = (
-        np.bincount(places, v[turns]) for v in (1 - run["good"], run["room_wait_ms"])
+        np.bincount(places, v[turns]) for v in (run["good"] == 0, run["room_wait_ms"])
     )
     worst = []
     for index in np.lexsort((-np.bincount(places), -waits_ms, -misses))[:_NUM_WORST]:

@@ -9,12 +9,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from tokenlane.report.columns import CLIENT_OUTCOMES, Columns, Floats, Mask, Names
-from tracing.timeline import Outcome
+from tokenlane.report.columns import Columns, Floats, Mask, Names
+from tracing.judge import Grade
 
 Counts = dict[str, Floats | Mask]
-
-_REFUSALS = "backend_429", "backend_503"
 
 # Matches a name that a spreadsheet would take for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
@@ -26,31 +24,28 @@ class Usage(Struct):
     requests: int
     errors: int
     refusals: int
-    """The requests that the proxy or a backend answered with 429 or 503."""
+    """The requests that the proxy itself answered with 429 or 503."""
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
     estimated_requests: int
     """The requests whose backend gave no usage, so that their tokens are the proxy's estimates."""
     good_pct: float | None
-    """The good share, without bad requests and those whose client left."""
 
 
 def find_usage(run: Columns) -> dict[str, dict[str, Usage]]:
     """The usage by `tenant`, `model` and `backend`, and then by name, with the largest first."""
-    refused = run.has_outcome(Outcome.BUSY, Outcome.NO_BACKEND)
-    is_ok, has_left = run.has_outcome(Outcome.OK), run.has_outcome(Outcome.CLIENT_LEFT)
-    # A request that got no answer has a prompt length too, but no backend computed it.
-    used = is_ok | (run["output_tokens"] > 0)
-    tokens = ("prompt_tokens", "cached_tokens", "output_tokens")
     counts: Counts = {
         "requests": np.ones(len(run)),
-        "errors": ~(is_ok | refused | has_left),
-        "refusals": refused,
-        **{name: used * np.nan_to_num(run[name]) for name in tokens},
-        "estimated_requests": used * run["tokens_estimated"],
-        "good": run["good"],
-        "judged": ~run.has_outcome(*CLIENT_OUTCOMES),
+        "errors": run.has_grade(Grade.FAILED),
+        "refusals": run.has_grade(Grade.REFUSED),
+        **{
+            name: run[f"used_{name}"]
+            for name in ("prompt_tokens", "cached_tokens", "output_tokens")
+        },
+        "estimated_requests": (run["used_prompt_tokens"] > 0) * run["tokens_estimated"],
+        "good": run.has_grade(Grade.GOOD),
+        "judged": ~run.has_grade(Grade.CLIENT),
     }
     return {
         "tenant": _summed(run.names["tenant"], [(run["tenant"], counts)]),
@@ -72,8 +67,7 @@ def _by_backend(run: Columns, counts: Counts) -> list[tuple[Floats, Counts]]:
     # A request's last failure is among its own errors already.
     is_last = np.append(np.diff(rows) != 0, True)[: len(rows)]
     retried = ~(is_last & (run["backend"][rows] == backends) & (run["error"][rows] == codes))
-    refused = np.isin(codes[retried], [run.names["error"].get(code, -1) for code in _REFUSALS])
-    failing: Counts = {"requests": np.ones(len(refused)), "errors": ~refused, "refusals": refused}
+    failing: Counts = dict.fromkeys(("requests", "errors"), np.ones(retried.sum()))
     return [
         (run["backend"], decoding),
         (run["prefill_backend"][split], prefilling),

@@ -79,7 +79,8 @@ class Telemetry:
         for phase, (start, end) in generation.phases.items():
             self._phase_times[phase].observe(end - start)
             spans.child(f"engine {phase}", start, end, {})
-        self.tracer.export(trace, spans.encode)
+        if trace.is_sampled:
+            self.tracer.export(spans.encode())
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from policies.api import AdmissionPolicy, BackendView, Context, Hold, Refusal, Request
-from policies.builtin.slo.holding import MaxHold, next_hold_s
-from policies.builtin.slo.pricing import Option, price
+from policies.builtin.slo.pricing import MaxHold, Option, next_hold_s, price
 
 # The expected misses for which a request is refused.
 _INTOLERABLE_INTERFERENCE = 0.5

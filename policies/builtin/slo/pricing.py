@@ -6,10 +6,12 @@ Every time is divided by the request's TPOT target, so the prices suit fast and 
 import math
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from policies.api import BackendView, Context, Forecast, Interference, Request
+from policies.api.backend import shortlist, tpot_risk
 
 # Prefill uses up the fleet, which later requests pay for.
 _PREFILL_PRICE = 0.15
@@ -21,11 +23,12 @@ _LEAST_DELAY_PRICE = 0.0007
 _COMMON_LONG_PREFILLS = 0.003
 # Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
-_FORECAST_MARGIN = 1.05
-_SMALL_FLEET = 12
-_SHORTLIST, _NUM_CLEAREST = 8, 4
 
 _by_cost = attrgetter("cost")
+# A hold is looked at again after this share of the time that it may still last.
+_RECHECK_SHARE = 1 / 8
+
+MaxHold = Annotated[float, Meta(ge=0, description="the longest wait for a better moment")]
 
 
 class Option(Struct):
@@ -50,7 +53,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
     )
     forecasts = {
         backend: forecast
-        for backend in _shortlist(request, backends)
+        for backend in shortlist(request, backends)
         if (forecast := backend.forecast(request, now))
     }
     if not forecasts:
@@ -83,12 +86,11 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         fleet_s = prefill_s * fastest_token_s / forecast.prefill_token_s
         cost = (_PREFILL_PRICE * fleet_s + delay_price * delay_s) / unit_s
         if num_tokens > 1 and is_tpot_reachable:
-            # The nearer a step is to the target, the likelier every answer is to miss.
-            risk = min(1, step_s / tpot_budget_s) ** 4
-            cost += risk + load * (risk - min(1, (step_s - own_step_s) / tpot_budget_s) ** 4)
+            risk = tpot_risk(step_s, tpot_budget_s)
+            cost += risk + load * (risk - tpot_risk(step_s - own_step_s, tpot_budget_s))
         if held_s := context.held_prefill_s.get(backend):
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
-        own_s = _FORECAST_MARGIN * (forecast.ttft_s - wait_s)
+        own_s = forecast.ttft_s - wait_s
         is_within_reach = is_tpot_reachable and own_s <= allowed_s
         options.append(Option(backend, forecast, cost, left_s - wait_s - own_s, is_within_reach))
     return sorted(options, key=_by_cost)
@@ -107,15 +109,9 @@ def with_interference(options: list[Option], request: Request, now: float) -> li
     return sorted(options, key=_by_cost)
 
 
-def _shortlist(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
-    """The backends worth pricing: in a large fleet, the warmest and the least busy."""
-    if len(backends) <= _SMALL_FLEET:
-        return backends
-    by_load = sorted(backends, key=attrgetter("load"))
-    warmer, deepest = [], 0
-    for backend in by_load:
-        if backend.has_more_cached(request, deepest):
-            warmer.append(backend)
-            deepest = backend.cached_tokens(request)
-    clearest = sorted(by_load, key=attrgetter("pending_prefill_tokens"))[:_NUM_CLEAREST]
-    return list(dict.fromkeys([*warmer[-2:], *clearest, *by_load[:_SHORTLIST]]))[:_SHORTLIST]
+def next_hold_s(request: Request, slack_s: float, max_hold_ms: float, now: float) -> float | None:
+    """How long to hold the request before looking again, or None if it has no time to spare."""
+    spare_s = min(slack_s, request.arrived_at + max_hold_ms / 1000 - now)
+    if spare_s < request.tpot_budget_s:
+        return None
+    return max(request.tpot_budget_s, spare_s * _RECHECK_SHARE)

@@ -12,11 +12,6 @@ from policies.api import BackendView, CacheLoad, Context, Defer, Request
 _WARM_SHARE = 0.8
 # A request is short if it adds no more than this share of a cache.
 _SHORT_SHARE = 0.02
-# Waiting begins when live sessions take this share of the caches, and prefill this share of time.
-_CROWDED_SHARE = 1.0
-_BUSY_PREFILL_SHARE = 0.7
-# Past this share, prefixes are evicted while their requests queue, so prefill is underestimated.
-_SWAMPED_SHARE = 2.0
 # A tenant need not wait while its sessions take less than this part of its share of the caches.
 _ENTITLED_SHARE = 0.7
 
@@ -27,7 +22,8 @@ def with_room(
     """The backends on which the request would evict no live session, or else a wait for one."""
     if not request.may_defer_until or request.expected_tokens <= _short_tokens(backends[0]):
         return backends
-    if not _would_thrash(load := context.cache_load()):
+    load = context.cache_load()
+    if not load.live_tokens > load.cache_tokens > 0:
         return backends
     room = {backend: backend.room_left_after(request, context.now) for backend in backends}
     if fitting := [each for each in backends if room[each] >= 0 or _is_cheap(request, each)]:
@@ -35,15 +31,6 @@ def with_room(
     if context.now < request.may_defer_until and not _is_entitled(request, load):
         return Defer(f"its {request.prompt_tokens:,} tokens would evict a live session")
     return [max(backends, key=room.__getitem__)]
-
-
-def _would_thrash(load: CacheLoad) -> bool:
-    """Whether sessions would keep evicting one another. With compute to spare, that is harmless."""
-    if not load.live_tokens > _CROWDED_SHARE * load.cache_tokens > 0:
-        return False
-    crowding = load.live_tokens / load.cache_tokens
-    prefill_share = load.prefill_share * (crowding if crowding > _SWAMPED_SHARE else 1)
-    return prefill_share > _BUSY_PREFILL_SHARE or load.num_waiting > 0
 
 
 def _short_tokens(backend: BackendView) -> float:

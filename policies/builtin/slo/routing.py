@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 
 from policies.api import BackendView, Choice, Context, Defer, Hold, Request, RoutingPolicy
-from policies.builtin.prefix_load import PrefixLoad
-from policies.builtin.slo.holding import MaxHold, next_hold_s
-from policies.builtin.slo.pricing import Option, price, with_interference
+from policies.builtin.routing import PrefixLoad
+from policies.builtin.slo.pricing import MaxHold, Option, next_hold_s, price, with_interference
 from policies.builtin.slo.residency import with_room
 
 # The expected misses for which a request is worth holding.
 _NOTABLE_INTERFERENCE = 0.03
-# In TPOT targets: the work that an engine may have ahead, and the slack kept for the last moment.
-_LEAD = 2
-_LAST_MOMENT = 2
 
 
 class SloRouting(RoutingPolicy):
@@ -36,22 +32,14 @@ class SloRouting(RoutingPolicy):
         in_time = [option for option in options if option.slack_s >= 0]
         best, *others = with_interference(in_time or options, request, context.now)
         choice = Choice(best.backend, _explain(best, others))
-        if not (request.request_class.has_targets and best.is_within_reach):
+        interference = best.interference.to_set_targets
+        may_hold = request.request_class.has_targets and best.is_within_reach
+        if not may_hold or interference <= _NOTABLE_INTERFERENCE:
             return choice
-
-        tpot_budget_s, name, wait_s = request.tpot_budget_s, best.backend.name, best.forecast.wait_s
-        slack_s = best.slack_s - _LAST_MOMENT * tpot_budget_s
-        if (for_s := next_hold_s(request, slack_s, self.max_hold_ms, context.now)) is None:
+        if (for_s := next_hold_s(request, best.slack_s, self.max_hold_ms, context.now)) is None:
             return choice
-        if (interference := best.interference.to_set_targets) > _NOTABLE_INTERFERENCE:
-            return Hold(
-                for_s, f"its prefill would make {interference:.2f} answers on {name} miss", choice
-            )
-        if (ahead_s := wait_s - _LEAD * tpot_budget_s) > 0:
-            # It would only wait in the engine, where it could no longer be sent elsewhere.
-            why = f"{name} has {wait_s * 1000:.0f} ms of work ahead of it"
-            return Hold(min(for_s, ahead_s + tpot_budget_s), why, choice)
-        return choice
+        why = f"its prefill would make {interference:.2f} answers on {best.backend.name} miss"
+        return Hold(for_s, why, choice)
 
 
 def _explain(best: Option, others: list[Option]) -> str:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from importlib.resources import files
 
+import msgspec
 from aiohttp import web
 
-from proxy.admin.dashboard.figures import Figures
-from proxy.admin.dashboard.snapshot import snapshot_of
+from proxy.admin.dashboard.figures import FigureReader, WorkerFigures
+from proxy.admin.dashboard.reasons import mark_outliers
+from proxy.admin.dashboard.snapshot import page_state
+from proxy.admin.dashboard.verdict import verdict_of
 from proxy.admin.lookup.routes import Lookup
-from proxy.admin.merging import ask_promptly
-from proxy.admin.replies import json_reply
-from proxy.admin.state import ProxyState
-from proxy.admin.workers import Worker
+from proxy.admin.state import ProxyState, json_reply
+from proxy.admin.workers import Worker, ask_promptly
 from proxy.config.schema import Config
 
 _STATIC = files(__package__) / "static"
@@ -30,8 +31,8 @@ class Dashboard:
         current_config: Callable[[], Config],
         worker: Worker | None,
     ) -> None:
-        self._clock = state.scheduler.clock
-        self._figures = Figures(state)
+        self._clock, self._is_shutting_down = state.scheduler.clock, state.is_shutting_down
+        self._figures = FigureReader(state)
         self._lookup = Lookup(state, current_config, worker)
         self._worker = worker
 
@@ -53,7 +54,14 @@ class Dashboard:
 
     async def _state(self, request: web.Request) -> web.Response:
         others = await ask_promptly(self._worker, "/ui/figures")
-        return json_reply(snapshot_of(self._figures.take(), others, self._clock()))
+        answered = [
+            self._figures.take(),
+            *(msgspec.convert(each, WorkerFigures) for each in others if each),
+        ]
+        page = page_state(answered, others.count(None), self._is_shutting_down(), self._clock())
+        mark_outliers(page.backends)
+        page.verdict = verdict_of(page, [miss for each in answered for miss in each.misses])
+        return json_reply(page)
 
     async def _own_figures(self, request: web.Request) -> web.Response:
         return json_reply(self._figures.take())

@@ -1,105 +1,174 @@
 """Joins the figures of all workers into what the page shows."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Literal
 
-from proxy.admin.dashboard.figures import WINDOW_S
-from proxy.admin.dashboard.outliers import mark_outliers
-from proxy.admin.dashboard.verdict import verdict_of
-from proxy.admin.merging import grouped, merged_status
-from proxy.admin.replies import Json
-from tracing.misses import Result
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from proxy.admin.dashboard.figures import (
+    WINDOW_S,
+    CallFigures,
+    ChartPoint,
+    RunningCount,
+    UsageRow,
+    WorkerFigures,
+)
+from proxy.admin.status import (
+    BackendStatus,
+    ClassStatus,
+    ProxyStatus,
+    grouped,
+    merged_status,
+    sums,
+)
 from tracing.recent import BUCKET_S
 
 _LATEST_WINDOW_S = 15
 _PERCENTILES = [f"{name}_{part}" for name in ("ttft", "tpot") for part in ("p50", "p95", "target")]
-_TOKENS = [
-    *(f"{kind}_tokens" for kind in ("prompt", "cached", "output")),
-    *(f"estimated_{kind}_tokens" for kind in ("prompt", "output")),
-]
+
+Level = Literal["good", "idle", "warning", "bad"]
 
 
-def snapshot_of(own: Json, others: Sequence[Json | None], now: float) -> Json:
-    """The page's data. A worker that did not answer is None among the `others`."""
-    answered = [own, *filter(None, others)]
+class Unlike(Struct):
+    """The figure in which a backend differs from its peers, and a sentence about it."""
 
-    def of_all(key: str) -> list[list[Json]]:
-        return [each[key] for each in answered]
+    figure: str
+    text: str
 
-    state: Json = merged_status(own, answered[1:]) | {
-        "silent_workers": len(others) + 1 - len(answered),
-        "started_unix_s": min(each["started_unix_s"] for each in answered),
-        "now_unix_s": time.time(),
-        "bucket_s": BUCKET_S,
-        "history": _history(of_all("history"), now),
-        "misses": [miss for misses in of_all("misses") for miss in misses],
-        "usage": {key: _usage(of_all("usage"), key) for key in ("tenant", "model")},
+
+class BackendRow(BackendStatus, kw_only=True):
+    calls: int
+    good: int
+    failed: int
+    streams: int
+    overdue: int
+    ttft_ms: float | None
+    tpot_ms: float | None
+    best_tpot_ms: float | None
+    silent_s: float
+    unlike: Unlike | None = None
+
+
+class ClassRow(ClassStatus):
+    running: int = 0
+    overdue: int = 0
+    stuck: int = 0
+    ended: int = 0
+    good: int = 0
+    given_up: int = 0
+    ended_lately: int = 0
+    good_lately: int = 0
+    share: float | None = None
+    """The good share of the last minute, in which an overdue request counts as a miss."""
+    level: Level = "idle"
+
+
+class Banner(Struct):
+    """The verdict at the top of the page."""
+
+    level: Level
+    headline: str
+    evidence: str = ""
+    reason: str = ""
+    notes: list[str] = []
+    """Anything else that is wrong, whether or not it makes requests miss a target."""
+
+
+class PageState(ProxyStatus, kw_only=True):
+    backends: list[BackendRow]  # type: ignore[assignment]
+    classes: list[ClassRow]  # type: ignore[assignment]
+    shutting_down: bool
+    silent_workers: int
+    started_unix_s: float
+    now_unix_s: float
+    bucket_s: int = BUCKET_S
+    history: list[ChartPoint]
+    usage: dict[str, list[UsageRow]]
+    verdict: Banner | None = None
+
+
+def page_state(
+    answered: Sequence[WorkerFigures], num_silent: int, is_shutting_down: bool, now: float
+) -> PageState:
+    """The page's data, without its verdict."""
+    status = merged_status([each.status for each in answered])
+    points = grouped((each.history for each in answered), attrgetter("bucket", "class_name"))
+    history = [_merged_point(alike, now) for alike in points]
+    calls = {
+        alike[0].name: alike for alike in grouped((e.calls for e in answered), attrgetter("name"))
     }
-    state["classes"] = _classes(state, of_all("running"))
-    measured = {group[0]["name"]: _measured(group) for group in grouped(of_all("measured"), "name")}
-    state["backends"] = [each | measured[each["name"]] for each in state["backends"]]
-    mark_outliers(state["backends"])
-    state["verdict"] = verdict_of(state)
-    return {key: state[key] for key in state.keys() - {"misses", "measured", "running"}}
+    fields = asdict(status)
+    fields["backends"] = [_backend_row(each, calls[each.name]) for each in status.backends]
+    fields["classes"] = _class_rows(status, history, [c for each in answered for c in each.running])
+    return PageState(
+        **fields,
+        shutting_down=is_shutting_down,
+        silent_workers=num_silent,
+        started_unix_s=min(each.started_unix_s for each in answered),
+        now_unix_s=time.time(),
+        history=history,
+        usage={key: _usage_by(key, answered) for key in ("tenant", "model")},
+    )
 
 
-def _history(histories: list[list[Json]], now: float) -> list[Json]:
-    """Merges the workers' points. Connections land at random, so percentiles can be averaged."""
-    return [
-        {"ago_s": max(0, int(now // BUCKET_S) - group[0]["bucket"]) * BUCKET_S}
-        | {"class": group[0]["class"]}
-        | _sums(group, "requests", "good", "given_up")
-        | {key: _mean(group, key, "requests") for key in _PERCENTILES}
-        for group in grouped(histories, "bucket", "class")
-    ]
+def _merged_point(alike: list[ChartPoint], now: float) -> ChartPoint:
+    """Connections land on workers at random, so their percentiles can be averaged."""
+    return replace(
+        alike[0],
+        ago_s=max(0, int(now // BUCKET_S) - alike[0].bucket) * BUCKET_S,
+        **sums(alike, "requests", "good", "given_up"),
+        **{name: _mean(alike, name, "requests") for name in _PERCENTILES},
+    )
 
 
-def _classes(state: Json, running: list[list[Json]]) -> list[Json]:
-    counts: dict[str, Counter[str]] = {each["name"]: Counter() for each in state["classes"]}
-    for each in (each for of_worker in running for each in of_worker):
-        counts.setdefault(each["class"], Counter()).update(
-            _sums([each], "running", "overdue", "stuck")
-        )
-    for point in state["history"]:
-        count = counts.setdefault(point["class"], Counter())
-        if point["ago_s"] < WINDOW_S:
-            count.update(ended=point["requests"], good=point["good"], given_up=point["given_up"])
-        if point["ago_s"] < _LATEST_WINDOW_S:
-            count.update(ended_lately=point["requests"], good_lately=point["good"])
-    known = {each["name"]: each for each in state["classes"]}
-    keys = "running", "overdue", "stuck", "ended", "good", "given_up", "ended_lately", "good_lately"
-    return [
-        known.get(name, {"name": name, "waiting": 0, "in_flight": 0})
-        | {key: count[key] for key in keys}
-        for name, count in counts.items()
-    ]
+def _class_rows(
+    status: ProxyStatus, history: list[ChartPoint], running: list[RunningCount]
+) -> list[ClassRow]:
+    rows = {each.name: ClassRow(**asdict(each)) for each in status.classes}
+    for count in running:
+        row = rows.setdefault(count.class_name, ClassRow(count.class_name))
+        row.running += count.running
+        row.overdue += count.overdue
+        row.stuck += count.stuck
+    for point in history:
+        row = rows.setdefault(point.class_name, ClassRow(point.class_name))
+        if point.ago_s < WINDOW_S:
+            row.ended += point.requests
+            row.good += point.good
+            row.given_up += point.given_up
+        if point.ago_s < _LATEST_WINDOW_S:
+            row.ended_lately += point.requests
+            row.good_lately += point.good
+    return list(rows.values())
 
 
-def _measured(group: list[Json]) -> Json:
-    longest_overdue_s = max(each["longest_overdue_s"] for each in group)
-    return _sums(group, "calls", "good", "failed", "streams", "overdue") | {
-        "ttft_ms": _mean(group, "ttft_ms", "calls"),
-        "tpot_ms": _mean(group, "tpot_ms", "streams"),
-        "best_tpot_ms": _mean(group, "best_tpot_ms", "streams"),
-        # A backend is silent only while it has an overdue request and no worker gets output from
-        # it.
-        "silent_s": min(longest_overdue_s, *(each["quiet_s"] for each in group)),
-    }
+def _backend_row(status: BackendStatus, calls: list[CallFigures]) -> BackendRow:
+    # It is silent only while it has an overdue request and no worker gets output from it.
+    longest_overdue_s = max(each.longest_overdue_s for each in calls)
+    return BackendRow(
+        **asdict(status) | sums(calls, "calls", "good", "failed", "streams", "overdue"),
+        ttft_ms=_mean(calls, "ttft_ms", "calls"),
+        tpot_ms=_mean(calls, "tpot_ms", "streams"),
+        best_tpot_ms=_mean(calls, "best_tpot_ms", "streams"),
+        silent_s=min(longest_overdue_s, *(each.quiet_s for each in calls)),
+    )
 
 
-def _usage(usages: list[list[Json]], key: str) -> list[Json]:
+def _usage_by(key: str, answered: Sequence[WorkerFigures]) -> list[UsageRow]:
+    counted = UsageRow.__struct_fields__[3:]
     rows = [
-        {"name": group[0][key]} | _sums(group, *Result, *_TOKENS) for group in grouped(usages, key)
+        replace(
+            alike[0], name=getattr(alike[0], key), tenant=None, model=None, **sums(alike, *counted)
+        )
+        for alike in grouped((each.usage for each in answered), attrgetter(key))
     ]
-    return sorted(rows, key=lambda row: row["name"])
+    return sorted(rows, key=attrgetter("name"))
 
 
-def _sums(items: list[Json], *keys: str) -> Json:
-    return {str(key): sum(each[key] for each in items) for key in keys}
-
-
-def _mean(items: list[Json], key: str, weight: str) -> float | None:
-    known = [each for each in items if each[key] is not None]
-    total = sum(each[weight] for each in known)
-    return round(sum(each[key] * each[weight] for each in known) / total, 2) if total else None
+def _mean(items: Sequence[object], name: str, weight: str) -> float | None:
+    pairs = [each for each in map(attrgetter(name, weight), items) if each[0] is not None]
+    total = sum(count for _, count in pairs)
+    return round(sum(value * count for value, count in pairs) / total, 2) if total else None

@@ -4,17 +4,16 @@ import asyncio
 import heapq
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import chain
 
 from policies.kv_cache.sessions import hashed_name
 from proxy.admin.lookup import record_search
 from proxy.admin.lookup.detail import Detail, detail_of
-from proxy.admin.lookup.query import Query
-from proxy.admin.lookup.rows import Row, as_of, result_at, row_of_record, row_of_timeline
+from proxy.admin.lookup.rows import Query, Row, row_of
 from proxy.admin.state import ProxyState
 from proxy.config.schema import Config
-from tracing.misses import overdue_target
-from tracing.records import Record, record_of
+from tracing.figures import record_of, with_gaps
+from tracing.recent import SeenRequest
+from tracing.records import Record
 from tracing.timeline import Timeline
 
 # A record's time comes from the monotonic clock, so it can be a little off the wall clock's.
@@ -29,84 +28,61 @@ class Finder:
 
     async def rows(self, query: Query) -> tuple[list[Row], bool]:
         """The matching rows, and whether the search was complete. Only a `q` searches the files."""
-        now = self._scheduler.clock()
-        matches = [
-            (trace_id, timeline)
-            for trace_id, timeline in self._in_memory(query.q)
-            if query.admits(timeline)
-            and (not query.result or query.admits_result(result_at(timeline, now)))
-        ]
-        highest = heapq.nlargest(
-            query.limit, matches, key=lambda match: _sort_value(match[1], query.sort, now)
-        )
-        rows = [row_of_timeline(trace_id, timeline, now) for trace_id, timeline in highest]
+        found = [each for each in self._in_memory(query.q) if query.admits(each)]
+        rows = [*map(row_of, heapq.nlargest(query.limit, found, key=partial(_figure, query.sort)))]
         if not query.q:
             return rows, True
-        # The files repeat most of what is in memory. The duration tells apart two requests with one
-        # id.
-        in_memory = {
-            (timeline.request_id, round((timeline.ended_at - timeline.arrived_at) * 1000, 3))
-            for _, timeline in matches
-        }
+        # The files repeat most of what is in memory. The duration tells apart two of one id.
+        known = {(each.record.id, each.record.ended_ms) for each in found}
 
-        def admits(record: Record, started_unix_s: float) -> bool:
-            is_new = (record.id, record.ended_ms) not in in_memory
-            result = row_of_record(record, started_unix_s).result
-            return is_new and query.admits(record) and query.admits_result(result)
+        def admits(seen: SeenRequest) -> bool:
+            return (seen.record.id, seen.record.ended_ms) not in known and query.admits(seen)
 
-        found = await self._in_files(query.q, admits, query.limit)
-        return rows + [row_of_record(*each) for each in found.records], found.is_complete
+        older = await self._in_files(query.q, admits, query.limit)
+        return [*rows, *map(row_of, older.requests)], older.is_complete
 
     def in_memory(self, text: str, arrived_unix_ms: int | None) -> Detail | None:
         """The request that arrived at that time, or else the latest."""
-        matches = [
-            (trace_id, timeline)
-            for trace_id, timeline in self._in_memory(text)
-            if arrived_unix_ms in (None, timeline.arrived_unix_ns // 10**6)
-        ]
-        if not matches:
+        found = [e for e in self._in_memory(text) if arrived_unix_ms in (None, e.arrived_unix_ms)]
+        if not found:
             return None
-        trace_id, timeline = max(matches, key=lambda match: match[1].arrived_at)
-        now = self._scheduler.clock()
-        record = record_of(as_of(timeline, now), timeline.arrived_at)
-        if not timeline.ended_at and record.attempts and not record.attempts[-1].legs:
+        seen = max(found, key=lambda each: each.record.arrived_s)
+        if seen.is_running and seen.record.attempts and not (last := seen.record.attempts[-1]).legs:
             for ticket in self._scheduler.waiting:
-                if ticket.request.id == timeline.request_id and ticket.wait:
-                    last = record.attempts[-1]
-                    last.held_by, last.hold_reason = ticket.wait.held_by, ticket.wait.reason
-        overdue = None if timeline.ended_at else overdue_target(timeline, now)
-        row = row_of_timeline(trace_id, timeline, now)
-        return detail_of(row, record, "memory", timeline.upload_s * 1000, overdue)
+                if ticket.request.id == seen.record.id and ticket.wait:
+                    last.held_by, last.hold_reason = ticket.wait.held_by, ticket.wait.detail
+        return detail_of(seen, "memory")
 
     async def in_files(self, text: str, arrived_unix_ms: int | None) -> Detail | None:
-        def off_ms(record: Record, started_unix_s: float) -> int:
-            if arrived_unix_ms is None:
-                return 0
-            return abs(row_of_record(record, started_unix_s).arrived_unix_ms - arrived_unix_ms)
+        def off_ms(seen: SeenRequest) -> int:
+            return abs(seen.arrived_unix_ms - (arrived_unix_ms or seen.arrived_unix_ms))
 
         limit = 1 if arrived_unix_ms is None else 1000
-        found = await self._in_files(text, lambda *each: off_ms(*each) <= _CLOCK_SLACK_MS, limit)
-        if not found.records:
-            return None
-        record, started_unix_s = min(found.records, key=lambda each: off_ms(*each))
-        return detail_of(row_of_record(record, started_unix_s), record, "records")
+        found = await self._in_files(text, lambda each: off_ms(each) <= _CLOCK_SLACK_MS, limit)
+        return detail_of(min(found.requests, key=off_ms), "records") if found.requests else None
 
-    def _in_memory(self, text: str | None) -> Iterator[tuple[int, Timeline]]:
-        self._recorder.flush()
-        everything = chain(self._recorder.running.values(), self._recorder.recent.timelines)
-        if not text:
-            return everything
-        wanted_trace_id, session_in = _as_trace_id(text), cache(partial(hashed_name, text))
-        return (
-            (trace_id, timeline)
-            for trace_id, timeline in everything
-            if text == timeline.request_id
-            or trace_id == wanted_trace_id
-            or (timeline.session and timeline.session in (text, session_in(timeline.tenant)))
+    def _in_memory(self, text: str | None) -> Iterator[SeenRequest]:
+        wanted_trace_id, session_in = (
+            _as_trace_id(text or ""),
+            cache(partial(hashed_name, text or "")),
         )
 
+        def matches(request_id: str, trace_id: int, request: Record | Timeline) -> bool:
+            is_named = request.session and request.session in (text, session_in(request.tenant))
+            return bool(is_named) or text == request_id or trace_id == wanted_trace_id
+
+        self._recorder.flush()
+        for trace_id, timeline in self._recorder.running.values():
+            if not text or matches(timeline.request_id, trace_id, timeline):
+                record = record_of(timeline, self._recorder.started_at, self._scheduler.clock())
+                record = with_gaps(record, timeline) if text else record
+                yield SeenRequest(record, trace_id, timeline.arrived_unix_ns // 10**6, True)
+        for seen in self._recorder.recent.requests:
+            if not text or matches(seen.record.id, seen.trace_id, seen.record):
+                yield seen
+
     async def _in_files(
-        self, text: str, admits: Callable[[Record, float], bool], limit: int
+        self, text: str, admits: Callable[[SeenRequest], bool], limit: int
     ) -> record_search.Found:
         if (record_log := self._recorder.record_log) is None:
             return record_search.Found([], True)
@@ -129,9 +105,6 @@ def _as_trace_id(text: str) -> int | None:
         return None
 
 
-def _sort_value(timeline: Timeline, name: str, now: float) -> float:
-    if name == "arrived_unix_ms":
-        return timeline.arrived_at
-    if name == "total_ms":
-        return (timeline.ended_at or now) - timeline.arrived_at
-    return getattr(as_of(timeline, now), name) or 0.0
+def _figure(name: str, seen: SeenRequest) -> float:
+    fields = {"arrived_unix_ms": "arrived_s", "total_ms": "ended_ms"}
+    return getattr(seen.record, fields.get(name, name)) or 0.0

@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from tracing.recent import SeenRequest
 from tracing.record_file import files_of
 from tracing.records import Header, Record
 from tracing.settings import RecordSettings
@@ -22,8 +23,7 @@ _KEYS = b'id":', b'session":'
 
 
 class Found(NamedTuple):
-    records: list[tuple[Record, float]]
-    """The records, each with the Unix time at which its run started."""
+    requests: list[SeenRequest]
     is_complete: bool
     """False if time ran out before the oldest file was read."""
 
@@ -31,11 +31,11 @@ class Found(NamedTuple):
 def search(
     settings: RecordSettings,
     values: Collection[str],
-    admits: Callable[[Record, float], bool],
+    admits: Callable[[SeenRequest], bool],
     limit: int,
 ) -> Found:
     """The newest records with one of `values` as their id, trace id or session. It blocks."""
-    found: list[tuple[Record, float]] = []
+    found: list[SeenRequest] = []
     any_value = b"|".join(re.escape(msgspec.json.encode(value)) for value in values)
     patterns = [re.compile(b"%b(?:%b)" % (key, any_value)) for key in _KEYS]
     deadline = time.monotonic() + MAX_SEARCH_S
@@ -43,7 +43,7 @@ def search(
     with contextlib.suppress(OSError):
         paths = files_of(Path(settings.path or ""))
     for path in paths:
-        newest: deque[tuple[Record, float]] = deque(maxlen=limit - len(found))
+        newest: deque[SeenRequest] = deque(maxlen=limit - len(found))
         with (
             contextlib.suppress(OSError, ValueError),
             path.open("rb") as file,
@@ -51,8 +51,9 @@ def search(
             # A run never appends to another's file, so the first header dates every record.
             started_unix_s = msgspec.json.decode(file.readline(), type=Header).started_unix_s
             for record in _records_with(patterns, file, deadline):
-                if admits(record, started_unix_s):
-                    newest.append((record, started_unix_s))
+                seen = SeenRequest(record, 0, int((started_unix_s + record.arrived_s) * 1000))
+                if admits(seen):
+                    newest.append(seen)
         found += newest
         if time.monotonic() > deadline:
             return Found(found, False)

@@ -11,13 +11,10 @@ from msgspec import Struct
 
 from proxy.admin.lookup.detail import Detail
 from proxy.admin.lookup.finder import Finder
-from proxy.admin.lookup.query import Query
 from proxy.admin.lookup.record_search import MAX_SEARCH_S
-from proxy.admin.lookup.rows import Row
-from proxy.admin.merging import SIBLING_WAIT_S, ask_promptly
-from proxy.admin.replies import error_reply, json_reply
-from proxy.admin.state import ProxyState
-from proxy.admin.workers import Worker
+from proxy.admin.lookup.rows import Query, Row
+from proxy.admin.state import ProxyState, error_reply, json_reply
+from proxy.admin.workers import SIBLING_WAIT_S, Worker, ask_promptly
 from proxy.config.schema import Config
 from proxy.protocol.errors import bad_request
 

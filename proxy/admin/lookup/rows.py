@@ -1,12 +1,20 @@
-"""The summary of one request, as a row of the list shows it."""
+"""A search for requests, and the row that each one gets in the list."""
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from typing import Annotated, Literal
 
-from proxy.admin.lookup.query import backends_of
-from tracing.misses import overdue_target, result_of, token_times
-from tracing.records import Brief
-from tracing.timeline import Timeline
+from msgspec import Meta, Struct, field
+
+from tracing.judge import grade_of, overdue_target
+from tracing.recent import SeenRequest
+
+_COPIED = (
+    *("session", "turn", "error", "tenant", "model", "class_name", "queue_ms", "ttft_ms"),
+    *("tpot_ms", "prompt_tokens", "cached_tokens", "output_tokens", "tokens_estimated"),
+)
+_RESULT_GROUPS = {
+    "running": ("running", "overdue"),
+    "missed": ("overdue", "slow", "refused", "failed"),
+}
 
 
 class Row(Struct, kw_only=True):
@@ -17,14 +25,14 @@ class Row(Struct, kw_only=True):
     session: str | None
     turn: int | None
     result: str
-    """A `Result`, or `running`, or `overdue` if it is running past a target."""
+    """A `Grade`, or `running`, or `overdue` if it is running past a target."""
     error: str | None
     tenant: str | None
     model: str | None
     class_name: str | None = field(name="class")
     backends: list[str]
     rank: int | None = None
-    """The data-parallel rank on the last backend. A record does not have it."""
+    """The data-parallel rank on the last backend."""
     prompt_tokens: int | None
     cached_tokens: int | None
     output_tokens: int | None
@@ -35,74 +43,51 @@ class Row(Struct, kw_only=True):
     total_ms: float
 
 
-def result_at(timeline: Timeline, now: float) -> str:
-    if timeline.ended_at:
-        return result_of(timeline.outcome, timeline.is_good)
-    return "overdue" if overdue_target(timeline, now) else "running"
+def result_of(seen: SeenRequest) -> str:
+    if seen.is_running:
+        return "overdue" if overdue_target(seen.record) else "running"
+    return grade_of(seen.record)
 
 
-def as_of(timeline: Timeline, now: float) -> Timeline:
-    """A running request as if it ended now. It is a copy, since a timeline caches its figures."""
-    if timeline.ended_at:
-        return timeline
-    attempts = [
-        replace(
-            attempt,
-            decided_at=min(attempt.decided_at, now),
-            calls=[replace(call, ended_at=call.ended_at or now) for call in attempt.calls],
-        )
-        for attempt in timeline.attempts
-    ]
-    answer = replace(timeline.answer, token_times=token_times(timeline))
-    return replace(timeline, ended_at=now, attempts=attempts, answer=answer)
-
-
-def row_of_timeline(trace_id: int, timeline: Timeline, now: float) -> Row:
-    result, timeline = result_at(timeline, now), as_of(timeline, now)
-    answer = timeline.answer
-    return Row(
-        id=timeline.request_id,
-        arrived_unix_ms=timeline.arrived_unix_ns // 10**6,
-        trace_id=f"{trace_id:032x}",
-        session=timeline.session,
-        turn=timeline.turn,
-        result=result,
-        error=timeline.error,
-        tenant=timeline.tenant,
-        model=timeline.model,
-        class_name=timeline.class_name,
-        backends=backends_of(timeline),
-        rank=timeline.last_call.rank if timeline.last_call else None,
-        prompt_tokens=answer.prompt_tokens or timeline.estimated_prompt_tokens,
-        cached_tokens=timeline.cached_tokens,
-        output_tokens=answer.num_tokens,
-        tokens_estimated=answer.prompt_tokens is None,
-        queue_ms=timeline.queue_ms,
-        ttft_ms=timeline.ttft_ms,
-        tpot_ms=timeline.tpot_ms,
-        total_ms=(timeline.ended_at - timeline.arrived_at) * 1000,
-    )
-
-
-def row_of_record(record: Brief, started_unix_s: float) -> Row:
+def row_of(seen: SeenRequest) -> Row:
+    record = seen.record
+    legs = [leg for attempt in record.attempts for leg in attempt.legs]
     return Row(
         id=record.id,
-        arrived_unix_ms=int((started_unix_s + record.arrived_s) * 1000),
-        trace_id=record.trace_id,
-        session=record.session,
-        turn=record.turn,
-        result=result_of(record.outcome, record.good),
-        error=record.error,
-        tenant=record.tenant,
-        model=record.model,
-        class_name=record.class_name,
-        backends=backends_of(record),
-        prompt_tokens=record.prompt_tokens,
-        cached_tokens=record.cached_tokens,
-        output_tokens=record.output_tokens,
-        tokens_estimated=record.tokens_estimated,
-        queue_ms=record.queue_ms,
-        ttft_ms=record.ttft_ms,
-        tpot_ms=record.tpot_ms,
+        arrived_unix_ms=seen.arrived_unix_ms,
+        trace_id=f"{seen.trace_id:032x}" if seen.trace_id else record.trace_id,
+        result=result_of(seen),
+        backends=[leg.backend for leg in legs],
+        rank=legs[-1].rank if legs else None,
         total_ms=record.ended_ms,
+        **{name: getattr(record, name) for name in _COPIED},
     )
+
+
+class Query(Struct, frozen=True, forbid_unknown_fields=True):
+    q: Annotated[str, Meta(max_length=512)] | None = None
+    """A request id, a trace id or a session."""
+    result: (
+        Literal["running", "overdue", "missed", "good", "slow", "refused", "failed", "client"]
+        | None
+    ) = None
+    class_name: str | None = field(default=None, name="class")
+    tenant: str | None = None
+    model: str | None = None
+    backend: str | None = None
+    sort: Literal["arrived_unix_ms", "total_ms", "queue_ms", "ttft_ms", "tpot_ms"] = (
+        "arrived_unix_ms"
+    )
+    """The figure to sort by, with the highest first."""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+
+    def admits(self, seen: SeenRequest) -> bool:
+        record, results = seen.record, _RESULT_GROUPS.get(self.result or "", (self.result,))
+        backends = (leg.backend for attempt in record.attempts for leg in attempt.legs)
+        return (
+            (not self.class_name or self.class_name == record.class_name)
+            and (not self.tenant or self.tenant == record.tenant)
+            and (not self.model or self.model == record.model)
+            and (not self.backend or self.backend in backends)
+            and (not self.result or result_of(seen) in results)
+        )

@@ -6,7 +6,7 @@ from backends.chat_apis.fields import InvalidRequestError, without_nulls
 from backends.chat_apis.messages import messages_as_chat
 from backends.chat_apis.responses import responses_as_chat
 from proxy.protocol.routes import Api
-from proxy.relay.resume.seams import CannotResume
+from proxy.relay.resume.resume_point import CannotResume
 from proxy.relay.resume.writer import Json
 
 _BILLING_LINE = "x-anthropic-billing-header"

@@ -19,8 +19,14 @@ from proxy.relay.resume.chunks import ChunkWriter
 from proxy.relay.resume.eligibility import MAX_BODY_BYTES, obstacle_in, value_of
 from proxy.relay.resume.messages import MessagesWriter
 from proxy.relay.resume.responses import ResponsesWriter
-from proxy.relay.resume.seams import Ask, CannotResume, check_parsers, seam_from_ids, seam_from_text
-from proxy.relay.resume.splice import Seam, Splice
+from proxy.relay.resume.resume_point import (
+    Ask,
+    CannotResume,
+    check_parsers,
+    point_from_ids,
+    point_from_text,
+)
+from proxy.relay.resume.splice import ResumePoint, Splice
 from proxy.relay.resume.transcript import Transcript
 from proxy.relay.resume.writer import Json, Writer
 
@@ -86,10 +92,10 @@ class Resumable:
             for data in filter(None, map(event_data, events)):
                 writer.read(msgspec.json.decode(data, type=Json))
             fields["model"] = fields.get("model") or writer.model
-            chat, seam = await self._find_seam(writer, fields, ask)
-            rest = self._continuation(writer, chat, seam, context_tokens)
+            chat, point = await self._find_point(writer, fields, ask)
+            rest = self._continuation(writer, chat, point, context_tokens)
             if rest.path == CHAT.path:
-                await check_parsers(writer, chat, seam, ask)
+                await check_parsers(writer, chat, point, ask)
             return rest
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise CannotResume("unreadable") from None
@@ -99,26 +105,26 @@ class Resumable:
             return ChunkWriter(self._route == CHAT, fields.get("stream_options") or {})
         return MessagesWriter() if self._route.api is Api.ANTHROPIC else ResponsesWriter()
 
-    async def _find_seam(self, writer: Writer, fields: Json, ask: Ask) -> tuple[Json, Seam]:
+    async def _find_point(self, writer: Writer, fields: Json, ask: Ask) -> tuple[Json, ResumePoint]:
         if self._route.api is Api.OPENAI:
-            return fields, await seam_from_ids(writer, fields, ask)
+            return fields, await point_from_ids(writer, fields, ask)
         chats = as_chats(self._route.api, fields)
         if self._route.api is Api.RESPONSES:
             # Its stream gives the prompt's length only at the end. This prefill stays cached.
             probe = fields | {"stream": False, "max_output_tokens": 1, "store": False}
             reply = await ask(self._route.path, probe)
             writer.prompt_tokens = reply and reply["usage"]["input_tokens"]
-        return await seam_from_text(writer, chats, ask)
+        return await point_from_text(writer, chats, ask)
 
     def _continuation(
-        self, writer: Writer, chat: Json, seam: Seam, context_tokens: int | None
+        self, writer: Writer, chat: Json, point: ResumePoint, context_tokens: int | None
     ) -> Continuation:
-        ids, num_delivered = seam.prompt_ids + seam.answer_ids, len(seam.answer_ids)
+        ids, num_delivered = point.prompt_ids + point.answer_ids, len(point.answer_ids)
         cap = chat.get("max_completion_tokens") or chat.get("max_tokens")
         if "messages" not in chat and "max_tokens" not in chat:
             cap = _DEFAULT_COMPLETION_TOKENS
         if context_tokens:
-            cap = min(cap or context_tokens, context_tokens - len(seam.prompt_ids))
+            cap = min(cap or context_tokens, context_tokens - len(point.prompt_ids))
         has_reasoning = any(block.kind == "reasoning" for block in writer.blocks)
         needs_chat = chat.get("tools") or chat.get("logprobs") or has_reasoning or not cap
         if "messages" in chat and needs_chat:
@@ -129,7 +135,7 @@ class Resumable:
             path, body = _COMPLETIONS, {name: chat[name] for name in kept} | {"prompt": ids}
         stop = chat.get("stop") or []
         is_spent = cap is not None and cap <= num_delivered
-        splice = Splice(writer, seam, [stop] if isinstance(stop, str) else stop, is_spent)
+        splice = Splice(writer, point, [stop] if isinstance(stop, str) else stop, is_spent)
         if splice.matches_stops:
             del body["stop"]
         if chat.get("min_tokens"):

@@ -6,9 +6,9 @@ import msgspec
 
 from backends.chat_apis.stop_strings import StopStrings
 from proxy.protocol import errors
-from proxy.protocol.errors import RequestError
 from proxy.protocol.sse import event_data
-from proxy.relay.observers import status_of_error
+from proxy.relay.filters import Filter
+from proxy.relay.observers import failure_in
 from proxy.relay.resume.chunks import delta_in, prompt_ids_in
 from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
 from proxy.relay.usage import note_usage
@@ -19,7 +19,7 @@ _MAX_SILENT_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Seam:
+class ResumePoint:
     """Where an answer broke off, in tokens."""
 
     prompt_ids: list[int]
@@ -29,21 +29,20 @@ class Seam:
     reasoning_tokens: int = 0
 
 
-class Splice:
-    def __init__(self, writer: Writer, seam: Seam, stops: list[str], is_spent: bool) -> None:
+class Splice(Filter):
+    def __init__(
+        self, writer: Writer, point: ResumePoint, stops: list[str], is_spent: bool
+    ) -> None:
         """`is_spent` says that the answer has reached its cap, and lacks only its ending."""
-        self.error: RequestError | None = None
-        self.has_ended_early = False
-        """Whether the answer ended here, while the backend would go on."""
-        self._writer, self._seam, self._is_spent = writer, seam, is_spent
+        self._writer, self._point, self._is_spent = writer, point, is_spent
         self._kind, sent = writer.blocks[-1]
         sent = sent[-max(map(len, stops), default=1) :]
-        (trial := StopStrings(stops)).release(sent + seam.unsent)
+        (trial := StopStrings(stops)).release(sent + point.unsent)
         self.matches_stops = bool(trial.held)
         """Whether a stop string may straddle the break, where no backend could see it whole."""
-        self._num_sent_held = max(0, len(trial.held) - len(seam.unsent))
+        self._num_sent_held = max(0, len(trial.held) - len(point.unsent))
         self._stops = StopStrings(stops if self.matches_stops else [])
-        self._stops.held = max(trial.held, seam.unsent, key=len)
+        self._stops.held = max(trial.held, point.unsent, key=len)
         self._num_tokens = 0
         self.has_our_ids = False
         """Whether the server used our token ids. One that ignores them starts the answer again."""
@@ -52,10 +51,10 @@ class Splice:
         self._finish: tuple[str, str | int | None, Delta] | None = None
         self._reported = Answer()
 
-    def translate(self, events: list[bytes]) -> list[bytes]:
+    def feed(self, events: list[bytes], now: float) -> list[bytes]:
         written: list[bytes] = []
         for event in events:
-            if self.error or self.has_ended_early:
+            if self.error:
                 break
             try:
                 written += self._translate(event)
@@ -70,11 +69,11 @@ class Splice:
             return self._end()
         chunk = msgspec.json.decode(data, type=Json)
         if chunk.get("error"):
-            self.error = errors.from_backend_status(status_of_error(chunk["error"]))
+            self.error = failure_in(chunk["error"])
             return []
-        seam = self._seam
+        point = self._point
         self.has_our_ids = (
-            self.has_our_ids or prompt_ids_in(chunk) == seam.prompt_ids + seam.answer_ids
+            self.has_our_ids or prompt_ids_in(chunk) == point.prompt_ids + point.answer_ids
         )
         if not self.has_our_ids:
             self.error = errors.NOT_CONTINUED
@@ -95,15 +94,15 @@ class Splice:
             self.error = errors.NOT_CONTINUED
             return []
         delta.texts = [each for text in delta.texts for each in self._release(text)]
-        if self._stops.reached or self._is_spent:
-            self.has_ended_early = True
+        if has_ended_early := bool(self._stops.reached or self._is_spent):
+            self.error = errors.BROKEN  # the answer is whole, so this only ends the backend's call
             reason, stop = "length" if self._is_spent else "stop", self._stops.reached
         if delta.tool_calls or reason:
             delta.texts += self._flush(is_before_marker=bool(delta.tool_calls))
         if not reason:
             return self._writer.write(delta, self._usage())
         self._finish = reason, stop, delta
-        return self._end() if self.has_ended_early else []
+        return self._end() if has_ended_early else []
 
     def _is_misparsed(self, delta: Delta, reason: str | None, stop: object) -> bool:
         """Whether the backend's parser has lost its place, so that the answer would be lost too."""
@@ -142,11 +141,11 @@ class Splice:
         return self._writer.end(Ending(*self._finish, self._usage(), self._reported.fingerprint))
 
     def _usage(self) -> Usage:
-        seam, reported = self._seam, self._reported
-        prompt_tokens, cached_tokens = len(seam.prompt_ids), reported.cached_tokens
+        point, reported = self._point, self._reported
+        prompt_tokens, cached_tokens = len(point.prompt_ids), reported.cached_tokens
         return Usage(
             prompt_tokens,
-            len(seam.answer_ids) + self._num_tokens,
+            len(point.answer_ids) + self._num_tokens,
             cached_tokens and min(cached_tokens, prompt_tokens),
-            seam.reasoning_tokens + (reported.reasoning_tokens or 0),
+            point.reasoning_tokens + (reported.reasoning_tokens or 0),
         )

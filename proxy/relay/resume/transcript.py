@@ -8,7 +8,9 @@ import asyncio
 import re
 from array import array
 
-from proxy.protocol.sse import Fragment
+from proxy.protocol.errors import ABORTED
+from proxy.protocol.sse import Fragment, ends_event
+from proxy.relay.filters import Filter
 from proxy.relay.observers import Observer
 from proxy.relay.token_shortcut import KeepingShortcut
 
@@ -21,60 +23,65 @@ class Transcript:
     def __init__(self, hides_token_ids: bool) -> None:
         self.obstacle: str | None = None
         """Why the stream can no longer be resumed, after which events only pass through."""
-        self._hides_token_ids = hides_token_ids
-        self._sent: list[bytes | KeepingShortcut] = []
-        self._held: list[bytes] = []
-        self._num_ready = self._size_bytes = 0
-        self._sent_at: float | None = None
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
-
-    def add(self, event: bytes, is_token: bool, observer: Observer) -> None:
-        """Takes an event that the observer has just read."""
-        self._size_bytes += len(event)
-        if self._size_bytes > _MAX_BYTES or isinstance(event, Fragment):
-            self.obstacle = "too_long"
-        if event.startswith(b":"):  # a comment keeps the line alive, so it cannot wait
-            self._held.insert(self._num_ready, event)
-            self._num_ready += 1
-            return
-        self._held.append(event)
-        if is_token and not (observer.has_tool_call or observer.answer.finish_reasons):
-            self._num_ready = len(self._held)
-
-    def release(self, now: float, is_final: bool) -> list[bytes]:
-        """The events that can go to the client now."""
-        if is_final or self.obstacle:
-            self._num_ready = len(self._held)
-        events = self._held[: self._num_ready]
-        del self._held[: self._num_ready]
-        self._num_ready = 0
-        if not self.obstacle:
-            self._sent += events
-        if events or self._sent_at is None:
-            self._sent_at = now
-        elif now - self._sent_at > _KEEP_ALIVE_S:  # a long tool call must not look like a hang
-            self._sent_at, events = now, [b": keep-alive\n\n"]
-        if self._hides_token_ids:
-            return [_TOKEN_IDS.sub(b'token_ids":null', event) for event in events]
-        return events
-
-    def drop_held(self) -> None:
-        """Forgets what a broken stream had not yet released. It will be generated again."""
-        self._held.clear()
-        self._num_ready = 0
+        self.hides_token_ids = hides_token_ids
+        self.sent: list[bytes | KeepingShortcut] = []
+        self.size_bytes = 0
 
     def shortcut(
         self, token: bytes, times: "array[float]", transport: asyncio.Transport
     ) -> KeepingShortcut | None:
         """A shortcut for the events that follow this token's, whose tokens are kept too."""
-        if shortcut := KeepingShortcut.like(token, times, transport, self._hides_token_ids):
-            self._sent.append(shortcut)
+        if shortcut := KeepingShortcut.like(token, times, transport, self.hides_token_ids):
+            self.sent.append(shortcut)
         return shortcut
 
     def events(self) -> list[bytes]:
         """What the client has been sent, without comments and with runs of tokens joined."""
-        runs = ([each] if isinstance(each, bytes) else each.as_events() for each in self._sent)
+        runs = ([each] if isinstance(each, bytes) else each.as_events() for each in self.sent)
         return [event for run in runs for event in run if not event.startswith(b":")]
+
+
+class Transcriber(Filter):
+    """Has one backend's events read, and adds to the transcript those that can go out."""
+
+    def __init__(self, transcript: Transcript, observer: Observer) -> None:
+        self._transcript, self._observer = transcript, observer
+        self.held: list[bytes] = []
+        self._sent_at: float | None = None
+
+    def feed(self, events: list[bytes], now: float) -> list[bytes]:
+        transcript, observer, held, num_ready = self._transcript, self._observer, self.held, 0
+        for event in events:
+            observer.feed([event], now)
+            transcript.size_bytes += len(event)
+            if transcript.size_bytes > _MAX_BYTES or isinstance(event, Fragment):
+                transcript.obstacle = "too_long"
+            if event.startswith(b":"):  # a comment keeps the line alive, so it cannot wait
+                held.insert(num_ready, event)
+                num_ready += 1
+                continue
+            held.append(event)
+            is_open_text = not (observer.has_tool_call or observer.answer.finish_reasons)
+            if observer.last_token and is_open_text and ends_event(event):
+                num_ready = len(held)
+        if observer.is_aborted:
+            observer.failure = observer.failure or ABORTED
+        # What comes with a failure goes out only if the answer is not resumed.
+        if observer.failure or observer.has_ended or transcript.obstacle:
+            return self.flush()
+        ready, self.held = held[:num_ready], held[num_ready:]
+        transcript.sent += ready
+        if ready or self._sent_at is None:
+            self._sent_at = now
+        elif now - self._sent_at > _KEEP_ALIVE_S:  # a long tool call must not look like a hang
+            self._sent_at, ready = now, [b": keep-alive\n\n"]
+        return self._as_asked(ready)
+
+    def flush(self) -> list[bytes]:
+        held, self.held = self.held, []
+        return self._as_asked(held)
+
+    def _as_asked(self, events: list[bytes]) -> list[bytes]:
+        if not self._transcript.hides_token_ids:
+            return events
+        return [_TOKEN_IDS.sub(b'token_ids":null', event) for event in events]

@@ -12,7 +12,7 @@ import trustme
 from backends.discovery import dns
 from backends.discovery.findings import of_one_family
 from backends.discovery.settings import DiscoverySettings, DnsSource
-from backends.discovery.sources import Discovery
+from backends.discovery.sources import Discovery, SourceStatus
 from tests.backends.discovery.hosts import (
     error_of,
     fleet_becomes,
@@ -83,11 +83,11 @@ async def test_addresses_come_and_go_and_a_failed_lookup_changes_nothing(lab, zo
         del zone[NAME]
         error = await error_of(proxy, f"cannot resolve {NAME}")
         await zone.is_asked_again()
-        assert proxy.service.discovery.status == [("gpu", 2, error)]
+        assert proxy.service.discovery.status == [SourceStatus("gpu", 2, error)]
         await gets_requests(b)
         zone[NAME] = [a]
         await fleet_becomes(proxy, a)
-    assert proxy.service.discovery.status == [("gpu", 1, None)]
+    assert proxy.service.discovery.status == [SourceStatus("gpu", 1, None)]
     assert caplog.text.count("cannot resolve") == caplog.text.count("works again") == 1
 
 

@@ -10,6 +10,7 @@ import yaml
 from lightkube import KubeConfig
 
 from backends.discovery import pods as pod_discovery
+from backends.discovery.sources import SourceStatus
 from tests.backends.discovery.hosts import (
     error_of,
     fleet_becomes,
@@ -92,7 +93,7 @@ async def test_pods_come_and_go_with_no_failed_request(lab, pods, watch):
         await eventually(lambda: not fleet_of(proxy))
         pods.run("c", c.ip)
         await gets_requests(c)
-    assert proxy.service.discovery.status == [("app=vllm", 1, None)]
+    assert proxy.service.discovery.status == [SourceStatus("app=vllm", 1, None)]
 
 
 async def test_a_terminating_pod_takes_no_more_and_its_stream_finishes(lab, pods, watch):
@@ -124,11 +125,11 @@ async def test_a_pods_labels_give_its_role_and_its_labels(lab, pods, watch, monk
     await fleet_becomes(proxy, a, b)
     fleet = fleet_of(proxy)
     assert (fleet["gpu-a"].backend.role, fleet["gpu-b"].backend.role) == ("prefill", "decode")
-    assert fleet["gpu-a"].backend.has_labels({"gpu": "big", "zone": "east"})
+    assert fleet["gpu-a"].backend.labels.items() >= {"gpu": "big", "zone": "east"}.items()
     assert await error_of(proxy, "c is left out, as its role `encode`")
     pods.set_labels("c", **{"tokenlane/role": "both"})
     await fleet_becomes(proxy, a, b, c)
-    assert proxy.service.discovery.status == [("gpu", 3, None)]
+    assert proxy.service.discovery.status == [SourceStatus("gpu", 3, None)]
 
 
 async def test_pods_of_one_name_in_two_namespaces_are_told_apart(lab, cluster, pods, watch):
@@ -165,7 +166,7 @@ async def test_the_fleet_outlasts_the_api_server(lab, cluster, pods, watch, capl
         cluster.kill("kube-apiserver")
         try:
             error = await error_of(proxy, "does not answer")
-            assert proxy.service.discovery.status == [("app=vllm", 1, error)]
+            assert proxy.service.discovery.status == [SourceStatus("app=vllm", 1, error)]
             await gets_requests(a)
         finally:
             await asyncio.to_thread(cluster.start_api_server)

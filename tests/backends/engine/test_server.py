@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import re
 from types import SimpleNamespace
 
 import aiohttp
@@ -193,10 +194,10 @@ async def test_a_client_that_leaves_frees_its_blocks(served, stream):
     served.engine.run_step = held_step
     asking = served.front.start({"prompt": [5] * 20, "stream": stream}, COMPLETIONS)
     await eventually(lambda: scheduler.running)
-    _, reports, *_ = read_metrics((await served.front.get("/metrics")).body.decode())
-    counters = {"cache_query_tokens": 20, "cache_hit_tokens": 0, "offload_hit_tokens": 0}
+    _, reports, *_ = read_metrics(page := (await served.front.get("/metrics")).body.decode())
+    assert re.search(r"^vllm:prefix_cache_queries_total\S* 20", page, re.M)
     assert reports == {
-        0: EngineReport(1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, block_tokens=16, **counters)
+        0: EngineReport(1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, block_tokens=16)
     }
     asking.cancel()
     await eventually(lambda: not scheduler.running)

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from backends.kv_events.reader import Reader
-from policies.kv_cache.announced_blocks import AnnouncedBlocks
+from policies.api.prompt import Tokenized
+from policies.kv_cache.announced_blocks import AnnouncedBlocks, hash_tokens, mark_of, root_hash
 from policies.kv_cache.precise import PreciseCache
-from policies.kv_cache.token_blocks import Tokenized, hash_tokens, mark_of, root_hash
 from tests.support.kv_publisher import BLOCK_TOKENS, CLEARED, batch, names_of, removed, stored
 from tests.support.virtual_fleet import request
 

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from tests.support.simulations import job, simulation
-from tokenlane.lab.summary import percentile
+from tracing.judge import percentiles
 
 LIMIT = [{"policy": "concurrency", "per_backend": 32}]
 
@@ -25,7 +25,9 @@ def run(jobs, policy="fair", **sections):
 def test_a_flood_at_most_doubles_a_light_tenants_p95_ttft_and_nobody_is_refused():
     light, flood = traffic("light", 3, 20, 4000), traffic("heavy", 150, 20, 400)
     runs = run(light), run(light + flood), run(light + flood, "fifo")
-    quiet, fair, fifo = (percentile((r.ttft_ms for r in each[: len(light)]), 95) for each in runs)
+    quiet, fair, fifo = (
+        percentiles((r.ttft_ms for r in each[: len(light)]), 95)[0] for each in runs
+    )
     assert fair < 2 * quiet and fifo > 10 * quiet
     assert {record.status for record in runs[1]} == {200}
 

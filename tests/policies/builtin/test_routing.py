@@ -38,7 +38,7 @@ def test_least_requests_counts_other_clients_but_not_ours_twice():
     fleet.start()
     fleet.backends[0].take_report(EngineReport(num_running=1, num_waiting=0), now=0.0)
     fleet.backends[1].take_report(EngineReport(num_running=3, num_waiting=1), now=0.0)
-    assert [backend.view.load for backend in fleet.backends] == [1, 4]
+    assert [backend.load for backend in fleet.backends] == [1, 4]
     assert [fleet.start() for _ in range(4)] == list("aaab")
 
 

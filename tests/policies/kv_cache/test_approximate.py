@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policies.api import EngineReport
-from policies.scheduler.lease import Usage
+from policies.scheduler.lease import ReportedUsage
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
 
 def cached(fleet, key):
-    return fleet.backends[0].view.cached_tokens(fleet.scheduler.classify(request(key)))
+    return fleet.backends[0].cached_tokens(fleet.scheduler.classify(request(key)))
 
 
 def with_cache(num_tokens, **report):
@@ -43,7 +43,7 @@ def test_the_least_recently_used_prompt_goes_first_and_tail_before_head():
 def test_answers_take_room_in_the_cache():
     fleet, key = with_cache(2500), prompt_of(1000, 0)
     fleet.serve(key)
-    fleet.submit().decision.finish(Usage(None, 2500))
+    fleet.submit().decision.finish(ReportedUsage(None, 2500))
     assert cached(fleet, key) == 0
 
 
@@ -62,7 +62,7 @@ def test_what_is_saved_is_restored_in_the_same_order_of_eviction():
     for key in keys[:2]:
         first.serve(key, max_tokens=1)
     source, target = first.backends[0].approximate, second.backends[0].approximate
-    second.scheduler.knowledge.prefix_index.restore(target, *source.saved())
+    second.scheduler.estimates.prefix_index.restore(target, *source.saved())
     assert target.num_tokens == source.num_tokens
     second.serve(keys[0] + prompt_of(100, "more"), max_tokens=1)
     second.serve(keys[2], max_tokens=1)
@@ -115,5 +115,5 @@ def test_prompts_that_end_inside_a_large_block_do_not_make_the_cache_look_small(
     for cached_tokens in (0, block_tokens, block_tokens):
         for seed in range(10):
             lease = fleet.submit(prompt_of(num_tokens, seed)).decision
-            lease.finish(Usage(num_tokens, 5, cached_tokens))
+            lease.finish(ReportedUsage(num_tokens, 5, cached_tokens))
     assert backend.cache_tokens == 400_000

@@ -6,7 +6,7 @@ from multidict import CIMultiDict
 
 from policies.api import Tenant
 from policies.kv_cache import sessions
-from policies.kv_cache.returns import Returns
+from policies.kv_cache.pauses import Pauses
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
 SYSTEM = prompt_of(4000, "system")
@@ -83,7 +83,7 @@ def test_a_flood_of_new_names_takes_bounded_memory(monkeypatch):
     fleet = VirtualFleet()
     for number in range(100):
         turn(fleet, number, headers={"x-session-id": str(number)})
-    tables = vars(fleet.scheduler.knowledge.sessions).values()
+    tables = vars(fleet.scheduler.estimates.sessions).values()
     assert max(len(each) for each in tables if hasattr(each, "keys")) <= 3 * 20
 
 
@@ -98,7 +98,7 @@ def test_a_flood_of_new_names_takes_bounded_memory(monkeypatch):
     ids=["agents", "cheap to compute again", "people", "one-off requests"],
 )
 def test_a_session_is_kept_only_while_that_pays(pauses_s, refill_s, least_s, most_s):
-    returns = Returns()
+    returns = Pauses()
     for pause_s in pauses_s * 8:
         returns.note_end()
         if pause_s:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
 from policies.predict.fit import Fit
-from policies.scheduler.lease import Usage
+from policies.scheduler.lease import ReportedUsage
 from tests.support.simulations import backend_of, job, simulation
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
@@ -52,7 +52,7 @@ def ttft_error(records):
 def test_the_costs_are_learnt(profile, jobs, tokens_per_event):
     run = simulation(2, [profile], tokens_per_event)
     run.run(jobs)
-    costs, tokens = run.scheduler.knowledge.costs.costs, 2 * profile.token_budget
+    costs, tokens = run.scheduler.estimates.costs.costs, 2 * profile.token_budget
     prefill_s = tokens * (costs.prefill_token_s + costs.attention_pair_s * tokens / 2)
     true_prefill_s = tokens * (profile.prefill_token_us + profile.attention_pair_ns * tokens / 2000)
     assert prefill_s == pytest.approx(true_prefill_s / 1e6, rel=0.15)
@@ -93,13 +93,13 @@ def taught_fleet():
             fleet.advance(0.01 if step else 0.1)
             times.append(fleet.now)
             lease.mark_first_token({0: times})
-        lease.finish(Usage(1000, 10))
+        lease.finish(ReportedUsage(1000, 10))
     return fleet
 
 
 def wait_s(fleet, backend):
     probe = fleet.scheduler.classify(request(arrived_at=fleet.now))
-    return backend.view.forecast(probe, fleet.now).wait_s
+    return backend.forecast(probe, fleet.now).wait_s
 
 
 def test_a_reply_that_is_not_streamed_is_taken_to_progress():

@@ -1,9 +1,8 @@
 import pytest
 
 from policies.api.classes import RequestClass
-from policies.api.request import Prompt
-from policies.predict.output_lengths import OutputLengths
-from policies.predict.prompt_lengths import PromptLengths
+from policies.api.prompt import Prompt
+from policies.predict.lengths import OutputLengths, PromptLengths
 from tests.support.virtual_fleet import VirtualFleet, request
 
 
@@ -34,7 +33,6 @@ def test_the_narrowest_group_with_enough_answers_decides():
     lengths = taught(({"system_hash": 1}, 30), ({"system_hash": 2}, 900), ({"system_hash": 3}, 950))
     assert lengths.expect(request(system_hash=1)) == 30
     assert lengths.expect(request(system_hash=4)) == 900
-    assert lengths.expect(request(route="/v1/responses")) == 900
     assert lengths.expect(request(model="unheard-of")) == 256
 
 

@@ -4,7 +4,7 @@ from statistics import mean
 
 import pytest
 
-from policies.scheduler.demand import backends_needed
+from policies.scheduler.capacity import backends_needed
 from tests.support.simulations import good_share, job, simulation
 
 

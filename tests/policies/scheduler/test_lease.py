@@ -4,7 +4,7 @@ import pytest
 
 from policies.predict.batch_state import BatchState
 from policies.predict.fit import Fit
-from policies.scheduler.lease import Usage
+from policies.scheduler.lease import ReportedUsage
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
 
 
@@ -23,11 +23,11 @@ def test_a_fault_in_learning_costs_no_request_and_no_counter(monkeypatch, owner,
     for ticket in [fleet.submit(prompt_of(900, seed), streamed=True) for seed in range(3)]:
         fleet.advance(0.1)
         ticket.decision.mark_first_token({0: [fleet.now]})
-        ticket.decision.finish(Usage(900, 5))
+        ticket.decision.finish(ReportedUsage(900, 5))
     [backend] = fleet.backends
     assert fleet.errors and fleet.scheduler.in_flight.total == 0
     assert (backend.num_in_flight, backend.unreported_tokens) == (0, 0)
-    assert owner is BatchState or not list(backend.view.requests)
+    assert owner is BatchState or not list(backend.requests)
 
 
 def cached_tokens(fleet, key):
@@ -58,7 +58,7 @@ def test_a_prompt_whose_client_left_is_cached_only_if_it_was_computed(
 
 def test_an_unstreamed_request_is_pending_only_for_as_long_as_its_prefill_takes():
     fleet = VirtualFleet(1)
-    view = fleet.submit(prompt_of(10_000, 0), streamed=False).decision.backend.view
+    view = fleet.submit(prompt_of(10_000, 0), streamed=False).decision.backend
     assert view.pending_prefill_tokens == 10_000
     fleet.advance(5)
     assert (view.pending_prefill_tokens, view.num_in_flight) == (0, 1)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.simulated.profile import Profile
-from policies.scheduler.lease import SplitLeases, Usage
+from policies.scheduler.lease import ReportedUsage, SplitLeases
 from tests.support.simulations import findings_of, good_share, job, simulation
 from tests.support.virtual_fleet import VirtualFleet, prompt_of
 from tokenlane.lab.jobs import Job, Piece
@@ -65,11 +65,11 @@ def test_every_counter_comes_back_however_split_requests_end(steps):
         fleet.advance(0.01)
         [
             lambda lease=prefill: lease.mark_first_token({}),
-            lambda lease=prefill: lease.finish(Usage(None, None)),
+            lambda lease=prefill: lease.finish(ReportedUsage(None, None)),
             prefill.fail,
             decode.hand_over,
             lambda lease=decode: lease.mark_first_token({}),
-            lambda lease=decode: lease.finish(Usage(900, 10)),
+            lambda lease=decode: lease.finish(ReportedUsage(900, 10)),
             decode.fail,
         ][action]()
     for ticket in tickets:
@@ -79,4 +79,4 @@ def test_every_counter_comes_back_however_split_requests_end(steps):
     for backend in fleet.backends:
         assert not (backend.num_in_flight or backend.pending_prefill_tokens)
         assert not (backend.unreported_tokens or backend.inbound.tokens)
-        assert not any(backend.view.requests)
+        assert not any(backend.requests)

@@ -6,7 +6,7 @@ import pytest
 
 from backends.simulated.profile import Profile
 from tests.support.simulations import job, simulation
-from tokenlane.lab.summary import percentile
+from tracing.judge import percentiles
 
 TENANTS = [{"name": "chat", "keys": ["c"], "priority": 1}, {"name": "batch", "keys": ["b"]}]
 
@@ -38,8 +38,8 @@ def test_chat_starts_at_once_and_batch_keeps_most_of_the_fleet(slots, has_metric
     records = run(chat + batch, slots, has_metrics, tenants=TENANTS)
     unmanaged = run(chat + batch, slots, queue={"max_wait_s": 3600})
     assert {each.status for each in records} == {200}
-    assert percentile((each.ttft_ms for each in records[: len(chat)]), 80) < 300
-    assert percentile((each.ttft_ms for each in unmanaged[: len(chat)]), 80) > 10_000
+    assert percentiles((each.ttft_ms for each in records[: len(chat)]), 80)[0] < 300
+    assert percentiles((each.ttft_ms for each in unmanaged[: len(chat)]), 80)[0] > 10_000
     assert ended_s(records) < ended_s(unmanaged) / 0.7
 
 
@@ -61,7 +61,7 @@ def test_with_no_chat_batch_gets_the_whole_fleet():
 def test_fair_needs_no_limit():
     light, flood = traffic("light", 20, 15, 35), traffic("heavy", 700, 0, 10)
     records = run(light + flood, 8, queue={"policy": "fair"})
-    assert percentile((each.ttft_ms for each in records[: len(light)]), 90) < 1000
+    assert percentiles((each.ttft_ms for each in records[: len(light)]), 90)[0] < 1000
     assert {each.status for each in records} == {200}
 
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from policies.api import Choice, EngineReport, Hold, QueuePolicy, RoutingPolicy, Tenant
 from policies.builtin import BUILT_IN, Concurrency
-from policies.scheduler.lease import Lease, Usage
+from policies.scheduler.lease import Lease, ReportedUsage
 from policies.scheduler.queue import Queue
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, verdict
 
@@ -120,7 +120,7 @@ def test_a_policy_that_always_holds_cannot_make_the_queue_refuse():
     tickets = [fleet.submit() for _ in range(100)]
     assert Counter(map(verdict, tickets)) == {"waiting": 64, "running": 36}
     fleet.advance(1)
-    assert set(map(verdict, tickets)) == {"running"} and "unsure" in tickets[0].wait.reason
+    assert set(map(verdict, tickets)) == {"running"} and "unsure" in tickets[0].wait.detail
 
 
 class AnyHistory(RuleBasedStateMachine):
@@ -148,7 +148,7 @@ class AnyHistory(RuleBasedStateMachine):
     def end(self, data, how):
         ticket = self.open.pop(data.draw(st.integers(0, len(self.open) - 1)))
         if isinstance(lease := ticket.decision, Lease) and how != "hang up":
-            lease.finish(Usage(50, 70)) if how == "finish" else lease.fail()
+            lease.finish(ReportedUsage(50, 70)) if how == "finish" else lease.fail()
         self.fleet.scheduler.close(ticket)
         if isinstance(lease, Lease):
             lease.mark_first_token({})  # late news must change nothing
@@ -181,9 +181,11 @@ class AnyHistory(RuleBasedStateMachine):
         assert set(scheduler.waiting) == {ticket for ticket in self.open if ticket.decision is None}
         assert len(set(self.fleet.decided)) == len(self.fleet.decided)
         caches = [backend.approximate for backend in self.fleet.backends]
-        assert scheduler.knowledge.prefix_index.num_blocks == sum(map(len, caches))
+        assert scheduler.estimates.prefix_index.num_blocks == sum(
+            each.num_blocks for each in caches
+        )
         for backend in self.fleet.backends:
-            assert backend.num_in_flight == by_backend[backend] == len([*backend.view.requests])
+            assert backend.num_in_flight == by_backend[backend] == len([*backend.requests])
             assert backend.approximate.num_tokens == sum(
                 run.tokens for run in backend.approximate.runs
             )

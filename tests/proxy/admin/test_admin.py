@@ -64,6 +64,25 @@ async def test_explain_says_where_and_why_and_sends_nothing(lab):
     assert (await proxy.ask(b"{", "/admin/explain")).code == "invalid_json"
 
 
+async def test_explain_changes_nothing_that_a_later_request_sees(lab):
+    async def after_explaining(num_times):
+        limits = [{"policy": "rate_limit", "requests_per_minute": 4}]
+        servers = await lab.servers(None, None, None)
+        proxy = await lab.proxy(servers, routing={"policy": "round_robin"}, admission=limits)
+        seen = []
+        for turn in range(3):
+            for number in range(num_times):
+                await proxy.ask(chat(text(3000, number)), "/admin/explain", headers=session)
+            reply = await proxy.ask(chat(text(3000, 0), *["More."] * 2 * turn), headers=session)
+            seen.append((reply.status, reply.backend))
+        rows = (await proxy.get("/admin/requests")).json["requests"]
+        live = (await proxy.get("/admin/status")).json["sessions"]["live"]
+        return seen, len(rows), live, await proxy.metric("predicted_cached_tokens_total")
+
+    session = {"x-session-id": "one"}
+    assert await after_explaining(5) == await after_explaining(0)
+
+
 async def test_no_secret_or_prompt_shows_anywhere(lab):
     collector, failing = await lab.start(Collector()), await lab.server(status(500, b"{}"))
     server = await lab.server(api_key=f"backend-{MARKER}")

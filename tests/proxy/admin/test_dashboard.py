@@ -6,7 +6,7 @@ import base64
 import pytest
 from aiohttp import web
 
-from proxy.admin.dashboard import figures, outliers, reasons
+from proxy.admin.dashboard import figures, reasons
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat
@@ -20,7 +20,7 @@ IN_TURN = {"policy": "round_robin"}
 
 @pytest.fixture(autouse=True)
 def short_silences(monkeypatch):
-    monkeypatch.setattr(outliers, "SILENT_S", 0.2)
+    monkeypatch.setattr(reasons, "SILENT_S", 0.2)
     monkeypatch.setattr(reasons, "SILENT_S", 0.2)
 
 

@@ -217,7 +217,7 @@ async def test_pods_pools_and_tenants_fit_a_dark_phone_behind_the_admin_key(lab,
     for end, pool in ("x", "prefill"), ("y", "decode"):
         await has(page, f"#backends [data-key={POD}{end}] [data-name=pool]", pool)
     await has(page, "#usage [data-key=product] [data-name='output tokens']", "≈ 3")
-    await has(page, "#usage [data-key=batch] [data-name=refusals]", "1")
+    await has(page, "#usage [data-key=batch] [data-name=errors]", "1")
     await page.locator("#search").get_by_label("Tenant").select_option("product")
     await expect(page.locator("#requests [data-name=backend]")).to_have_text(["…x → …y"])
     await page.get_by_role("link", name="split").click()

@@ -15,10 +15,10 @@ from tests.proxy.lifecycle.test_resumptions import QUESTION, at, dies, fleet
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD, chat
-from tracing import kept
-from tracing.misses import Result
-from tracing.recent import Recent
-from tracing.timeline import Attempt, Timeline, UpstreamCall
+from tracing import recent
+from tracing.figures import whole_record_of
+from tracing.judge import Grade
+from tracing.timeline import Attempt, Outcome, Timeline, UpstreamCall
 
 pytestmark = pytest.mark.usefixtures("punctual_loop")
 
@@ -168,7 +168,10 @@ async def test_search_filters_and_order(lab):
 async def test_a_link_outlives_a_restart_only_with_records_and_never_opens_another(
     lab, monkeypatch
 ):
-    server, records = await lab.server(words(3)), {"path": "r.jsonl", "max_file_mb": 0.002}
+    server, records = (
+        await lab.server(words(3)),
+        {"path": "r.jsonl", "max_file_mb": 0.002, "max_files": 20},
+    )
     old = await lab.proxy([server], records=records)
     for request_id in ("twice", *"abcdef"):
         await old.ask(**named(request_id))
@@ -197,28 +200,31 @@ async def test_a_link_outlives_a_restart_only_with_records_and_never_opens_anoth
 def ended(number, num_events):
     fields = {"request_id": f"{number:016x}", "method": "POST", "route": "/", "operation": "chat"}
     timeline = Timeline(**fields, arrived_at=number, arrived_unix_ns=0, class_name="c")
-    call = UpstreamCall(f"pod-{number}", "host", 1, "reason", 0, number, number + 1)
+    call = UpstreamCall(
+        backend=f"pod-{number}", reason="", dispatched_at=number, ended_at=number + 1
+    )
     timeline.attempts, timeline.ended_at = [Attempt(number, number, calls=[call])], number + 1
     timeline.answer.token_times[0] = array("d", [number + n / 999 for n in range(num_events)])
-    return timeline
+    timeline.outcome = Outcome.OK
+    return recent.SeenRequest(whole_record_of(timeline, 0), number, 0)
 
 
 @pytest.mark.parametrize("num_events", [1, 500])
 def test_memory_is_bounded_and_good_requests_push_out_no_others(num_events, monkeypatch):
-    monkeypatch.setattr(kept, "_MIB", 2**16)
-    recent = Recent()
-    recent.add(0, slow := ended(0, 5), Result.SLOW)
+    monkeypatch.setattr(recent, "_KEPT_MIB", dict.fromkeys(Grade, 1))
+    kept = recent.Recent()
+    kept.add(slow := ended(0, 5), Grade.SLOW, 1, True)
     for number in range(1, 700):
-        recent.add(number, ended(number, 1), Result.GOOD)
-    assert (0, slow) in recent.timelines
-    assert len(recent.buckets) <= 120 and len(recent.calls) <= 130
+        kept.add(ended(number, 1), Grade.GOOD, number + 1, True)
+    assert slow in list(kept.requests)
+    assert len(kept.buckets) <= 120 and len(kept.calls) <= 130
 
     tracemalloc.start()
-    timelines = kept.KeptTimelines()
-    for result in Result:
-        for number in range(400 if num_events == 1 else 70):
-            timelines.add(number, ended(number, num_events), result)
+    kept = recent.Recent()
+    for grade in Grade:
+        for number in range(800 if num_events == 1 else 100):
+            kept.add(ended(number, num_events), grade, 0, False)
     gc.collect()
     size_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size_bytes < 64 * 2**16
+    assert size_bytes < len(Grade) * 2**20

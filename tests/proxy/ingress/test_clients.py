@@ -12,7 +12,7 @@ import aiohttp
 import openai
 import pytest
 
-from proxy.protocol.forms import boundary_of, form_fields
+from proxy.protocol.forms import form_fields
 from tests.proxy.server.test_listener import reply_to
 from tests.support.scripted_server import status
 from tests.support.waiting import eventually
@@ -75,15 +75,15 @@ async def test_an_upload_goes_to_the_model_in_its_form(lab, size_bytes):
 
 
 def test_a_form_is_read_however_it_is_spelt():
-    boundary = boundary_of('Multipart/Form-Data; charset=utf-8; boundary="a:b"')
+    kind = 'Multipart/Form-Data; charset=utf-8; boundary="a:b"'
     form = (
         b'--a:b\r\nContent-Disposition: form-data; filename="model"; name="file"\r\n\r\n'
         b'content-disposition: form-data; name="model"\r\n\r\nnot this\r\n'
         b"--a:b\r\nContent-Type: text/plain\r\nContent-Disposition: form-data; name=model\r\n"
         b"Content-Length: 4\r\n\r\nears\r\n--a:b--\r\n"
     )
-    assert form_fields(form, boundary)["model"] == "ears"
-    assert boundary_of("application/json") is None and form_fields(form[:50], boundary) == {}
+    assert form_fields(form, kind)["model"] == "ears"
+    assert form_fields(form, "multipart/form-data") == form_fields(form[:50], kind) == {}
 
 
 async def test_counting_tokens_spends_none_of_a_rate_limit(lab):

@@ -7,13 +7,14 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.ingress.preparation import Order, prepare
+from proxy.ingress.inspection import BodyOptions
+from proxy.ingress.preparation import prepare
 from proxy.protocol.errors import RequestError
 from proxy.protocol.routes import INSPECTED
 from proxy.protocol.sse import EventSplitter
+from proxy.relay.filters import UsageHider
 from proxy.relay.token_observers import ALL_OBSERVERS
 from proxy.relay.usage import note_whole_reply
-from proxy.relay.usage_hider import UsageHider
 from tests.support.virtual_fleet import VirtualFleet
 from tracing.timeline import Answer
 
@@ -47,10 +48,12 @@ def damaged(data, edits):
 def read_body(data):
     for route in INSPECTED:
         if not isinstance(
-            prepared := prepare(Order(route, 0.0, b"secret", True), data), RequestError
+            prepared := prepare(BodyOptions(route, 0.0, b"secret", True), data), RequestError
         ):
-            assert FLEET.scheduler.classify(prepared.look.request).prompt_tokens > 0
-        if not isinstance(prepared := prepare(Order(route, 0.0, None, False), data), RequestError):
+            assert FLEET.scheduler.classify(prepared.inspection.request).prompt_tokens > 0
+        if not isinstance(
+            prepared := prepare(BodyOptions(route, 0.0, None, False), data), RequestError
+        ):
             assert prepared.body == data
 
 
@@ -58,7 +61,7 @@ def read_stream(data):
     splitter = EventSplitter()
     events = splitter.feed(data[: len(data) // 2]) + splitter.feed(data[len(data) // 2 :])
     assert b"".join(events) + splitter.tail == data
-    UsageHider().filter(events)
+    UsageHider().feed(events, 0.0)
     note_whole_reply(Answer(), data.removeprefix(b"data: "))
     for kind in ALL_OBSERVERS.values():
         observer = kind(Answer(), 1)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.ingress import prompts
-from proxy.ingress.inspection import Look, inspect
-from proxy.ingress.preparation import Order, prepare
+from proxy.ingress.inspection import BodyOptions, Inspection, inspect
+from proxy.ingress.preparation import prepare
 from proxy.ingress.prompt_key import ATTACHMENT_TOKENS
 from proxy.protocol.body_edits import with_usage
 from proxy.protocol.routes import RouteTable
@@ -21,7 +21,9 @@ TOOLS = [{"type": "function", "function": {"name": "find", "description": text(4
 
 
 def look(body, path=CHAT, **spelling):
-    return inspect(RouteTable().find("POST", path), json.dumps(body, **spelling).encode(), 0.0)
+    return inspect(
+        json.dumps(body, **spelling).encode(), BodyOptions(RouteTable().find("POST", path))
+    )
 
 
 def prompt(body, path=CHAT, **spelling):
@@ -120,7 +122,7 @@ VALUES = st.recursive(
 
 @given(st.dictionaries(FIELDS, VALUES))
 def test_no_json_object_fails_the_look(body):
-    assert isinstance(look(body), Look)
+    assert isinstance(look(body), Inspection)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +192,7 @@ def test_a_billing_line_that_the_engine_keeps_parts_the_prompts():
     def read(serial):
         body = json.dumps(chat(LONG) | {"system": BILLING.format(serial)}).encode()
         route = RouteTable().find("POST", "/v1/messages")
-        return inspect(route, body, 0.0, keeps_billing_line=True).request.prompt
+        return inspect(body, BodyOptions(route, keeps_billing_line=True)).request.prompt
 
     assert read(1) == read(1) and not set(read(1).blocks) & set(read(2).blocks)
     assert read(1).system_hash == read(2).system_hash
@@ -210,10 +212,10 @@ def test_a_body_of_countless_small_values_takes_little_memory(start, item, end, 
     monkeypatch.setattr("proxy.protocol.json_body._MAX_VALUES", 20_000)  # tracing is slow
     body = b'{"model":"m","stream":true,%b%b%b}' % (start, item * (3_000_000 // len(item)), end)
     tracemalloc.start()
-    prepared = prepare(Order(RouteTable().find("POST", CHAT), 0.0, None, True), body)
+    prepared = prepare(BodyOptions(RouteTable().find("POST", CHAT), 0.0, None, True), body)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    request = prepared.look.request
+    request = prepared.inspection.request
     assert (request.model, request.streamed, request.prompt.text_bytes) == ("m", True, len(body))
     assert prepared.body is body and peak_bytes < len(body)
 
@@ -229,12 +231,12 @@ def test_a_long_text_is_read_however_many_commas_it_has():
 
 def test_a_string_that_never_closes_is_searched_only_once():
     body = b'{"a":"' + b'\\",' * 1_000_000
-    assert inspect(RouteTable().find("POST", CHAT), body, 0.0).code == "invalid_json"
+    assert inspect(body, BodyOptions(RouteTable().find("POST", CHAT))).code == "invalid_json"
 
 
 def forwarded(body, path=CHAT):
-    order = Order(RouteTable().find("POST", path), 0.0, None, False)
-    return prepare(order, json.dumps(body).encode())
+    options = BodyOptions(RouteTable().find("POST", path), 0.0, None, False)
+    return prepare(options, json.dumps(body).encode())
 
 
 @pytest.mark.parametrize("name", ["kv_transfer_params", "ec_transfer_params", "bootstrap_host"])

@@ -7,7 +7,7 @@ from tests.support.lab import config_text
 from tests.support.scripted_server import status, words
 from tokenlane.lab.jobs import Job, Piece
 from tokenlane.lab.simulation import Fleet, Simulation
-from tracing.records import record_of
+from tracing.figures import record_of
 
 PLUGIN = """
 from tokenlane import AdmissionPolicy, FirstMatch, Refusal

@@ -6,11 +6,11 @@ from email.utils import formatdate
 
 import pytest
 
-from proxy.relay.headers import retry_after_s
 from tests.support.scripted_server import status, words
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
 from tracing.loop_watch import fair_timeout
+from tracing.retry_after import retry_after_s
 
 
 class Clock:
@@ -47,10 +47,8 @@ async def test_retry_after_is_honoured_and_a_recovered_backend_is_used_again(lab
 
 
 def test_retry_after_is_read_as_seconds_or_as_a_date():
-    assert retry_after_s(formatdate(time.time() + 30, usegmt=True).encode()) == pytest.approx(
-        30, abs=5
-    )
-    assert [retry_after_s(each) for each in (b"2", b"0.5", b"soon", b"-1")] == [2, 0.5, None, None]
+    assert retry_after_s(formatdate(time.time() + 30, usegmt=True)) == pytest.approx(30, abs=5)
+    assert [retry_after_s(each) for each in ("2", "0.5", "soon", "-1")] == [2, 0.5, None, None]
 
 
 @pytest.mark.parametrize("others", ["refuse", "are unreachable"])

@@ -150,7 +150,7 @@ async def test_tokens_are_settled_for_all_replicas_and_tenants_stay_apart(lab, r
     async with replicas.redis.client() as client:
 
         async def is_settled():
-            return float((await client.get("tokenlane:v1:default:rates:x")).split(b",")[1]) > 4000
+            return float((await client.get("tokenlane:v2:default:rates:x")).split(b",")[1]) > 4000
 
         await eventually(is_settled)
     assert (await other.ask(chat(max_tokens=10), headers=x)).code == "rate_limited"

@@ -87,10 +87,10 @@ async def test_a_proxy_starts_without_redis_on_its_stated_share(lab, replicas):
 
 async def test_rubbish_in_redis_and_a_full_one_are_no_outage(lab, replicas):
     async with replicas.redis.client() as client:
-        await client.set("tokenlane:v1:default:fleet", "rubbish")
+        await client.set("tokenlane:v2:default:fleet", "rubbish")
         proxies = await replicas.start(2, [await lab.server()], admin={"key": "k"})
         await client.config_set("maxmemory", 1)
-        assert await client.publish("tokenlane:v1:default:replicas:0", "rubbish") == 2
+        assert await client.publish("tokenlane:v2:default:replicas:0", "rubbish") == 2
     await eventually(lambda: all(proxy.service.replica.snapshot.is_loaded for proxy in proxies))
     await proxies[0].ask({}, "/admin/backends/a/drain", headers={"authorization": "Bearer k"})
     await proxies[1].metric_reaches("backend_draining", 1)

@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from proxy.admin.workers import Worker
-from proxy.replicas.messages import Batch, CacheReset, Demand, Drain, Owner
 from tests.backends.test_ranks import show_ranks
 from tests.proxy.admin.test_worker_routes import ADMIN, SECTIONS, add, remove, urls_of
 from tests.proxy.replicas.conftest import Replicas
@@ -18,8 +17,8 @@ from tests.support.scripted_server import gated
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
 
-CHANNEL = "tokenlane:v1:default:replicas:0"
-FLEET = "tokenlane:v1:default:fleet"
+CHANNEL = "tokenlane:v2:default:replicas:0"
+FLEET = "tokenlane:v2:default:fleet"
 
 
 def limited(policy="concurrency", **limits):
@@ -28,7 +27,7 @@ def limited(policy="concurrency", **limits):
 
 async def is_saved(replicas, part):
     async with replicas.redis.client() as client:
-        return part in (await client.get("tokenlane:v1:default:fleet") or b"")
+        return part in (await client.get("tokenlane:v2:default:fleet") or b"")
 
 
 async def test_a_drain_and_a_worker_hold_from_the_first_request_after_a_restart(lab, replicas):
@@ -106,34 +105,6 @@ async def test_a_higher_rate_on_one_replica_leaves_the_other_its_part(lab, repli
     assert 3 <= statuses[200] <= 8 and statuses[429] >= 12
 
 
-def test_the_first_release_reads_our_batches_and_we_read_its():
-    class OldDemand(msgspec.Struct, tag="Demand", array_like=True):
-        scope: str
-        needed: int
-        waiting_since_unix_s: float
-
-    class OldBatch(msgspec.Struct, array_like=True):
-        replica: str
-        messages: list[OldDemand | Drain]
-        is_snapshot: bool = False
-
-    notices = [msgspec.Raw(msgspec.msgpack.encode(CacheReset("a")))]
-    new = msgspec.msgpack.encode(Batch("r", [Demand("all", 1, 2.0, limit=8)], True, notices))
-    old = msgspec.msgpack.decode(new, type=OldBatch)
-    assert old == OldBatch("r", [OldDemand("all", 1, 2.0)], True)
-    sent = msgspec.msgpack.encode(["r", [["Demand", "all", 1, 2.0], ["Owner", "id", "a", None]]])
-    expected = Batch("r", [Demand("all", 1, 2.0), Owner()])
-    assert msgspec.msgpack.decode(sent, type=Batch) == expected
-
-
-async def test_a_notice_of_a_later_release_is_passed_over(lab, replicas):
-    [proxy] = await replicas.start(1, [await lab.server()])
-    batch = ["later", [["Drain", "a", True, 1.0]], False, [{"type": "Unheard"}], "more"]
-    async with replicas.redis.client() as client:
-        await client.publish(CHANNEL, msgspec.msgpack.encode(batch))
-    await proxy.metric_reaches("backend_draining", 1)
-
-
 async def test_the_documented_acl_is_enough(lab):
     manual = (Path(__file__).parents[3] / "docs/scaling.md").read_text()
     rule = re.search(r"^ACL SETUSER (.*)$", manual, re.MULTILINE)[1]
@@ -145,10 +116,10 @@ async def test_the_documented_acl_is_enough(lab):
         {"policy": "rate_limit", "requests_per_minute": 100},
     ]
     async with redis.client(db=1) as client:
-        await client.hset("tokenlane:v1:default:permits:all", "dead", "1 1")
+        await client.hset("tokenlane:v2:default:permits:all", "dead", "1 1")
         proxies = await replicas.start(2, [server], {"url": url}, admission=admission, **SECTIONS)
         assert all([(await proxy.ask()).is_ok for proxy in proxies * 2])
-        await eventually(lambda: client.exists("tokenlane:v1:default:fleet"))
+        await eventually(lambda: client.exists("tokenlane:v2:default:fleet"))
         assert {each["object"] for each in await client.acl_log()} <= {"client|setinfo"}
     assert [proxy.service.replica.link.num_outages for proxy in proxies] == [0, 0]
 
@@ -181,12 +152,12 @@ async def test_an_added_backends_key_is_encrypted_in_redis_and_reaches_every_rep
         await channel.subscribe(CHANNEL)
         await add(first, url=extra.url, api_key="its-marker")
         published = b""
-        while b"WorkerOrder" not in published:
+        while b"Registered" not in published:
             message = await channel.get_message(ignore_subscribe_messages=True, timeout=5)
             published = message["data"] if message else b""
 
         async def is_stored():
-            return b"WorkerOrder" in (await client.get(FLEET) or b"")
+            return b"sealed_key" in (await client.get(FLEET) or b"")
 
         await eventually(is_stored)
         assert b"marker" not in published + await client.get(FLEET)
@@ -196,22 +167,24 @@ async def test_an_added_backends_key_is_encrypted_in_redis_and_reaches_every_rep
         assert (await proxy.ask(chat(model="own"))).is_ok
 
 
-async def test_what_release_0_2_stored_opens_whole_and_is_then_encrypted(lab, replicas):
+async def test_what_release_0_2_stored_is_carried_over_and_encrypted(lab, replicas):
     listed, extra = await lab.server(), await lab.server(models=["own"], api_key="its-marker")
     settings = {"url": extra.url, "name": "added", "api_key": "its-marker", "role": "both"}
     order = {"type": "WorkerOrder", "settings": settings, "action": "add", "unix_s": 1.0}
     stored = {"drains": [["Drain", "a", True, 1.0, None]], "workers": [order]}
     async with replicas.redis.client() as client:
-        await client.set(FLEET, msgspec.msgpack.encode(stored))
+        await client.set(FLEET.replace("v2", "v1"), msgspec.msgpack.encode(stored))
         [proxy] = await replicas.start(1, [listed], **SECTIONS)
         await proxy.metric_reaches("backend_up", 2)
         assert (await proxy.ask(chat(model="own"))).backend == "added"
         assert await proxy.metric("backend_draining", backend="a") == 1
+        await eventually(lambda: is_saved(replicas, b"added"))
+        assert not await is_saved(replicas, b"marker")
 
-        async def is_encrypted():
-            return b"marker" not in await client.get(FLEET)
-
-        await eventually(is_encrypted)
+        await remove(proxy, "added")
+        await eventually(lambda: is_saved(replicas, b"remove"))
+        [late] = await replicas.start(1, [listed], **SECTIONS)
+        assert await urls_of(late) == await urls_of(proxy) == [listed.url]
 
 
 async def test_a_key_that_could_not_be_encrypted_is_refused(lab, replicas):

@@ -97,7 +97,7 @@ class Holds(RoutingPolicy):
 
 
 def teach_costs(proxy):
-    costs = proxy.service.scheduler.knowledge.costs
+    costs = proxy.service.scheduler.estimates.costs
     for size in range(1, 20):
         work = Work(steps=size, answer_steps=size * size)
         costs.learn(work, size * Profile().decode_s(size, 0), None)
@@ -120,7 +120,7 @@ async def test_a_late_starter_picks_up_answers_caches_costs_and_drains(lab, repl
     third = backends_of(late)[2]
     await eventually(lambda: third.batch.decoding)
     assert third.is_draining and not third.pending_prefill_tokens
-    learnt = late.service.scheduler.knowledge.costs
+    learnt = late.service.scheduler.estimates.costs
     assert learnt.costs and learnt.fit.sums == sums
     assert [(await late.ask(chat(text(8000, seed)))).backend for seed in (1, 0)] == homes[::-1]
 
@@ -169,10 +169,10 @@ async def test_every_key_has_a_version_and_an_expiry_and_no_text(lab, replicas):
     await first.ask({"model": "tiny", "input": "marker " * 99}, "/v1/responses")
     await replicas.start(1, servers, admission=admission)
     async with replicas.redis.client() as client:
-        await eventually(lambda: client.exists("tokenlane:v1:default:shadow:a"))
+        await eventually(lambda: client.exists("tokenlane:v2:default:index:a"))
         keys = await client.keys()
-        kinds = {key.decode().removeprefix("tokenlane:v1:default:").split(":")[0] for key in keys}
-        assert kinds == {"permits", "rates", "fleet", "shadow"}
+        kinds = {key.decode().removeprefix("tokenlane:v2:default:").split(":")[0] for key in keys}
+        assert kinds == {"permits", "rates", "fleet", "index"}
         for key in keys:
             assert await client.pttl(key) > 0 and b"marker" not in await client.dump(key)
 

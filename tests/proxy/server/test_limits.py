@@ -116,5 +116,5 @@ async def test_a_saturated_proxy_says_so_and_does_not_learn_from_its_own_delay(l
         await proxy.ask()
     assert (await proxy.get("/admin/status")).json["saturated"] and await proxy.metric("saturated")
     assert caplog.text.count("the proxy is saturated") == 1
-    assert proxy.service.scheduler.knowledge.costs.fit.num_samples == 0
+    assert proxy.service.scheduler.estimates.costs.fit.num_samples == 0
     open_request.cancel()

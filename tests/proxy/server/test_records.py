@@ -12,6 +12,7 @@ from tests.support.wire import chat, text
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.workload import Workload
+from tracing.figures import record_of
 from tracing.record_file import files_of
 from tracing.record_log import RecordLog
 from tracing.records import new_header
@@ -69,11 +70,12 @@ async def test_rotation_keeps_the_newest_records_within_the_total_size(lab):
 
 def new_log(path, counts):
     settings, header = RecordSettings(str(path), max_files=2), new_header("serve", {}, {}, 1.0)
-    return RecordLog(settings, header, 0.0, counts, secret=1, take_fleet=list)
+    return RecordLog(settings, header, counts, secret=1, take_fleet=list)
 
 
-def ended(number):
-    return Job(0, (), 1).timeline(number, 0.0)
+def put(log, number):
+    timeline = Job(0, (), 1).timeline(number, 0.0)
+    log.put(record_of(timeline), timeline.prefix, 0.0)
 
 
 def ids_in(paths):
@@ -85,7 +87,7 @@ def test_starts_delete_nothing_and_a_burst_is_written_whole(tmp_path):
     for start in range(12):
         log = new_log(path, counts)
         for number in range(start, 30_000 if start == 11 else start + 1):
-            log.put(ended(number))
+            put(log, number)
         log.close()
     assert ids_in(files_of(path)) == list(range(30_000)) and counts == {"written": 30_000}
     assert ids_in([tmp_path / "run.jsonl.1"]) == [10]
@@ -95,7 +97,7 @@ async def test_two_processes_on_one_path_keep_to_their_own_files(tmp_path):
     path, counts = tmp_path / "run.jsonl", Counter()
     logs = [new_log(path, counts) for _ in range(2)]
     for number in range(20):
-        logs[number % 2].put(ended(number))
+        put(logs[number % 2], number)
         await eventually(lambda: counts["written"] == number + 1)  # noqa: B023
     for log in logs:
         log.close()

@@ -16,7 +16,7 @@ from tokenlane.commands.options import read_profile
 from tokenlane.lab.calibration.measuring import Bounds, Measurer
 from tokenlane.lab.calibration.profiling import calibration_of
 from tokenlane.lab.probe import Probe
-from tracing.records import record_of
+from tracing.figures import whole_record_of
 
 GPU = Profile(request_ms=3, max_running=48, token_budget=2048, cache_tokens=100_000)
 CPU = Profile(
@@ -53,11 +53,11 @@ class VirtualProbe(Probe):
         started = [self.start(job) for job in jobs]
         self.clock.run()
         for timeline, sequence in started:
-            timeline.ended_at = timeline.last_token_at
+            timeline.ended_at = timeline.answer.token_times[0][-1]
             timeline.answer.cached_tokens = (
                 sequence.num_cached if self.gives_cached_tokens else None
             )
-        return [record_of(timeline, 0) for timeline, _ in started]
+        return [whole_record_of(timeline) for timeline, _ in started]
 
     def start(self, job):
         timeline = job.timeline(0, self.now() + job.at_s)

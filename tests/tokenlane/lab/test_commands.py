@@ -129,7 +129,7 @@ async def test_bench_counts_errors_and_shows_the_first(lab):
     code, output = await run_apart(
         "bench", server.url, "--workload=long_answers", "--requests=3", "--rate=100"
     )
-    assert code == 1 and re.search(r"all classes +3 +0.0 +0.0 +3", output)
+    assert code == 1 and re.search(r"all classes +3 +- +- +3", output)
     assert "HTTP 400: unknown field ignore_eos" in output
     await server.stop()
     code, output = await run_apart("bench", server.url)

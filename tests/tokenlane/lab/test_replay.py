@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from backends.simulated.learnt_profile import backend_record
 from backends.simulated.profile import Profile
-from proxy.admin.status import status_of
 from proxy.config.recorded import recorded_config, without_secrets
 from proxy.config.setup import Source
 from tests.support.commands import run, run_apart
@@ -22,7 +21,7 @@ from tokenlane.lab.record_files import RecordReader, jobs_of, write_records
 from tokenlane.lab.replay import Replay
 from tokenlane.lab.summary import summarise
 from tokenlane.lab.workload import Workload
-from tracing.fleet_snapshots import FleetSnapshots
+from tracing.record_log import FleetSnapshots
 from tracing.records import BackendRecord, new_header
 
 ROOT = Path(__file__).parents[3]
@@ -205,7 +204,7 @@ async def test_the_proxy_shows_and_records_what_it_has_learnt(lab):
     for number in range(20):
         await proxy.ask(chat(text(2000, number), model="simulated", max_tokens=8))
     await eventually(lambda: proxy.service.recorder.record_counts["written"] == 20)
-    [shown] = status_of(proxy.service.state)["backends"]
+    [shown] = (await proxy.get("/admin/status")).json["backends"]
     fleet = Replay.find(lab.folder / "run.jsonl").fleet
     assert not fleet.is_guess and fleet.backends[0].name == shown["name"]
     assert msgspec.convert(shown["profile"], Profile).cache_tokens == Profile().max_model_len

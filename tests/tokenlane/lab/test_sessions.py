@@ -68,7 +68,7 @@ def test_a_refused_turn_is_sent_again_and_judged_from_its_first_try():
     crowd, records = played([(Turn(1, 1100, 0, 400),)], 2, simulation(1, **limits), warm_up_s=0)
     retried = [t for t in crowd.turns if t.is_served and t.first_sent_s < t.record.arrived_s]
     assert retried and all(t.record.good and t.wait_s > 1.1 for t in retried)
-    assert not all(turn.is_good for turn in retried)
+    assert not all(turn.as_judged().good for turn in retried)
     assert CrowdSummary.of(crowd).unserved == sum(record.status != 200 for record in records)
 
 

@@ -139,7 +139,7 @@ def test_each_kind_of_miss_is_counted_once_and_shown_against_its_own_target(tmp_
         "3 missed mainly on TTFT. The median one had 1,200 ms against a target of 1,000 ms",
         "4 missed mainly on TPOT. The median one had 50.1 ms against a target of 50 ms.",
         "5 took too long as a whole. The median one took 4,600 ms against a target of 4,000 ms",
-        "53 failed: 53 × `no_backend`.",
+        "53 were refused by the proxy: 53 × `no_backend`.",
     ]
     text = report(path, "--warm-up-s=65")
     assert "60 ×" not in text and "Errors during the warm-up: 7." in text

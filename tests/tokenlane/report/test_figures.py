@@ -111,18 +111,18 @@ def test_usage_is_summed_by_tenant_model_and_backend(tmp_path):
     rows = {group: {n: list(u.values()) for n, u in each.items()} for group, each in usage.items()}
     assert rows["tenant"] == {
         "product": [3, 0, 0, 3000, 600, 303, 0, pytest.approx(200 / 3)],
-        "batch": [3, 1, 1, 1000, 0, 101, 1, 50],
+        "batch": [3, 0, 1, 1000, 0, 101, 1, 50],
     }
     assert rows["model"]["m"] == [4, 0, 0, 4000, 600, 404, 1, 75]
     assert {name: row[:6] for name, row in rows["backend"].items()} == {
         "a": [3, 0, 0, 3000, 400, 303],
-        "(none)": [2, 1, 1, 0, 0, 0],
-        "c": [1, 0, 1, 0, 0, 0],
+        "(none)": [2, 0, 1, 0, 0, 0],
+        "c": [1, 1, 0, 0, 0, 0],
         "p": [1, 0, 0, 1000, 200, 0],
         "b": [1, 0, 0, 0, 0, 101],
     }
     text = report(saved(tmp_path, records))
-    assert "batch 3 1 1 ~1,000 ~0 ~101 50.0" in text and "product 3 0 0 3,000 600 303" in text
+    assert "batch 3 0 1 ~1,000 ~0 ~101 50.0" in text and "product 3 0 0 3,000 600 303" in text
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):

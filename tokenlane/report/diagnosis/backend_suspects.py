@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from policies.scheduler.verdicts import CACHE_ROOM
+from policies.scheduler.waits import WAIT_FOR_CACHE_ROOM
 from tokenlane.report.columns import Mask
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.causes import Cause, Remedy, Suspect
@@ -140,7 +140,7 @@ def cache_size(case: Case) -> Suspect | None:
     """Suspects the KV cache, which running requests may fill or which may evict idle prefixes."""
     run, scenario, sessions = case.run, case.scenario, case.sessions
     for_room = case.waited_for_room & ~_waited_for_slots(case)
-    held = case.misses.missed & run.has("held_by", CACHE_ROOM)
+    held = case.misses.missed & run.has("held_by", WAIT_FOR_CACHE_ROOM.held_by)
     is_nearly_full = scenario is not None and any(
         case.load.context_tokens.peak(run.backends.get(server.name, -1))
         >= _NEAR_LIMIT * server.profile.max_model_len

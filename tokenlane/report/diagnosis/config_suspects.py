@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from policies.scheduler.verdicts import WAIT_FOR_DECODE_ROOM
+from policies.scheduler.waits import WAIT_FOR_DECODE_ROOM
 from tokenlane.lab.search import MAX_BACKENDS
 from tokenlane.report.diagnosis.backend_suspects import (
     NOTABLE_WASTE_PCT,

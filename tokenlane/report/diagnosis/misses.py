@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from tokenlane.report.columns import CLIENT_OUTCOMES, Columns, Floats, Mask
+from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.phases import Phases
 from tokenlane.report.wording import in_ms, listed
-from tracing.timeline import Outcome
+from tracing.judge import Grade
 
 SlowTo = Literal["start", "continue", "start and continue"] | None
 
@@ -26,16 +26,19 @@ class Misses:
 
     def __init__(self, run: Columns, phases: Phases, steady: Mask) -> None:
         self._run, self._phases = run, phases
-        judged = steady & ~run.has_outcome(*CLIENT_OUTCOMES)
+        judged = steady & ~run.has_grade(Grade.CLIENT)
         self.judged = judged if judged.any() else steady
         self.num_left_out = int((steady & ~self.judged).sum())
-        self.missed = self.judged & (run["good"] == 0)
+        self.missed = self.judged & ~run.has_grade(Grade.GOOD)
 
-        late = self.missed & run.has_outcome(Outcome.OK)
-        self.refused = self.missed & run.has_outcome(Outcome.BUSY) & np.isnan(run["backend"])
+        late = self.missed & run.has_grade(Grade.SLOW)
+        self.refused = self.missed & run.has_grade(Grade.REFUSED)
         self.failed = self.missed & ~late & ~self.refused
+        has_left_early = (run["streamed"] == 1) & np.isnan(run["ttft_ms"])
+        self.waited_ms = np.where(has_left_early, run["ended_ms"], run["ttft_ms"])
+        """TTFT, or the time until a stream's client gave up on its first token."""
         self.num_gaps = np.nan_to_num(run["output_tokens"] - 1).clip(0)
-        over_ttft_ms = _excess(run["ttft_ms"], run["ttft_target_ms"])
+        over_ttft_ms = _excess(self.waited_ms, run["ttft_target_ms"])
         over_tpot_ms = _excess(run["tpot_ms"], run["tpot_target_ms"]) * self.num_gaps
         self.on_ttft = late & (over_ttft_ms > 0) & (over_ttft_ms >= over_tpot_ms)
         self.on_tpot = late & (over_tpot_ms > 0) & ~self.on_ttft
@@ -86,7 +89,9 @@ class Misses:
         total = f"{self.missed.sum():,} of {self.judged.sum():,}"
         lines = [f"{total} requests missed their targets or failed."]
         if self.num_left_out:
-            lines.append(f"{self.num_left_out:,} more were bad requests, or their client left.")
+            lines.append(
+                f"{self.num_left_out:,} more were bad requests, or their client left in time."
+            )
         kinds = [
             (self.on_ttft, self._ttft_in_words),
             (self.on_tpot, self._tpot_in_words),
@@ -113,17 +118,17 @@ class Misses:
         return ", ".join(f"{count:,} × `{code}`" for code, count in counts.most_common())
 
     def _ttft_in_words(self) -> str:
-        row, against = self._median(self.on_ttft, "ttft_ms", self._run["ttft_target_ms"])
+        row, against = self._median(self.on_ttft, self.waited_ms, self._run["ttft_target_ms"])
         return f"missed mainly on TTFT. The median one had {against}{self._start_in_words(row)}."
 
     def _tpot_in_words(self) -> str:
-        row, against = self._median(self.on_tpot, "tpot_ms", self._run["tpot_target_ms"])
+        row, against = self._median(self.on_tpot, self._run["tpot_ms"], self._run["tpot_target_ms"])
         gap_ms = self._run["median_gap_ms"][row]
         usual = f", and its median gap was {in_ms(gap_ms)}" if gap_ms > 0 else ""
         return f"missed mainly on TPOT. The median one had {against}{usual}."
 
     def _total_in_words(self) -> str:
-        row, against = self._median(self.on_total, "ended_ms", self.total_target_ms)
+        row, against = self._median(self.on_total, self._run["ended_ms"], self.total_target_ms)
         return (
             f"took too long as a whole. The median one took {against}{self._start_in_words(row)}."
         )
@@ -139,12 +144,12 @@ class Misses:
         parts = [f"{in_ms(ms)} {where}" for where, ms in parts_ms.items() if ms >= 1]
         return f", with {listed(parts)}" if parts else ""
 
-    def _median(self, among: Mask, column: str, targets_ms: Floats) -> tuple[int, str]:
+    def _median(self, among: Mask, values_ms: Floats, targets_ms: Floats) -> tuple[int, str]:
         """The median request and its figure in words.
 
         It is one real request, since separate medians of the parts need not add up.
         """
-        rows, values_ms = np.flatnonzero(among), self._run[column]
+        rows = np.flatnonzero(among)
         row = int(rows[np.argsort(values_ms[rows] / targets_ms[rows])[len(rows) // 2]])
         # Rounded up, so that a narrow miss does not read as a tie.
         unit_ms = 1 if values_ms[row] >= 100 else 0.1

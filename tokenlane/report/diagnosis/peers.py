@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenlane.lab.fitting import fit_relative
 from tokenlane.report.columns import Columns, Floats, Mask, Rows
 from tokenlane.report.load import Load, rows_by_backend
 from tokenlane.report.phases import Phases
@@ -87,7 +88,7 @@ def _compare(work: Floats, steps_ms: Floats, own: Rows, peers: Rows) -> Slowness
     own_best_ms, peers_best_ms = (np.percentile(steps_ms[rows], 2) for rows in (own, peers))
     if own_best_ms < SLOW_RATIO * peers_best_ms:
         return None
-    weights = _fit_non_negative(work[peers], steps_ms[peers])
+    weights = fit_relative(work[peers], steps_ms[peers])
     peers_ratio = np.percentile(steps_ms[peers] / (work[peers] @ weights), _QUICK_PERCENTILE)
     # Beyond the peers' load the fit is a guess, but a step grows no faster than its load does.
     excess = (work[own] / work[peers].max(axis=0).clip(1e-9)).max(axis=1).clip(1)
@@ -97,19 +98,6 @@ def _compare(work: Floats, steps_ms: Floats, own: Rows, peers: Rows) -> Slowness
     expected_ms = within @ weights * peers_ratio * excess
     index = np.argsort(steps_ms[own] / expected_ms)[len(own) * _QUICK_PERCENTILE // 100]
     return Slowness(float(steps_ms[own[index]]), float(expected_ms[index]), len(own))
-
-
-def _fit_non_negative(work: Floats, steps_ms: Floats) -> Floats:
-    """Least squares on relative errors, without any term whose cost would be negative."""
-    relative, weights = work / steps_ms[:, None], np.zeros(work.shape[1])
-    scales, kept = relative.max(axis=0).clip(1e-12), np.ones(work.shape[1], dtype=bool)
-    while True:
-        weights[:] = 0
-        fit = np.linalg.lstsq((relative / scales)[:, kept], np.ones(len(work)), rcond=1e-3)[0]
-        weights[kept] = fit / scales[kept]
-        if (weights >= 0).all():
-            return weights
-        kept &= weights > 0
 
 
 def _failing_backends(run: Columns, served: Mask) -> dict[str, Failures]:

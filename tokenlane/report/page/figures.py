@@ -177,7 +177,7 @@ def _whether_it_paid(pools: Pools) -> Text:
 def sessions_section(sessions: Sessions) -> Section:
     line = (
         f"{sessions.count:,} sessions had {sessions.turns:,} turns in steady state, "
-        f"{sessions.good_pct:.1f}% of them good."
+        f"{figure(sessions.good_pct, 1)}% of them good."
     )
     rows = [
         [

@@ -61,11 +61,11 @@ def over_time(run: Columns, steady: Mask) -> str:
     begun, ended = (
         np.searchsorted(np.sort(s), middles_s) for s in (arrived_s, run.moment_s(run["ended_ms"]))
     )
-    good = np.histogram(arrived_s, edges_s, weights=run["good"])[0]
+    good, missed = (np.histogram(arrived_s[run["good"] == n], edges_s)[0] for n in (1, 0))
     series = {
         "requests a second": counts / edges_s[1],
         "requests open": begun - ended,
-        "good, %": 100 * good / np.where(counts > 0, counts, np.nan),
+        "good, %": 100 * good / np.where(good + missed > 0, good + missed, np.nan),
     }
     panels, healthy_pct = [], 100 * (1 - HEALTHY_MISS_SHARE)
     for label, values in series.items():

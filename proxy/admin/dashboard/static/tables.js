@@ -48,7 +48,7 @@ export function showBackends({ backends }) {
     {
       name: "name",
       text: true,
-      show: (b) => ["rank" in b ? `rank ${b.rank}` : b.name, remarksOn(b).map((text) => element("div", { class: "remark" }, text))],
+      show: (b) => [b.rank !== null ? `rank ${b.rank}` : b.name, remarksOn(b).map((text) => element("div", { class: "remark" }, text))],
     },
     { name: "state", text: true, show: (b) => badge(b.asleep ? "asleep" : isSilent(b) ? "silent" : b.state) },
     backends.some((b) => b.role !== "both") && { name: "pool", text: true, show: (b) => b.role },
@@ -64,7 +64,7 @@ export function showBackends({ backends }) {
   ];
   const isTroubled = (b) => Boolean(b.unlike || ["down", "ejected"].includes(b.state) || b.ranks?.some(isTroubled));
   const ordered = backends.toSorted((a, b) => isTroubled(b) - isTroubled(a)).flatMap(withRanks);
-  const rows = (b) => ({ ...keyed(b), class: [isTroubled(b) && "is-troubled", "rank" in b && "is-rank"].filter(Boolean).join(" ") });
+  const rows = (b) => ({ ...keyed(b), class: [isTroubled(b) && "is-troubled", b.rank !== null && "is-rank"].filter(Boolean).join(" ") });
   show(byId("backends"), backends.length ? table(columns, ordered, rows) : note("There are no backends."));
 }
 

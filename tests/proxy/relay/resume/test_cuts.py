@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from proxy.ingress.inspection import inspect
+from proxy.ingress.inspection import BodyOptions, inspect
 from proxy.protocol.intake import Intake
 from proxy.protocol.routes import RouteTable
 from proxy.relay.resume.continuation import Resumable
@@ -55,7 +55,7 @@ async def relayed(path, events, size_bytes, rng):
     """What the client gets if the first backend sends only so many bytes."""
     route, body = RouteTable().find("POST", path), json.dumps(CAPTURES[path][1]).encode()
     resumable = Resumable(
-        route, Intake(inspect(route, body, 0).request, body, False, b"", route.path)
+        route, Intake(inspect(body, BodyOptions(route)).request, body, False, b"", route.path)
     )
     offline, reads = Offline(route), []
     for event in events:
@@ -67,7 +67,7 @@ async def relayed(path, events, size_bytes, rng):
     if await offline.relay(reads, will_retry=True, transcript=resumable.transcript):
         rest, offline.timeline.answer = await resumable.continuation(ask, 2048), Answer()
         events = rest_of(json.loads(rest.body)["prompt"]) if rest else events
-        more = {"transcript": resumable.transcript, "splice": rest and rest.splice}
+        more = {"transcript": resumable.transcript, "translators": [rest.splice] if rest else ()}
         assert await offline.relay(map(chunked, [*events, b""]), **more) is None
     assert offline.client.has_ended
     return offline.body
