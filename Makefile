@@ -45,7 +45,7 @@ check-wheel: .venv/bin/pip
 	.ci/wheel
 
 bench: install
-	$(BIN)/python -m benchmarks.relay
+	$(BIN)/python -m benchmarks.proxy relay
 
 # Pins the newest versions that pyproject.toml allows. The torch pin is kept as it is.
 constraints:

@@ -46,14 +46,14 @@ class Waterfall:
         self._has_streamed = False
         self._broken: tuple[str, str | None, str | None] | None = None
         self._tokens_ms = _tokens_ms(record)
-        self._blamed: tuple[str, str | None, str | None] = "client", None, None
+        self._due_to: tuple[str, str | None, str | None] = "client", None, None
         """The cause, the detail and the backend of the phases that are being added."""
         self._add_if_long("receiving the request", "overhead", record.upload_ms)
-        self._blamed = "queue", None, None
+        self._due_to = "queue", None, None
         self._add_if_long("tokenizing", "overhead", self._at_ms + (record.tokenize_ms or 0))
         for attempt in record.attempts:
             self._add_attempt(attempt)
-        self._blamed = "client", None, None
+        self._due_to = "client", None, None
         if record.attempts:
             self._add_if_long("sending the rest to the client", "overhead", record.ended_ms)
         elif record.error:
@@ -64,16 +64,16 @@ class Waterfall:
 
     def _add(self, name: str, kind: Kind, until_ms: float) -> None:
         until_ms = max(self._at_ms, min(until_ms, self._record.ended_ms))
-        self.phases.append(Phase(name, kind, self._at_ms, until_ms, *self._blamed))
+        self.phases.append(Phase(name, kind, self._at_ms, until_ms, *self._due_to))
         self._at_ms = until_ms
 
     def _add_if_long(self, name: str, kind: Kind, until_ms: float) -> None:
         if until_ms - self._at_ms >= _MIN_PHASE_MS:
             self._add(name, kind, until_ms)
 
-    def _blame(self, cause: str, detail: str | None, backend: str | None) -> None:
+    def _attribute(self, cause: str, detail: str | None, backend: str | None) -> None:
         """Says what the next phases are due to. Until a stream goes on, that is its break."""
-        self._blamed = self._broken or (cause, detail, backend)
+        self._due_to = self._broken or (cause, detail, backend)
 
     def _add_attempt(self, attempt: AttemptRecord) -> None:
         name = "queue for resumption" if self._has_streamed else "queue"
@@ -82,10 +82,10 @@ class Waterfall:
         elif attempt.held_by:
             name = f"queue, held by {attempt.held_by}"
         if attempt.held_by != "cache_room" and attempt is self._record.attempts[0]:
-            self._blamed = "queue", "cache_room", None
+            self._due_to = "queue", "cache_room", None
             until_ms = min(self._at_ms + self._record.room_wait_ms, attempt.decided_ms)
             self._add_if_long("waiting for cache room", "queue", until_ms)
-        self._blame("queue", attempt.held_by, None)
+        self._attribute("queue", attempt.held_by, None)
         if not attempt.legs and self._record.error:
             self._add(f"{name}, then {self._record.error}", "fault", self._record.ended_ms)
         else:
@@ -98,14 +98,14 @@ class Waterfall:
         tokens_ms = [
             ms for ms in self._tokens_ms if leg.dispatched_ms <= ms <= leg.ended_ms + _ROUNDING_MS
         ]
-        self._blame("transfer" if leg.stage == "decode" else "prefill", None, backend)
+        self._attribute("transfer" if leg.stage == "decode" else "prefill", None, backend)
         if tokens_ms and leg.stage != "prefill":
             self._add_first_token(leg, min(tokens_ms))
-            self._blamed, self._broken = ("decode", None, backend), None
+            self._due_to, self._broken = ("decode", None, backend), None
             self._add(f"decode on {backend}", "decode", max(tokens_ms))
             self._has_streamed = True
             if leg.error and leg not in record.attempts[-1].legs:
-                self._blamed = self._broken = "retry", leg.error, backend
+                self._due_to = self._broken = "retry", leg.error, backend
                 self._add(f"break on {backend}: {leg.error}", "fault", leg.ended_ms)
             elif leg.error:
                 self._add(f"no token from {backend}, then {leg.error}", "fault", leg.ended_ms)
@@ -117,9 +117,9 @@ class Waterfall:
                 self._add_if_long(f"end of the reply from {backend}", "decode", leg.ended_ms)
         elif leg.error:
             if leg not in record.attempts[-1].legs:
-                self._blame("retry", leg.error, backend)
+                self._attribute("retry", leg.error, backend)
             elif not record.streamed:
-                self._blame("reply", None, backend)
+                self._attribute("reply", None, backend)
             self._add(f"waiting for {backend}, then {leg.error}", "fault", leg.ended_ms)
         elif leg.stage == "prefill":
             self._add(f"prefill on {backend}", "prefill", leg.ended_ms)
@@ -127,7 +127,7 @@ class Waterfall:
             which = "next" if self._has_streamed else "first"
             self._add(f"waiting for the {which} token from {backend}", "prefill", leg.ended_ms)
         else:
-            self._blame("reply", None, backend)
+            self._attribute("reply", None, backend)
             self._add(f"whole reply from {backend}", "decode", leg.ended_ms)
 
     def _add_first_token(self, leg: LegRecord, first_ms: float) -> None:

@@ -3,13 +3,13 @@
 import asyncio
 import socket
 
-from backends.discovery.findings import Findings, Host, of_one_family
+from backends.discovery.found_hosts import FoundHosts, Host, of_one_family
 from backends.discovery.settings import DnsQuery
 
 _LOOKUP_TIMEOUT_S = 10.0
 
 
-async def follow_name(query: DnsQuery, findings: Findings) -> None:
+async def follow_name(query: DnsQuery, findings: FoundHosts) -> None:
     while True:
         try:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):

@@ -11,7 +11,7 @@ import yaml
 from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.resources.core_v1 import Pod
 
-from backends.discovery.findings import Findings, Host, of_one_family
+from backends.discovery.found_hosts import FoundHosts, Host, of_one_family
 from backends.discovery.settings import PodQuery
 
 log = logging.getLogger("tokenlane.discovery")
@@ -24,7 +24,7 @@ _MAX_RETRY_S = 15.0
 _PAGE_PODS = 100
 
 
-async def follow_pods(query: PodQuery, findings: Findings) -> None:
+async def follow_pods(query: PodQuery, findings: FoundHosts) -> None:
     retry_s = RETRY_S
     while True:
         try:
@@ -47,7 +47,7 @@ def _new_client(query: PodQuery) -> AsyncClient:
 
 
 class _Watch:
-    def __init__(self, client: AsyncClient, query: PodQuery, findings: Findings) -> None:
+    def __init__(self, client: AsyncClient, query: PodQuery, findings: FoundHosts) -> None:
         self._client, self._query, self._findings = client, query, findings
         self._hosts: dict[str | None, Host | None] = {}
         """The hosts by pod UID. It holds None for a pod that must not be sent requests."""

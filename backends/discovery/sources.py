@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from backends.address import Address
 from backends.discovery.dns import follow_name
-from backends.discovery.findings import Findings, Host
+from backends.discovery.found_hosts import FoundHosts, Host
 from backends.discovery.settings import DiscoverySettings, DnsQuery, DnsSource, PodQuery, PodSource
 from backends.settings import BackendSettings
 from policies.api.backend import Role
@@ -46,7 +46,7 @@ class SourceStatus(Struct, frozen=True):
 
 
 class _Search(NamedTuple):
-    findings: Findings
+    findings: FoundHosts
     task: asyncio.Task[None]
 
 
@@ -90,7 +90,7 @@ class Discovery:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _start(self, query: DnsQuery | PodQuery) -> _Search:
-        findings = Findings(self._update_soon)
+        findings = FoundHosts(self._update_soon)
         task = supervise("discovery", partial(_follow, query, findings))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -129,7 +129,7 @@ class Discovery:
         self.backends = distinct([*self._listed, *found, *self._retained])
 
 
-async def _follow(query: DnsQuery | PodQuery, findings: Findings) -> None:
+async def _follow(query: DnsQuery | PodQuery, findings: FoundHosts) -> None:
     if isinstance(query, DnsQuery):
         await follow_name(query, findings)
     else:

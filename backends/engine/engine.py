@@ -9,7 +9,7 @@ from typing import Protocol
 
 from backends.engine.chat.conversation import Conversation
 from backends.engine.chat.formats import ChatFormat
-from backends.engine.scheduler import Chunk, Scheduler
+from backends.engine.scheduler import BatchScheduler, Chunk
 from backends.engine.sequence import Grammar, Sampling, Sequence
 from backends.engine.speculation import add_drafts
 from backends.engine.transfer import KvStore
@@ -48,7 +48,7 @@ class Engine:
     model_name: str
     max_model_len: int
     tokenizer: Tokenizer
-    scheduler: Scheduler
+    scheduler: BatchScheduler
     run_step: Callable[[list[Chunk]], Awaitable[list[list[int]]]]
     """Runs the model, and returns the new tokens of each chunk that yields any.
 

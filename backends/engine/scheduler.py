@@ -36,7 +36,7 @@ class Totals:
     preemptions: int = 0
 
 
-class Scheduler:
+class BatchScheduler:
     """Continuous batching with chunked prefill. It preempts the newest sequence for blocks."""
 
     def __init__(self, blocks: BlockManager, token_budget: int, max_running: int) -> None:

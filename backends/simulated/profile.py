@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Chunk, Scheduler, Totals
+from backends.engine.scheduler import BatchScheduler, Chunk, Totals
 from backends.engine.sequence import Sequence
 from backends.simulated.cpu_tier import TieredBlocks
 from policies.api.settings import PositiveFloat, PositiveInt, Settings
@@ -54,14 +54,14 @@ class Profile(Settings, frozen=True):
             f" {self.cache_tokens:,} tokens of cache{tier}"
         )
 
-    def new_scheduler(self) -> Scheduler:
+    def new_scheduler(self) -> BatchScheduler:
         size, totals = self.block_tokens, Totals()
         blocks = (
             TieredBlocks(self.cache_tokens // size, size, self.offload_tokens // size, totals)
             if self.offload_tokens
             else BlockManager(self.cache_tokens // size, size)
         )
-        scheduler = Scheduler(blocks, self.token_budget, self.max_running)
+        scheduler = BatchScheduler(blocks, self.token_budget, self.max_running)
         scheduler.totals = totals
         return scheduler
 

@@ -13,9 +13,9 @@ from statistics import fmean, stdev
 from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.traffic import client, finish_s, steady_jobs
 from benchmarks.processes import proxies, started, unused_port
-from benchmarks.relay import command_for
-from tokenlane.lab.crowd import Users
-from tokenlane.lab.summary import CrowdSummary, summarise
+from benchmarks.proxy.relay import command_for
+from tokenlane.lab.closed_loop import Users
+from tokenlane.lab.summary import ClosedLoopSummary, summarise
 from tokenlane.lab.workload import Workload
 
 Figures = dict[str, float]
@@ -65,12 +65,14 @@ async def agents(plan: Plan, url: str, cache_tokens: int, seed: int) -> Figures:
     count = math.ceil(_CACHE_PRESSURE * cache_tokens / (_MEAN_SESSION_TOKENS * plan.agent_scale))
     warm_up_s = 2 * _WARM_UP_SHARE * plan.seconds
     users = Users(count, warm_up_s + plan.seconds, warm_up_s, _AGENT_PAUSE_S)
-    crowd = Workload("coding_agent", scale=plan.agent_scale, seed=seed, users=users).crowd()
+    closed_loop = Workload(
+        "coding_agent", scale=plan.agent_scale, seed=seed, users=users
+    ).closed_loop()
     async with client(plan, url) as load:
         with contextlib.suppress(TimeoutError):  # later turns would not count
-            await asyncio.wait_for(load.play(crowd, lambda: None), users.duration_s)
-    summary = CrowdSummary.of(crowd)
-    sessions = [turn.record.session or "" for turn in crowd.turns if turn.ended_s > warm_up_s]
+            await asyncio.wait_for(load.play(closed_loop, lambda: None), users.duration_s)
+    summary = ClosedLoopSummary.of(closed_loop)
+    sessions = [turn.record.session or "" for turn in closed_loop.turns if turn.ended_s > warm_up_s]
     return {
         "agent_turns_per_s": summary.turns_per_s,
         "agent_good_pct": summary.good_pct,

@@ -28,7 +28,7 @@ class PrefixIndexSettings(Settings, frozen=True):
         return int(self.max_memory_mb * 2**20) // _BYTES_PER_BLOCK
 
 
-class Run(Struct, eq=False):
+class BlockRun(Struct, eq=False):
     """The consecutive blocks that one request was the last to use."""
 
     blocks: Sequence[int]
@@ -57,8 +57,8 @@ class ApproximateCache:
         self.num_tokens = self._pinned_tokens = 0
         self.version = 0
         """A number that changes whenever the content does."""
-        self._owners: dict[int, Run] = {}
-        self._runs: OrderedDict[Run, None] = OrderedDict()
+        self._owners: dict[int, BlockRun] = {}
+        self._runs: OrderedDict[BlockRun, None] = OrderedDict()
 
     @property
     def num_blocks(self) -> int:
@@ -69,7 +69,7 @@ class ApproximateCache:
         return block in self._owners
 
     @property
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[BlockRun]:
         """The runs, least recently used first."""
         return iter(self._runs)
 
@@ -92,33 +92,35 @@ class ApproximateCache:
         index = bisect_left(BLOCK_OFFSETS, key_bytes) - 1
         return 0 <= index < len(prompt.blocks) and prompt.blocks[index] in self._owners
 
-    def deepest_run(self, request: Request) -> Run | None:
+    def deepest_run(self, request: Request) -> BlockRun | None:
         """The run in which the request's match ends."""
         num_blocks = self.cached_blocks(request)
         return self._owners[request.prompt.blocks[num_blocks - 1]] if num_blocks else None
 
-    def tokens_outliving(self, run: Run) -> int:
+    def tokens_outliving(self, run: BlockRun) -> int:
         """The tokens that would be evicted only after the run: the newer ones, and the pinned."""
         newer = takewhile(lambda each: each is not run, reversed(self._runs))
         return self._pinned_tokens + sum([each.tokens - each.pinned_tokens for each in newer])
 
     # `PrefixIndex` calls the rest, since it counts the memory.
 
-    def pin(self, request: Request, kind: Hashable, now: float) -> Run:
+    def pin(self, request: Request, kind: Hashable, now: float) -> BlockRun:
         prompt = request.prompt
         tail_tokens = request.prompt_tokens - request.tokens_in_blocks(len(prompt.blocks))
-        run = Run((), 0, request.prompt_tokens / prompt.key_bytes, tail_tokens, now, request, kind)
+        run = BlockRun(
+            (), 0, request.prompt_tokens / prompt.key_bytes, tail_tokens, now, request, kind
+        )
         self._touch(run, prompt.blocks, now)
         return run
 
-    def unpin(self, run: Run, output_tokens: int, now: float) -> None:
+    def unpin(self, run: BlockRun, output_tokens: int, now: float) -> None:
         """Lets the blocks of a request that has ended begin to age, as they do in an engine."""
         if (request := run.pinned_for) and run in self._runs:
             run.other_tokens += output_tokens
             run.pinned_for = None
             self._touch(run, request.prompt.blocks, now)
 
-    def retract(self, run: Run, num_blocks_kept: int) -> None:
+    def retract(self, run: BlockRun, num_blocks_kept: int) -> None:
         """Takes back the part of a prompt that the backend turned out not to compute."""
         if run in self._runs:
             run.pinned_for = None
@@ -160,13 +162,13 @@ class ApproximateCache:
         """Takes in what another process saved, as older than all that is here."""
         for block, size in zip(reversed(blocks), reversed(tokens), strict=True):
             if size and block not in self._owners:
-                run = Run([block] if block >= 0 else (), 0, 0.0, size, used_at=0.0)
+                run = BlockRun([block] if block >= 0 else (), 0, 0.0, size, used_at=0.0)
                 self._owners.update(zip(run.blocks, repeat(run)))
                 self._runs[run] = None
                 self._runs.move_to_end(run, last=False)
                 self._recount(run)
 
-    def _touch(self, run: Run, blocks: Sequence[int], now: float) -> None:
+    def _touch(self, run: BlockRun, blocks: Sequence[int], now: float) -> None:
         """Makes the run the newest, and the owner of all these blocks."""
         if run.blocks is not blocks:
             depth, owners = 0, self._owners
@@ -178,7 +180,7 @@ class ApproximateCache:
         self._runs.move_to_end(run)
         self._recount(run)
 
-    def _take_head(self, owner: Run, blocks: Sequence[int], depth: int) -> int:
+    def _take_head(self, owner: BlockRun, blocks: Sequence[int], depth: int) -> int:
         """Takes from the run the blocks that it shares with a prompt, and returns their number."""
         own, most = owner.blocks, min(len(owner.blocks), len(blocks) - depth)
         num_shared = bisect_left(range(most), True, key=lambda i: own[i] != blocks[depth + i])
@@ -191,7 +193,7 @@ class ApproximateCache:
             self._recount(owner)
         return num_shared or 1
 
-    def _cut_tail(self, run: Run, num_blocks_kept: int) -> None:
+    def _cut_tail(self, run: BlockRun, num_blocks_kept: int) -> None:
         owners = self._owners
         for block in run.blocks[num_blocks_kept:]:
             if owners.get(block) is run:
@@ -201,7 +203,7 @@ class ApproximateCache:
         if not run.blocks:
             del self._runs[run]
 
-    def _recount(self, run: Run) -> None:
+    def _recount(self, run: BlockRun) -> None:
         size_bytes = BLOCK_OFFSETS[run.depth + len(run.blocks)] - BLOCK_OFFSETS[run.depth]
         tokens = int(size_bytes * run.tokens_per_byte) + run.other_tokens
         self.num_tokens += tokens - run.tokens
@@ -214,7 +216,7 @@ class Pin(Struct, frozen=True):
     """A running request's prompt in one cache."""
 
     cache: ApproximateCache
-    run: Run
+    run: BlockRun
     num_blocks_before: int
     """How many of its blocks were there already."""
 

@@ -21,9 +21,9 @@ from policies.scheduler.waits import Reason, Scope, Ticket, Wait
 _NUM_BEST_RETRIED = 8
 _NUM_SWEPT = 24
 _NUM_TURNS_RENEWED = 16
-Order = tuple[float, ...]
+SortKey = tuple[float, ...]
 
-_FIRST: Order = (-math.inf,)
+_FIRST: SortKey = (-math.inf,)
 
 
 @dataclass(slots=True, eq=False)
@@ -49,8 +49,8 @@ class _Flow:
         return self.entries[0][2]
 
 
-_Entry = tuple[Order, int, Ticket]
-_Place = tuple[Order, Order, int, _Flow]
+_Entry = tuple[SortKey, int, Ticket]
+_Place = tuple[SortKey, SortKey, int, _Flow]
 """A flow's turn, and the rank and the serial number of its head."""
 
 
@@ -62,7 +62,7 @@ class Queue:
         self._alarm_of: dict[Ticket, tuple[float, int, Ticket]] = {}
         self.start_afresh(None, 0.0)
 
-    def start_afresh(self, turn: Callable[[Request], Order] | None, now: float) -> None:
+    def start_afresh(self, turn: Callable[[Request], SortKey] | None, now: float) -> None:
         """Takes every ticket out of its flow and makes it due, so that new rules can order it."""
         self._turn, self._started_at = turn, now
         self._alarms = [(now, next(self._serials), ticket) for ticket in self._alarm_of]
@@ -110,7 +110,7 @@ class Queue:
     def is_ranked(self, ticket: Ticket) -> bool:
         return ticket in self._entries
 
-    def rank(self, ticket: Ticket, rank: Order, flow_key: Hashable) -> None:
+    def rank(self, ticket: Ticket, rank: SortKey, flow_key: Hashable) -> None:
         rank = _FIRST if ticket.request.is_resumption else rank
         self._entries[ticket] = (rank, next(self._serials), ticket), flow_key
 

@@ -20,7 +20,7 @@ from proxy.ingress.inspection import BodyOptions, Inspection, inspect
 from proxy.protocol.body_edits import edited, with_usage
 from proxy.protocol.errors import PROXY_ERROR, SHUTDOWN, RequestError
 from proxy.protocol.json_body import SMALL_BODY_BYTES, estimate_values
-from proxy.protocol.response_ids import Stored
+from proxy.protocol.response_ids import StoredResponse
 from proxy.protocol.routes import Api
 
 log = logging.getLogger("tokenlane")
@@ -38,7 +38,7 @@ class PreparedBody(Struct, frozen=True):
     body: bytes
     """The body as the backend is to get it."""
     hides_usage: bool
-    previous: Stored | None = None
+    previous: StoredResponse | None = None
     """The stored response that the request continues."""
 
 
@@ -114,6 +114,12 @@ class Preparer:
 
 
 class _Helper:
+    """A process that prepares bodies.
+
+    `ProcessPoolExecutor` cannot kill one hung worker, and it pickles the body under the lock: with
+    64 MB the event loop stood still for about 150 ms, against 12 ms with this pipe.
+    """
+
     def __init__(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("spawn")

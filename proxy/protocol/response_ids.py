@@ -19,7 +19,7 @@ _PREFIX = "resp_tl"
 _UNKNOWN_RESPONSE = bad_request("response_not_found", "No stored response has that id.", 404)
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     id: str
     """The id that its backend knows it by."""
     place: int | None = None
@@ -43,15 +43,15 @@ class ResponseIds(NamedTuple):
     allows_plain: bool
     """Whether a backend's own id may be used, because there are no tenants to keep apart."""
 
-    def for_client(self, stored: Stored) -> str:
+    def for_client(self, stored: StoredResponse) -> str:
         sealed = self.sealer.seal(msgspec.msgpack.encode(stored))
         return _PREFIX + urlsafe_b64encode(sealed).decode().rstrip("=")
 
-    def from_client(self, given: str) -> Stored | RequestError:
+    def from_client(self, given: str) -> StoredResponse | RequestError:
         if given.startswith(_PREFIX):
             with contextlib.suppress(ValueError):
                 if opened := self.sealer.open(
                     urlsafe_b64decode(given.removeprefix(_PREFIX) + "==")
                 ):
-                    return msgspec.msgpack.decode(opened, type=Stored)
-        return Stored(given) if self.allows_plain else _UNKNOWN_RESPONSE
+                    return msgspec.msgpack.decode(opened, type=StoredResponse)
+        return StoredResponse(given) if self.allows_plain else _UNKNOWN_RESPONSE

@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.protocol.body_edits import fields_of
 from proxy.protocol.errors import RequestError
-from proxy.protocol.response_ids import ResponseIds, Stored
+from proxy.protocol.response_ids import ResponseIds, StoredResponse
 from proxy.protocol.sse import event_data
 
 _ID_FIELDS = ("id", "previous_response_id", "response_id")
@@ -116,6 +116,6 @@ class IdSealer(Filter):
     def _sealed(self, value: msgspec.Raw) -> msgspec.Raw:
         with contextlib.suppress(ValueError):
             if (plain := msgspec.json.decode(value, type=str)) not in self._known:
-                self._known[plain] = self._ids.for_client(Stored(plain, self._place))
+                self._known[plain] = self._ids.for_client(StoredResponse(plain, self._place))
             return msgspec.Raw(msgspec.json.encode(self._known[plain]))
         return value

@@ -14,7 +14,7 @@ from proxy.protocol.routes import Api
 from proxy.protocol.sse import Fragment, ends_event, event_data
 from proxy.relay import usage
 from proxy.relay.filters import Filter
-from proxy.relay.usage import Summary
+from proxy.relay.usage import ReplySummary
 from tracing.timeline import Answer
 
 _UNREADABLE = (ValueError, RecursionError)
@@ -173,7 +173,7 @@ class _ResponseEvent(Struct):
     type: str = ""
     delta: Any = None
     item: _Item = msgspec.field(default_factory=_Item)
-    response: Summary = msgspec.field(default_factory=Summary)
+    response: ReplySummary = msgspec.field(default_factory=ReplySummary)
     error: Any = None
     code: Any = None
 
@@ -229,7 +229,7 @@ class _MessageEvent(Struct):
     type: str = ""
     delta: _MessageDelta = msgspec.field(default_factory=_MessageDelta)
     content_block: _Item = msgspec.field(default_factory=_Item)
-    message: Summary = msgspec.field(default_factory=Summary)
+    message: ReplySummary = msgspec.field(default_factory=ReplySummary)
     usage: Any = None
     error: Any = None
 

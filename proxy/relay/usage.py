@@ -53,7 +53,7 @@ class MetaInfo(Struct):
     completion_tokens: _Count = None
 
 
-class Summary(Struct):
+class ReplySummary(Struct):
     """A whole reply of any API, less its text."""
 
     id: Any = None
@@ -71,10 +71,10 @@ class Summary(Struct):
 
 def note_whole_reply(answer: Answer, body: bytes) -> None:
     with contextlib.suppress(ValueError, RecursionError):
-        note_summary(answer, msgspec.json.decode(body, type=Summary))
+        note_summary(answer, msgspec.json.decode(body, type=ReplySummary))
 
 
-def note_summary(answer: Answer, summary: Summary) -> None:
+def note_summary(answer: Answer, summary: ReplySummary) -> None:
     note_identity(answer, summary.id, summary.model)
     note_fingerprint(answer, summary.system_fingerprint)
     note_usage(answer, summary.usage)

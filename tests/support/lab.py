@@ -113,6 +113,12 @@ class InProcess(Front):
         self.service.apply(self.source.load(config_text(servers, **sections).encode()))
         self.ever_served |= set(self.service.fleet.backends)
 
+    async def streams_begun(self, count):
+        running = self.service.recorder.running
+        await eventually(
+            lambda: sum(bool(t.answer.num_events) for _, t in running.values()) == count
+        )
+
     async def all_up(self):
         await eventually(lambda: all(each.is_up for each in self.service.fleet.backends))
 

@@ -8,7 +8,7 @@ from proxy.config.setup import Source
 from tests.support.commands import run
 from tokenlane.lab.jobs import Job, Piece
 from tokenlane.lab.record_files import write_records
-from tokenlane.lab.simulation import Fleet, Simulation
+from tokenlane.lab.simulation import SimulatedFleet, Simulation
 from tracing.records import new_header
 
 TARGETS = {"ttft_ms": 1000, "ttft_ms_per_1k_tokens": 100, "tpot_ms": 50}
@@ -25,7 +25,7 @@ def simulation(backends=2, profiles=None, tokens_per_event=1, num_prefill=None, 
     config = json.dumps({"classes": ONE_CLASS} | sections).encode()
     setup = Source().load(config, needs_backends=False)
     return Simulation(
-        setup, Fleet(backends, profiles or [Profile()], tokens_per_event, num_prefill)
+        setup, SimulatedFleet(backends, profiles or [Profile()], tokens_per_event, num_prefill)
     )
 
 

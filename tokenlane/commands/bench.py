@@ -21,12 +21,12 @@ from proxy.server.serve import raise_open_file_limit
 from tokenlane.commands import options
 from tokenlane.commands.output import check_output, show
 from tokenlane.commands.terminal import fail, reporting
-from tokenlane.lab.crowd import Users
+from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.load import Load, Run, Target
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
-from tokenlane.lab.summary import AnySummary, CrowdSummary, RunSummary
+from tokenlane.lab.summary import AnySummary, ClosedLoopSummary, RunSummary
 from tokenlane.lab.sweep import Dimension, Sweep, Sweeper
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
@@ -125,16 +125,20 @@ def _run_requests(target: Target, workload: Workload, out: Path | None) -> None:
 
 
 def _run_users(target: Target, workload: Workload, out: Path | None) -> None:
-    crowd, load = workload.crowd(), Load(target, run := Run())
+    closed_loop, load = workload.closed_loop(), Load(target, run := Run())
     stopped_s = math.inf
     try:
-        _with_progress(load, None, partial(load.play, crowd))
+        _with_progress(load, None, partial(load.play, closed_loop))
     except KeyboardInterrupt:
         stopped_s = load.elapsed_s if run.records else 0
     if not _save_records(target, run, workload.described, out):
         fail("no request had ended")
-    title = f"Sessions of {workload.source} for {min(stopped_s, crowd.users.duration_s):.0f} s"
-    _print_result(title, target, run, CrowdSummary.of(crowd, stopped_s), stopped_s == math.inf)
+    title = (
+        f"Sessions of {workload.source} for {min(stopped_s, closed_loop.users.duration_s):.0f} s"
+    )
+    _print_result(
+        title, target, run, ClosedLoopSummary.of(closed_loop, stopped_s), stopped_s == math.inf
+    )
 
 
 def _print_result(

@@ -12,7 +12,7 @@ from backends.simulated.profile import Profile
 from proxy.config.reader import ConfigError, convert
 from proxy.config.setup import Setup, Source
 from tokenlane.commands.terminal import fail, reporting
-from tokenlane.lab.crowd import Users
+from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.record_files import describe_damage
 from tokenlane.lab.replay import Replay
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS

@@ -13,7 +13,7 @@ from tokenlane.commands import options
 from tokenlane.commands import simulate_output as output
 from tokenlane.commands.output import check_output
 from tokenlane.commands.terminal import fail, reporting
-from tokenlane.lab.crowd import Users
+from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.experiment_plan import base_experiment, run_in_processes, variations
 from tokenlane.lab.jobs import LabError

@@ -18,7 +18,7 @@ def title_of(base: Experiment, *, with_pace: bool = True, with_fleet: bool = Tru
     """
     workload = base.workload
     if workload.users:
-        what, pace = "sessions", f"for {workload.crowd().users.duration_s:g} s"
+        what, pace = "sessions", f"for {workload.closed_loop().users.duration_s:g} s"
     else:
         what, pace = f"{len(workload.jobs())} requests", f"at {workload.mean_rate():.3g} a second"
     title = f"Simulated: {what} of {workload.source}"

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
-from tokenlane.lab.simulation import Fleet, Simulation
-from tokenlane.lab.summary import AnySummary, CrowdSummary, RunSummary
+from tokenlane.lab.simulation import SimulatedFleet, Simulation
+from tokenlane.lab.summary import AnySummary, ClosedLoopSummary, RunSummary
 from tokenlane.lab.workload import Workload
 from tracing.records import new_header
 
@@ -33,7 +33,7 @@ class Experiment(NamedTuple):
     config: bytes
     """The config as JSON, with its variables already filled in."""
     workload: Workload
-    fleet: Fleet
+    fleet: SimulatedFleet
     hardware: str = ""
     """Where the fleet's profiles came from."""
 
@@ -67,8 +67,8 @@ class Experiment(NamedTuple):
         simulation = Simulation(setup, self.fleet, self.workload.seed)
         summary: AnySummary
         if self.workload.users:
-            records = simulation.play(crowd := self.workload.crowd())
-            summary = CrowdSummary.of(crowd)
+            records = simulation.play(closed_loop := self.workload.closed_loop())
+            summary = ClosedLoopSummary.of(closed_loop)
         else:
             records = simulation.run(jobs := self.workload.jobs())
             summary = RunSummary.of(jobs, records)

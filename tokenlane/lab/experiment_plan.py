@@ -18,7 +18,7 @@ from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.recorded_fleet import DEFAULT_HARDWARE
 from tokenlane.lab.replay import Replay
-from tokenlane.lab.simulation import Fleet
+from tokenlane.lab.simulation import SimulatedFleet
 from tokenlane.lab.workload import Sender, Workload
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def base_experiment(
         raise LabError(f"the records' config is unusable, so give --config: {error}") from None
     _check_senders(workload.senders, setup)
     num_backends = num_backends or len(setup.config.backends) or _DEFAULT_BACKENDS
-    fleet = Fleet(num_backends, profiles, tokens_per_event)
+    fleet = SimulatedFleet(num_backends, profiles, tokens_per_event)
     return Experiment(source, json.dumps(tree, default=str).encode(), workload, fleet, hardware)
 
 

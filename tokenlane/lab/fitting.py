@@ -16,7 +16,7 @@ _RIDGE = 1e-12
 _NOISY_RIDGE = 1e-6
 
 
-class Sample(NamedTuple):
+class Timing(NamedTuple):
     """One measured duration, and the work that was done in it."""
 
     work: tuple[float, ...]
@@ -39,7 +39,7 @@ def _fit(work: NDArray[np.float64], totals: NDArray[np.float64], ridge: float) -
 class CostFit:
     """A least-squares fit of a cost to each kind of work, on relative error and never below 0."""
 
-    def __init__(self, samples: Sequence[Sample], kinds: Sequence[int] | None = None) -> None:
+    def __init__(self, samples: Sequence[Timing], kinds: Sequence[int] | None = None) -> None:
         """Fits the costs of `kinds`, which are indexes into `work`, and leaves the others at 0."""
         self.samples = samples
         self.kinds = list(range(len(samples[0].work)) if kinds is None else kinds)

@@ -24,7 +24,7 @@ from proxy.protocol.routes import CHAT
 from proxy.protocol.sse import EventSplitter, event_data
 from proxy.relay.observers import ChunkObserver
 from proxy.relay.usage import note_whole_reply
-from tokenlane.lab.crowd import Crowd
+from tokenlane.lab.closed_loop import ClosedLoop
 from tokenlane.lab.jobs import SESSION_HEADER, Job, LabError
 from tracing.figures import whole_record_of
 from tracing.records import Record
@@ -97,8 +97,8 @@ class Load:
         async with asyncio.TaskGroup() as tasks:
             await send_followers(None)
 
-    async def play(self, crowd: Crowd, on_progress: Callable[[], None]) -> None:
-        """Sends the turns of a crowd's users, until the last has ended."""
+    async def play(self, closed_loop: ClosedLoop, on_progress: Callable[[], None]) -> None:
+        """Sends the turns of the users of a closed loop, until the last has ended."""
         indices = count()
 
         async def send_one(job: Job, on_end: Callable[[Record], None]) -> None:
@@ -110,7 +110,7 @@ class Load:
             tasks.create_task(send_one(job, on_end))
 
         async with asyncio.TaskGroup() as tasks:
-            crowd.start(send)
+            closed_loop.start(send)
 
     @property
     def elapsed_s(self) -> float:

@@ -13,14 +13,14 @@ from backends.simulated.virtual_time import VirtualServer
 from policies.scheduler.backend import Backend
 from proxy.config.plugins import describe
 from proxy.config.setup import Setup
-from tokenlane.lab.crowd import Crowd
+from tokenlane.lab.closed_loop import ClosedLoop
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.virtual_exchange import SimulationState, VirtualExchange
 from tokenlane.lab.virtual_proxy import VirtualProxy
 from tracing.records import Record
 
 
-class Fleet(NamedTuple):
+class SimulatedFleet(NamedTuple):
     """The simulated servers."""
 
     num_backends: int
@@ -37,7 +37,7 @@ class Fleet(NamedTuple):
 class Simulation:
     """One run of the scheduler over simulated servers."""
 
-    def __init__(self, setup: Setup, fleet: Fleet, seed: int = 0) -> None:
+    def __init__(self, setup: Setup, fleet: SimulatedFleet, seed: int = 0) -> None:
         proxy = VirtualProxy(setup.rules, setup.config, seed, self._stop_at_policy_error)
         self.clock, self.scheduler = proxy.clock, proxy.scheduler
         backends = [_new_backend(n, setup, fleet.num_prefill) for n in range(fleet.num_backends)]
@@ -70,8 +70,8 @@ class Simulation:
         self.clock.run()
         return [self._records[index] for index in range(len(jobs))]
 
-    def play(self, crowd: Crowd) -> list[Record]:
-        """Runs a crowd's users, and returns their requests' records in the order of arrival."""
+    def play(self, closed_loop: ClosedLoop) -> list[Record]:
+        """Runs a closed loop, and returns its requests' records in the order of arrival."""
         jobs: list[Job] = []
 
         def send(job: Job, on_end: Callable[[Record], None]) -> None:
@@ -84,7 +84,7 @@ class Simulation:
             self.clock.call_at(job.at_s, VirtualExchange(self._state, index, job, end).arrive)
 
         self._jobs = jobs
-        crowd.start(send)
+        closed_loop.start(send)
         self._scrape()
         self.clock.run()
         return sorted(self._records.values(), key=lambda record: record.arrived_s)

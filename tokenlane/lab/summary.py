@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tokenlane.lab.crowd import Crowd, Delivery
+from tokenlane.lab.closed_loop import ClosedLoop, Delivery
 from tokenlane.lab.jobs import Job, ended_at_s
 from tracing.judge import Grade, good_pct, grade_of, percentiles
 from tracing.records import Brief
@@ -89,7 +89,7 @@ class RunSummary(NamedTuple):
         return cls({name: summarise(each) for name, each in groups.items()}, mean_s)
 
 
-class CrowdSummary(NamedTuple):
+class ClosedLoopSummary(NamedTuple):
     """The figures of the turns that ended after the warm-up. Times count from the first try."""
 
     users: int
@@ -106,23 +106,23 @@ class CrowdSummary(NamedTuple):
     chat_good_pct: float | None
 
     @classmethod
-    def of(cls, crowd: Crowd, stopped_s: float = math.inf) -> "CrowdSummary":
-        start_s, end_s = crowd.users.warm_up_s, min(stopped_s, crowd.users.duration_s)
-        turns = [turn for turn in crowd.turns if start_s < turn.ended_s <= end_s]
+    def of(cls, closed_loop: ClosedLoop, stopped_s: float = math.inf) -> "ClosedLoopSummary":
+        start_s, end_s = closed_loop.users.warm_up_s, min(stopped_s, closed_loop.users.duration_s)
+        turns = [turn for turn in closed_loop.turns if start_s < turn.ended_s <= end_s]
         served = [turn for turn in turns if turn.is_served]
         median_s, p90_s, p99_s = percentiles((turn.wait_s for turn in served), 50, 90, 99)
-        num_given_up = sum(not each.is_served for each in (*crowd.turns, *crowd.chats))
+        num_given_up = sum(not each.is_served for each in (*closed_loop.turns, *closed_loop.chats))
         return cls(
-            crowd.users.count,
+            closed_loop.users.count,
             len(served) / (end_s - start_s) if served else 0.0,
             _good_pct(turns) or 0.0,
             summarise([turn.record for turn in served]).cached_pct if served else None,
             median_s,
             p90_s,
             p99_s,
-            max((turn.wait_s for turn in crowd.turns), default=None),
-            crowd.num_retries + num_given_up,
-            _good_pct([chat for chat in crowd.chats if chat.first_sent_s > start_s]),
+            max((turn.wait_s for turn in closed_loop.turns), default=None),
+            closed_loop.num_retries + num_given_up,
+            _good_pct([chat for chat in closed_loop.chats if chat.first_sent_s > start_s]),
         )
 
 
@@ -130,4 +130,4 @@ def _good_pct(deliveries: Sequence[Delivery]) -> float | None:
     return good_pct(each.as_judged() for each in deliveries)
 
 
-AnySummary = RunSummary | CrowdSummary
+AnySummary = RunSummary | ClosedLoopSummary

@@ -140,11 +140,11 @@ class Sweeper:
 
     def _decode_bound(self) -> DecodeBound | None:
         """Fits a step's cost. It is None if the batch size varied too little to tell."""
-        from tokenlane.lab.fitting import CostFit, Sample  # numpy is slow to import
+        from tokenlane.lab.fitting import CostFit, Timing  # numpy is slow to import
 
         if not self._steps:
             return None
-        fit = CostFit([Sample(*step) for step in self._steps])
+        fit = CostFit([Timing(*step) for step in self._steps])
         # An idle sweep of concurrency has only this mean context, so no other can be predicted.
         no_answer, one_more = (1, 0, 0), (0, 1, self._prompt_tokens + self._output_tokens / 2)
         if max(fit.relative_error(no_answer), fit.relative_error(one_more)) > _MAX_RELATIVE_ERROR:

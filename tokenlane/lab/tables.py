@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tokenlane.lab.summary import ALL, AnySummary, CrowdSummary, RunSummary, Summary
+from tokenlane.lab.summary import ALL, AnySummary, ClosedLoopSummary, RunSummary, Summary
 
 _HEADINGS = ("requests", "good %", "good tokens %", "unserved", "cached %")
 _HEADINGS_MS = ("TTFT p50/p99 ms", "TPOT p50/p99 ms")
@@ -26,13 +26,13 @@ def plain_console() -> Console:
 def print_runs(title: str, runs: Mapping[str, AnySummary], heading: str = "run") -> None:
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column(heading, overflow="fold")
-    if crowds := {label: run for label, run in runs.items() if isinstance(run, CrowdSummary)}:
+    if crowds := {label: run for label, run in runs.items() if isinstance(run, ClosedLoopSummary)}:
         _print_crowds(table, crowds)
     else:
         _print_classes(table, {label: r for label, r in runs.items() if isinstance(r, RunSummary)})
 
 
-def _print_crowds(table: Table, runs: Mapping[str, CrowdSummary]) -> None:
+def _print_crowds(table: Table, runs: Mapping[str, ClosedLoopSummary]) -> None:
     has_chats = any(run.chat_good_pct is not None for run in runs.values())
     for name in (*_CROWD_HEADINGS, *["chats good %"] * has_chats):
         table.add_column(name, justify="right", overflow="fold")

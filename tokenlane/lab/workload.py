@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
-from tokenlane.lab.crowd import Crowd, Users
+from tokenlane.lab.closed_loop import ClosedLoop, Users
 from tokenlane.lab.files import read_lines
 from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.record_files import holds_records, replay_jobs
@@ -51,7 +51,7 @@ class Workload(Struct, frozen=True):
     unstreamed_share: float = 0.0
     seed: int = 0
     users: Users | None = None
-    """If set, the source holds sessions, and `crowd` takes the place of `jobs`."""
+    """If set, the source holds sessions, and `closed_loop` takes the place of `jobs`."""
     senders: tuple[Sender, ...] = ()
     """If given, they divide the requests and the rate between them."""
 
@@ -63,9 +63,9 @@ class Workload(Struct, frozen=True):
             key: value for key, value in fields.items() if value or key not in ("users", "senders")
         }
 
-    def crowd(self) -> Crowd:
+    def closed_loop(self) -> ClosedLoop:
         assert self.users
-        return Crowd(self.users, _sessions(self.source, self.seed), self.seed, self.scale)
+        return ClosedLoop(self.users, _sessions(self.source, self.seed), self.seed, self.scale)
 
     def jobs(self) -> list[Job]:
         if self.senders:

@@ -18,7 +18,7 @@ from tokenlane.report.gaps import GapHistogram
 from tokenlane.report.phases import Phases
 from tokenlane.report.pools import Pools
 from tokenlane.report.replay.recorded import ReplayOptions
-from tokenlane.report.sessions import Sessions
+from tokenlane.report.sessions import SessionFindings
 from tokenlane.report.stalls import Stalls, find_stalls
 from tokenlane.report.usage import Usage, find_usage
 from tokenlane.report.what_if import Projection, Typical, projections
@@ -47,7 +47,7 @@ class Period(Struct):
     output_tokens: Spread
 
 
-class Targets(Struct):
+class TargetRanges(Struct):
     """The lowest and highest target of each kind, since one may grow with the prompt."""
 
     ttft_ms: tuple[float, float] | None
@@ -66,7 +66,7 @@ class ClassFigures(Struct):
     without_tpot: int
     errors: dict[str, int]
     steady_errors: dict[str, int]
-    targets: Targets
+    targets: TargetRanges
 
 
 class ModelFigures(Struct):
@@ -123,7 +123,7 @@ class Findings(Struct):
     stalls: Stalls
     pools: Pools | None
     what_if: dict[str, WhatIf]
-    sessions: Sessions | None
+    sessions: SessionFindings | None
     usage: dict[str, dict[str, Usage]]
     """The usage by `tenant`, `model` and `backend`, and then by name."""
     by_model: dict[str, ModelFigures]
@@ -223,7 +223,9 @@ def _class_figures(run: Columns, name: str, among: Mask) -> ClassFigures:
         int(np.isnan(run["tpot_ms"][among]).sum()),
         dict(run.counts("error", ever).most_common()),
         dict(run.counts("error", among).most_common()),
-        Targets(*(_range(run[f"{each}_target_ms"][among]) for each in ("ttft", "tpot", "total"))),
+        TargetRanges(
+            *(_range(run[f"{each}_target_ms"][among]) for each in ("ttft", "tpot", "total"))
+        ),
     )
 
 

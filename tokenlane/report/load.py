@@ -64,7 +64,7 @@ def rows_by_backend(backends: Floats) -> Iterator[tuple[float, Rows]]:
             yield float(backends[rows[0]]), rows
 
 
-class Load:
+class RecordedLoad:
     """The prefills and decodes of the served requests, on the run's clock."""
 
     def __init__(self, run: Columns, phases: Phases) -> None:

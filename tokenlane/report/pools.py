@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from policies.scheduler.waits import WAIT_FOR_DECODE_ROOM
 from tokenlane.report.columns import Columns, Mask
-from tokenlane.report.load import Load
+from tokenlane.report.load import RecordedLoad
 from tokenlane.report.phases import Phases
 
 _SATURATED_PCT = 75
@@ -64,7 +64,7 @@ class Pools(Struct):
         )
 
 
-def find_pools(run: Columns, phases: Phases, load: Load, steady: Mask) -> Pools | None:
+def find_pools(run: Columns, phases: Phases, load: RecordedLoad, steady: Mask) -> Pools | None:
     served, servers = steady & phases.served, run.fleet.backends
     if not (split := served & phases.split).any():
         return None

@@ -16,7 +16,7 @@ _USABLE_CACHE_SHARE = 0.85
 _AT_BOUND_SHARE = 0.9
 
 
-class Session(Struct):
+class SessionFigures(Struct):
     session: str
     turns: int
     good_pct: float | None
@@ -27,7 +27,7 @@ class Session(Struct):
     """The total time that its turns waited for cache room."""
 
 
-class Sessions(Struct):
+class SessionFindings(Struct):
     """The sessions of two turns or more. One is live from its first arrival to its last reply."""
 
     count: int
@@ -47,7 +47,7 @@ class Sessions(Struct):
     longest_room_wait_s: float
     max_wait_s: float | None
     turns_at_max_wait: int
-    worst: list[Session]
+    worst: list[SessionFigures]
     """The sessions with the most missed turns, and then with the longest waits."""
 
     @property
@@ -89,7 +89,7 @@ def _in_sessions(run: Columns) -> Mask:
 
 def find_sessions(
     run: Columns, phases: Phases, repeats: Repeats, judged: Mask, profile: Profile | None
-) -> Sessions | None:
+) -> SessionFindings | None:
     if not (turns := judged & (members := _in_sessions(run))).any():
         return None
     rows = np.flatnonzero(members)
@@ -114,7 +114,7 @@ def find_sessions(
     is_cold = lost_tokens > (run["prompt_tokens"] - shared_tokens) / 2
     waits_s = run["room_wait_ms"][judged] / 1000
     max_wait_s = run.headers[-1].setup.get("sessions_max_wait_s")
-    return Sessions(
+    return SessionFindings(
         len(np.unique(run["session"][turns])),
         int(turns.sum()),
         run.good_pct(turns),
@@ -151,7 +151,7 @@ def _shared_tokens(run: Columns, first_turns: Mask) -> float:
     return float(np.median(cached)) if len(cached) else 0.0
 
 
-def _worst(run: Columns, phases: Phases, turns: Mask) -> list[Session]:
+def _worst(run: Columns, phases: Phases, turns: Mask) -> list[SessionFigures]:
     numbers, places = np.unique(run["session"][turns], return_inverse=True)
     misses, waits_ms = (
         np.bincount(places, v[turns]) for v in (run["good"] == 0, run["room_wait_ms"])
@@ -161,7 +161,7 @@ def _worst(run: Columns, phases: Phases, turns: Mask) -> list[Session]:
         own = turns & (run["session"] == numbers[index])
         served = own & phases.served
         worst.append(
-            Session(
+            SessionFigures(
                 run.names["session"].of(numbers[index]),
                 int(own.sum()),
                 run.good_pct(own),

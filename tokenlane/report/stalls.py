@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from tokenlane.report.columns import Columns, Floats, Mask, Rows
-from tokenlane.report.load import Load, rows_by_backend
+from tokenlane.report.load import RecordedLoad, rows_by_backend
 from tokenlane.report.phases import Phases
 
 _NUM_WORST = 10
@@ -44,7 +44,7 @@ class Stalls(Struct):
     """The longest stalls, with at most one for each event."""
 
 
-def find_stalls(run: Columns, phases: Phases, load: Load, among: Mask) -> Stalls:
+def find_stalls(run: Columns, phases: Phases, load: RecordedLoad, among: Mask) -> Stalls:
     table = np.frombuffer(run.stalls).reshape(-1, 4)
     numbers, starts_ms, gaps_ms, recorded = table[among[table[:, 0].astype(np.intp)]].T
     rows = numbers.astype(np.intp)
@@ -89,7 +89,7 @@ def find_stalls(run: Columns, phases: Phases, load: Load, among: Mask) -> Stalls
     return Stalls(len(rows), len(np.unique(rows)), counts["prefill"], by_cause, worst)
 
 
-def _others_went_on(load: Load, backends: Floats, from_s: Floats, to_s: Floats) -> Mask:
+def _others_went_on(load: RecordedLoad, backends: Floats, from_s: Floats, to_s: Floats) -> Mask:
     """Whether another answer on the backend ended meanwhile, so that the engine was not stuck."""
     went_on, margin_s = np.zeros(len(backends), dtype=bool), _MARGIN * (to_s - from_s)
     is_timed = load.decode_to_s > load.decode_from_s
@@ -100,7 +100,7 @@ def _others_went_on(load: Load, backends: Floats, from_s: Floats, to_s: Floats) 
     return went_on
 
 
-def _was_cache_full(run: Columns, load: Load, backends: Floats, moments_s: Floats) -> Mask:
+def _was_cache_full(run: Columns, load: RecordedLoad, backends: Floats, moments_s: Floats) -> Mask:
     sizes = {
         b.name: b.profile.cache_tokens for b in run.fleet.backends if "cache_tokens" in b.known
     }
@@ -110,7 +110,7 @@ def _was_cache_full(run: Columns, load: Load, backends: Floats, moments_s: Float
 
 
 def _prefills_in(
-    load: Load, phases: Phases, rows: Rows, backends: Floats, from_s: Floats, to_s: Floats
+    load: RecordedLoad, phases: Phases, rows: Rows, backends: Floats, from_s: Floats, to_s: Floats
 ) -> Rows:
     """The other request with the most prefill in each gap, or -1."""
     culprits, prefills = np.full(len(rows), -1), dict(rows_by_backend(load.prefillers))

@@ -4,21 +4,21 @@ from typing import NamedTuple
 
 from backends.chat_apis.fields import InvalidRequestError
 from backends.chat_apis.stop_strings import StopStrings
-from backends.engine.chat.parser import AnswerParser, Delta
+from backends.engine.chat.parser import AnswerParser, ParsedDelta
 from backends.engine.engine import Tokenizer
 from backends.engine.sequence import FinishReason, Sequence, TokenLogprobs
 
 
-class Piece(NamedTuple):
+class OutputPiece(NamedTuple):
     """What one token adds to a choice."""
 
-    choice: "Choice"
+    choice: "OutputChoice"
     token: int
-    deltas: list[Delta]
+    deltas: list[ParsedDelta]
     logprobs: TokenLogprobs | None
 
 
-class Choice:
+class OutputChoice:
     """One of a request's outputs, as far as its tokens have been read."""
 
     def __init__(
@@ -48,20 +48,20 @@ class Choice:
     def has_calls(self) -> bool:
         return self._parser is not None and self._parser.num_calls > 0
 
-    def read(self, token: int) -> Piece:
+    def read(self, token: int) -> OutputPiece:
         """Takes the next token. It may finish the choice while the sequence is still running."""
         sequence, parser = self.sequence, self._parser
         logprobs = None if sequence.logprobs is None else sequence.logprobs[self.num_tokens]
         self.num_tokens += 1
         text = self._read_text(token)
         if parser is None:
-            return Piece(self, token, [Delta("text", text)] if text else [], logprobs)
+            return OutputPiece(self, token, [ParsedDelta("text", text)] if text else [], logprobs)
         was_reasoning = parser.is_reasoning
         deltas = parser.feed(text, is_last=self.finish_reason is not None)
         self.num_reasoning_tokens += was_reasoning or parser.is_reasoning
         if parser.is_complete:
             self.finish_reason = "stop"
-        return Piece(self, token, deltas, logprobs)
+        return OutputPiece(self, token, deltas, logprobs)
 
     def _read_text(self, token: int) -> str:
         sequence, text = self.sequence, ""

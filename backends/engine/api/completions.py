@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from backends.chat_apis.fields import InvalidRequestError, Json, required
-from backends.engine.api.choice import Choice, Piece
+from backends.engine.api.choice import OutputChoice, OutputPiece
 from backends.engine.api.generation import Generation
 from backends.engine.api.replies import Reply, data_event, new_id
 from backends.engine.engine import Engine
@@ -31,7 +31,9 @@ class _ChoicesReply(Reply):
     chunk_object: str
 
     async def whole(self) -> Json:
-        by_choice: dict[Choice, list[Piece]] = {each: [] for each in self._generation.choices}
+        by_choice: dict[OutputChoice, list[OutputPiece]] = {
+            each: [] for each in self._generation.choices
+        }
         async for piece in self._generation.pieces():
             by_choice[piece.choice].append(piece)
         choices = [self._choice(pieces, is_whole=True) for pieces in by_choice.values()]
@@ -55,19 +57,19 @@ class _ChoicesReply(Reply):
         return data_event(self.error(error)) + _DONE
 
     @abstractmethod
-    def _content(self, pieces: list[Piece], is_whole: bool) -> Json: ...
+    def _content(self, pieces: list[OutputPiece], is_whole: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, pieces: list[Piece]) -> Json: ...
+    def _logprobs(self, pieces: list[OutputPiece]) -> Json: ...
 
-    def _opening(self, choice: Choice) -> Json | None:
+    def _opening(self, choice: OutputChoice) -> Json | None:
         """The chunk that goes before a choice's first token, if the API has one."""
         return None
 
     def _prompt_fields(self) -> Json:
         return {}
 
-    def _choice(self, pieces: list[Piece], is_whole: bool) -> Json:
+    def _choice(self, pieces: list[OutputPiece], is_whole: bool) -> Json:
         choice = pieces[0].choice
         ends_in_calls = choice.finish_reason == "stop" and choice.has_calls
         fields = {
@@ -114,20 +116,20 @@ class ChatReply(_ChoicesReply):
 
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         super().__init__(engine, generation, fields)
-        self._num_calls: Counter[Choice] = Counter()
+        self._num_calls: Counter[OutputChoice] = Counter()
 
     @staticmethod
     def translate(fields: Json) -> Json:
         return required(fields, "messages")
 
-    def _opening(self, choice: Choice) -> Json:
+    def _opening(self, choice: OutputChoice) -> Json:
         delta = {"role": "assistant", "content": ""}
         return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _prompt_fields(self) -> Json:
         return _prompt_token_ids(self._generation.choices[0], self._request.return_token_ids)
 
-    def _content(self, pieces: list[Piece], is_whole: bool) -> Json:
+    def _content(self, pieces: list[OutputPiece], is_whole: bool) -> Json:
         choice, message = pieces[0].choice, dict[str, object]()
         texts = {"text": "", "reasoning": ""}
         calls: list[Json] = []
@@ -150,7 +152,7 @@ class ChatReply(_ChoicesReply):
         message["content"] = texts["text"] or (None if message else "")
         return {"message": {"role": "assistant"} | message} if is_whole else {"delta": message}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
+    def _logprobs(self, pieces: list[OutputPiece]) -> Json:
         entries = [self._logprobs_entry(p.token, p.logprobs) for p in pieces if p.logprobs]
         return {"content": entries}
 
@@ -160,19 +162,19 @@ class CompletionReply(_ChoicesReply):
 
     def __init__(self, engine: Engine, generation: Generation, fields: Json) -> None:
         super().__init__(engine, generation, fields)
-        self._text_offsets: Counter[Choice] = Counter()
+        self._text_offsets: Counter[OutputChoice] = Counter()
 
     @staticmethod
     def translate(fields: Json) -> Json:
         return required(fields, "prompt")
 
-    def _content(self, pieces: list[Piece], is_whole: bool) -> Json:
+    def _content(self, pieces: list[OutputPiece], is_whole: bool) -> Json:
         choice = pieces[0].choice
         wants_prompt = self._request.return_token_ids and choice.num_tokens == len(pieces)
         text = "".join(delta.text for piece in pieces for delta in piece.deltas)
         return {"text": text} | _prompt_token_ids(choice, wants_prompt)
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
+    def _logprobs(self, pieces: list[OutputPiece]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for choice, token, _, logprobs in pieces:
             assert logprobs
@@ -185,7 +187,7 @@ class CompletionReply(_ChoicesReply):
         return columns
 
 
-def _prompt_token_ids(choice: Choice, is_wanted: bool) -> Json:
+def _prompt_token_ids(choice: OutputChoice, is_wanted: bool) -> Json:
     if not is_wanted:
         return {}
     sequence = choice.sequence

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from backends.chat_apis.fields import InvalidRequestError, Json
-from backends.engine.api.choice import Piece
+from backends.engine.api.choice import OutputPiece
 from backends.engine.api.generation import Generation
 from backends.engine.api.replies import Reply, new_id
 from backends.engine.engine import Engine
@@ -53,7 +53,7 @@ class BlocksReply(Reply):
             for event in self._events_of(piece):
                 yield event
 
-    def _events_of(self, piece: Piece) -> Iterator[Event]:
+    def _events_of(self, piece: OutputPiece) -> Iterator[Event]:
         if self._choice.num_tokens == 1:
             yield from self._start()
         if piece.logprobs:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from random import Random
 
-from backends.engine.api.choice import Choice, Piece
+from backends.engine.api.choice import OutputChoice, OutputPiece
 from backends.engine.api.preparation import Prepared
 from backends.engine.engine import Engine
 from backends.engine.sequence import Sequence
@@ -20,7 +20,7 @@ class Generation:
         self._tokens: asyncio.Queue[tuple[int, int]] = asyncio.Queue()
         tokenizer = engine.tokenizer
         eos_tokens = () if request.ignore_eos else tokenizer.end_tokens
-        self.choices: list[Choice] = []
+        self.choices: list[OutputChoice] = []
         for prompt in prompts:
             for number in range(request.n):
                 index, parser = len(self.choices), new_parser() if new_parser else None
@@ -36,7 +36,7 @@ class Generation:
                     logprobs=[] if request.wants_logprobs else None,
                 )
                 self.choices.append(
-                    Choice(index, sequence, tokenizer, request.stop_strings, parser)
+                    OutputChoice(index, sequence, tokenizer, request.stop_strings, parser)
                 )
         # A prompt counts once, however many choices share it.
         self._first_of_each_prompt = [choice.sequence for choice in self.choices[:: request.n]]
@@ -55,7 +55,7 @@ class Generation:
         for choice in self.choices:
             self._engine.abort(choice.sequence)
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def pieces(self) -> AsyncIterator[OutputPiece]:
         """Yields each token of any choice. A choice has its `finish_reason` at its last piece."""
         num_open = len(self.choices)
         while num_open:

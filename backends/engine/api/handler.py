@@ -13,7 +13,7 @@ from backends.engine.api.completions import ChatReply, CompletionReply
 from backends.engine.api.generation import Generation
 from backends.engine.api.leases import Leases
 from backends.engine.api.messages import MessagesReply
-from backends.engine.api.peers import Peers, offer_in
+from backends.engine.api.peers import TransferPeers, offer_in
 from backends.engine.api.preparation import prepare
 from backends.engine.api.replies import Reply
 from backends.engine.api.responses import ResponsesReply
@@ -34,7 +34,7 @@ class GenerationHandler:
     engine: Engine
     telemetry: Telemetry
     leases: Leases
-    peers: Peers
+    peers: TransferPeers
 
     async def generate(self, http: web.Request) -> web.StreamResponse:
         """Serves one request. aiohttp cancels it at any `await` if the client leaves."""

@@ -49,7 +49,7 @@ class _TransferError(Exception):
     pass
 
 
-class Peers:
+class TransferPeers:
     """The client for the prefill engines that `--kv-peer` names."""
 
     def __init__(self, engine: Engine, trusted: Iterable[Address]) -> None:

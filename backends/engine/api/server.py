@@ -19,7 +19,7 @@ from backends.engine.api.handler import APIS, GenerationHandler
 from backends.engine.api.kv_events import Publisher
 from backends.engine.api.leases import ROUTE, Leases
 from backends.engine.api.messages import MessagesReply
-from backends.engine.api.peers import Peers
+from backends.engine.api.peers import TransferPeers
 from backends.engine.api.preparation import tokenize
 from backends.engine.api.replies import Reply
 from backends.engine.api.requests import (
@@ -123,7 +123,7 @@ async def listening(
     engine: Engine, host: str, port: int, kv: KvSettings = _NO_SHARING
 ) -> AsyncIterator[int]:
     """Runs the server and yields its port. A failed step ends it, as the cache may be corrupt."""
-    leases, peers = Leases(engine, kv.lease_s), Peers(engine, kv.peers)
+    leases, peers = Leases(engine, kv.lease_s), TransferPeers(engine, kv.peers)
     telemetry = Telemetry(engine, leases, peers)
     generator = GenerationHandler(engine, telemetry, leases, peers)
     events = Publisher(engine.scheduler.blocks) if kv.events else None

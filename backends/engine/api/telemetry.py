@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from backends.engine.api.generation import Generation
 from backends.engine.api.leases import Leases
-from backends.engine.api.peers import Peers
+from backends.engine.api.peers import TransferPeers
 from backends.engine.engine import Engine, EngineError
 from tracing.destination import find_destination
 from tracing.metrics import WAIT_BOUNDS_S
@@ -40,7 +40,7 @@ _HELP = {
 
 
 class Telemetry:
-    def __init__(self, engine: Engine, leases: Leases, peers: Peers) -> None:
+    def __init__(self, engine: Engine, leases: Leases, peers: TransferPeers) -> None:
         self._engine = engine
         self._leases = leases
         self._peers = peers

@@ -15,7 +15,7 @@ _BARE_CALL_STARTS = ('{"name"', '{"type":"function"')
 _AROUND_CALLS = "[],; \n\t\r"
 
 
-class Delta(NamedTuple):
+class ParsedDelta(NamedTuple):
     kind: Kind
     text: str
     """The text, or for a `call` the tool's name. Later `arguments` belong to that call."""
@@ -40,7 +40,7 @@ class AnswerParser:
         names = "|".join(map(re.escape, tool_names))
         self._head = re.compile(tool_format.head_pattern.replace("NAME", names))
         self._buffer = ""
-        self._deltas: list[Delta] = []
+        self._deltas: list[ParsedDelta] = []
         self._has_ended = False
         self._skips_whitespace = reasoning == "open"
         self._arguments = _ObjectEnd()
@@ -57,7 +57,7 @@ class AnswerParser:
         """Whether it has the one call that was allowed, so that the answer can end."""
         return self._state == self._discard
 
-    def feed(self, text: str, is_last: bool = False) -> list[Delta]:
+    def feed(self, text: str, is_last: bool = False) -> list[ParsedDelta]:
         self._buffer += text
         self._deltas, self._has_ended = [], is_last
         state = None
@@ -138,9 +138,9 @@ class AnswerParser:
             if call := self._whole_call(part.strip(_AROUND_CALLS)):
                 if self._is_parallel or not self.num_calls:
                     self._begin_call(call[0])
-                    self._deltas.append(Delta("arguments", call[1]))
+                    self._deltas.append(ParsedDelta("arguments", call[1]))
             elif part.strip(_AROUND_CALLS):
-                self._deltas.append(Delta("text", part))
+                self._deltas.append(ParsedDelta("text", part))
 
     def _whole_call(self, text: str) -> tuple[str, str] | None:
         try:
@@ -156,7 +156,7 @@ class AnswerParser:
 
     def _begin_call(self, name: str) -> None:
         self.num_calls += 1
-        self._deltas.append(Delta("call", name))
+        self._deltas.append(ParsedDelta("call", name))
 
     def _emit_until(self, marker: str, kind: Kind) -> bool:
         """Whether the buffer now starts with the marker. Whitespace before a marker is dropped."""
@@ -173,7 +173,7 @@ class AnswerParser:
 
     def _emit(self, kind: Kind, length: int) -> None:
         if length:
-            self._deltas.append(Delta(kind, self._buffer[:length]))
+            self._deltas.append(ParsedDelta(kind, self._buffer[:length]))
             self._buffer = self._buffer[length:]
 
 

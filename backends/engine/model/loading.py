@@ -17,7 +17,7 @@ from backends.engine.model.runner import MakeAttention, Runner
 from backends.engine.model.store import TensorStore, model_digest
 from backends.engine.model.tokenizer import ModelTokenizer
 from backends.engine.model.transformer import Transformer
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.sequence import Sampling
 from backends.engine.settings import EngineSettings
 
@@ -73,7 +73,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         model_name=settings.served_name or settings.model,
         max_model_len=min(max_model_len, cache_tokens),
         tokenizer=ModelTokenizer(tokenizer, model),
-        scheduler=Scheduler(
+        scheduler=BatchScheduler(
             BlockManager(num_blocks, block_tokens), token_budget, settings.max_running
         ),
         run_step=lambda chunks: asyncio.wrap_future(thread.submit(runner.run, chunks)),

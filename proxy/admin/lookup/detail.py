@@ -71,9 +71,9 @@ def _summary(row: Row, record: Record, targets: list[TargetRow], phases: list[Ph
         return f"It has been running for {total}{past}. Now: {phases[-1].name}."
     if record.error:
         verb = {"refused": "was refused", "failed": "failed"}.get(row.result, "ended")
-        blame = " It does not count toward the targets." if row.result == "client" else ""
+        remark = " It does not count toward the targets." if row.result == "client" else ""
         opening = f"It {verb} after {total} with {record.error} (status {record.status})."
-        return f"{opening} {explain_error(record.error)}".rstrip() + blame
+        return f"{opening} {explain_error(record.error)}".rstrip() + remark
     misses = " and ".join(map(_miss_in_words, missed)) or "target"
     start_ms, end_ms = counted_span_ms(record, missed[0].name if len(missed) == 1 else "total")
     longest = max(phases, key=lambda each: min(each.end_ms, end_ms) - max(each.start_ms, start_ms))

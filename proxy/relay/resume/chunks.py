@@ -2,7 +2,7 @@
 
 import msgspec
 
-from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
+from proxy.relay.resume.writer import Delta, Ending, Json, ResumedUsage, Text, Writer
 
 
 def delta_in(choice: Json) -> Delta:
@@ -50,7 +50,7 @@ class ChunkWriter(Writer):
             if (choice.get("delta") or {}).get("reasoning_content"):
                 self._keys["reasoning"] = "reasoning_content"
 
-    def write(self, delta: Delta, usage: Usage) -> list[bytes]:
+    def write(self, delta: Delta, usage: ResumedUsage) -> list[bytes]:
         if not (delta.texts or delta.tool_calls or delta.token_ids):
             return []
         return [self._chunk(self._choice(delta), usage)]
@@ -75,7 +75,7 @@ class ChunkWriter(Writer):
         rest = {"logprobs": delta.logprobs, "finish_reason": None, "token_ids": delta.token_ids}
         return {"index": 0, **content, **rest}
 
-    def _chunk(self, choice: Json, usage: Usage) -> bytes:
+    def _chunk(self, choice: Json, usage: ResumedUsage) -> bytes:
         more = {"usage": _usage_fields(usage)} if self._has_running_usage else {}
         return self._event([choice], more)
 
@@ -83,7 +83,7 @@ class ChunkWriter(Writer):
         return b"data: %b\n\n" % msgspec.json.encode({**self._head, "choices": choices, **more})
 
 
-def _usage_fields(usage: Usage) -> Json:
+def _usage_fields(usage: ResumedUsage) -> Json:
     fields: Json = {
         "prompt_tokens": usage.prompt_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 
 from proxy.protocol.sse import named_event
-from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
+from proxy.relay.resume.writer import Delta, Ending, Json, ResumedUsage, Text, Writer
 from proxy.relay.usage import note_usage
 from tracing.timeline import Answer
 
@@ -29,7 +29,7 @@ class MessagesWriter(Writer):
             case {"delta": {"thinking": text}}:
                 self.pieces.append(Text("reasoning", text))
 
-    def write(self, delta: Delta, usage: Usage) -> list[bytes]:
+    def write(self, delta: Delta, usage: ResumedUsage) -> list[bytes]:
         return list(self._events(delta))
 
     def end(self, ending: Ending) -> list[bytes]:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 
 from proxy.protocol.sse import named_event
-from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
+from proxy.relay.resume.writer import Delta, Ending, Json, ResumedUsage, Text, Writer
 
 # For each type of item: the start of its events' names, and the start of its id.
 _NAMES = {
@@ -42,7 +42,7 @@ class ResponsesWriter(Writer):
                 self._item_texts.append(text)
                 self.pieces.append(Text("text" if is_text else "reasoning", text))
 
-    def write(self, delta: Delta, usage: Usage) -> list[bytes]:
+    def write(self, delta: Delta, usage: ResumedUsage) -> list[bytes]:
         return list(self._events(delta))
 
     def end(self, ending: Ending) -> list[bytes]:

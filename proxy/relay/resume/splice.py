@@ -10,7 +10,7 @@ from proxy.protocol.sse import event_data
 from proxy.relay.filters import Filter
 from proxy.relay.observers import failure_in
 from proxy.relay.resume.chunks import delta_in, prompt_ids_in
-from proxy.relay.resume.writer import Delta, Ending, Json, Text, Usage, Writer
+from proxy.relay.resume.writer import Delta, Ending, Json, ResumedUsage, Text, Writer
 from proxy.relay.usage import note_usage
 from tracing.timeline import Answer
 
@@ -140,10 +140,10 @@ class Splice(Filter):
             return []
         return self._writer.end(Ending(*self._finish, self._usage(), self._reported.fingerprint))
 
-    def _usage(self) -> Usage:
+    def _usage(self) -> ResumedUsage:
         point, reported = self._point, self._reported
         prompt_tokens, cached_tokens = len(point.prompt_ids), reported.cached_tokens
-        return Usage(
+        return ResumedUsage(
             prompt_tokens,
             len(point.answer_ids) + self._num_tokens,
             cached_tokens and min(cached_tokens, prompt_tokens),

@@ -25,7 +25,7 @@ class Delta:
     logprobs: Any = None
 
 
-class Usage(NamedTuple):
+class ResumedUsage(NamedTuple):
     """The tokens of the original prompt, and of the whole answer."""
 
     prompt_tokens: int
@@ -40,7 +40,7 @@ class Ending(NamedTuple):
     stop: str | int | None
     """The stop string or stop token that was reached."""
     last: Delta
-    usage: Usage
+    usage: ResumedUsage
     fingerprint: str | None
 
 
@@ -70,7 +70,7 @@ class Writer(ABC):
         """Takes the next of the events that were sent before the break."""
 
     @abstractmethod
-    def write(self, delta: Delta, usage: Usage) -> list[bytes]: ...
+    def write(self, delta: Delta, usage: ResumedUsage) -> list[bytes]: ...
 
     @abstractmethod
     def end(self, ending: Ending) -> list[bytes]: ...

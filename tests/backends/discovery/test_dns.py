@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from backends.discovery import dns
-from backends.discovery.findings import of_one_family
+from backends.discovery.found_hosts import of_one_family
 from backends.discovery.settings import DiscoverySettings, DnsSource
 from backends.discovery.sources import Discovery, SourceStatus
 from tests.backends.discovery.hosts import (

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.settings import EngineSettings
 from tests.backends.engine.serving import serve
 
@@ -29,7 +29,9 @@ async def tiny_front(lab, tiny_engine):
     import anthropic  # here, so that the GPU's tests run without the SDKs
     import openai
 
-    engine = dataclasses.replace(tiny_engine, scheduler=Scheduler(BlockManager(256, 16), 256, 32))
+    engine = dataclasses.replace(
+        tiny_engine, scheduler=BatchScheduler(BlockManager(256, 16), 256, 32)
+    )
     front = await serve(lab, engine)
     enter, options = lab.stack.enter_async_context, {"api_key": "x", "max_retries": 0}
     front.openai = await enter(openai.AsyncOpenAI(base_url=front.url + "/v1", **options))

@@ -18,7 +18,7 @@ from backends.engine.model import attention, causal, runner
 from backends.engine.model.linear import fits_float16
 from backends.engine.model.loading import load_engine
 from backends.engine.model.transformer import Transformer
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.sequence import Sampling, Sequence
 from backends.engine.settings import EngineSettings
 from tests.support.models import (
@@ -84,7 +84,7 @@ def model(request, tmp_path_factory):
 
 
 def fresh(num_blocks=100, token_budget=256):
-    return Scheduler(BlockManager(num_blocks, block_tokens=4), token_budget, max_running=8)
+    return BatchScheduler(BlockManager(num_blocks, block_tokens=4), token_budget, max_running=8)
 
 
 async def generate(engine, scheduler, prompts, max_tokens=NUM_TOKENS, **options):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.sequence import Sequence
 
 
@@ -19,7 +19,7 @@ class Bench:
 
     def __init__(self, num_blocks=64, block_tokens=4, token_budget=16, max_running=8):
         self.blocks = BlockManager(num_blocks, block_tokens)
-        self.scheduler = Scheduler(self.blocks, token_budget, max_running)
+        self.scheduler = BatchScheduler(self.blocks, token_budget, max_running)
         self.cache = {}
 
     def add(self, prompt, max_tokens=1, **fields):

@@ -15,7 +15,7 @@ from backends.adapters import read_metrics
 from backends.chat_apis.stop_strings import StopStrings
 from backends.engine.api.server import listening
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from policies.api import EngineReport
 from tests.support.collector import Collector, attributes_of
 from tests.support.lab import Front
@@ -33,7 +33,9 @@ async def served(tiny_engine, monkeypatch):
     await collector.start()
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
-    engine = dataclasses.replace(tiny_engine, scheduler=Scheduler(BlockManager(64, 16), 64, 16))
+    engine = dataclasses.replace(
+        tiny_engine, scheduler=BatchScheduler(BlockManager(64, 16), 64, 16)
+    )
     started, stop = asyncio.Future(), asyncio.Event()
 
     async def serve():

@@ -10,7 +10,7 @@ import torch
 from backends.engine.api import peers
 from backends.engine.blocks import BlockManager
 from backends.engine.model.loading import load_engine
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.settings import EngineSettings
 from tests.backends.engine.serving import (
     COMPLETIONS,
@@ -44,7 +44,7 @@ def tiny(tmp_path_factory):
 
     def engine(role, **changes):
         loaded = load(role, chosen := dataclasses.replace(settings, **changes))
-        scheduler = Scheduler(BlockManager(64, chosen.block_tokens), 16, max_running=8)
+        scheduler = BatchScheduler(BlockManager(64, chosen.block_tokens), 16, max_running=8)
         return dataclasses.replace(loaded, scheduler=scheduler)
 
     return engine

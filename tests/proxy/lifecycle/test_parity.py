@@ -6,7 +6,7 @@ from proxy.config.setup import Source
 from tests.support.lab import config_text
 from tests.support.scripted_server import status, words
 from tokenlane.lab.jobs import Job, Piece
-from tokenlane.lab.simulation import Fleet, Simulation
+from tokenlane.lab.simulation import SimulatedFleet, Simulation
 from tracing.figures import record_of
 
 PLUGIN = """
@@ -87,7 +87,7 @@ async def test_the_proxy_the_simulator_and_explain_decide_alike(lab):
     real = [decisions(record_of(timeline, 0)) for timeline in timelines]
 
     setup = Source(lab.folder / "c.yaml").load(config_text(servers, **SECTIONS).encode())
-    records = Simulation(setup, Fleet(5, error_shares=(0, 0, 1, 0, 0))).run(jobs)
+    records = Simulation(setup, SimulatedFleet(5, error_shares=(0, 0, 1, 0, 0))).run(jobs)
     assert real == [decisions(record, SIMULATED_NAMES) for record in records]
     assert [tries for *_, tries, _ in real[:4]] == [[(name, None)] for name in "abba"]
     assert real[6][4][0] == ("c", "backend_503") and real[6][3] is None

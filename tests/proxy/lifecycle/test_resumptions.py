@@ -146,8 +146,7 @@ async def test_with_no_backend_of_its_model_left_the_stream_ends_with_its_own_er
     options = {"resume": ON, "queue": {"no_backend_wait_s": 0.1}}
     proxy, collector = await lab.traced_proxy([first, other], **options)
     asking = proxy.start(QUESTION)
-    await eventually(lambda: first.calls and first.calls[0].stream)
-    await asyncio.sleep(0.1)
+    await proxy.streams_begun(1)
     await first.stop()
     reply = await asking
     assert (reply.code, other.calls) == ("backend_broke_off", [])
@@ -228,8 +227,7 @@ async def test_a_drains_deadline_moves_what_can_be_moved_on_every_replica(lab):
     await order("b/drain")
     await eventually(lambda: proxy.service.fleet.named("b").backend.is_draining)
     movable, fixed = proxy.start(QUESTION), proxy.start(QUESTION | {"echo": True})
-    await eventually(lambda: sum(bool(call.stream) for call in servers[0].calls) == 2)
-    await asyncio.sleep(0.1)
+    await proxy.streams_begun(2)
     await order("b/undrain")
     assert (await order("a/drain?deadline_s=soon")).code == "invalid_deadline"
     await order("a/drain?deadline_s=0.1")

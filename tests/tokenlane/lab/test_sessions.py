@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 from backends.simulated.profile import Profile
 from tests.support.commands import run, run_apart
 from tests.support.simulations import saved, simulation
-from tokenlane.lab.crowd import Crowd, Users
+from tokenlane.lab.closed_loop import ClosedLoop, Users
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.search import MAX_USERS, most_users
 from tokenlane.lab.session_files import read_sessions
 from tokenlane.lab.sessions import SessionSet, Turn
-from tokenlane.lab.summary import CrowdSummary
+from tokenlane.lab.summary import ClosedLoopSummary
 
 SESSION = (Turn(0, 3000, 0, 10), Turn(2, 4000, 2900, 10), Turn(500, 5000, 4000, 10))
 BRIEF = ("--scale=0.05", "--duration-s=90", "--warm-up-s=20", "--max-pause-s=5")
 
 
-class Watched(Crowd):
+class Watched(ClosedLoop):
     def start(self, send):
         self.sent = []
         super().start(lambda job, on_end: (self.sent.append(job), send(job, on_end)))
@@ -32,8 +32,8 @@ class Watched(Crowd):
 
 def played(sessions, count=1, on=None, **options):
     users = Users(count, **{"duration_s": 60, "warm_up_s": 8, "max_pause_s": 5} | options)
-    crowd = Watched(users, SessionSet(sessions, shared_tokens=1000))
-    return crowd, (on or simulation(1)).play(crowd)
+    closed_loop = Watched(users, SessionSet(sessions, shared_tokens=1000))
+    return closed_loop, (on or simulation(1)).play(closed_loop)
 
 
 def shared_tokens(first, second):
@@ -42,40 +42,46 @@ def shared_tokens(first, second):
 
 
 def test_a_user_sends_each_turn_after_the_last_and_its_capped_pause():
-    crowd, records = played([SESSION])
-    turns = [(job, r) for job, r in zip(crowd.sent, records, strict=True) if job.session == "u0-1"]
+    closed_loop, records = played([SESSION])
+    turns = [
+        (job, r) for job, r in zip(closed_loop.sent, records, strict=True) if job.session == "u0-1"
+    ]
     assert [job.prompt_tokens for job, _ in turns] == [3000, 4000, 5000]
     assert [shared_tokens(a, b) for (a, _), (b, _) in pairwise(turns)] == [2900, 4000]
     pauses_s = [b.arrived_s - a.arrived_s - a.ended_ms / 1000 for (_, a), (_, b) in pairwise(turns)]
     assert pauses_s == pytest.approx([2, 5], abs=1e-4)
-    assert shared_tokens(crowd.sent[0], turns[0][0]) == 1000
+    assert shared_tokens(closed_loop.sent[0], turns[0][0]) == 1000
     assert [len(each["content"]) for each in turns[0][0].messages()] == [4000, 8000]
     assert records[-1].arrived_s < 60
 
 
 def test_users_join_one_by_one_and_midway_with_chats_beside_them():
-    crowd, _ = played([SESSION], count=8, is_anonymous=True, chat_rate=0.5, duration_s=20)
-    assert [job.at_s for job in crowd.sent[:8]] == [user / 2 for user in range(8)]
-    assert len({job.prompt_tokens for job in crowd.sent[:8]}) > 1
-    assert not any(job.session for job in crowd.sent)
-    summary = CrowdSummary.of(crowd)
-    assert summary.turns_per_s == sum(8 < turn.ended_s <= 20 for turn in crowd.turns) / 12
-    assert summary.chat_good_pct == 100 and 3 < len(crowd.chats) < 20
+    closed_loop, _ = played([SESSION], count=8, is_anonymous=True, chat_rate=0.5, duration_s=20)
+    assert [job.at_s for job in closed_loop.sent[:8]] == [user / 2 for user in range(8)]
+    assert len({job.prompt_tokens for job in closed_loop.sent[:8]}) > 1
+    assert not any(job.session for job in closed_loop.sent)
+    summary = ClosedLoopSummary.of(closed_loop)
+    assert summary.turns_per_s == sum(8 < turn.ended_s <= 20 for turn in closed_loop.turns) / 12
+    assert summary.chat_good_pct == 100 and 3 < len(closed_loop.chats) < 20
 
 
 def test_a_refused_turn_is_sent_again_and_judged_from_its_first_try():
     limits = {"admission": [{"policy": "concurrency", "limit": 1}], "queue": {"max_wait_s": 0.1}}
-    crowd, records = played([(Turn(1, 1100, 0, 400),)], 2, simulation(1, **limits), warm_up_s=0)
-    retried = [t for t in crowd.turns if t.is_served and t.first_sent_s < t.record.arrived_s]
+    closed_loop, records = played(
+        [(Turn(1, 1100, 0, 400),)], 2, simulation(1, **limits), warm_up_s=0
+    )
+    retried = [t for t in closed_loop.turns if t.is_served and t.first_sent_s < t.record.arrived_s]
     assert retried and all(t.record.good and t.wait_s > 1.1 for t in retried)
     assert not all(turn.as_judged().good for turn in retried)
-    assert CrowdSummary.of(crowd).unserved == sum(record.status != 200 for record in records)
+    assert ClosedLoopSummary.of(closed_loop).unserved == sum(
+        record.status != 200 for record in records
+    )
 
 
 def test_a_session_ends_at_a_prompt_that_is_too_long():
-    crowd, _ = played([SESSION], on=simulation(1, [Profile(cache_tokens=3500)]))
-    assert [job.prompt_tokens for job in crowd.sent if job.session == "u0-1"] == [3000, 4000]
-    assert crowd.num_retries == 0
+    closed_loop, _ = played([SESSION], on=simulation(1, [Profile(cache_tokens=3500)]))
+    assert [job.prompt_tokens for job in closed_loop.sent if job.session == "u0-1"] == [3000, 4000]
+    assert closed_loop.num_retries == 0
 
 
 def request(t, hash_ids, **fields):
@@ -109,8 +115,10 @@ def test_a_kv_cache_tester_trace_keeps_its_side_requests_and_subagents(tmp_path,
     last = Turn(3, 2565, 1920, 9, turns_back=2, subagents=(helper, helper))
     assert session == (Turn(0, 1925, 0, 9), Turn(2, 645, 0, 9), last)
 
-    crowd, _ = played([session], duration_s=20)
-    first, _, one, other, third = [job for job in crowd.sent if job.session.startswith("u0-1")]
+    closed_loop, _ = played([session], duration_s=20)
+    first, _, one, other, third = [
+        job for job in closed_loop.sent if job.session.startswith("u0-1")
+    ]
     assert one.at_s == other.at_s < third.at_s - 3
     assert len({first.session, one.session, other.session}) == 3
     assert shared_tokens(first, third) == 1920

@@ -9,15 +9,15 @@ import pytest
 from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
-from benchmarks.diagnosis import score
-from benchmarks.faults import Run, planted
+from benchmarks.simulated.diagnosis import score
+from benchmarks.simulated.faults import Run, planted
 from tests.support.commands import run
 from tests.tokenlane.report.runs import causes_in, report
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader, write_records
 from tokenlane.lab.workload import Workload
 from tokenlane.report.replay import sample
-from tokenlane.report.replay.scenario import Scenario, Server
+from tokenlane.report.replay.scenario import ReplayServer, Scenario
 
 CHAT = Workload("chat", 80, rate=8, scale=0.5)
 FAST = [{"name": "chat", "ttft_ms": 300, "tpot_ms": 50}]
@@ -30,7 +30,7 @@ def one_process(monkeypatch):
 
 
 def fleet(size, **config):
-    return Scenario(config, tuple(Server(f"backend-{n}", Profile()) for n in range(size)))
+    return Scenario(config, tuple(ReplayServer(f"backend-{n}", Profile()) for n in range(size)))
 
 
 def recorded(folder, workload, scenario, *changes):
@@ -167,7 +167,7 @@ def test_a_file_named_in_the_given_config_is_found_beside_it(tmp_path):
 
 def test_no_variable_in_a_recorded_config_is_filled_in(monkeypatch):
     monkeypatch.setenv("SECRET", "leaked")
-    scenario = Scenario({}, (Server("a", Profile(), labels={"zone": "${SECRET}"}),))
+    scenario = Scenario({}, (ReplayServer("a", Profile(), labels={"zone": "${SECRET}"}),))
     assert scenario.setup().config.backends[0].labels == {"zone": "${SECRET}"}
 
 

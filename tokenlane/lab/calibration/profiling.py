@@ -9,7 +9,7 @@ import msgspec
 
 from backends.simulated.profile import Profile
 from tokenlane.lab.calibration.measuring import Interruption, Measurements
-from tokenlane.lab.fitting import CostFit, Sample
+from tokenlane.lab.fitting import CostFit, Timing
 from tokenlane.lab.jobs import LabError
 
 _MAX_RELATIVE_ERROR = 0.5
@@ -94,7 +94,7 @@ def calibration_of(found: Measurements) -> Calibration:
 
 def _fit_decode(found: Measurements) -> CostFit:
     samples = [
-        Sample(
+        Timing(
             (1, size > 1, size, fmean(each.context_tokens for each in batches)),
             median(each.step_s for each in batches),
         )
@@ -114,7 +114,7 @@ def _fit_prefill(found: Measurements, decode: CostFit, token_budget: float) -> C
         if ttfts_ms := [record.ttft_ms for record in records if record.ttft_ms]:
             size = median(map(found.own_tokens, records))
             steps_s = math.ceil(size / token_budget) * decode.costs[0]
-            samples.append(Sample((1, size, size**2 / 2), median(ttfts_ms) / 1000, steps_s))
+            samples.append(Timing((1, size, size**2 / 2), median(ttfts_ms) / 1000, steps_s))
     if len(samples) < _MIN_POINTS:
         raise LabError("too few prompts could be timed; raise --budget-s or --max-prompt-tokens")
     return CostFit(samples).without_uncertain((2,), _MAX_RELATIVE_ERROR)

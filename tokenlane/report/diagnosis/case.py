@@ -9,13 +9,13 @@ import numpy as np
 from tokenlane.report.cache_use import Repeats, find_repeats
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.diagnosis.misses import Misses
-from tokenlane.report.diagnosis.peers import Peers, step_times_ms
-from tokenlane.report.load import Load
+from tokenlane.report.diagnosis.peers import PeerComparison, step_times_ms
+from tokenlane.report.load import RecordedLoad
 from tokenlane.report.phases import Phases, split_into_phases
 from tokenlane.report.pools import Pools, find_pools
 from tokenlane.report.replay.recorded import Recorded, ReplayOptions, recorded_scenario
 from tokenlane.report.replay.scenario import Scenario
-from tokenlane.report.sessions import Sessions, find_sessions
+from tokenlane.report.sessions import SessionFindings, find_sessions
 
 _SATURATED_PREFILL_SHARE = 0.75
 # A figure this close to its target leaves no room for any load.
@@ -26,19 +26,19 @@ NEAR_TARGET = 0.9
 class Case:
     run: Columns
     phases: Phases
-    load: Load
+    load: RecordedLoad
     misses: Misses
     repeats: Repeats
     pools: Pools | None
-    sessions: Sessions | None
-    peers: Peers
+    sessions: SessionFindings | None
+    peers: PeerComparison
     recorded: Recorded
 
     @classmethod
     def of(cls, run: Columns, steady: Mask, options: ReplayOptions) -> "Case":
         phases = split_into_phases(run)
-        load, misses = Load(run, phases), Misses(run, phases, steady)
-        repeats, peers = find_repeats(run, phases), Peers.of(run, phases, load)
+        load, misses = RecordedLoad(run, phases), Misses(run, phases, steady)
+        repeats, peers = find_repeats(run, phases), PeerComparison.of(run, phases, load)
         pools = find_pools(run, phases, load, steady)
         sessions = find_sessions(run, phases, repeats, misses.judged, options.profile)
         slowdowns = {name: each.ratio for name, each in peers.slow.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenlane.lab.fitting import fit_relative
 from tokenlane.report.columns import Columns, Floats, Mask, Rows
-from tokenlane.report.load import Load, rows_by_backend
+from tokenlane.report.load import RecordedLoad, rows_by_backend
 from tokenlane.report.phases import Phases
 
 SLOW_RATIO = 1.35
@@ -43,12 +43,12 @@ class Failures(NamedTuple):
         return self.codes.total() / self.num_calls
 
 
-class Peers(NamedTuple):
+class PeerComparison(NamedTuple):
     slow: dict[str, Slowness]
     failing: dict[str, Failures]
 
     @classmethod
-    def of(cls, run: Columns, phases: Phases, load: Load) -> "Peers":
+    def of(cls, run: Columns, phases: Phases, load: RecordedLoad) -> "PeerComparison":
         return cls(_slow_backends(run, phases, load), _failing_backends(run, phases.served))
 
 
@@ -59,7 +59,7 @@ def step_times_ms(run: Columns, phases: Phases) -> Floats:
     return np.where(by_gaps_ms > 0, by_gaps_ms, phases.decode / num_gaps)
 
 
-def _slow_backends(run: Columns, phases: Phases, load: Load) -> dict[str, Slowness]:
+def _slow_backends(run: Columns, phases: Phases, load: RecordedLoad) -> dict[str, Slowness]:
     """Finds slow backends. Steps are compared at equal load, as a slow one is given less."""
     steps_ms = step_times_ms(run, phases)
     usable = phases.served & (run["output_tokens"] >= _MIN_TOKENS) & (steps_ms > 0)

@@ -28,12 +28,12 @@ class Plot(NamedTuple):
     """Draws the plot as HTML. It is never called for a terminal."""
 
 
-class Text(NamedTuple):
+class Paragraph(NamedTuple):
     kind: Literal["heading", "point", "step", "command", "note"]
     text: str
 
 
-Part = str | Text | Table | Plot
+Part = str | Paragraph | Table | Plot
 
 
 class Section(NamedTuple):
@@ -63,7 +63,7 @@ def print_sections(sections: Sequence[Section]) -> None:
         for part in section.parts:
             if isinstance(part, str):
                 console.print(_printable(part), soft_wrap=True)
-            elif isinstance(part, Text):
+            elif isinstance(part, Paragraph):
                 lead, style = _IN_A_TERMINAL[part.kind]
                 console.print(lead + _printable(part.text), style=style, soft_wrap=True)
             elif isinstance(part, Table):
@@ -111,7 +111,7 @@ def _explain(html: str, unexplained: dict[str, str]) -> str:
 def _part_as_html(part: Part) -> str:
     if isinstance(part, str):
         return f"<p>{_with_code(part)}</p>"
-    if isinstance(part, Text):
+    if isinstance(part, Paragraph):
         tag = _TAGS.get(part.kind, "p")
         text = escape(part.text) if part.kind == "command" else _with_code(part.text)
         return f'<{tag} class="{part.kind}">{text}</{tag}>'

@@ -4,9 +4,9 @@ from tokenlane.lab.record_files import describe_damage
 from tokenlane.lab.tables import figure
 from tokenlane.report.findings import Findings, Spread, phases_in
 from tokenlane.report.page import plots
-from tokenlane.report.page.document import Part, Plot, Section, Table, Text
+from tokenlane.report.page.document import Paragraph, Part, Plot, Section, Table
 from tokenlane.report.pools import Pools
-from tokenlane.report.sessions import Sessions
+from tokenlane.report.sessions import SessionFindings
 from tokenlane.report.stalls import Stall, Stalls
 from tokenlane.report.usage import Usage
 
@@ -59,7 +59,7 @@ def workload_parts(findings: Findings) -> list[Part]:
         ]
         for name, each in findings.periods.items()
     ]
-    return [*lines, Text("note", "Lengths are p50 / p95 / p99."), Table(headings, rows)]
+    return [*lines, Paragraph("note", "Lengths are p50 / p95 / p99."), Table(headings, rows)]
 
 
 def latency_parts(findings: Findings) -> list[Part]:
@@ -84,7 +84,7 @@ def latency_parts(findings: Findings) -> list[Part]:
     whole = next(iter(findings.classes.values()))
     if whole.last_token_ms.p50 is not None:
         parts += [
-            Text("note", "Times are p50 / p95 / p99, in ms. Gaps include the warm-up."),
+            Paragraph("note", "Times are p50 / p95 / p99, in ms. Gaps include the warm-up."),
             Table(["class", "TTFT", "TPOT", "gap", "last token"], times),
         ]
         left_out = (
@@ -92,7 +92,7 @@ def latency_parts(findings: Findings) -> list[Part]:
             f"{whole.without_tpot} showed fewer than two and are left out of TPOT. A reply that "
             "is not streamed shows none."
         )
-        parts += [Text("note", left_out)] * bool(whole.without_tpot)
+        parts += [Paragraph("note", left_out)] * bool(whole.without_tpot)
     return parts
 
 
@@ -118,7 +118,7 @@ def models_section(findings: Findings) -> Section:
         "`tokenlane compare RUN --model BASELINE --model CANARY`."
     )
     table = Table(["model", "requests", "good %", "TTFT", "TPOT", "last token"], rows)
-    return Section("Latency by model, in steady state", [Text("note", note), table])
+    return Section("Latency by model, in steady state", [Paragraph("note", note), table])
 
 
 def time_spent_section(findings: Findings) -> Section:
@@ -134,7 +134,7 @@ def time_spent_section(findings: Findings) -> Section:
             "size and includes transport, and the rest of the wait counts as engine queue."
         )
     plot = Plot(lambda: plots.time_spent(findings.time_spent))
-    return Section("Where the time went", [Text("note", note), Table(headings, rows, 2), plot])
+    return Section("Where the time went", [Paragraph("note", note), Table(headings, rows, 2), plot])
 
 
 def pools_section(pools: Pools) -> Section:
@@ -155,7 +155,7 @@ def pools_section(pools: Pools) -> Section:
     return Section("Prefill and decode pools", [_whether_it_paid(pools), *lines, table])
 
 
-def _whether_it_paid(pools: Pools) -> Text:
+def _whether_it_paid(pools: Pools) -> Paragraph:
     with_pct, without_pct = pools.replayed_good_pct, pools.good_pct_without_pools
     if with_pct is not None and without_pct is not None:
         result = "paid" if with_pct > without_pct else "did not pay"
@@ -171,10 +171,10 @@ def _whether_it_paid(pools: Pools) -> Text:
         )
     else:
         result, why = "did not pay", "it cost more time than it spared, though no replay tested it"
-    return Text("step", f"Splitting {result}: {why}.")
+    return Paragraph("step", f"Splitting {result}: {why}.")
 
 
-def sessions_section(sessions: Sessions) -> Section:
+def sessions_section(sessions: SessionFindings) -> Section:
     line = (
         f"{sessions.count:,} sessions had {sessions.turns:,} turns in steady state, "
         f"{figure(sessions.good_pct, 1)}% of them good."
@@ -189,8 +189,10 @@ def sessions_section(sessions: Sessions) -> Section:
     ]
     headings = ["session", "turns", "good %", "longest prompt", "cached %", "median TTFT ms"]
     table = Table([*headings, "waited for room, s"], rows)
-    points = [Text("point", each) for each in sessions.in_words]
-    return Section("Sessions", [line, *points, Text("note", "Those that fared worst:"), table])
+    points = [Paragraph("point", each) for each in sessions.in_words]
+    return Section(
+        "SessionFindings", [line, *points, Paragraph("note", "Those that fared worst:"), table]
+    )
 
 
 def stalls_section(stalls: Stalls) -> Section:
@@ -206,7 +208,9 @@ def stalls_section(stalls: Stalls) -> Section:
         for each in stalls.worst
     ]
     headings = ["cause", "backend", "worst hit request", "its gap, ms", "answers stalled", "at s"]
-    return Section("Stalls", [line, Text("note", "The worst events:"), Table(headings, rows, 3)])
+    return Section(
+        "Stalls", [line, Paragraph("note", "The worst events:"), Table(headings, rows, 3)]
+    )
 
 
 def _cause_of(stall: Stall) -> str:
@@ -223,10 +227,10 @@ def usage_section(usage: dict[str, dict[str, Usage]]) -> Section:
             rows = [[name, *_usage_cells(each)] for name, each in by_name.items()]
             parts.append(Table([group, *headings, "good %"], rows[:_MAX_USAGE_ROWS]))
             if (num_more := len(rows) - _MAX_USAGE_ROWS) > 0:
-                parts.append(Text("note", f"And {num_more:,} more, which `--csv` lists."))
+                parts.append(Paragraph("note", f"And {num_more:,} more, which `--csv` lists."))
     if count := sum(each.estimated_requests for each in usage["backend"].values()):
         note = f"A count marked ~ includes estimates: the backends gave no usage for {count:,}"
-        parts.append(Text("note", f"{note} requests."))
+        parts.append(Paragraph("note", f"{note} requests."))
     return Section("Usage, over the whole run", parts)
 
 
@@ -252,4 +256,4 @@ def what_if_section(findings: Findings) -> Section:
     ]
     headings = ["for", "with", "TTFT ms", "last token ms", "saved ms"]
     note = "Arithmetic on the mean request. It leaves out that a faster fleet also queues less."
-    return Section("What if", [Text("note", note), Table(headings, rows, 2)])
+    return Section("What if", [Paragraph("note", note), Table(headings, rows, 2)])

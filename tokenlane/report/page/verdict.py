@@ -3,7 +3,7 @@
 from tokenlane.lab.summary import Summary
 from tokenlane.lab.tables import figure
 from tokenlane.report.diagnosis.verdict import Finding, Verdict
-from tokenlane.report.page.document import Part, Section, Table, Text
+from tokenlane.report.page.document import Paragraph, Part, Section, Table
 from tokenlane.report.trial import Tried
 from tokenlane.report.wording import listed
 
@@ -23,22 +23,24 @@ def verdict_section(title: str, verdict: Verdict) -> Section:
         headline, tone = "; ".join(causes), "bad"
     slow_to = f" Answers are slow to {verdict.slow_to}." if verdict.slow_to else ""
     total, *ways = verdict.misses
-    parts += [total + slow_to, *(Text("point", way) for way in ways)]
-    parts += [Text("step", line) for line in verdict.failing]
+    parts += [total + slow_to, *(Paragraph("point", way) for way in ways)]
+    parts += [Paragraph("step", line) for line in verdict.failing]
     for number, finding in enumerate(verdict.causes, 1):
         parts += _cause_parts(f"{number}. " * (len(causes) > 1), finding)
-    return Section(f"{title}: {headline}", [*parts, Text("note", verdict.basis_in_words)], tone)
+    return Section(
+        f"{title}: {headline}", [*parts, Paragraph("note", verdict.basis_in_words)], tone
+    )
 
 
 def _cause_parts(number: str, finding: Finding) -> list[Part]:
     step, name = finding.step, finding.cause.capitalize()
     share = f": about {finding.misses:,} of the misses" if finding.misses else ""
     return [
-        Text("heading", f"{number}{name}{share}"),
+        Paragraph("heading", f"{number}{name}{share}"),
         finding.summary,
-        *(Text("point", line) for line in finding.evidence),
-        Text("step", f"Try next: {step.advice} {step.gain}"),
-        *([Text("command", step.command)] if step.command else []),
+        *(Paragraph("point", line) for line in finding.evidence),
+        Paragraph("step", f"Try next: {step.advice} {step.gain}"),
+        *([Paragraph("command", step.command)] if step.command else []),
     ]
 
 
@@ -58,7 +60,9 @@ def trials_sections(verdict: Verdict) -> list[Section]:
     )
     unchanged = ["none", figure(replay.good_pct, 1), "0"]
     table = Table(["change", "good %", "misses saved"], [*rows, unchanged])
-    return [Section("What each change would gain", [Text("note", note), table])] if rows else []
+    return (
+        [Section("What each change would gain", [Paragraph("note", note), table])] if rows else []
+    )
 
 
 def tried_section(tried: Tried) -> Section:
@@ -75,9 +79,13 @@ def tried_section(tried: Tried) -> Section:
     ]
     headings = ["run", "class", "requests", "good %", "unserved", "TTFT ms", "TPOT ms"]
     parts: list[Part] = [
-        Text("note", "Times are p50 / p99. Both replays are simulated, and leave out the warm-up."),
+        Paragraph(
+            "note", "Times are p50 / p99. Both replays are simulated, and leave out the warm-up."
+        ),
         Table(headings, rows, 2),
     ]
     if tried.doubt:
-        parts.insert(0, Text("step", f"These replays are only a guess, because {tried.doubt}."))
+        parts.insert(
+            0, Paragraph("step", f"These replays are only a guess, because {tried.doubt}.")
+        )
     return Section(f"Replay with {' '.join(tried.changes)}", parts, "warning" * bool(tried.doubt))

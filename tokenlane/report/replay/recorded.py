@@ -13,7 +13,7 @@ from proxy.config.recorded import recorded_config
 from proxy.config.setup import Source
 from tokenlane.report.columns import Columns
 from tokenlane.report.phases import Phases
-from tokenlane.report.replay.scenario import PREFILL_COSTS, Scenario, Server
+from tokenlane.report.replay.scenario import PREFILL_COSTS, ReplayServer, Scenario
 
 _UNLEARNT_RATIO = 1.25
 # A prefill that took less than this share of what its profile says disproves the profile.
@@ -69,7 +69,7 @@ def recorded_scenario(
         doubts.append(f"the config cannot be replayed ({error})")
         scenario = scenario._replace(config={})
 
-    def as_measured(server: Server) -> Server:
+    def as_measured(server: ReplayServer) -> ReplayServer:
         # The proxy forgets that a backend is slow once it has stopped using it.
         best_ms = scenario.best_peer(server).decode_ms
         unlearnt = slowdowns.get(server.name, 0) * best_ms / server.decode_ms
@@ -79,15 +79,15 @@ def recorded_scenario(
     return Recorded(scenario.with_each(as_measured), ", and ".join(doubts))
 
 
-def _servers(run: Columns, given: Profile | None) -> tuple[Server, ...]:
+def _servers(run: Columns, given: Profile | None) -> tuple[ReplayServer, ...]:
     servers = [
-        Server(name, given or profile, cast(Role, role), labels, tuple(models))
+        ReplayServer(name, given or profile, cast(Role, role), labels, tuple(models))
         for name, role, labels, models, profile, *_ in run.fleet.backends
     ]
-    return tuple(servers or [Server("server", given or Profile())])
+    return tuple(servers or [ReplayServer("server", given or Profile())])
 
 
-def _without_waits(server: Server, run: Columns, phases: Phases) -> Server:
+def _without_waits(server: ReplayServer, run: Columns, phases: Phases) -> ReplayServer:
     """Corrects a profile that took the wait for an always full engine as a cost of prefill.
 
     No prompt is quicker than it would be on an idle backend, so the quickest ones correct that.

@@ -25,21 +25,21 @@ _AGREEING_RATIO = 2.0
 _FEW_MISSES = 3
 
 
-class Result(NamedTuple):
+class ReplayResult(NamedTuple):
     """The results of a replay's scored requests."""
 
     good: Mask
     classes: dict[str, Summary]
 
     @classmethod
-    def of(cls, records: Iterable[Record], scored: Mask) -> "Result":
+    def of(cls, records: Iterable[Record], scored: Mask) -> "ReplayResult":
         kept = list(compress(records, scored))
         classes = {name: summarise(each) for name, each in by_class(kept).items()}
         return cls(np.array([record.good for record in kept]), classes)
 
 
-def replay(jobs: list[Job], scored: Mask, scenario: Scenario) -> Result:
-    return Result.of(Simulation(scenario.setup(), scenario.fleet()).run(jobs), scored)
+def replay(jobs: list[Job], scored: Mask, scenario: Scenario) -> ReplayResult:
+    return ReplayResult.of(Simulation(scenario.setup(), scenario.fleet()).run(jobs), scored)
 
 
 class Replays:
@@ -48,12 +48,12 @@ class Replays:
     def __init__(self, scenario: Scenario, sample: Sample, counted: Mask) -> None:
         """`counted` marks the run's requests whose misses a replay is expected to explain."""
         self.sample = sample
-        self.recorded = Result.of(sample.records, sample.scored)
+        self.recorded = ReplayResult.of(sample.records, sample.scored)
         self._counted = counted[sample.rows][sample.scored]
         self.num_counted = int(self._counted.sum())
         self._num_recorded_misses = int((self._counted & ~self.recorded.good).sum())
         self._as_recorded = scenario
-        self._results: dict[Changes, Result] = {}
+        self._results: dict[Changes, ReplayResult] = {}
         self._match_speed()
 
     @property
@@ -72,7 +72,7 @@ class Replays:
     def tried(self) -> list[Changes]:
         return [changes for changes in self._results if changes]
 
-    def result(self, changes: Changes) -> Result:
+    def result(self, changes: Changes) -> ReplayResult:
         self.run_all([changes])
         return self._results[changes]
 

@@ -16,7 +16,7 @@ from proxy.config.reader import ConfigError, convert, parse_yaml
 from proxy.config.setup import Setup, Source
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.search import MAX_BACKENDS
-from tokenlane.lab.simulation import Fleet
+from tokenlane.lab.simulation import SimulatedFleet
 from tokenlane.report.columns import Floats
 
 PREFILL_COSTS = "request_ms", "prefill_token_us", "attention_pair_ns"
@@ -26,7 +26,7 @@ DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms"
 _TYPICAL_BATCH, _TYPICAL_TOKENS = 8, 2048
 
 
-class Server(NamedTuple):
+class ReplayServer(NamedTuple):
     """A recorded backend, as the simulator runs it."""
 
     name: str
@@ -47,7 +47,7 @@ class Server(NamedTuple):
         token_ns = self.profile.attention_pair_ns * _TYPICAL_TOKENS / 2
         return _TYPICAL_TOKENS * (self.profile.prefill_token_us / 1e3 + token_ns / 1e6)
 
-    def renewed(self, profile: Profile) -> "Server":
+    def renewed(self, profile: Profile) -> "ReplayServer":
         return self._replace(profile=profile, error_share=0.0)
 
     def idle_prefill_ms(self, computed_tokens: Floats, prompt_tokens: Floats) -> Floats:
@@ -60,7 +60,7 @@ class Server(NamedTuple):
 
     def slowed(
         self, factor: float, costs: Sequence[str] = PREFILL_COSTS + DECODE_COSTS
-    ) -> "Server":
+    ) -> "ReplayServer":
         scaled = {key: getattr(self.profile, key) * factor for key in costs}
         return self._replace(profile=replace(self.profile, **scaled))
 
@@ -69,24 +69,24 @@ class Scenario(NamedTuple):
     """The config and the fleet that a replay runs on."""
 
     config: dict[str, Any]
-    servers: tuple[Server, ...]
+    servers: tuple[ReplayServer, ...]
     config_path: Path | None = None
     """The file that the config's relative paths are resolved against."""
     tokens_per_event: int = 1
 
     @property
-    def typical(self) -> Server:
+    def typical(self) -> ReplayServer:
         return sorted(self.servers, key=_cost_ms)[(len(self.servers) - 1) // 2]
 
     @property
-    def fastest(self) -> Server:
+    def fastest(self) -> ReplayServer:
         return min(self.servers, key=_cost_ms)
 
     @property
     def num_prefill(self) -> int:
         return sum(server.role == "prefill" for server in self.servers)
 
-    def best_peer(self, server: Server) -> Server:
+    def best_peer(self, server: ReplayServer) -> ReplayServer:
         """The fastest server with the same models, which may be the server itself."""
         return min((each for each in self.servers if each.models == server.models), key=_cost_ms)
 
@@ -99,12 +99,14 @@ class Scenario(NamedTuple):
         ]
         return Source(self.config_path).load_tree(self.config | {"backends": backends})
 
-    def fleet(self) -> Fleet:
+    def fleet(self) -> SimulatedFleet:
         profiles = [server.profile for server in self.servers]
         error_shares = [server.error_share for server in self.servers]
-        return Fleet(len(profiles), profiles, self.tokens_per_event, error_shares=error_shares)
+        return SimulatedFleet(
+            len(profiles), profiles, self.tokens_per_event, error_shares=error_shares
+        )
 
-    def with_each(self, change: Callable[[Server], Server]) -> "Scenario":
+    def with_each(self, change: Callable[[ReplayServer], ReplayServer]) -> "Scenario":
         return self._replace(servers=tuple(map(change, self.servers)))
 
     def changed(self, changes: Iterable[str]) -> "Scenario":
@@ -118,7 +120,7 @@ class Scenario(NamedTuple):
         return scenario
 
 
-def _cost_ms(server: Server) -> float:
+def _cost_ms(server: ReplayServer) -> float:
     return server.decode_ms + server.prefill_ms
 
 
@@ -166,7 +168,7 @@ def _resized(scenario: Scenario, count: int) -> Scenario:
     return scenario._replace(servers=servers)
 
 
-def _pooled(servers: Sequence[Server], num_prefill: int) -> tuple[Server, ...]:
+def _pooled(servers: Sequence[ReplayServer], num_prefill: int) -> tuple[ReplayServer, ...]:
     other: Role = "decode" if num_prefill else "both"
     in_order = sorted(servers, key=lambda server: server.role != "prefill")
     return tuple(

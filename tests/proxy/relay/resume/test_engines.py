@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from backends.engine.blocks import BlockManager
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import BatchScheduler
 from backends.engine.settings import EngineSettings
 from tests.backends.engine.serving import serve
 from tests.support.cutter import Cutter
@@ -58,7 +58,9 @@ async def two_engines(lab, model, story=None):
     """The SDKs, with the list of cuts to make and the proxy beside them."""
     cuts, cutters = [], []
     for _ in range(2):
-        engine = dataclasses.replace(model, scheduler=Scheduler(BlockManager(256, 16), 256, 32))
+        engine = dataclasses.replace(
+            model, scheduler=BatchScheduler(BlockManager(256, 16), 256, 32)
+        )
         if story:
             tell(engine, story)
         cutters.append(await lab.start(Cutter((await serve(lab, engine)).url, cuts)))

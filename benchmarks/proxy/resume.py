@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.paced_server import PacedServer
 from benchmarks.processes import cpu_s, proxies
-from benchmarks.relay import CHATS, ONE_BY_ONE, drive
+from benchmarks.proxy.paced_server import PacedServer
+from benchmarks.proxy.relay import CHATS, ONE_BY_ONE, drive
 from benchmarks.rounds import print_rounds
 
 _TOKEN = (
@@ -69,7 +69,3 @@ def main() -> None:
         return uvloop.run(cost(name == "on", cores[0]))
 
     print_rounds(["on", "off"], num_rounds, run, better=min)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from proxy.config.setup import Source
-from tokenlane.lab.simulation import Fleet, Simulation
+from tokenlane.lab.simulation import SimulatedFleet, Simulation
 from tokenlane.lab.workload import Workload
 from tracing.records import new_header
 
@@ -19,7 +19,9 @@ _RUN = Workload("mix", 2000, rate=12)
 
 
 def main() -> None:
-    records = Simulation(Source().load(b"{}", needs_backends=False), Fleet(4)).run(_RUN.jobs())
+    records = Simulation(Source().load(b"{}", needs_backends=False), SimulatedFleet(4)).run(
+        _RUN.jobs()
+    )
     duration_s, encode = records[-1].arrived_s, msgspec.json.Encoder().encode_lines
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.jsonl")
@@ -46,7 +48,3 @@ def main() -> None:
             f"{time.perf_counter() - started_at:.0f} s, "
             f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10:.0f} MB"
         )
-
-
-if __name__ == "__main__":
-    main()

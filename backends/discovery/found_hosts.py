@@ -10,7 +10,7 @@ class Host(NamedTuple):
     labels: Mapping[str, str] = {}
 
 
-class Findings:
+class FoundHosts:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.hosts: list[Host] | None = None
         """The hosts in a stable order, or None until the first result."""

@@ -12,9 +12,9 @@ import aiohttp
 import uvloop
 from redis.asyncio import Redis
 
-from benchmarks.paced_server import STEP_S, PacedServer
 from benchmarks.processes import Server, cpu_s, proxies, redis_server, unused_port
-from benchmarks.relay import CHATS, Workload, drive
+from benchmarks.proxy.paced_server import STEP_S, PacedServer
+from benchmarks.proxy.relay import CHATS, Workload, drive
 from proxy.protocol.routes import CHAT
 
 _SHORT_CHATS = Workload(num_clients=20, requests_each=100, prompt_bytes=4_000, num_tokens=4)
@@ -149,7 +149,3 @@ async def killed_replica() -> None:
 def main() -> None:
     for measure in costs, outages, killed_replica:
         uvloop.run(measure())
-
-
-if __name__ == "__main__":
-    main()

@@ -9,12 +9,12 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks.paced_server import PacedServer
 from benchmarks.processes import cpu_s, unused_port
-from benchmarks.relay import Workload, drive, running
+from benchmarks.proxy.paced_server import PacedServer
+from benchmarks.proxy.relay import Workload, drive, running
 from proxy.server.serve import raise_open_file_limit
 
-_METRICS_PAGE = Path(__file__).parents[1] / "tests/fixtures/vllm_metrics.txt"
+_METRICS_PAGE = Path(__file__).parents[2] / "tests/fixtures/vllm_metrics.txt"
 _NUM_BACKENDS = 64
 _SCRAPE_S = 20
 
@@ -81,7 +81,3 @@ def main() -> None:
     for count in (500, 5000):
         uvloop.run(streams(count, proxy_core))
     uvloop.run(scraping(proxy_core))
-
-
-if __name__ == "__main__":
-    main()

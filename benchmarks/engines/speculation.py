@@ -83,7 +83,3 @@ def main() -> None:
             return await measure(Client(session, arguments.model))
 
     print_rounds(list(urls), arguments.rounds, lambda *turn: uvloop.run(run(*turn)), better=max)
-
-
-if __name__ == "__main__":
-    main()

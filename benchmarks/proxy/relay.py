@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.paced_server import PacedServer
 from benchmarks.processes import TOKENLANE, cpu_s, started, unused_port
+from benchmarks.proxy.paced_server import PacedServer
 from benchmarks.rounds import print_rounds
 
 PEERS = ("vllm-router", "smg")
@@ -159,7 +159,3 @@ def main() -> None:
         return uvloop.run(measure(name, cores[0]))
 
     print_rounds(["tokenlane", *peers], num_rounds, run, better=min)
-
-
-if __name__ == "__main__":
-    main()

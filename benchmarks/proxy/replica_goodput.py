@@ -21,7 +21,7 @@ from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
 
 _NUM_BACKENDS = 8
-_SOURCE = Source(Path(__file__).with_name("mooncake.yaml"))
+_SOURCE = Source(Path(__file__).parents[1] / "mooncake.yaml")
 _SETUPS = {"one": (1, False), "three-with-redis": (3, True), "three-without": (3, False)}
 
 
@@ -60,7 +60,3 @@ def main() -> None:
     jobs = Workload(options.trace, options.requests, options.rate).jobs()
     runs = {name: uvloop.run(measure(jobs, *_SETUPS[name])) for name in options.setup or _SETUPS}
     print_runs(f"{len(jobs)} requests at {options.rate:g} a second", runs, "proxies")
-
-
-if __name__ == "__main__":
-    main()

@@ -75,7 +75,3 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="see benchmarks.random_model")
     uvloop.run(measure(parser.parse_args().model))
-
-
-if __name__ == "__main__":
-    main()

@@ -12,8 +12,8 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.paced_server import STEP_S, PacedServer
 from benchmarks.processes import TOKENLANE, started, unused_port
+from benchmarks.proxy.paced_server import STEP_S, PacedServer
 
 NUM_STREAMS, STREAM_S = 200, 12
 RATE, ARRIVALS_S, SHORT_TOKENS = 50, 20, 8
@@ -68,6 +68,6 @@ async def measure(folder: Path) -> None:
     print(f"the new process started at {UPGRADE_AT_S} s, and the old one ended at {ended_s:.1f} s")
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         uvloop.run(measure(Path(temporary)))

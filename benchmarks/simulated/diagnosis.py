@@ -1,6 +1,7 @@
 """How often `report` names the faults that were planted, and how often its first advice helps.
 
-python -m benchmarks.diagnosis [--first-seed 2000] [--faulty 100] [--healthy 20] [--slow 15]
+python -m benchmarks.simulated diagnosis [--first-seed 2000] [--faulty 100] [--healthy 20]
+    [--slow 15]
 """
 
 import argparse
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.faults import FAULTS, Planted, Run, planted
+from benchmarks.simulated.faults import FAULTS, Planted, Run, planted
 from tokenlane.report.columns import read_columns
 from tokenlane.report.diagnosis.verdict import Verdict
 from tokenlane.report.findings import analyse, steady_state
@@ -82,7 +83,3 @@ def main() -> None:
         print(f"The first advice helps in {sum(each.helps for each in scores)} of {len(scores)}")
     _count("A healthy run is blamed", range(first, first + given.healthy), is_blamed)
     _count("A half-speed backend is named", range(first, first + given.slow), names_half_speed)
-
-
-if __name__ == "__main__":
-    main()

@@ -21,9 +21,9 @@ from multiprocessing.connection import Connection
 import aiohttp
 import uvloop
 
-from benchmarks.paced_server import PacedServer
 from benchmarks.processes import Server, cpu_s, proxies, redis_server, unused_port
-from benchmarks.relay import Workload, drive
+from benchmarks.proxy.paced_server import PacedServer
+from benchmarks.proxy.relay import Workload, drive
 from proxy.server.serve import raise_open_file_limit
 
 _SMALL, _LARGE = 2000, 20_000
@@ -141,7 +141,3 @@ def main() -> None:
             f"{cost_ms:.2f} ms of CPU a request, x{cost_ms / costs_ms[_SMALL]:.2f}"
         )
     uvloop.run(refusals())
-
-
-if __name__ == "__main__":
-    main()

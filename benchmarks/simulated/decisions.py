@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from proxy.config.setup import Source
-from tokenlane.lab.simulation import Fleet, Simulation
+from tokenlane.lab.simulation import SimulatedFleet, Simulation
 from tokenlane.lab.workload import Workload
 from tracing.judge import percentiles
 
@@ -19,7 +19,9 @@ def time_calls(
 ) -> list[float]:
     """Milliseconds of each call to the scheduler's method, while the fleet was that busy."""
     config = json.dumps({"classes": _CLASSES, **sections}).encode()
-    simulation = Simulation(Source().load(config, needs_backends=False), Fleet(_NUM_BACKENDS))
+    simulation = Simulation(
+        Source().load(config, needs_backends=False), SimulatedFleet(_NUM_BACKENDS)
+    )
     scheduler, durations_ms = simulation.scheduler, []
     untimed = getattr(scheduler, method)
 
@@ -58,7 +60,3 @@ def main() -> None:
             f"{name}: median {statistics.median(durations_ms):.2f} ms, "
             f"p99 {percentiles(durations_ms, 99)[0]:.2f} ms, of {len(durations_ms)}"
         )
-
-
-if __name__ == "__main__":
-    main()

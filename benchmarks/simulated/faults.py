@@ -19,7 +19,7 @@ from proxy.config.recorded import without_secrets
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.simulation import Simulation
 from tokenlane.lab.workload import Workload
-from tokenlane.report.replay.scenario import Scenario, Server
+from tokenlane.report.replay.scenario import ReplayServer, Scenario
 from tracing.records import Record, new_header
 
 # Requests a second that one default backend serves with ease, and the scale of their lengths.
@@ -63,7 +63,7 @@ class Run(NamedTuple):
     def changed(self, *changes: str) -> "Run":
         return self._replace(scenario=self.scenario.changed(changes))
 
-    def with_server(self, number: int, change: Callable[[Server], Server]) -> "Run":
+    def with_server(self, number: int, change: Callable[[ReplayServer], ReplayServer]) -> "Run":
         name = self.scenario.servers[number % len(self.scenario.servers)].name
         scenario = self.scenario.with_each(lambda s: change(s) if s.name == name else s)
         return self._replace(scenario=scenario)
@@ -215,7 +215,7 @@ def healthy_run(rng: Random, faults: list[Fault], num_requests: int) -> Run | No
     policy = "slo" if any(fault.needs_slo for fault in faults) else rng.choice(policies)
     config: dict[str, Any] = {"routing": {"policy": policy}}
     config |= {"classes": classes} if (classes := rng.choice(_CLASSES)) else {}
-    servers = tuple(Server(f"backend-{n}", Profile()).slowed(slowdown) for n in range(size))
+    servers = tuple(ReplayServer(f"backend-{n}", Profile()).slowed(slowdown) for n in range(size))
     run = Run(workload, Scenario(config, servers), has_engine_times=rng.random() < 0.5)
     if any(fault.needs_pools for fault in faults):
         run = run.changed(f"prefill_backends={max(1, size * 2 // 3)}", "disaggregation.mode=always")

@@ -68,7 +68,7 @@ class Delivery(NamedTuple):
         return replace(record, good=self.wait_s * 1000 <= (record.ttft_target_ms or math.inf))
 
 
-class Crowd:
+class ClosedLoop:
     """The users of one run, and what became of their turns."""
 
     def __init__(

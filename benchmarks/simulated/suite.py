@@ -13,22 +13,22 @@ from statistics import fmean, stdev
 from backends.simulated.profile import Profile
 from proxy.config.setup import Source
 from tokenlane.commands.options import read_profile
-from tokenlane.lab.crowd import Users
+from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
-from tokenlane.lab.simulation import Fleet
-from tokenlane.lab.summary import CrowdSummary
+from tokenlane.lab.simulation import SimulatedFleet
+from tokenlane.lab.summary import ClosedLoopSummary
 from tokenlane.lab.workload import Sender, Workload
 
 Figures = dict[str, list[float]]
 """Each figure's value for each seed."""
 
 _TARGETS = {"name": "all", "ttft_ms": 1000, "ttft_ms_per_1k_tokens": 100, "tpot_ms": 50}
-_HALF_SPEED = Path(__file__).parents[1] / "configs/profiles/half_speed.yaml"
+_HALF_SPEED = Path(__file__).parents[2] / "configs/profiles/half_speed.yaml"
 
 
 def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
-    def run(workload: Workload, fleet: Fleet, **sections: object) -> Experiment:
+    def run(workload: Workload, fleet: SimulatedFleet, **sections: object) -> Experiment:
         config = json.dumps({"classes": [_TARGETS]} | sections).encode()
         return Experiment(Source(), config, workload, fleet)
 
@@ -42,38 +42,44 @@ def scenarios(trace: str, sessions: str, seed: int) -> dict[str, Experiment]:
     documents, slow_link = Workload("documents", 600, 3, seed=seed), [Profile(link_gb_per_s=2)]
     flood = Sender("chat", workload="chat"), Sender("batch", workload="long_answers", share=3)
     return {
-        "chat": run(chats(4.7), Fleet(4)),
-        "unstreamed, no usage": run(chats(4.8, 0.7), Fleet(4, gives_usage=False)),
-        "overload": run(chats(7.5), Fleet(4), admission=[{"policy": "slo"}]),
-        "mixed fleet": run(chats(3.3), Fleet(4, [Profile(), read_profile(_HALF_SPEED)])),
-        "large fleet": run(chats(24), Fleet(16)),
-        "short prompts": run(Workload("mix", 1500, 18, seed=seed), Fleet(4, tokens_per_event=2)),
-        "tight TPOT": run(chats(2.2), Fleet(4), classes=tight),
-        "tight TPOT, long answers": run(
-            Workload("mix", 1500, 9, seed=seed), Fleet(4), classes=tight
+        "chat": run(chats(4.7), SimulatedFleet(4)),
+        "unstreamed, no usage": run(chats(4.8, 0.7), SimulatedFleet(4, gives_usage=False)),
+        "overload": run(chats(7.5), SimulatedFleet(4), admission=[{"policy": "slo"}]),
+        "mixed fleet": run(chats(3.3), SimulatedFleet(4, [Profile(), read_profile(_HALF_SPEED)])),
+        "large fleet": run(chats(24), SimulatedFleet(16)),
+        "short prompts": run(
+            Workload("mix", 1500, 18, seed=seed), SimulatedFleet(4, tokens_per_event=2)
         ),
-        "pools": run(documents, Fleet(4, num_prefill=2), classes=tight),
-        "pools, slow link": run(documents, Fleet(4, slow_link, num_prefill=2), classes=tight),
+        "tight TPOT": run(chats(2.2), SimulatedFleet(4), classes=tight),
+        "tight TPOT, long answers": run(
+            Workload("mix", 1500, 9, seed=seed), SimulatedFleet(4), classes=tight
+        ),
+        "pools": run(documents, SimulatedFleet(4, num_prefill=2), classes=tight),
+        "pools, slow link": run(
+            documents, SimulatedFleet(4, slow_link, num_prefill=2), classes=tight
+        ),
         "pools, long answers": run(
-            Workload("long_answers", 600, 9, seed=seed), Fleet(4, num_prefill=2), classes=tight
+            Workload("long_answers", 600, 9, seed=seed),
+            SimulatedFleet(4, num_prefill=2),
+            classes=tight,
         ),
         "priorities": run(
             Workload("chat", 1200, 8, seed=seed, senders=flood),
-            Fleet(2, [Profile(max_running=24)]),
+            SimulatedFleet(2, [Profile(max_running=24)]),
             tenants=[{"name": "chat", "priority": 1}, {"name": "batch"}],
             auth={"trust_gateway": True},
         ),
-        "agents and chat": run(agents(48, chat_rate=1), Fleet(4)),
-        "agents, no usage": run(agents(48), Fleet(4, gives_usage=False)),
-        "agents, small caches": run(agents(12), Fleet(4, [Profile(cache_tokens=150_000)])),
-        "agents, CPU tier": run(agents(56), Fleet(4, tiered)),
-        "agents, CPU tier, no usage": run(agents(56), Fleet(4, tiered, gives_usage=False)),
+        "agents and chat": run(agents(48, chat_rate=1), SimulatedFleet(4)),
+        "agents, no usage": run(agents(48), SimulatedFleet(4, gives_usage=False)),
+        "agents, small caches": run(agents(12), SimulatedFleet(4, [Profile(cache_tokens=150_000)])),
+        "agents, CPU tier": run(agents(56), SimulatedFleet(4, tiered)),
+        "agents, CPU tier, no usage": run(agents(56), SimulatedFleet(4, tiered, gives_usage=False)),
     }
 
 
 def measure(experiment: Experiment) -> dict[str, float | None]:
     summary = experiment.run()
-    if isinstance(summary, CrowdSummary):
+    if isinstance(summary, ClosedLoopSummary):
         names = "turns_per_s", "good_pct", "chat_good_pct"
         return {name: getattr(summary, name) for name in names}
     return {"good_pct": summary.classes.get("tenant chat", summary).good_pct}
@@ -119,7 +125,3 @@ def main() -> None:
     print_figures(figures, before)
     if options.out:
         options.out.write_text(json.dumps(figures))
-
-
-if __name__ == "__main__":
-    main()

@@ -112,7 +112,3 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--chunk-tokens", type=int, default=64, help="the chunked fleet's budget")
     uvloop.run(compare(parser.parse_args()))
-
-
-if __name__ == "__main__":
-    main()

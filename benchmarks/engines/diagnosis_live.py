@@ -3,7 +3,7 @@
 The engines are simulated and give no timings of their own. The first advice is then taken, and the
 load is sent again.
 
-    python -m benchmarks.diagnosis_live [CASE]...
+    python -m benchmarks.engines diagnosis_live [CASE]...
 """
 
 import asyncio
@@ -17,18 +17,18 @@ import msgspec
 
 from backends.engine.api.generation import Generation
 from backends.simulated.profile import Profile
-from benchmarks.faults import Run
 from benchmarks.processes import TOKENLANE, proxies, started, unused_port
+from benchmarks.simulated.faults import Run
 from tokenlane.cli import app
 from tokenlane.lab.workload import Workload
 from tokenlane.report.columns import read_columns
 from tokenlane.report.findings import Findings, analyse, steady_state
 from tokenlane.report.replay.recorded import ReplayOptions
-from tokenlane.report.replay.scenario import Scenario, Server
+from tokenlane.report.replay.scenario import ReplayServer, Scenario
 
 # Slow hardware and loose targets, so that one core can keep time for all of it.
 _CLASSES = [{"name": "all", "ttft_ms": 1000, "ttft_ms_per_1k_tokens": 300, "tpot_ms": 120}]
-_SERVERS = tuple(Server(f"backend-{n}", Profile(block_tokens=64)).slowed(4) for n in range(2))
+_SERVERS = tuple(ReplayServer(f"backend-{n}", Profile(block_tokens=64)).slowed(4) for n in range(2))
 _HEALTHY = Run(Workload("chat", 140, 4, 0.25), Scenario({"classes": _CLASSES}, _SERVERS), False)
 
 CASES = {

@@ -210,7 +210,3 @@ def main() -> None:
             servers.start(name)
             stack.callback(servers.kill, name)
         asyncio.run(run(servers, arguments.count, has_engine_process=bool(arguments.vllm)))
-
-
-if __name__ == "__main__":
-    main()

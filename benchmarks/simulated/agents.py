@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from backends.simulated.profile import Profile
 from proxy.config.setup import Source
 from tokenlane.commands.options import read_profile
-from tokenlane.lab.crowd import Users
+from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
-from tokenlane.lab.simulation import Fleet
-from tokenlane.lab.summary import CrowdSummary
+from tokenlane.lab.simulation import SimulatedFleet
+from tokenlane.lab.summary import ClosedLoopSummary
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
 
@@ -34,13 +34,13 @@ _PANELS = {
 }
 
 
-def measure(experiment: Experiment) -> CrowdSummary:
+def measure(experiment: Experiment) -> ClosedLoopSummary:
     summary = experiment.run()
-    assert isinstance(summary, CrowdSummary)
+    assert isinstance(summary, ClosedLoopSummary)
     return summary
 
 
-def plot(curves: Mapping[str, list[CrowdSummary]], title: str, out: Path) -> None:
+def plot(curves: Mapping[str, list[ClosedLoopSummary]], title: str, out: Path) -> None:
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     figure.suptitle(title)
     for panel, (field, label) in zip(figure.subplots(1, 4), _PANELS.items(), strict=True):
@@ -67,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
 
     workload = Workload(options.workload, seed=options.seed, users=Users(1, options.duration_s))
-    fleet = Fleet(
+    fleet = SimulatedFleet(
         options.backends, [read_profile(options.profile) if options.profile else Profile()]
     )
     with ProcessPoolExecutor() as pool:
@@ -80,7 +80,3 @@ def main() -> None:
     rows = {f"{name} x{run.users}": run for name, runs in curves.items() for run in runs}
     print_runs(title, rows, "policy")
     plot(curves, title, options.out)
-
-
-if __name__ == "__main__":
-    main()

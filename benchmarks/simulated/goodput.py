@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from proxy.config.reader import parse_yaml
 from proxy.config.setup import Source
 from tokenlane.lab.experiment import Experiment
-from tokenlane.lab.simulation import Fleet
+from tokenlane.lab.simulation import SimulatedFleet
 from tokenlane.lab.summary import RunSummary
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Workload
 
-_CONFIG = Path(__file__).with_name("mooncake.yaml")
+_CONFIG = Path(__file__).parents[1] / "mooncake.yaml"
 _NUM_BACKENDS = 8
 _OURS = "Tokenlane, slo"
 _RULES = {
@@ -59,7 +59,10 @@ def main() -> None:
     config = json.dumps(parse_yaml(_CONFIG.read_bytes())).encode()
     experiments = [
         Experiment(
-            Source(), config, Workload(options.trace, options.requests, rate), Fleet(_NUM_BACKENDS)
+            Source(),
+            config,
+            Workload(options.trace, options.requests, rate),
+            SimulatedFleet(_NUM_BACKENDS),
         )
         for rate in options.rates
     ]
@@ -74,7 +77,3 @@ def main() -> None:
         print_runs(f"Simulated: {rate:g} requests a second", rows, "rule")
     curves = {name: [each.good_pct for each in summaries] for name, summaries in runs.items()}
     plot(options.rates, curves, options.out)
-
-
-if __name__ == "__main__":
-    main()

@@ -74,7 +74,3 @@ def main() -> None:
     parser.add_argument("--threads", default=1)
     arguments = parser.parse_args()
     uvloop.run(measure(arguments.budgets, [arguments.model, f"--threads={arguments.threads}"]))
-
-
-if __name__ == "__main__":
-    main()

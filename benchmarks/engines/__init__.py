@@ -1,0 +1,1 @@
+"""Measurements on engines that run in real time."""

@@ -1,0 +1,1 @@
+"""Measurements of the proxy itself, on stand-ins for engines."""

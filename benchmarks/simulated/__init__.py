@@ -1,0 +1,1 @@
+"""Measurements of the policies and the report, on a virtual clock."""
