@@ -17,6 +17,7 @@ MAX_RANKS = 256
 _MAX_LINES, _MAX_PARSED_BYTES = 32 * MAX_RANKS, 1 << 20
 _MAX_VALUE = 2.0**63
 _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?")
+_TIER_BYTES, _LMCACHE_USAGE = "cpu_kv_cache_size_bytes", "lmcache:local_cache_usage"
 
 _Series = defaultdict[str, list[Sample]]
 
@@ -27,21 +28,25 @@ class TokenizeRoute(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """How to read and address one kind of server."""
+    """The capabilities of one kind of server: what it reports, and what it accepts."""
 
     name: str
     metrics: tuple[str, ...]
-    """The metrics to read, without their prefix. The first identifies this kind of server."""
+    """The metrics to read, without its prefix. The first identifies this kind of server."""
     read: Callable[[_Series], dict[int, EngineReport]]
     tokenize_route: TokenizeRoute = TokenizeRoute()
     rank_headers: tuple[str, ...] = ()
     """The request headers that choose a data-parallel rank."""
     salted_routes: tuple[str, ...] = ()
     """The starts of the paths on which `cache_salt` does no harm."""
+    gives_usage_on_request: bool = False
+    """Whether `include_usage` adds one event to a stream, and changes nothing else."""
     continues_from_ids: bool = False
     """Whether its streams give token ids on request, and it can carry an answer on from them."""
     adapter_routes: tuple[str, ...] | None = None
     """The routes on which it applies the LoRA adapter `base:adapter`, if it needs that name."""
+    has_prefix: bool = True
+    """Whether its metrics begin with its name."""
 
 
 class Reading(NamedTuple):
@@ -65,6 +70,7 @@ class Reading(NamedTuple):
             output_tokens=_sum_known(each.output_tokens for each in reports),
             offload_bytes=_sum_known(each.offload_bytes for each in reports),
             block_tokens=max(each.block_tokens or 0 for each in reports) or None,
+            offload_tokens=_sum_known(each.offload_tokens for each in reports),
         )
 
 
@@ -104,6 +110,12 @@ def _by_rank(series: _Series, label: str, load_gauge: str) -> dict[int, _Series]
     return {int(name): own for name, own in ranks.items()}
 
 
+def _lmcache_bytes(series: _Series) -> int:
+    """An upper bound on LMCache's CPU tier. It shows only its use, so that is rounded up."""
+    used_bytes = _total(series[_LMCACHE_USAGE])
+    return used_bytes and max(2**30, 1 << used_bytes.bit_length())
+
+
 def _read_vllm(series: _Series) -> dict[int, EngineReport]:
     engines = _by_rank(series, "engine", "num_requests_running").values()
 
@@ -114,6 +126,13 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
         num_blocks = _label_number(config, "num_gpu_blocks") // len(engines)
         block_tokens = int(_label_number(config, "block_size"))
         in_blocks = num_blocks * block_tokens
+        tiers = own["kv_offload_config_info"] or series["kv_offload_config_info"]
+        tier = next((each.labels for each in tiers if each.labels.get(_TIER_BYTES)), {})
+        offload_bytes = (
+            _label_number(tier, _TIER_BYTES)
+            or _label_number(config, "kv_offloading_size") * 2**30
+            or _lmcache_bytes(series) / len(engines)
+        )
         # Other requests wait for an adapter or a transfer, which is no sign of a full engine.
         lacking_room = _labelled(own["num_requests_waiting_by_reason"], "reason", "capacity")
         return EngineReport(
@@ -124,7 +143,8 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
             or None,
             caches_prefixes=config.get("enable_prefix_caching") != "False",
             output_tokens=_total(own["generation_tokens_total"]) or None,
-            offload_bytes=round(_label_number(config, "kv_offloading_size") * 2**30) or None,
+            offload_bytes=round(offload_bytes) or None,
+            offload_tokens=int(_label_number(tier, "cpu_kv_cache_size_tokens")) or None,
             block_tokens=block_tokens or None,
         )
 
@@ -145,6 +165,7 @@ def _read_sglang(series: _Series) -> dict[int, EngineReport]:
             kv_capacity_tokens=gauge(own["max_total_num_tokens"]) or None,
             # Its generation_tokens_total moves only when a request ends.
             output_tokens=gauge(_labelled(own["realtime_tokens_total"], "mode", "decode")) or None,
+            offload_tokens=gauge(own["hicache_host_total_tokens"]) or None,
         )
         for rank, own in _by_rank(series, "dp_rank", "num_running_reqs").items()
     }
@@ -163,6 +184,13 @@ def _read_trtllm(series: _Series) -> dict[int, EngineReport]:
     return {0: report}
 
 
+def _read_nim(series: _Series) -> dict[int, EngineReport]:
+    running, waiting = series["num_requests_running"], series["num_requests_waiting"]
+    return {
+        0: EngineReport(_total(running), _total(waiting), _largest(series["gpu_cache_usage_perc"]))
+    }
+
+
 def _read_llamacpp(series: _Series) -> dict[int, EngineReport]:
     running, waiting = series["requests_processing"], series["requests_deferred"]
     return {0: EngineReport(_total(running), _total(waiting))}
@@ -179,10 +207,12 @@ VLLM = Adapter(
         "cache_config_info",
         "generation_tokens_total",
         "engine_sleep_state",
+        "kv_offload_config_info",
     ),
     _read_vllm,
     rank_headers=("x-data-parallel-rank",),
     salted_routes=("/",),
+    gives_usage_on_request=True,
     continues_from_ids=True,
 )
 SGLANG = Adapter(
@@ -193,12 +223,14 @@ SGLANG = Adapter(
         "token_usage",
         "max_total_num_tokens",
         "realtime_tokens_total",
+        "hicache_host_total_tokens",
     ),
     _read_sglang,
     TokenizeRoute(path="/v1/tokenize"),
     # Its OpenAI routes read the first, and /generate only the second.
     rank_headers=("x-data-parallel-rank", "x-override-routed-dp-rank"),
     salted_routes=("/",),
+    gives_usage_on_request=True,
     adapter_routes=(
         *("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v1/score"),
     ),
@@ -221,6 +253,12 @@ _LLAMACPP = Adapter(
     _read_llamacpp,
     TokenizeRoute(text_field="content"),
 )
+_NIM = Adapter(
+    "nim",
+    ("num_requests_running", "num_requests_waiting", "gpu_cache_usage_perc"),
+    _read_nim,
+    has_prefix=False,
+)
 BY_OWNER = {"vllm": VLLM, "tokenlane": VLLM, "sglang": SGLANG}
 """The kinds of server that a model card's `owned_by` gives away."""
 
@@ -231,16 +269,17 @@ def read_metrics(text: str) -> Reading | None:
     Raises ValueError if the page is malformed.
     """
     text = "\n" + text
-    for adapter in (VLLM, SGLANG, _TRTLLM, _LLAMACPP):
+    for adapter in (VLLM, SGLANG, _TRTLLM, _LLAMACPP, _NIM):
+        prefix = f"{adapter.name}[:_]" if adapter.has_prefix else ""
         # A page is some 70 KB of histograms, which would cost far more to parse than to skip.
-        wanted = rf"\n{adapter.name}[:_](?:{'|'.join(adapter.metrics)})[{{ ].{{0,8192}}"
+        wanted = rf"\n(?:{prefix}(?:{'|'.join(adapter.metrics)})|{_LMCACHE_USAGE})[{{ ].{{0,8192}}"
         lines = [found[0] for found in islice(re.finditer(wanted, text), _MAX_LINES + 1)]
         if len(lines) > _MAX_LINES or sum(map(len, lines)) > _MAX_PARSED_BYTES:
             raise ValueError("the page has too many series")
         series: _Series = defaultdict(list)
         for line in lines:
             for sample in _usable_samples(line):
-                series[sample.name[len(adapter.name) + 1 :]].append(sample)
+                series[re.sub(f"^{prefix}", "", sample.name)].append(sample)
         if series[adapter.metrics[0]]:
             awake = _labelled(series["engine_sleep_state"], "sleep_state", "awake")
             return Reading(adapter, adapter.read(series), not all(each.value for each in awake))

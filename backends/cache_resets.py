@@ -18,8 +18,7 @@ from policies.scheduler.lease import Lease, LeaseObserver
 log = logging.getLogger("tokenlane.backends")
 
 _MAX_PROMPTS = 1024
-# A match must span two of the engine's blocks, or it might not cover a whole one.
-_MIN_MATCH_TOKENS, _MAX_BLOCK_TOKENS = 256, 1024
+_MIN_MATCH_TOKENS = 256
 # A prompt is safe from eviction until this share of the free cache has been written since.
 _SAFE_SHARE = 0.25
 
@@ -80,5 +79,6 @@ def _cannot_be_evicted(lease: Lease, history: _History, written_since_tokens: in
     if report.num_waiting or lease.backend.batch.num_foreign:  # more is written than was counted
         return False
     free_tokens = report.kv_capacity_tokens * (1 - (report.kv_usage or 0))
-    is_long = lease.cached_tokens >= 2 * min(history.block_tokens, _MAX_BLOCK_TOKENS)
+    # A shorter match might not cover a whole block, which has thousands of tokens in hybrid models.
+    is_long = lease.cached_tokens >= 2 * max(history.block_tokens, lease.backend.block_tokens)
     return is_long and written_since_tokens < _SAFE_SHARE * free_tokens

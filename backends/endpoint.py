@@ -38,7 +38,7 @@ class Endpoint:
         self.models = Models(None, settings.models)
         self.adapter: Adapter | None = None
         """The kind of server, once its metrics have shown it."""
-        self.is_asleep = False
+        self.is_asleep = self.always_gives_usage = False
         self.tokens_counted_at = 0.0
         """When the engine's own token counter was last seen to move, or 0 if it never was.
 
@@ -58,6 +58,13 @@ class Endpoint:
     def kind(self) -> Adapter | None:
         """The kind of server, by its metrics or else by its model list."""
         return self.adapter or BY_OWNER.get(self.models.owner)
+
+    @property
+    def gives_usage_on_request(self) -> bool:
+        """Whether it is known to. A model card is too little proof, since a relay may copy that."""
+        return bool(
+            (kind := self.adapter) and kind.gives_usage_on_request and not self.always_gives_usage
+        )
 
     @property
     def is_up(self) -> bool:

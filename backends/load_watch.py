@@ -17,7 +17,12 @@ _ABSENT_METRICS_INTERVAL_S = 30.0
 # A page with no metrics, or with fewer ranks, is believed only after this many in a row.
 _PAGES_TO_BELIEVE_A_LOSS = 5
 _MAX_PAGE_BYTES = 32 << 20
-_TRTLLM_PATH = "/prometheus/metrics"
+_TRTLLM_PATH, _NIM_PATH = "/prometheus/metrics", "/v1/metrics"
+# Where else to look, by the owner on a server's model cards. NIM may pass its engine's cards on.
+_PATHS_BY_OWNER = {
+    "tensorrt_llm": [_TRTLLM_PATH],
+    **{owner: [_NIM_PATH] for owner in ("system", "nvidia", "vllm")},
+}
 
 
 class LoadWatch:
@@ -92,13 +97,16 @@ class LoadWatch:
     async def _fetch(self) -> Reading | None:
         """Reads the metrics, or returns None if the server has none of a known kind."""
         status, reading = await self._fetch_page(self._path)
+        if reading:
+            return reading
+        others = ["/metrics", *_PATHS_BY_OWNER.get(self._endpoint.models.owner, ())]
         # TensorRT-LLM has other statistics, as JSON, at /metrics.
-        may_be_trtllm = status == 200 or self._endpoint.models.owner == "tensorrt_llm"
-        if reading is None and (may_be_trtllm or self._path == _TRTLLM_PATH):
-            other_path = "/metrics" if self._path == _TRTLLM_PATH else _TRTLLM_PATH
-            _, reading = await self._fetch_page(other_path)
-            self._path = other_path if reading else self._path
-        return reading
+        others += [_TRTLLM_PATH] * (status == 200)
+        for path in dict.fromkeys(each for each in others if each != self._path):
+            if reading := (await self._fetch_page(path))[1]:
+                self._path = path
+                return reading
+        return None
 
     async def _fetch_page(self, path: str) -> tuple[int, Reading | None]:
         status, page = await self._endpoint.call(path, max_bytes=_MAX_PAGE_BYTES)
@@ -114,6 +122,7 @@ class LoadWatch:
             if info := self._info:
                 # Its page shows only the ranks of its first node.
                 num_ranks = max(num_ranks, info.num_ranks)
+                self._endpoint.always_gives_usage = info.stream_response_default_include_usage
                 log_limits(self._endpoint, info, self.needs_cache_salt)
         self._set_num_ranks(num_ranks if self._endpoint.settings.ranks else 1)
 

@@ -28,6 +28,7 @@ class ServerInfo(msgspec.Struct):
     dp_size: _NumRanks = 1
     attn_dp_size: _NumRanks | None = None
     enable_cache_report: bool = True
+    stream_response_default_include_usage: bool = False
     kv_events: KvPublishers | None = None
 
     @property

@@ -163,7 +163,9 @@ class Harness:
             id=str(serial),
             route=CHAT.path,
             arrived_at=self._proxy.clock.now,
-            prompt=Prompt(len(key), 0, len(key), hash_blocks((model or "").encode(), key)),
+            prompt=Prompt(
+                len(key), key_bytes=len(key), blocks=hash_blocks((model or "").encode(), key)
+            ),
             model=model,
             streamed=True,
             max_tokens=max_tokens,

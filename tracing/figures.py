@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from tracing.judge import missed_target
 from tracing.records import AttemptRecord, BreakRecord, LegRecord, Record, StallRecord
-from tracing.timeline import Outcome, Timeline, clip, total_ms
+from tracing.timeline import GENERATING, Outcome, Timeline, clip, total_ms
 
 MAX_STALLS = 5
 _MIN_STALL_MS = 100
@@ -45,7 +45,7 @@ def record_of(timeline: Timeline, run_started_at: float = 0.0, now: float = 0.0)
         session=timeline.session,
         turn=timeline.turn,
         route=timeline.route,
-        generates=timeline.operation not in (None, "embeddings"),
+        generates=timeline.operation in GENERATING,
         model=timeline.model,
         alias=timeline.alias,
         fingerprint=answer.fingerprint,

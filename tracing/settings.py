@@ -18,7 +18,8 @@ class TracingSettings(Struct, frozen=True, forbid_unknown_fields=True):
     max_queue_mb: Annotated[float, Meta(gt=0)] = 128.0
     stall_ms: Annotated[float, Meta(gt=0)] = 100.0
     token_events: bool = False
-    ask_for_usage: bool = False
+    ask_for_usage: bool | None = None
+    """If it is not set, only the engines that are known to take the option are asked."""
 
 
 class RecordSettings(Struct, frozen=True, forbid_unknown_fields=True):

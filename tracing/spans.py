@@ -8,7 +8,7 @@ from tracing.figures import worst_stalls
 from tracing.otlp import EncodedSpans, SpanWriter, Trace
 from tracing.records import Record
 from tracing.settings import TracingSettings
-from tracing.timeline import Break, Outcome, Timeline, UpstreamCall
+from tracing.timeline import GENERATING, Break, Outcome, Timeline, UpstreamCall
 
 # Keeps one span well inside any collector's request limit. The gaps themselves are never cut.
 MAX_TOKEN_EVENTS = 50_000
@@ -20,7 +20,7 @@ def encode_spans(
     timeline: Timeline, record: Record, trace: Trace, settings: TracingSettings
 ) -> EncodedSpans:
     spans = SpanWriter(trace, timeline.arrived_at, timeline.arrived_unix_ns)
-    if timeline.operation:
+    if timeline.operation in (*GENERATING, "embeddings"):  # the conventions name no others
         name = f"{timeline.operation} {timeline.model or ''}".rstrip()
     else:
         name = f"{timeline.method} {timeline.route}"

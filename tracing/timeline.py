@@ -12,6 +12,9 @@ from msgspec.structs import replace
 Interval = tuple[float, float]
 Prefix = Callable[[], tuple[list[int], list[int]]]
 """Gives the hashes of a prompt's pieces, and their tokens. Only a record file needs them."""
+GENERATING = ("chat", "text_completion")
+"""The operations that make output tokens."""
+_ABORTS = frozenset({"abort", "cancelled", "error", "failed"})
 
 
 class Outcome(StrEnum):
@@ -49,6 +52,11 @@ class Answer(Struct):
             self.token_times[choice].append(now)
         except KeyError:
             self.token_times[choice] = array("d", [now])
+
+    @property
+    def is_aborted(self) -> bool:
+        """Whether the engine gave up on it, although the reply has a proper ending."""
+        return not _ABORTS.isdisjoint(self.finish_reasons)
 
     @property
     def num_events(self) -> int:

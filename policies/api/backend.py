@@ -28,6 +28,8 @@ class EngineReport(Struct, frozen=True):
     """The size of its cache tier in CPU memory."""
     block_tokens: int | None = None
     """The size of a block of its cache. Only whole blocks are found there."""
+    offload_tokens: int | None = None
+    """The size of its cache tier in CPU memory, if it gives that in tokens."""
 
 
 class Forecast(Struct, frozen=True, gc=False):
@@ -89,7 +91,7 @@ class BackendView(Protocol):
 
     @property
     def load(self) -> int:
-        """`num_in_flight`, plus the requests that its metrics show from other clients."""
+        """The choices of its requests, plus the requests that its metrics show from others."""
 
     @property
     def pending_prefill_tokens(self) -> int:

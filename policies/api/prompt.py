@@ -4,12 +4,15 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from enum import StrEnum, auto
 from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 _MAX_KEY_BYTES = 1 << 28
+NOMINAL_ATTACHMENT_TOKENS = 768
+"""What an attachment is taken to cost until usage has shown better."""
 TOKEN_BYTES = 4
 """The size of a token id, as they are packed in an `array("I")`."""
 
@@ -43,13 +46,34 @@ def hash_blocks(namespace: bytes, key: bytes, earlier: Sequence[int] = ()) -> li
     return [*earlier, *[link := xxh3_64_intdigest(key[cut], link) for cut in cuts]]
 
 
-class Prompt(Struct, frozen=True):
-    """The sizes and hashes of a prompt."""
+class Attachment(NamedTuple):
+    """A kind of attachment. Those of one kind are expected to take about as many tokens."""
+
+    medium: str
+    """`image`, `video`, `audio`, `file` or `embeds`."""
+    size: int
+    """The bit length of its number of bytes, or 0 if the request only links to it."""
+
+
+class Size(Struct, frozen=True):
+    """What the walk over a body finds. Limits, routing, context fit and usage all go by it."""
 
     text_bytes: int = 0
     """Text whose tokens have to be estimated."""
-    other_tokens: int = 0
-    """Token arrays, counted, and a flat allowance for each image or other attachment."""
+    num_token_ids: int = 0
+    attachments: Sequence[tuple[Attachment, int]] = ()
+    """Each kind of attachment, with how many it has."""
+    longest_share: float = 1.0
+    """The share of all this that is in the longest sequence, if the request is a batch."""
+
+    @property
+    def is_plain_text(self) -> bool:
+        return not (self.num_token_ids or self.attachments)
+
+
+class Prompt(Size, frozen=True):
+    """The size and the hashes of a prompt."""
+
     key_bytes: int = 0
     """Length of the byte string that `blocks` was hashed from."""
     blocks: Sequence[int] = ()

@@ -58,6 +58,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Headers that `on_arrival` adds to the reply."""
     may_split: bool = False
     """Whether its prefill and decode could run on different backends."""
+    skips_cache: bool = False
+    """Whether the engine computes all of its prompt, as it does to give `prompt_logprobs`."""
     is_resumption: bool = False
     """Whether it is the rest of an answer that broke off. Then it is neither held nor refused."""
     tokenized: Tokenized | None = None
@@ -65,6 +67,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     # The scheduler fills these in before any policy sees the request.
     prompt_tokens: int = 0
+    attachment_tokens: int = 0
+    """The part of `prompt_tokens` that is images and the like, which an encoder must read."""
     expected_output_tokens: int = 0
     request_class: RequestClass = UNMATCHED
     targets: Targets = Targets(None, None, None)
@@ -83,6 +87,11 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def expected_tokens(self) -> int:
         return self.prompt_tokens + self.expected_output_tokens * self.num_choices
+
+    @property
+    def context_tokens(self) -> int:
+        """The context length that it needs. That limits each sequence of a batch, not their sum."""
+        return round(self.prompt_tokens * self.prompt.longest_share) + (self.max_tokens or 0)
 
     @property
     def own_tokens(self) -> int:

@@ -30,7 +30,6 @@ class BatchState:
         self._first: InFlightRequest | None = None
         """The prefill that the engine is working on, which is the only one with exact times."""
         self.queued_s = 0.0
-        """The time of the prefills that wait behind the present one."""
         """The time that the prefills behind it will take."""
         self.decoding: dict[InFlightRequest, None] = {}
         self.num_foreign = 0
@@ -43,10 +42,12 @@ class BatchState:
         """A lower bound on the TPOT targets of its requests."""
 
         self._recent_streams: deque[Sequence[float]] = deque(maxlen=_NUM_STREAMS)
-        self._num_decoding = 0
+        self._num_decoding = self._num_starting = 0
+        """The sequences in decode, and in prefill. A request has one for each choice."""
         self._context_tokens = self._waiting_tokens = 0.0
         self._at = self._answer_seconds = self._context_token_seconds = self._alive_at = 0.0
         self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
+        self._attachment_tokens = 0.0
         self._stretch_start: WorkTotals | None = None
 
     def learn_afresh(self, fleet: CostEstimate) -> None:
@@ -81,8 +82,9 @@ class BatchState:
         prompt_tokens, answer_tokens = request.prompt_tokens, request.expected_output_tokens
         tokens = prompt_tokens - cached_tokens
         prefill_s = costs.prefill_s(tokens, prompt_tokens)
+        prefill_s += min(tokens, request.attachment_tokens) * costs.attachment_token_s
         prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
-        step_s = self.step_s(costs, len(self.prefilling), self._waiting_tokens)
+        step_s = self.step_s(costs, self._num_starting, self._waiting_tokens)
         own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
         own_s *= request.num_choices
 
@@ -106,7 +108,7 @@ class BatchState:
     def is_prefilling(self, num_running: int, now: float) -> bool:
         """Whether a prompt is being computed, or was sent so lately that it may not have begun."""
         is_young = self._first is not None and now < self._first.due_at
-        return is_young or len(self.decoding) < num_running
+        return is_young or self._num_decoding < num_running
 
     def step_s(self, costs: Costs, more_decoding: int = 0, more_tokens: float = 0) -> float:
         num_decoding = self._num_decoding + self.num_foreign + more_decoding
@@ -171,7 +173,9 @@ class BatchState:
             ahead.prefill_steps if ahead else 1,
             request.tpot_allowance_s,
         )
+        sequence.attachment_tokens = min(tokens, request.attachment_tokens)
         self.prefilling[sequence] = None
+        self._num_starting += request.num_choices
         if self._first:
             self.queued_s += sequence.due_at - sequence.starts_at
         else:
@@ -256,6 +260,7 @@ class BatchState:
 
     def _start_decode(self, sequence: InFlightRequest, now: float) -> None:
         del self.prefilling[sequence]
+        self._num_starting -= sequence.request.num_choices
         if sequence is not self._first:
             self.queued_s -= sequence.due_at - sequence.starts_at
         elif following := next(iter(self.prefilling), None):
@@ -269,6 +274,7 @@ class BatchState:
         self._prefills += 1
         self._prefill_tokens += sequence.prefill_tokens
         self._attention_pairs += sequence.attention_pairs
+        self._attachment_tokens += sequence.attachment_tokens
         self._add_to_batch(sequence, now)
 
     def _add_to_batch(self, sequence: InFlightRequest, now: float) -> None:
@@ -293,10 +299,12 @@ class BatchState:
 
     def _read(self) -> WorkTotals:
         tokens, pairs = self._prefill_tokens, self._attention_pairs
+        attachment_tokens = self._attachment_tokens
         if (first := self._first) and first.starts_at < self._at < first.due_at:
             share = (self._at - first.starts_at) / (first.due_at - first.starts_at)
             tokens += share * first.prefill_tokens
             pairs += share * first.attention_pairs
+            attachment_tokens += share * first.attachment_tokens
         return WorkTotals(
             self._at,
             self._answer_seconds,
@@ -304,6 +312,7 @@ class BatchState:
             self._prefills,
             tokens,
             pairs,
+            attachment_tokens,
         )
 
     def _end_stretch(self, reading: WorkTotals, ends_in_first_token: bool = False) -> None:

@@ -19,6 +19,8 @@ class Work(NamedTuple):
     """The number of steps times the tokens of context that their sequences read."""
     prefill_tokens: float = 0
     attention_pairs: float = 0
+    attachment_tokens: float = 0
+    """The prefill tokens that also went through an encoder."""
 
 
 class Costs(Struct, frozen=True, gc=False):
@@ -31,6 +33,7 @@ class Costs(Struct, frozen=True, gc=False):
     prefill_token_s: float
     attention_pair_s: float
     step_budget: float
+    attachment_token_s: float = 0.0
 
     def prefill_s(self, num_tokens: int, prompt_tokens: int) -> float:
         """The time to compute the last `num_tokens` of a prompt."""
@@ -38,7 +41,7 @@ class Costs(Struct, frozen=True, gc=False):
         return num_tokens * self.prefill_token_s + pairs * self.attention_pair_s
 
 
-_DOUBTS = Work(0.1, 0.002, 0.05, 0.02, 0.002, 0.1)
+_DOUBTS = Work(0.1, 0.002, 0.05, 0.02, 0.002, 0.1, 0.05)
 _MIN_SAMPLES = 8
 _USUAL_STEP_BUDGET = 8192
 # No engine is cheaper than this beside its step, and at zero neither cache nor load would count.
@@ -74,12 +77,14 @@ class CostEstimate:
 
     def _derive_costs(self) -> None:
         if self.fit.num_samples >= _MIN_SAMPLES:
-            request_s, step_s, answer_s, context_s, token_s, pair_s = self.fit.weights
+            request_s, step_s, answer_s, context_s, token_s, pair_s, encoder_s = self.fit.weights
             fixed_s = step_s or answer_s or request_s
             answer_s = max(answer_s, fixed_s * _MIN_ANSWER_SHARE, 1e-9)
             token_s = max(token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12)
             budget = median(self._step_budgets)
-            self.costs = Costs(request_s, step_s, answer_s, context_s, token_s, pair_s, budget)
+            self.costs = Costs(
+                request_s, step_s, answer_s, context_s, token_s, pair_s, budget, encoder_s
+            )
 
 
 class CostModel:

@@ -31,6 +31,7 @@ class WorkTotals(Struct, frozen=True, gc=False):
     prefills: int
     prefill_tokens: float
     attention_pairs: float
+    attachment_tokens: float
 
 
 class InFlightRequest(Struct, eq=False):
@@ -55,6 +56,8 @@ class InFlightRequest(Struct, eq=False):
     steps_before: float = 0.0
     is_remote: bool = False
     """Another replica relays it, so its tokens never show here."""
+    attachment_tokens: float = 0.0
+    """The part of `prefill_tokens` that goes through an encoder."""
 
 
 class CostSampler:
@@ -157,4 +160,5 @@ def _work(start: WorkTotals, end: WorkTotals, requests: int, steps: float) -> Wo
         (end.context_token_seconds - start.context_token_seconds) * steps_per_s,
         end.prefill_tokens - start.prefill_tokens,
         end.attention_pairs - start.attention_pairs,
+        end.attachment_tokens - start.attachment_tokens,
     )

@@ -1,4 +1,4 @@
-"""Estimates the tokens of a prompt from its bytes, and of an answer from similar ones."""
+"""Estimates the tokens of a prompt from its size, and of an answer from similar ones."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -7,7 +7,7 @@ from statistics import median_high
 
 from cachetools import LRUCache
 
-from policies.api.prompt import Prompt
+from policies.api.prompt import NOMINAL_ATTACHMENT_TOKENS, Size
 from policies.api.request import Request
 
 _DEFAULT_TOKENS_PER_BYTE = 0.25
@@ -16,6 +16,8 @@ _MIN_SAMPLE_BYTES = 400
 _DECAY = 0.95
 _MAX_SAMPLE_INTERVAL_S = 10.0
 _DEFAULT_TOKENS = 256
+_ATTACHMENT_MEMORY = 8
+_FEW_ATTACHMENTS = 3
 _SHORT_SIZE = 5  # under 2,048 tokens
 _MIN_SAMPLES = 3
 _MAX_SAMPLES = 31
@@ -34,14 +36,46 @@ class _Ratio:
 class PromptLengths:
     def __init__(self) -> None:
         self._ratios: LRUCache[str | None, _Ratio] = LRUCache(4096)
+        self._attachments: LRUCache[Hashable, tuple[float, int]] = LRUCache(4096)
+        """The mean tokens of a group of attachments, and its number of samples."""
 
-    def estimate(self, model: str | None, prompt: Prompt) -> int:
+    def estimate(self, model: str | None, size: Size) -> int:
+        """The tokens of all but its attachments."""
         ratio = self._ratios.get(model)
         if ratio and ratio.text_bytes:
             tokens_per_byte = ratio.tokens / ratio.text_bytes
         else:
             tokens_per_byte = _DEFAULT_TOKENS_PER_BYTE
-        return max(1, round(prompt.text_bytes * tokens_per_byte) + prompt.other_tokens)
+        return max(1, round(size.text_bytes * tokens_per_byte) + size.num_token_ids)
+
+    def estimate_attachments(self, model: str | None, size: Size) -> int:
+        return round(sum(count * each for _, count, each in self._priced(model, size)))
+
+    def learn_usage(self, model: str | None, size: Size, prompt_tokens: int) -> None:
+        """Learns from a backend's count. What the rest does not explain is the attachments'."""
+        if size.is_plain_text:
+            self.learn(model, size.text_bytes, prompt_tokens)
+        priced, left_tokens = self._priced(model, size), prompt_tokens - self.estimate(model, size)
+        expected_tokens = sum(count * each for _, count, each in priced)
+        for groups, _, each in priced:
+            tokens = max(1.0, each * left_tokens / expected_tokens)
+            for group in groups:
+                mean, num_samples = self._attachments.get(group, (0.0, 0))
+                num_samples = min(num_samples + 1, _ATTACHMENT_MEMORY)
+                self._attachments[group] = mean + (tokens - mean) / num_samples, num_samples
+
+    def _priced(self, model: str | None, size: Size) -> list[tuple[list[Hashable], int, float]]:
+        """For each kind of attachment: its groups, narrowest first, its count, and its tokens.
+
+        A link tells nothing of its size, but a stack of pages differs from a photo or two.
+        """
+        priced = []
+        for kind, count in size.attachments:
+            is_stack = count > _FEW_ATTACHMENTS
+            groups: list[Hashable] = [(model, kind, is_stack), (model, kind), (model, kind.medium)]
+            known = next(filter(None, map(self._attachments.get, groups)), None)
+            priced.append((groups, count, known[0] if known else NOMINAL_ATTACHMENT_TOKENS))
+        return priced
 
     def learn(self, model: str | None, text_bytes: int, tokens: int) -> None:
         if text_bytes >= _MIN_SAMPLE_BYTES and tokens > 0:
@@ -98,6 +132,6 @@ class OutputLengths:
 def _groups(request: Request) -> list[Hashable]:
     """The groups of similar requests, narrowest first. Size tells tasks of one prompt apart."""
     model, route, prompt = request.model, request.route, request.prompt
-    size = (prompt.text_bytes // 4 + prompt.other_tokens).bit_length() // 2  # steps of 4 times
+    size = (prompt.text_bytes // 4 + prompt.num_token_ids).bit_length() // 2  # steps of 4 times
     kind = "long prompt" if size > _SHORT_SIZE else "short prompt"
     return [(model, route, *more) for more in [(prompt.system_hash, size), (size,), (kind,), ()]]

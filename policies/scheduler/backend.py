@@ -46,7 +46,9 @@ class Backend:
         """When it came into service, and for how long it then takes less than its share."""
 
         # Leases count these.
-        self.num_in_flight = self.peak_in_flight = self.load = 0
+        self.num_in_flight = self.load = 0
+        self.num_sequences = self.peak_sequences = 0
+        """The choices of the requests in flight, each of which an engine counts as a request."""
         self.num_remote = 0
         """How many of the requests in flight are other replicas'."""
         self.unreported_tokens = 0
@@ -135,13 +137,13 @@ class Backend:
         self.batch.advance(now)
         # Against our peak, so that a request of ours that just ended is not taken for another's.
         num_reported = report.num_running + report.num_waiting if report else 0
-        self.batch.num_foreign = max(0, num_reported - self.peak_in_flight)
-        self.peak_in_flight = self.num_in_flight
-        self.load = self.num_in_flight + self.batch.num_foreign
+        self.batch.num_foreign = max(0, num_reported - self.peak_sequences)
+        self.peak_sequences = self.num_sequences
+        self.load = self.num_sequences + self.batch.num_foreign
         self.unreported_tokens = 0
         if report:
             is_prefilling = self.batch.is_prefilling(
-                min(report.num_running, self.num_in_flight), now
+                min(report.num_running, self.num_sequences), now
             )
             self.slots.take_report(
                 report.num_running, report.num_waiting, report.kv_usage, is_prefilling
@@ -149,7 +151,8 @@ class Backend:
             capacity_tokens = report.kv_capacity_tokens if report.caches_prefixes else 0
             self.approximate.size.reported_tokens = capacity_tokens
             self.cpu_tier.size.set_bytes(report.offload_bytes)
-            self.has_cpu_tier = bool(self.cpu_tier.size.upper_bound)
+            self.cpu_tier.size.reported_tokens = report.offload_tokens
+            self.has_cpu_tier = bool(report.offload_tokens or self.cpu_tier.size.upper_bound)
             self.tiers = (self.approximate, self.cpu_tier)[: 1 + self.has_cpu_tier]
 
     def capacity(self, request: Request | None, now: float) -> Capacity:
@@ -176,12 +179,14 @@ class Backend:
         return Capacity(self, request, self._clock()).cache_share
 
     def cached_tokens(self, request: Request) -> int:
+        if request.skips_cache:
+            return 0
         if not (self.precise or self.has_cpu_tier):
             return self.approximate.cached_tokens(request)
         return max(self.gpu_cached_tokens(request), self.cpu_tier.cached_tokens(request))
 
     def has_more_cached(self, request: Request, num_tokens: int) -> bool:
-        if self.precise:
+        if self.precise or request.skips_cache:
             return self.cached_tokens(request) > num_tokens
         return self.tiers[-1].has_more_cached(request, num_tokens)
 
@@ -202,7 +207,7 @@ class Backend:
             forecast = self.batch.forecast(request, cached_tokens, excess, now)
             if not (forecast and self.has_cpu_tier):
                 return forecast
-            reload_tokens = cached_tokens - self.gpu_cached_tokens(request)
+            reload_tokens = max(0, cached_tokens - self.gpu_cached_tokens(request))
             reload_s = reload_tokens * forecast.prefill_token_s * _RELOAD_SHARE
             return replace(forecast, ttft_s=forecast.ttft_s + reload_s, transfer_s=reload_s)
         # It has only the last token to compute, and its wait is over before the prefill is.

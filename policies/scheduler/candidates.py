@@ -17,7 +17,7 @@ _MIN_BACKLOG_SHARE = 8
 def preferred(backends: Sequence[Backend], request: Request, now: float) -> Sequence[Backend]:
     if len(backends) < 2:
         return backends
-    model, needed = request.model, request.prompt_tokens + (request.max_tokens or 0)
+    model, needed = request.model, request.context_tokens
     for backend in backends:
         if (
             backend.context_tokens.get(model, needed) < needed

@@ -31,7 +31,8 @@ class Capacity(Struct, frozen=True):
     def slot_share(self) -> float:
         """The share of its slots in use. It is 0 until the engine has shown a limit."""
         backend = self.backend
-        return (backend.load + (self.request is not None)) / (backend.slots.limit or math.inf)
+        added = self.request.num_choices if self.request else 0
+        return (backend.load + added) / (backend.slots.limit or math.inf)
 
     @property
     def cache_share(self) -> float | None:

@@ -37,13 +37,16 @@ class Estimates:
 
     def describe(self, request: Request) -> Request:
         """The request with its estimated lengths and its session."""
-        prompt_tokens = self.prompt_lengths.estimate(request.model, request.prompt)
+        lengths, model, size = self.prompt_lengths, request.model, request.prompt
+        attachment_tokens = lengths.estimate_attachments(model, size) if size.attachments else 0
+        prompt_tokens = lengths.estimate(model, size) + attachment_tokens
         if request.tokenized:
             prompt_tokens = request.tokenized.num_tokens or prompt_tokens
         max_wait_s = self.sessions.settings.max_wait_s
         request = replace(
             request,
             prompt_tokens=prompt_tokens,
+            attachment_tokens=attachment_tokens,
             expected_output_tokens=self.output_lengths.expect(request),
             may_defer_until=max_wait_s and request.arrived_at + max_wait_s,
         )

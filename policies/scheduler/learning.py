@@ -119,9 +119,8 @@ class BatchLearner(LeaseObserver):
             # A resumption's usage counts other backends' tokens too.
             output_tokens = None if request.is_resumption else usage.output_tokens
             lease.backend.batch.end(lease.sequence, output_tokens, now)
-        if usage.prompt_tokens and prompt.key_bytes and not prompt.other_tokens:
-            lengths = self._estimates.prompt_lengths
-            lengths.learn(request.model, prompt.text_bytes, usage.prompt_tokens)
+        if usage.prompt_tokens and prompt.key_bytes:
+            self._estimates.prompt_lengths.learn_usage(request.model, prompt, usage.prompt_tokens)
         if usage.output_tokens:
             self._estimates.output_lengths.learn(
                 request, usage.output_tokens // request.num_choices

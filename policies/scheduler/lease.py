@@ -140,7 +140,7 @@ class Lease:
         forecast = self.forecast = self._ledger.forecast(request, backend)
         self.cached_tokens = forecast.cached_tokens if forecast else backend.cached_tokens(request)
         self.uncached_tokens = request.prompt_tokens - self.cached_tokens
-        backend.peak_in_flight = max(backend.peak_in_flight, backend.num_in_flight)
+        backend.peak_sequences = max(backend.peak_sequences, backend.num_sequences)
         self._ledger.tell("on_start", self)
         if request.stage == "decode":
             self._count_inbound(1)
@@ -208,7 +208,8 @@ class Lease:
 
     def _count(self, change: int) -> None:
         self.backend.num_in_flight += change
-        self.backend.load += change
+        self.backend.num_sequences += change * self.request.num_choices
+        self.backend.load += change * self.request.num_choices
         self.backend.num_remote += change * self.is_remote
         if self.request.stage != "prefill":
             in_flight, name = self._ledger.in_flight, self.request.request_class.name

@@ -69,7 +69,7 @@ class Ingress:
 
         salt = None if inspection.has_own_salt else inspection.salt
         intake = Intake(
-            request, prepared.body, prepared.hides_usage, inspection.sample, http.path, salt
+            request, prepared.body, inspection.lacks_usage, inspection.sample, http.path, salt
         )
         if error := await self._check_model(request, is_reading=http.method != "POST" or not parts):
             return replace(intake, error=error)
@@ -96,7 +96,6 @@ class Ingress:
             route,
             arrived_at,
             salt_secret=setup.tenants.cache_salt(tenant),
-            wants_usage=setup.config.tracing.ask_for_usage,
             wants_tokens=bool(self.fleet.feeds and route.operation),
             fields=setup.rules.body_fields,
             form_type=content_type if content_type.lower().startswith("multipart/") else None,

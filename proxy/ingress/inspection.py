@@ -21,10 +21,15 @@ from proxy.protocol.routes import Api, Route
 _MAX_MODEL_LENGTH = 1024
 _SAMPLE_BYTES = 32_768
 _CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+# With one of these, vLLM computes the whole prompt however much of it is cached.
+_CACHE_SKIPPING_FIELDS = frozenset(
+    {"echo", "prompt_logprobs", "prompt_logprob_token_ids", "skip_reading_prefix_cache"}
+)
 # Only these keys of a body are decoded, beside those that policies ask for.
 _READ_FIELDS = (
     *("model", "stream", "n", "sampling_params", "previous_response_id", "store"),
-    *("echo", "prompt_logprobs", "use_beam_search"),
+    *("stream_options", "use_beam_search"),
+    *_CACHE_SKIPPING_FIELDS,
     *_CAP_FIELDS,
     *PROMPT_FIELDS,
     *CONTROL_FIELDS,
@@ -41,7 +46,6 @@ class BodyOptions(Struct, frozen=True):
     arrived_at: float = 0.0
     salt_secret: bytes | None = None
     """The secret of the tenant's cache salts, if its cache is to be kept apart."""
-    wants_usage: bool = False
     wants_tokens: bool = False
     fields: tuple[str, ...] = ()
     """The keys of the body that policies ask for."""
@@ -70,6 +74,7 @@ class Inspection(Struct, frozen=True):
     priority: int | None = None
     """The body's priority, if it is above 0."""
     may_be_stored: bool = False
+    lacks_usage: bool = False
 
 
 def inspect(data: bytes, options: BodyOptions) -> Inspection | RequestError:
@@ -92,14 +97,16 @@ def inspect(data: bytes, options: BodyOptions) -> Inspection | RequestError:
     prompt, sample = Prompt(text_bytes=len(data) if route.runs_model else 0), b""
     if route.operation and not decoded.is_skimmed:
         try:
-            prompt, last_bytes = read_prompt(body, options.keeps_billing_line)
-            sample = b"" if prompt.other_tokens else last_bytes[-_SAMPLE_BYTES:]
+            prompt, last_bytes = read_prompt(body, route, options.keeps_billing_line)
+            sample = last_bytes[-_SAMPLE_BYTES:] if prompt.is_plain_text else b""
         except (RecursionError, ValueError):
             pass  # costs affinity, not the request
 
     sampling = _sampling_of(body) if route.takes_tokens else body
     caps = filter(None, map(_positive, map(sampling.get, _CAP_FIELDS)))
-    num_choices = (_positive(sampling.get("n")) or 1) * _num_prompts(body)
+    num_choices = (_positive(sampling.get("n")) or 1) * (
+        _num_prompts(body) if route.generates else 1
+    )
     request = Request(
         route=route.path,
         arrived_at=options.arrived_at,
@@ -109,6 +116,7 @@ def inspect(data: bytes, options: BodyOptions) -> Inspection | RequestError:
         max_tokens=next(caps, None) if route.generates else 0,
         num_choices=num_choices,
         fields=_decoded_fields(body, fields) if fields else {},
+        skips_cache=route.operation == "pooling" or _skips_cache(sampling),
         may_split=decoded.is_editable and num_choices == 1 and can_split(route, body, len(data)),
     )
     previous_id = body.get("previous_response_id")
@@ -123,6 +131,7 @@ def inspect(data: bytes, options: BodyOptions) -> Inspection | RequestError:
         tuple(name for name in TENANT_FIELDS if body.get(name) is not None),
         _positive(body.get("priority")),
         route.api is Api.RESPONSES and body.get("store") is not False,
+        _lacks_usage(body, route),
     )
 
 
@@ -171,6 +180,18 @@ def _sampling_of(body: dict[str, Any]) -> dict[str, Any]:
     given = body.get("sampling_params")
     given = given[0] if isinstance(given, list) and given else given
     return given if isinstance(given, dict) else {}
+
+
+def _skips_cache(sampling: dict[str, Any]) -> bool:
+    given = [sampling[name] for name in _CACHE_SKIPPING_FIELDS.intersection(sampling)]
+    return any(value is not None and value is not False for value in given)
+
+
+def _lacks_usage(body: dict[str, Any], route: Route) -> bool:
+    """Whether it is a stream that will have no usage. The other APIs put that in every stream."""
+    options = body.get("stream_options") or {}
+    is_unasked = isinstance(options, dict) and not options.get("include_usage")
+    return is_unasked and body.get("stream") is True and route.generates and route.api is Api.OPENAI
 
 
 def _positive(value: object) -> int | None:

@@ -17,11 +17,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.ingress.inspection import BodyOptions, Inspection, inspect
-from proxy.protocol.body_edits import edited, with_usage
+from proxy.protocol.body_edits import edited
 from proxy.protocol.errors import PROXY_ERROR, SHUTDOWN, RequestError
 from proxy.protocol.json_body import SMALL_BODY_BYTES, estimate_values
 from proxy.protocol.response_ids import StoredResponse
-from proxy.protocol.routes import Api
 
 log = logging.getLogger("tokenlane")
 
@@ -37,13 +36,12 @@ class PreparedBody(Struct, frozen=True):
     inspection: Inspection
     body: bytes
     """The body as the backend is to get it."""
-    hides_usage: bool
     previous: StoredResponse | None = None
     """The stored response that the request continues."""
 
 
 def prepare(options: BodyOptions, body: bytes) -> PreparedBody | RequestError:
-    route, inspection = options.route, inspect(body, options)
+    inspection = inspect(body, options)
     if isinstance(inspection, RequestError):
         return inspection
     changes = {"cache_salt": inspection.salt} if inspection.salt and inspection.has_own_salt else {}
@@ -61,10 +59,7 @@ def prepare(options: BodyOptions, body: bytes) -> PreparedBody | RequestError:
         if isinstance(cleaned := edited(body, changes, dropped), RequestError):
             return cleaned
         body = cleaned
-    # The other APIs put usage in every stream.
-    may_lack_usage = inspection.request.streamed and route.generates and route.api is Api.OPENAI
-    asking = may_lack_usage and options.wants_usage and with_usage(body)
-    return PreparedBody(inspection, asking or body, bool(asking), previous)
+    return PreparedBody(inspection, body, previous)
 
 
 class Preparer:

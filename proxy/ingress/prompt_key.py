@@ -12,17 +12,24 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from policies.api.prompt import BLOCK_OFFSETS, hash_blocks
+from policies.api.prompt import BLOCK_OFFSETS, NOMINAL_ATTACHMENT_TOKENS, Attachment, hash_blocks
 
-ATTACHMENT_TOKENS = 768
-
-_BYTES_PER_TOKEN = 4
+# An attachment takes the room of its nominal tokens, so that bytes stay in step with tokens.
+_ATTACHMENT_BYTES = 4 * NOMINAL_ATTACHMENT_TOKENS
 # Later attachments are not stretched, or a few bytes of body would make kilobytes of key.
-_MAX_STRETCHED_TOKENS = 512 * ATTACHMENT_TOKENS
-_ATTACHMENT_TYPES = frozenset(
-    {"image", "image_url", "image_embeds", "input_image", "input_audio", "audio_url", "video_url"}
-    | {"file", "input_file", "document"}
-)
+_MAX_STRETCHED_BYTES = 512 * _ATTACHMENT_BYTES
+# No link is this long, and hardly any inline data is shorter.
+_MAX_LINK_BYTES = 2048
+MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "image_data"), "image"),
+    **dict.fromkeys(("video", "video_url", "input_video", "video_data"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio", "audio_data"), "audio"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+    **dict.fromkeys(("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds"), "embeds"),
+}
+"""The medium of an attachment, by its type or by the key that holds it."""
+# These keys are too common in a tool's arguments to mark an attachment by themselves.
+_BARE = MEDIA.keys() - {"image", "video", "audio", "file", "document"}
 # None of these becomes tokens, and clients move cache_control from turn to turn.
 _SKIPPED_FIELDS = frozenset({"role", "type", "cache_control", "signature", "encrypted_content"})
 # Claude Code opens with a line that changes on every request. A translator may join it to the
@@ -38,8 +45,10 @@ class Key(Struct, gc=False):
 
     blocks: Sequence[int] = ()
     parts: list[bytes] = []
-    other_tokens: int = 0
+    num_token_ids: int = 0
+    attachments: dict[Attachment, int] = {}
     other_bytes: int = 0
+    """The bytes that stand for token ids and attachments."""
     system_bytes: int = 0
     opening_hash: int = 0
     billing_line: str = ""
@@ -50,7 +59,9 @@ class Key(Struct, gc=False):
         return BLOCK_OFFSETS[len(self.blocks)] + sum(map(len, self.parts)) + between_parts
 
     def copy(self) -> "Key":
-        return msgspec.structs.replace(self, parts=self.parts.copy())
+        return msgspec.structs.replace(
+            self, parts=self.parts.copy(), attachments=self.attachments.copy()
+        )
 
     def hash_parts(self, namespace: bytes) -> bytes:
         """Turns the parts into blocks, as far as they fill them, and returns their bytes."""
@@ -75,8 +86,14 @@ class Key(Struct, gc=False):
     def add_key(self, other: "Key") -> None:
         """Appends a key of which nothing is hashed yet."""
         self.parts += other.parts
-        self.other_tokens += other.other_tokens
         self.other_bytes += other.other_bytes
+        self.count_again(other, 1)
+
+    def count_again(self, other: "Key", times: int) -> None:
+        """Counts another key's token ids and attachments that many times, without its bytes."""
+        self.num_token_ids += times * other.num_token_ids
+        for kind, count in other.attachments.items():
+            self.attachments[kind] = self.attachments.get(kind, 0) + times * count
 
     def add(self, value: object) -> None:
         if type(value) is str:
@@ -95,14 +112,29 @@ class Key(Struct, gc=False):
         elif value is not None:
             self.parts.append(str(value).encode())
 
+    def add_attachments(self, medium: str, given: object) -> None:
+        """Adds what a body gives apart from its text: one attachment, or lists of them."""
+        if isinstance(given, list):
+            for each in given:
+                self.add_attachments(medium, each)
+        elif given:
+            spelt = msgspec.json.encode(given)
+            self._add_attachment(_kind(medium, spelt), spelt)
+
+    def _add_attachment(self, kind: Attachment, identity: bytes) -> None:
+        self.attachments[kind] = self.attachments.get(kind, 0) + 1
+        data = xxh3_128_digest(identity)
+        if self.other_bytes < _MAX_STRETCHED_BYTES:
+            data *= _ATTACHMENT_BYTES // len(data)
+        self._add_other(data)
+
     def _add_object(self, fields: dict[str, object]) -> None:
         names = sorted(fields.keys() - _SKIPPED_FIELDS)
-        if _is_attachment(fields):
-            data = xxh3_128_digest(msgspec.json.encode([fields[name] for name in names]))
-            if self.other_tokens < _MAX_STRETCHED_TOKENS:
-                # It takes the room of its tokens, so that bytes stay in step with tokens.
-                data *= ATTACHMENT_TOKENS * _BYTES_PER_TOKEN // len(data)
-            self._add_other(data, ATTACHMENT_TOKENS)
+        if medium := _medium_of(fields):
+            spelt = msgspec.json.encode([fields[name] for name in names])
+            # With a `uuid`, vLLM knows an attachment by that alone, and its data may be left out.
+            uuid = fields.get("uuid")
+            self._add_attachment(_kind(medium, spelt), msgspec.json.encode(uuid) if uuid else spelt)
             return
         if "role" in fields:
             self.add(fields["role"])
@@ -111,15 +143,19 @@ class Key(Struct, gc=False):
 
     def _add_token_ids(self, ids: list[int]) -> bool:
         try:
-            self._add_other(array("I", ids).tobytes(), len(ids))
+            self._add_other(array("I", ids).tobytes())
         except (TypeError, OverflowError):
             return False
+        self.num_token_ids += len(ids)
         return True
 
-    def _add_other(self, data: bytes, num_tokens: int) -> None:
+    def _add_other(self, data: bytes) -> None:
         self.parts.append(data)
         self.other_bytes += len(data)
-        self.other_tokens += num_tokens
+
+
+def _kind(medium: str, spelt: bytes) -> Attachment:
+    return Attachment(medium, len(spelt).bit_length() if len(spelt) > _MAX_LINK_BYTES else 0)
 
 
 def _without_mark(tool: object) -> object:
@@ -128,9 +164,15 @@ def _without_mark(tool: object) -> object:
     return tool
 
 
-def _is_attachment(fields: dict[str, object]) -> bool:
-    kind = fields.get("type")
-    if not ("image_url" in fields or (type(kind) is str and kind in _ATTACHMENT_TYPES)):
-        return False
-    source = fields.get("source")
-    return not (isinstance(source, dict) and source.get("type") in ("text", "content"))
+def _medium_of(fields: dict[str, object]) -> str | None:
+    """The medium, if the object is an attachment. One without a type is known by its keys."""
+    kind, source = fields.get("type"), fields.get("source")
+    if kind is None:
+        return (
+            None
+            if "role" in fields
+            else next((MEDIA[name] for name in fields if name in _BARE), None)
+        )
+    if isinstance(source, dict) and source.get("type") in ("text", "content"):
+        return None
+    return MEDIA.get(kind) if type(kind) is str else None

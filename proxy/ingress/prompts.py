@@ -1,25 +1,38 @@
-"""Reads the sizes and prefix hashes of a prompt, decoding only the messages that are new.
+"""Walks over a body of any route, for the size and the prefix hashes of its prompt.
 
-Nearly all of an agent's turn was sent a turn ago. So the state of the key is kept at checkpoints,
-which are found by a hash of the messages' raw bytes, and reading goes on from the last one that
-matches. A checkpoint only saves time: the result is the same without it.
+Of a conversation, only the new messages are decoded. Nearly all of an agent's turn was sent a turn
+ago, so the state of the key is kept at checkpoints. They are found by a hash of the messages' raw
+bytes, and only save time: the result is the same without them.
 """
 
+import re
 from array import array
 from typing import Any
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import Raw
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from policies.api.prompt import Prompt
-from proxy.ingress.prompt_key import Key
+from proxy.ingress.prompt_key import MEDIA, Key
 from proxy.protocol.json_body import decode
+from proxy.protocol.routes import Route
 
 _TURN_FIELDS = ("messages", "input", "prompt", "token_ids", "input_ids", "text")
-_NAMESPACE_FIELDS = ("lora_path", "extra_key")  # SGLang's, beside the model and the salt
-PROMPT_FIELDS = (*_TURN_FIELDS, *_NAMESPACE_FIELDS, "tools", "system", "instructions", "cache_salt")
+# A reranker or a scorer joins the first of these to each of the second.
+_PAIR_FIELDS = ("query", "queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2")
+_ATTACHMENT_FIELDS = ("image_data", "video_data", "audio_data", "prompt_embeds")
+# These keep prefixes apart, beside the model and the salt. In `features`, vLLM's token route names
+# the attachments whose places are among the token ids.
+_NAMESPACE_FIELDS = ("lora_path", "extra_key", "features")
+PROMPT_FIELDS = (
+    *(*_TURN_FIELDS, *_PAIR_FIELDS[0], *_PAIR_FIELDS[1], *_ATTACHMENT_FIELDS, *_NAMESPACE_FIELDS),
+    *("tools", "system", "instructions", "cache_salt"),
+)
+
+_DATA_URL = re.compile(r"data:(image|video|audio)/[\w.+-]{1,64};base64,")
 
 _MESSAGES_PER_CHECKPOINT = 8
 # The last one is lost when a client takes its cache_control mark off a message, so two are kept.
@@ -32,8 +45,12 @@ _checkpoints: LRUCache[int, Key] = LRUCache(
 )
 
 
-def read_prompt(body: dict[str, Any], keeps_billing_line: bool = False) -> tuple[Prompt, bytes]:
-    """The prompt's sizes and hashes, and the last bytes that they were taken from."""
+def read_prompt(
+    body: dict[str, Any], route: Route, keeps_billing_line: bool = False
+) -> tuple[Prompt, bytes]:
+    """The prompt's size and hashes, and the last bytes that they were taken from."""
+    if route.operation != "chat":
+        return _read_sequences(body)
     system, turns = Key(), _turns_of(body)
     system.add(body.get("system"))
     system.add(body.get("instructions"))
@@ -46,12 +63,8 @@ def read_prompt(body: dict[str, Any], keeps_billing_line: bool = False) -> tuple
         num_system += 1
     turns, system_hash = turns[num_system:], system.digest_from(0)
 
-    names = [body.get("model"), body.get("cache_salt")]
-    if not body.keys().isdisjoint(_NAMESPACE_FIELDS):
-        names += map(body.get, _NAMESPACE_FIELDS)
-    if keeps_billing_line and system.billing_line:
-        names.append(system.billing_line)
-    namespace, tools = msgspec.json.encode(names), body.get("tools")
+    billing_line = system.billing_line if keeps_billing_line else ""
+    namespace, tools = _namespace_of(body, billing_line), body.get("tools")
     ids = _checkpoint_ids(turns, tools, namespace, system_hash)
     key, num_read = _last_checkpoint(ids) or (_begin_key(decode(tools), system, opening), 1)
     for count in list(ids)[-_NUM_KEPT:]:
@@ -63,10 +76,74 @@ def read_prompt(body: dict[str, Any], keeps_billing_line: bool = False) -> tuple
     for turn in turns[num_read:]:
         key.add(decode(turn))
 
+    return _finished(key, namespace, system_hash)
+
+
+def _read_sequences(body: dict[str, Any]) -> tuple[Prompt, bytes]:
+    """Reads a prompt, a batch of them, or pairs of a query and a document."""
+    key, shared = Key(), Key()
+    for name in _ATTACHMENT_FIELDS:
+        if name in body:
+            key.add_attachments(MEDIA[name], body[name])
+    queries, documents = (_sequences_of(body, names) for names in _PAIR_FIELDS)
+    sequences: list[Any] = documents or _sequences_of(body, _TURN_FIELDS)
+    if len(queries) == 1:
+        _add_sequence(shared, queries[0])
+    elif len(queries) == len(documents) > 0:
+        sequences = [list(pair) for pair in zip(queries, documents, strict=True)]
+    key.add_key(shared)
+    sizes = [0]
+    for sequence in sequences:
+        first_part = len(key.parts)
+        _add_sequence(key, sequence)
+        sizes.append(sum(map(len, key.parts[first_part:])))
+    key.opening_hash = key.digest_from(0)
+    # The query is in the key once, or a small body could make a huge key.
+    num_repeats, shared_bytes = max(0, len(sequences) - 1), shared.size_bytes
+    key.count_again(shared, num_repeats)
+    prompt, last_bytes = _finished(key, _namespace_of(body), 0)
+    if not num_repeats:
+        return prompt, last_bytes
+    text_bytes = prompt.text_bytes + num_repeats * (shared_bytes - shared.other_bytes)
+    share = (shared_bytes + max(sizes)) / (len(sequences) * shared_bytes + sum(sizes) or 1)
+    return replace(prompt, text_bytes=text_bytes, longest_share=share), last_bytes
+
+
+def _sequences_of(body: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+    """The sequences under the first of those keys. A list of ids or of messages is only one."""
+    if not (given := next(filter(None, map(body.get, names)), None)):
+        return []
+    first = given[0] if isinstance(given, list) else 0
+    return [given] if type(first) is int or (type(first) is dict and "role" in first) else given
+
+
+def _add_sequence(key: Key, sequence: object) -> None:
+    if type(sequence) is str and (inline := _DATA_URL.match(sequence)):
+        key.add_attachments(inline[1], sequence)
+    elif type(sequence) is dict and "type" not in sequence and "role" not in sequence:
+        for name, value in sorted(sequence.items()):  # such as {"text": ..., "image": ...}
+            if name in MEDIA:
+                key.add_attachments(MEDIA[name], value)
+            else:
+                key.add(value)
+    else:
+        key.add(sequence)
+
+
+def _namespace_of(body: dict[str, Any], billing_line: str = "") -> bytes:
+    names = [body.get("model"), body.get("cache_salt")]
+    if not body.keys().isdisjoint(_NAMESPACE_FIELDS):
+        lora_path, extra_key, features = map(body.get, _NAMESPACE_FIELDS)
+        names += lora_path, extra_key, features.get("mm_hashes") if type(features) is dict else None
+    return msgspec.json.encode([*names, billing_line] if billing_line else names)
+
+
+def _finished(key: Key, namespace: bytes, system_hash: int) -> tuple[Prompt, bytes]:
     last_bytes, key_bytes = key.hash_parts(namespace), key.size_bytes
     prompt = Prompt(
         text_bytes=key_bytes - key.other_bytes,
-        other_tokens=key.other_tokens,
+        num_token_ids=key.num_token_ids,
+        attachments=tuple(key.attachments.items()),
         key_bytes=key_bytes,
         blocks=key.blocks,
         system_hash=system_hash,

@@ -56,7 +56,7 @@ def token_query(route: Route, body: dict[str, Any], prompt: Prompt) -> TokenQuer
             return TokenQuery(mark, ids=array("I", text).tobytes()) if text else None
         if route.operation == "text_completion" and isinstance(text, str):
             question = _given(body, _TEXT_FIELDS) | {"prompt": text}
-        elif route == CHAT and not prompt.other_tokens:  # attachments would be fetched twice
+        elif route == CHAT and prompt.is_plain_text:  # attachments would be fetched twice
             question = _given(body, _CHAT_FIELDS) | _template_options(body)
         else:
             return None

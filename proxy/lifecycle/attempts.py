@@ -22,6 +22,8 @@ _MEMORY_S = 30.0
 # These say nothing against the request, which the backend never ran or was told to give up.
 _BLAMELESS = (errors.UNREACHABLE, errors.STALE_SOCKET, errors.DRAINED)
 _MAX_BLAMELESS_BREAKS = 8
+# A text can have this many times its estimated tokens, and an attachment any number.
+_MAX_UNDERESTIMATE = 4
 _RESUMABLE = (Outcome.BACKEND_ERROR, Outcome.TIMEOUT, Outcome.BUSY)
 
 
@@ -128,6 +130,8 @@ def _retry(
         )
     tries = [each.backend for each in failures if each.backend and each.request.stage == "whole"]
     untried = scheduler.candidates(request, frozenset(tries), only)
+    if too_short := _too_short(request, backend, error, untried):
+        return NextAttempt(request, too_short.union(tries))
     # A retry on a backend that shows no trouble multiplies no outage.
     costs_a_retry = all(health_of(each).is_refusing for each in untried)
     is_spent = len(tries) > budget.limits.max_retries or (costs_a_retry and budget.in_hand < 1)
@@ -139,6 +143,21 @@ def _retry(
     may_wait = error is errors.UNREACHABLE and not any(each.is_up for each in tries)
     is_allowed = may_wait or error.retry is Retry.ANYWHERE
     return NextAttempt(request, costs_a_retry=True) if is_allowed else None
+
+
+def _too_short(
+    request: Request, backend: Backend, error: RequestError, untried: list[Backend]
+) -> frozenset[Backend]:
+    """The backends to avoid, if the request may have been too long and others have more room."""
+    length = backend.context_tokens.get(request.model)
+    if not length or error.code not in errors.MAYBE_TOO_LONG:
+        return frozenset()
+    if not (request.attachment_tokens or request.context_tokens * _MAX_UNDERESTIMATE > length):
+        return frozenset()
+    lengths = {each: each.context_tokens.get(request.model, 0) for each in untried}
+    if (longest := max(lengths.values(), default=0)) <= length:
+        return frozenset()
+    return frozenset([backend, *(each for each in untried if lengths[each] < longest)])
 
 
 def _resumption(

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from policies.api import Choice, Refusal, Request
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.waits import Reason, Wait
-from proxy.protocol.errors import RequestError
+from proxy.protocol.errors import MAYBE_TOO_LONG, RequestError
 from tracing.timeline import Outcome
 
 # A prompt's length is an estimate, so a 400 for one this near the limit is put down to its length.
@@ -29,7 +29,7 @@ def fallback_after(scheduler: Scheduler, request: Request, error: RequestError) 
     reasons = _reasons(scheduler, request)
     if error.outcome is Outcome.BUSY:
         should_move = error.is_reply or "overloaded" in reasons
-    elif error.code in ("backend_400", "backend_413"):
+    elif error.code in MAYBE_TOO_LONG:
         should_move = "too_long" in reasons and _overfills(scheduler, request, _NEARLY_TOO_LONG)
     else:
         should_move = error.outcome in _FAILURES or error.code == "backend_404"
@@ -65,7 +65,7 @@ def _reasons(scheduler: Scheduler, request: Request) -> tuple[str, ...]:
 
 def _overfills(scheduler: Scheduler, request: Request, share: float) -> bool:
     """Whether the request needs more than that share of the context on each of its backends."""
-    needed = request.prompt_tokens + (request.max_tokens or 0)
+    needed = request.context_tokens
     lengths = [each.context_tokens.get(request.model) for each in scheduler.candidates(request)]
     return all(length and needed > share * length for length in lengths)
 

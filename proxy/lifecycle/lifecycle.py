@@ -310,7 +310,7 @@ class Lifecycle:
             timeline.model, timeline.alias = request.model, request.alias
         if session := request.session:
             timeline.session, timeline.turn = session.id, session.turn
-        is_empty = not (prompt.text_bytes or prompt.other_tokens)
+        is_empty = not prompt.text_bytes and prompt.is_plain_text
         timeline.estimated_prompt_tokens = 0 if is_empty else request.prompt_tokens
         timeline.prefix = partial(_prefix_of, prompt, request.prompt_tokens)
         timeline.expected_output_tokens = request.expected_output_tokens

@@ -41,10 +41,14 @@ def fields_of(body: bytes | msgspec.Raw) -> Fields | RequestError:
 
 
 def with_cache_salt(body: bytes, salt: str) -> bytes:
-    """Adds a salt to a JSON object that has none. It parses nothing, so any body can have one."""
+    return _with_added(body, b'"cache_salt":"%b"' % salt.encode())
+
+
+def _with_added(body: bytes, field: bytes) -> bytes:
+    """Adds a key that the JSON object lacks. It parses nothing, so any body can have one."""
     end = body.rfind(b"}")
     comma = b"" if _EMPTY_OBJECT.match(body) else b","
-    return b"".join((memoryview(body)[:end], comma, b'"cache_salt":"%b"}' % salt.encode()))
+    return b"".join((memoryview(body)[:end], comma, field, b"}"))
 
 
 def with_model(body: bytes, alias: str, model: str) -> bytes | RequestError:
@@ -97,6 +101,8 @@ def _cleaned(fields: Fields, depth: int = 0) -> dict[str, object]:
 
 def with_usage(body: bytes) -> bytes | None:
     """The body with usage asked for, or None if it asks already or cannot be changed."""
+    if b'"stream_options"' not in body:
+        return _with_added(body, b'"stream_options":{"include_usage":true}')
     if isinstance(fields := fields_of(body), RequestError):
         return None
     try:

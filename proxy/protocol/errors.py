@@ -11,6 +11,8 @@ from tracing.timeline import Outcome
 
 # A backend may lack a model, a route or the right key that the others have.
 _MAYBE_THE_BACKENDS = (401, 403, 404, 405, 408, 501)
+MAYBE_TOO_LONG = ("backend_400", "backend_413")
+"""The codes with which a backend refuses a prompt that is over its context length."""
 
 
 class Retry(Enum):

@@ -14,7 +14,8 @@ class Intake(Struct, frozen=True):
     request: Request
     body: bytes
     """The body as the backend is to get it."""
-    hides_usage: bool
+    lacks_usage: bool
+    """Whether it is a stream whose client asked for no usage."""
     sample: bytes
     """The end of the prompt's text, should its tokens need counting."""
     path: str

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from tracing.timeline import GENERATING
+
 
 class Api(Enum):
     """Decides how a stream is read and what an error looks like."""
@@ -29,7 +31,7 @@ class Route(Struct, frozen=True):
 
     @property
     def generates(self) -> bool:
-        return self.operation not in (None, "embeddings")
+        return self.operation in GENERATING
 
     @property
     def takes_tokens(self) -> bool:
@@ -48,6 +50,10 @@ INSPECTED = (
     Route("/v1/embeddings", Api.OPENAI, "embeddings"),
     Route("/inference/v1/generate", Api.VLLM_TOKENS, "text_completion"),
     Route("/generate", Api.SGLANG_TOKENS, "text_completion"),
+    *(Route(path, Api.OPENAI, "rerank") for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+    *(Route(path, Api.OPENAI, "score") for path in ("/score", "/v1/score")),
+    Route("/classify", Api.OPENAI, "classify"),
+    Route("/pooling", Api.OPENAI, "pooling"),
 )
 
 _RELAYED = (
@@ -56,13 +62,6 @@ _RELAYED = (
     "POST /v1/tokenize",
     "POST /v1/detokenize",
     "POST /v1/messages/count_tokens",
-    "POST /rerank",
-    "POST /v1/rerank",
-    "POST /v2/rerank",
-    "POST /score",
-    "POST /v1/score",
-    "POST /classify",
-    "POST /pooling",
     "GET /v1/responses/{id}",
     "DELETE /v1/responses/{id}",
     "POST /v1/responses/{id}/cancel",

@@ -1,6 +1,7 @@
 """What a reply can pass through on its way to the client. Most replies pass through none."""
 
 import contextlib
+import re
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from proxy.protocol.response_ids import ResponseIds, StoredResponse
 from proxy.protocol.sse import event_data
 
 _ID_FIELDS = ("id", "previous_response_id", "response_id")
+_ENDING = re.compile(rb'"usage": ?\{|"finish_reason": ?"')
 
 
 class Filter:
@@ -51,6 +53,9 @@ class UsageHider(Filter):
     def feed(self, events: list[bytes], now: float) -> list[bytes]:
         kept = []
         for event in events:
+            if not (self._finishing or _ENDING.search(event)):
+                kept.append(event)
+                continue
             chunk, finishing = _read(event), b"".join(self.flush())
             if chunk.usage and not chunk.choices:
                 kept.append(_with_fingerprint(finishing, chunk.system_fingerprint))

@@ -29,7 +29,7 @@ _STATUS_BY_ERROR_TYPE = {
 class Observer(Filter):
     has_begun = False
     """Whether the stream is past the events that only announce an answer."""
-    has_comment = has_tool_call = is_aborted = False
+    has_comment = has_tool_call = _lacks_a_reason = False
     has_ended = False
     """Whether the API's closing event has come."""
     failure: RequestError | None = None
@@ -45,6 +45,10 @@ class Observer(Filter):
         for event in events:
             self.last_token = event if self.read(event, now) else None
         return events
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._lacks_a_reason or self.answer.is_aborted
 
     @property
     def is_whole(self) -> bool:
@@ -153,7 +157,6 @@ class ChunkObserver(Observer):
                 self.has_begun = True
             if choice.finish_reason:
                 usage.note_finish(answer, choice.finish_reason)
-                self.is_aborted |= choice.finish_reason == "abort"
         if chunk.system_fingerprint:
             usage.note_fingerprint(answer, chunk.system_fingerprint)
         if chunk.usage:
@@ -210,7 +213,7 @@ class ResponsesObserver(Observer):
             usage.note_identity(self.answer, event.response.id, event.response.model)
         elif kind in ("completed", "incomplete"):
             usage.note_summary(self.answer, event.response)
-            self.has_ended, self.is_aborted = True, event.response.status == "cancelled"
+            self.has_ended = True
         elif kind in ("failed", "error") or event.error:
             self._note_error(event.error or event.response.error or {"code": event.code})
         elif kind not in ("queued", "in_progress", "output_item.added", "content_part.added"):
@@ -252,7 +255,7 @@ class MessagesObserver(Observer):
         elif kind == "message_delta":
             usage.note_usage(answer, event.usage)
             usage.note_finish(answer, delta.stop_reason)
-            self.is_aborted = delta.stop_reason is None  # which is how vLLM spells it here
+            self._lacks_a_reason = delta.stop_reason is None  # which is how vLLM spells an abort
         elif kind == "message_stop":
             self.has_ended = True
         elif kind == "error" or event.error:

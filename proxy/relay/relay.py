@@ -45,7 +45,7 @@ class RelayJob(Struct, frozen=True):
     editors: Sequence[Filter] = ()
     """The filters that events pass after they have been read."""
     held_back_at: Callable[[], float] = lambda: 0.0
-    """When the engine last made tokens that a tool parser may be holding back from this stream."""
+    """When the engine last made tokens that a parser may be keeping out of this stream."""
     lag_s: Callable[[float, float], float] = lambda start, end: 0.0
     """How long the event loop ran late between two moments."""
 
@@ -316,6 +316,10 @@ class Relay:
                 since = max(since, self._job.held_back_at())
             limit_s, error = timeouts.idle_s, errors.IDLE_TIMEOUT
         else:
+            # An opening event shows that the engine has begun, so its tokens may only be hidden.
+            has_opened = self._observer and self._held
+            if has_opened and since + timeouts.first_byte_s <= now < since + timeouts.whole_reply_s:
+                since = max(since, self._job.held_back_at())
             limit_s, error = timeouts.first_byte_s, errors.FIRST_BYTE_TIMEOUT
         if now >= (due_at := since + limit_s):
             due_at += self._job.lag_s(since, now)  # the proxy's own delay is not the backend's
@@ -338,6 +342,8 @@ class Relay:
         self._send(b"".join(events))
         self._client.end()
         self._is_done = True
+        if (self._observer or self._job.timeline.answer).is_aborted:
+            self.error = self.error or errors.ABORTED
         self._wake()
 
     def _break_off(self, error: RequestError) -> None:

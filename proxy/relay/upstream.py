@@ -1,6 +1,7 @@
 """Carries out a request's upstream calls over real connections."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
@@ -17,13 +18,14 @@ from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
 from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.protocol import errors
-from proxy.protocol.body_edits import with_cache_salt, with_model
+from proxy.protocol.body_edits import with_cache_salt, with_model, with_usage
 from proxy.protocol.error_replies import in_backends_words
 from proxy.protocol.errors import RequestError
 from proxy.protocol.handshake import Handshake
 from proxy.protocol.intake import Intake
 from proxy.protocol.response_ids import place_of
 from proxy.protocol.routes import Route
+from proxy.relay import background
 from proxy.relay.client import Client
 from proxy.relay.filters import Filter, IdSealer, UsageHider
 from proxy.relay.headers import request_head
@@ -36,6 +38,9 @@ from proxy.relay.usage import note_whole_reply
 from proxy.relay.whole_call import WholeCall
 from tracing.tasks import Background
 from tracing.timeline import Answer, Outcome
+
+# With one of these keys, an engine's parsers may keep tokens out of the stream for a long time.
+_MAY_HIDE_TOKENS = re.compile(rb'"(?:tools|thinking|(?:include_|stream_)?reasoning(?:_effort)?)"')
 
 
 class Egress(Struct, frozen=True):
@@ -162,6 +167,17 @@ class Upstream(Struct, eq=False):
         # After a heartbeat, an error can reach the client only as an event.
         return in_backends_words(withheld, await running.relay.error_body())
 
+    async def follow_in_background(self, call: Call) -> RequestError | None:
+        """Waits for the end of a response that its backend has only accepted so far."""
+        config, headers = self.egress.config, self.http.headers
+        names = () if config.tenants else ("authorization", "x-api-key")
+        return await background.follow(
+            self.egress.fleet.server_of(call.lease.backend).endpoint,
+            self.lifecycle.timeline.answer,
+            {name: headers[name] for name in names if name in headers},
+            config.timeouts.whole_reply_s,
+        )
+
     def close(self) -> None:
         """Ends the replies that were set aside."""
         for running in self._paused, self._withheld:
@@ -183,13 +199,14 @@ class Upstream(Struct, eq=False):
     async def _answer(
         self, server: Server, body: bytes, rest: Continuation | None = None
     ) -> RequestError | None:
-        path = rest.path if rest else None
+        path, editors = rest.path if rest else None, list[Filter]()
+        if self._asks_for_usage(server):
+            body, editors = with_usage(body) or body, [UsageHider()]
         if isinstance(sent := self._body_for(server, body, path), RequestError):
             return sent
         if isinstance(connection := await self._connect(server), RequestError):
             return connection
         resumable, egress, self._prefilled = self.resumable, self.egress, None
-        editors: list[Filter] = [UsageHider()] if self.intake.hides_usage else []
         if ids := self.intake.response_ids:
             editors.append(IdSealer(ids, place_of(server), self.intake.known_ids))
         job = RelayJob(
@@ -201,12 +218,20 @@ class Upstream(Struct, eq=False):
             [rest.splice] if rest else (),
             resumable.transcript if resumable and not resumable.backend_obstacle else None,
             editors,
-            lambda: server.endpoint.tokens_counted_at if b'"tools"' in body else 0.0,
+            lambda: server.endpoint.tokens_counted_at if _MAY_HIDE_TOKENS.search(body) else 0.0,
             egress.lag_s,
         )
         relay = Relay(job, connection, self.client)
         connection.send(self._head(server, sent, path), sent, relay)
         return await self._run(_Running(relay, server, connection))
+
+    def _asks_for_usage(self, server: Server) -> bool:
+        """Whether to ask for the usage that the client did not, which it then must not see."""
+        if self.resumable and self.resumable.adds_usage and not self.resumable.backend_obstacle:
+            return True
+        if (is_wanted := self.egress.config.tracing.ask_for_usage) is None:
+            is_wanted = server.endpoint.gives_usage_on_request
+        return is_wanted and self.intake.lacks_usage
 
     def _on_first_token(self) -> None:
         if self._paused or self._withheld:

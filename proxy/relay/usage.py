@@ -31,6 +31,7 @@ class _Usage(Struct):
     completion_tokens: _Count = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    total_tokens: _Count = None
     input_tokens: _Count = None
     output_tokens: _Count = None
     input_tokens_details: _Details | None = None
@@ -121,7 +122,11 @@ def note_usage(answer: Answer, fields: object) -> None:
         input_tokens += (usage.cache_read_input_tokens or 0) + (
             usage.cache_creation_input_tokens or 0
         )
-    answer.prompt_tokens = _first(usage.prompt_tokens, input_tokens, answer.prompt_tokens)
+    # Some rerankers give only a total, all of which is prompt.
+    total_tokens = None if usage.completion_tokens or usage.output_tokens else usage.total_tokens
+    answer.prompt_tokens = _first(
+        usage.prompt_tokens, input_tokens, answer.prompt_tokens, total_tokens
+    )
     answer.output_tokens = _first(
         usage.completion_tokens, usage.output_tokens, answer.output_tokens
     )

@@ -7,6 +7,8 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
+from cachetools import TTLCache
+
 from backends.registry import Registration
 from policies.api import BackendView, Request
 from policies.scheduler.backend import Backend
@@ -57,6 +59,8 @@ class Replica(Peers):
         self._num_workers = num_workers
         self._last_seen_at: dict[str, float] = {}
         self._sent_holds = Holds({}, scheduler.residency.own_deferred_tokens)
+        self._written_off: TTLCache[str, float] = TTLCache(1024, settings.lease_s, self._clock)
+        """The replicas that went silent lately. It may turn out that Redis did."""
         self._owes_heartbeat = self._owes_full_state = True
         self._own, self._mirror = OwnLeases(), Mirror(scheduler)
         self._changes, self._drains = changes, changes.drains
@@ -179,6 +183,7 @@ class Replica(Peers):
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         if self.link.state != "unreachable":
+            self._last_seen_at.update(self._written_off)
             log.warning(
                 "Redis is unusable (%s); going on alone, with %.0f%% of each limit",
                 error,
@@ -198,6 +203,7 @@ class Replica(Peers):
             for replica, seen_at in list(self._last_seen_at.items()):
                 if self._clock() - seen_at > self.settings.expiry_s:
                     log.warning("a replica has gone silent, so its requests are written off")
+                    self._written_off[replica] = seen_at
                     await self._forget(replica)
             self._owes_heartbeat = True
             self._wake()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Awaitable
 
 from aiohttp import web
 from msgspec import Struct
@@ -15,7 +16,8 @@ from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.protocol import errors
 from proxy.protocol.error_replies import error_event, error_response
 from proxy.protocol.errors import RequestError
-from proxy.protocol.routes import Route
+from proxy.protocol.routes import Api, Route
+from proxy.relay.background import is_unfinished
 from proxy.relay.client import Client
 from proxy.relay.headers import ReplyHeaders, cors_headers
 from proxy.relay.resume.continuation import Resumable
@@ -73,16 +75,23 @@ class Exchange:
         self._upstream: Upstream | None = None
         self._buffer = Buffer(pipeline.body_memory)
         self._heartbeat: asyncio.TimerHandle | None = None
+        self._accepted_call: Call | None = None
+        """The call of a background response, which goes on after the client has its reply."""
 
     async def run(self) -> web.StreamResponse:
-        cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
-        error: RequestError | None = errors.CLIENT_LEFT
         if self._pipeline.shutdown.closes_connections:
             self._client.close_after_reply()
+        error = await self._to_the_end(self._serve())
+        return self._conclude(error) if error else self._client.response()
+
+    async def _to_the_end(self, work: Awaitable[RequestError | None]) -> RequestError | None:
+        """Does the work in such a way that, however it ends, the request is recorded once."""
+        cutoff, cutoffs = asyncio.timeout(None), self._pipeline.shutdown.cutoffs
+        error: RequestError | None = errors.CLIENT_LEFT
         try:
             async with cutoff:
                 cutoffs.add(cutoff)
-                error = await self._serve()
+                error = await work
         except asyncio.CancelledError:
             if self._lifecycle.is_done:
                 error = self._lifecycle.error
@@ -95,8 +104,20 @@ class Exchange:
             error = errors.SHUTDOWN if cutoff.expired() else errors.PROXY_ERROR
         finally:
             self._pipeline.shutdown.note_end(cutoff)
-            self._end(error)
-        return self._conclude(error) if error else self._client.response()
+            if call := self._accepted_call:
+                self._accepted_call = None
+                self._pipeline.egress.background.start(self._finish_in_background(call))
+            else:
+                self._end(error)
+        return error
+
+    async def _finish_in_background(self, call: Call) -> None:
+        async def finish() -> RequestError | None:
+            assert self._upstream
+            self._lifecycle.advance(await self._upstream.follow_in_background(call))
+            return self._lifecycle.error
+
+        await self._to_the_end(finish())
 
     async def _serve(self) -> RequestError | None:
         pipeline, lifecycle, timeline = self._pipeline, self._lifecycle, self._timeline
@@ -122,11 +143,22 @@ class Exchange:
             interval_s, loop = self._config.timeouts.heartbeat_s, asyncio.get_running_loop()
             self._heartbeat = loop.call_later(interval_s, self._beat_if_silent, time.monotonic())
             if self._config.resume.enabled:
-                upstream.resumable, lifecycle.stream = Resumable(self._route, intake), upstream
+                upstream.resumable, lifecycle.stream = (
+                    Resumable(self._route, intake, self._config.tracing.ask_for_usage is not False),
+                    upstream,
+                )
         step = lifecycle.begin(intake.request, intake.only)
         while step:
             if isinstance(step, Call):
-                step = lifecycle.advance(await upstream.call(step))
+                error = await upstream.call(step)
+                if (
+                    self._route.api is Api.RESPONSES
+                    and not error
+                    and is_unfinished(timeline.answer)
+                ):
+                    self._accepted_call = step
+                    return await self._flush() if self._client.has_unsent_bytes else None
+                step = lifecycle.advance(error)
             else:
                 await self._woken.wait()
                 self._woken.clear()

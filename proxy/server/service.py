@@ -144,7 +144,8 @@ class Service:
             self._timer.cancel()
         if self.replica:
             await self.replica.close()
-        await asyncio.gather(self.recorder.close(), self._background.finish())
+        await self._background.finish()
+        await self.recorder.close()
         await self.fleet.close()
         self._preparer.close()
 

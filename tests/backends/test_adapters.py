@@ -2,6 +2,7 @@ import pytest
 
 from backends.adapters import read_metrics
 from policies.api import EngineReport
+from tests.support.scripted_server import status
 from tests.support.wire import fixture
 
 OLD_VLLM = """\
@@ -103,3 +104,31 @@ def test_an_impossible_figure_is_left_out(value):
 def test_a_page_of_too_many_series_is_not_parsed():
     with pytest.raises(ValueError, match="too many series"):
         read_metrics("vllm:num_requests_running 1\n" * 10_000)
+
+
+TIER = 'vllm:kv_offload_config_info{cpu_kv_cache_size_bytes="%s",cpu_kv_cache_size_tokens="%s"} 1'
+
+
+@pytest.mark.parametrize(
+    ("page", "size_bytes", "tokens"),
+    [
+        (TIER % (4096, 32), 4096, 32),
+        (TIER % (64, None), 64, None),
+        ('lmcache:local_cache_usage{worker_id="0"} 3.8e9', 2**32, None),
+        ("lmcache:local_cache_usage 0", None, None),
+        ("sglang:hicache_host_total_tokens 90000", None, 90_000),
+    ],
+)
+def test_a_cpu_tier_is_found_however_it_is_set_up(page, size_bytes, tokens):
+    load = "sglang:num_running_reqs" if "sglang" in page else "vllm:num_requests_running"
+    report = read_metrics(f"{load} 0\n{page}\n").combined
+    assert (report.offload_bytes, report.offload_tokens) == (size_bytes, tokens)
+
+
+async def test_nim_is_read_at_its_own_path_and_by_its_own_names(lab):
+    server = await lab.server(owner="system")
+    page = b"num_requests_running 3\nnum_requests_waiting 1\ngpu_cache_usage_perc 0.5\n"
+    server.pages["/v1/metrics"] = status(200, page, "text/plain")
+    proxy = await lab.proxy([server])
+    await proxy.metric_reaches("backend_engine_running", 3)
+    assert await proxy.metric("backend_kv_usage") == 0.5

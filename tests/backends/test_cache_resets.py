@@ -59,3 +59,22 @@ async def test_a_reset_that_the_proxy_is_told_of_empties_the_index(lab, path):
     assert await is_remembered(proxy, 5)
     assert (await proxy.ask({}, path, headers=ADMIN)).status == 200
     assert not await is_remembered(proxy, 5)
+
+
+@pytest.mark.parametrize("option", [{"prompt_logprobs": 0}, {"echo": True}])
+async def test_a_request_that_skips_the_cache_shows_no_reset(lab, option):
+    server, proxy = await caching(lab, 100_000)
+    for seed in range(3):
+        await proxy.ask(chat(text(4000, seed)))
+    server.cached.clear()
+    await proxy.ask(chat(text(4000, 3), **option))
+    assert await is_remembered(proxy, 4)
+
+
+async def test_a_miss_within_one_large_block_shows_no_reset(lab):
+    server, proxy = await caching(lab, '100000",block_size="2096')
+    for seed in range(3):
+        await proxy.ask(chat(text(4000, seed)))
+    server.cached.clear()
+    await proxy.ask(chat(text(4000, 3)))
+    assert await is_remembered(proxy, 4)

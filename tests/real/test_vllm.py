@@ -90,7 +90,7 @@ async def test_an_sdk_gets_the_answer_it_would_get_directly(lab, model, ask, str
 
 
 async def test_asking_for_usage_leaves_the_stream_as_vllm_sends_it(lab, model):
-    proxy, collector = await lab.traced_proxy(SERVERS[:1], {"ask_for_usage": True})
+    proxy, collector = await lab.traced_proxy(SERVERS[:1])
     body = {"model": model, "messages": QUESTION, "max_tokens": 9, "temperature": 0, "stream": True}
     headers = {"x-request-id": "same"}
     async with proxy.session.post(URLS[0] + CHAT, json=body, headers=headers) as reply:

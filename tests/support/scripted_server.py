@@ -115,7 +115,7 @@ class ScriptedServer:
                 card | (each if isinstance(each, dict) else {"id": each}) for each in self.models
             ]
             return web.json_response({"object": "list", "data": cards})
-        if path in ("/health", "/metrics", "/tokenize", "/prometheus/metrics", "/server_info"):
+        if path in ("/health", "/tokenize", "/server_info") or path.endswith("/metrics"):
             return web.Response(status=404)
         self.calls.append(call)
         self.num_active += 1

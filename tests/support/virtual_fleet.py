@@ -16,7 +16,9 @@ from tests.support.wire import CHAT
 
 def request(key=b"hello", system_hash=0, **fields):
     """Four bytes of `key` are one token."""
-    prompt = Prompt(len(key), 0, len(key), hash_blocks(b"", key), system_hash)
+    prompt = Prompt(
+        len(key), key_bytes=len(key), blocks=hash_blocks(b"", key), system_hash=system_hash
+    )
     return Request(**{"route": CHAT, "arrived_at": 0.0, "model": "tiny", "prompt": prompt} | fields)
 
 

@@ -112,6 +112,8 @@ def bench(
 
 
 def _run_requests(target: Target, workload: Workload, out: Path | None) -> None:
+    for line in workload.recognised():
+        typer.echo(line, err=True)
     jobs, load = workload.jobs(), Load(target, run := Run())
     with contextlib.suppress(KeyboardInterrupt):  # the finished requests are still reported
         _with_progress(load, len(jobs), partial(load.send, jobs))

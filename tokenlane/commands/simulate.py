@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Option
 
 from proxy.config.reader import ConfigError
@@ -113,6 +114,8 @@ def simulate(
             Workload(name, requests, rate, scale, unstreamed, seed, senders=mix),
             Users(num_users, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
         )
+        for line in work.recognised():
+            typer.echo(line, err=True)
         replay = options.find_replay(name)
         profile_files = [(path, options.read_profile(path)) for path in profiles or ()]
         base = base_experiment(

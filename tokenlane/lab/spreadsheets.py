@@ -4,7 +4,8 @@ import csv
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from itertools import product
+from typing import Any, TypeVar
 
 from dateutil import parser
 
@@ -13,6 +14,7 @@ from tokenlane.lab.jobs import LabError
 Lines = Sequence[tuple[int, str]]
 Column = list[tuple[int, str]]
 """The cells of a column, each with its line number."""
+Names = TypeVar("Names", bound=tuple[str, ...])
 
 _MAX_TITLE_LINES = 30
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
@@ -23,6 +25,9 @@ _ORDERS: dict[str, dict[str, Any]] = {
     "month": {},
 }
 """For the part that a date begins with, the parser's options."""
+_NUMBER = re.compile(r"\d+([.,]\d+)?(e[+-]?\d\d?)?", re.IGNORECASE)
+_MAX_UNIX_S = 1e10
+_SERIAL_DAYS = 43_000, 55_000  # the years 2017 to 2050
 _A_TIME = "a time such as 2023-11-16 18:15:46.680"
 
 
@@ -31,17 +36,22 @@ def plain_name(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def read_columns(lines: Lines, wanted: Sequence[str]) -> list[Column]:
-    """Reads the wanted columns.
+def read_columns(lines: Lines, choices: Sequence[Names]) -> tuple[Names, list[Column]]:
+    """Reads one of these sets of columns, and says which.
 
-    The header is the first line that names the most of them, so titles and `sep=` may precede it.
+    The header is the first line that names the most of a set, so titles and `sep=` may precede it.
     """
 
-    def num_named(place: int) -> int:
-        return len(set(map(plain_name, wanted)) & set(_header(lines[place][1])[1]))
+    def num_named(choice: tuple[int, Names]) -> int:
+        return len(set(map(plain_name, choice[1])) & set(_header(lines[choice[0]][1])[1]))
 
-    place = max(range(min(len(lines), _MAX_TITLE_LINES)), key=num_named)
+    place, wanted = max(product(range(min(len(lines), _MAX_TITLE_LINES)), choices), key=num_named)
     header_number, header = lines[place]
+    if num_named((place, wanted)) < 2:
+        sets = "; or ".join(", ".join(each) for each in choices)
+        raise LabError(
+            f"line {header_number} is neither a JSON object nor a header with the columns {sets}"
+        )
     delimiter, names = _header(header)
     for name in wanted:
         if names.count(plain_name(name)) != 1:
@@ -54,7 +64,7 @@ def read_columns(lines: Lines, wanted: Sequence[str]) -> list[Column]:
         if any(cells):
             rows.append((number, cells + [""] * len(names)))
     places = [names.index(plain_name(name)) for name in wanted]
-    return [[(number, cells[at]) for number, cells in rows] for at in places]
+    return wanted, [[(number, cells[at]) for number, cells in rows] for at in places]
 
 
 def without_separators(column: Column, name: str) -> Column:
@@ -71,11 +81,13 @@ def without_separators(column: Column, name: str) -> Column:
     ]
 
 
-def timestamps_s(column: Column, name: str) -> list[float]:
-    """Reads a column of times as seconds since 1970.
+def timestamps_s(column: Column, name: str, usually_dates: bool) -> list[float]:
+    """Reads a column of dates with times, or of plain seconds.
 
     All dates must have their parts in one order. If two orders fit and disagree, it is refused.
     """
+    if column and _NUMBER.fullmatch(column[0][1]):
+        return _seconds(column, name, usually_dates)
     readings: dict[str, list[float]] = {order: [] for order in _ORDERS}
     for number, cell in column:
         for order in list(readings):
@@ -93,6 +105,20 @@ def timestamps_s(column: Column, name: str) -> list[float]:
             " in which either number may be the day"
         )
     return first
+
+
+def _seconds(column: Column, name: str, usually_dates: bool) -> list[float]:
+    for number, cell in column:
+        if not _NUMBER.fullmatch(cell):
+            raise LabError(f"line {number}: {name} must be a number of seconds, not {cell!r:.60}")
+    seconds = [float(cell.replace(",", ".")) for _, cell in column]
+    if max(seconds) > _MAX_UNIX_S:
+        doubt = "milliseconds or less; give seconds"
+    elif usually_dates and _SERIAL_DAYS[0] < min(seconds) <= max(seconds) < _SERIAL_DAYS[1]:
+        doubt = "a spreadsheet's count of days; save the column as dates, or count seconds from 0"
+    else:
+        return seconds
+    raise LabError(f"line {column[0][0]}: {name} is {column[0][1]}, which may be {doubt}")
 
 
 def _timestamp_s(cell: str, order: str) -> float | None:

@@ -15,7 +15,7 @@ from tokenlane.lab.record_files import holds_records, replay_jobs
 from tokenlane.lab.session_files import holds_sessions, read_sessions
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS, SessionSet, built_in_sessions
 from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
-from tokenlane.lab.trace_files import read_trace
+from tokenlane.lab.trace_files import RequestTrace, read_trace
 
 _SYNTHETIC_REQUESTS = 1000
 _SYNTHETIC_RATE = 2.0
@@ -62,6 +62,17 @@ class Workload(Struct, frozen=True):
         return {
             key: value for key, value in fields.items() if value or key not in ("users", "senders")
         }
+
+    def recognised(self) -> list[str]:
+        """For each trace that it reads, a sentence on what that was taken for."""
+        sources = dict.fromkeys(
+            [each.workload or self.source for each in self.senders] or [self.source]
+        )
+        return [
+            f"{source} is in {_trace(source, self.seed).in_words()}."
+            for source in (() if self.users else sources)
+            if source not in SYNTHETIC and not holds_records(Path(source))
+        ]
 
     def closed_loop(self) -> ClosedLoop:
         assert self.users
@@ -114,7 +125,7 @@ class Workload(Struct, frozen=True):
     def _trace(self, is_closed_loop: bool) -> list[Job]:
         if holds_records(Path(self.source)):
             return _replay(self.source, is_closed_loop)[: self.num_requests]
-        return _trace(self.source, self.seed)[: self.num_requests]
+        return _trace(self.source, self.seed).jobs[: self.num_requests]
 
     def _at_rate(self, jobs: list[Job]) -> list[Job]:
         """Stretches or squeezes a trace's times to the wanted rate."""
@@ -136,7 +147,7 @@ class Workload(Struct, frozen=True):
 
 
 @lru_cache(maxsize=1)
-def _trace(source: str, seed: int) -> list[Job]:
+def _trace(source: str, seed: int) -> RequestTrace:
     """Reads a trace. It is cached, because a search runs one trace at many rates."""
     needs_users = "it holds sessions, so say how many play them with --users"
     if source == BUILT_IN_SESSIONS or Path(source).is_dir():

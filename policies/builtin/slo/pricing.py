@@ -81,7 +81,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         invested_tokens = discount * (shared_tokens - cached_tokens)
         prefill_s *= 1 - invested_tokens / (request.prompt_tokens - cached_tokens)
         delay_s = wait_s + forecast.transfer_s + prefill_s * (1 + load)
-        delay_s += num_tokens * (step_s + load * own_step_s)
+        delay_s += num_tokens * (request.num_choices * step_s + load * own_step_s)
         # A second of a slower backend is that much less of the fleet.
         fleet_s = prefill_s * fastest_token_s / forecast.prefill_token_s
         cost = (_PREFILL_PRICE * fleet_s + delay_price * delay_s) / unit_s

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from proxy.protocol.body_edits import TRANSFER_PARAMS, fields_of
+from proxy.protocol.body_edits import TRANSFER_PARAMS, fields_of, with_usage
 from proxy.protocol.errors import RequestError
 from proxy.protocol.intake import Intake
 from proxy.protocol.routes import CHAT, Api, Route
@@ -50,10 +50,11 @@ class Continuation(NamedTuple):
 class Resumable:
     """What it takes to resume one streamed request."""
 
-    def __init__(self, route: Route, intake: Intake) -> None:
+    def __init__(self, route: Route, intake: Intake, wants_usage: bool = False) -> None:
         self._route = route
         self.body = intake.body
         """The body of a first call to a backend that can resume, which asks for token ids."""
+        self.adds_usage = False
         self.transcript: Transcript | None = None
         """What the client has been sent, or None if the request could never be resumed."""
         self.backend_obstacle: str | None = None
@@ -69,6 +70,8 @@ class Resumable:
             self.transcript = Transcript(hides_token_ids=adds_ids)
             if adds_ids:
                 self.body = msgspec.json.encode({**fields, "return_token_ids": True})
+            if wants_usage and intake.lacks_usage and (asking := with_usage(self.body)):
+                self.body, self.adds_usage = asking, True
 
     def obstacle(self) -> str | None:
         """The reason why the answer cannot be resumed, if one is known."""

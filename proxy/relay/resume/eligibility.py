@@ -59,7 +59,7 @@ def obstacle_in(route: Route, request: Request, fields: Fields) -> str | None:
         return "route"
     if request.num_choices > 1:
         return "several_choices"
-    if request.prompt.other_tokens and "prompt" not in fields:
+    if request.prompt.attachments:
         return "attachments"
     try:
         for name in fields.keys() & _OBSTACLES.keys():

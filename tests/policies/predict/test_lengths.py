@@ -12,7 +12,7 @@ def test_short_prompts_do_not_skew_the_ratio_and_token_arrays_are_exact():
         lengths.learn("m", text_bytes=20, tokens=34)
     assert lengths.estimate("m", Prompt(text_bytes=40_000)) == 10_000
     lengths.learn("m", text_bytes=3000, tokens=1000)
-    assert lengths.estimate("m", Prompt(text_bytes=300, other_tokens=77)) == 177
+    assert lengths.estimate("m", Prompt(text_bytes=300, num_token_ids=77)) == 177
 
 
 def test_tokenising_becomes_rare():

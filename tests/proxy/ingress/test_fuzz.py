@@ -48,12 +48,10 @@ def damaged(data, edits):
 def read_body(data):
     for route in INSPECTED:
         if not isinstance(
-            prepared := prepare(BodyOptions(route, 0.0, b"secret", True), data), RequestError
+            prepared := prepare(BodyOptions(route, 0.0, b"secret"), data), RequestError
         ):
             assert FLEET.scheduler.classify(prepared.inspection.request).prompt_tokens > 0
-        if not isinstance(
-            prepared := prepare(BodyOptions(route, 0.0, None, False), data), RequestError
-        ):
+        if not isinstance(prepared := prepare(BodyOptions(route), data), RequestError):
             assert prepared.body == data
 
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from proxy.ingress import prompts
 from proxy.ingress.inspection import BodyOptions, Inspection, inspect
 from proxy.ingress.preparation import prepare
-from proxy.ingress.prompt_key import ATTACHMENT_TOKENS
 from proxy.protocol.body_edits import with_usage
 from proxy.protocol.routes import RouteTable
 from tests.support.wire import CHAT, chat, text
@@ -91,16 +90,16 @@ def test_prompts_that_part_late_are_told_apart_with_few_blocks():
 def test_an_attachment_is_keyed_by_its_content_but_not_sized_by_it(part):
     one, same, other = (prompt(chat([part(text(500_000, seed))])) for seed in (1, 1, 2))
     assert one.blocks == same.blocks != other.blocks
-    assert one.text_bytes < 100 and one.other_tokens == ATTACHMENT_TOKENS
+    assert one.text_bytes < 100 and [count for _, count in one.attachments] == [1]
 
 
 @pytest.mark.parametrize(
-    ("value", "text_bytes", "other_tokens", "num_choices"),
+    ("value", "text_bytes", "num_token_ids", "num_choices"),
     [("abc", 3, 0, 1), (["ab", "cd"], 5, 0, 2), ([7, 8, 9], 0, 3, 1), ([[7, 8], [9]], 1, 3, 2)],
 )
-def test_every_form_of_completion_prompt_is_sized(value, text_bytes, other_tokens, num_choices):
+def test_every_form_of_completion_prompt_is_sized(value, text_bytes, num_token_ids, num_choices):
     request = look({"prompt": value}, "/v1/completions").request
-    assert (request.prompt.text_bytes, request.prompt.other_tokens) == (text_bytes, other_tokens)
+    assert (request.prompt.text_bytes, request.prompt.num_token_ids) == (text_bytes, num_token_ids)
     assert request.num_choices == num_choices
 
 
@@ -212,7 +211,7 @@ def test_a_body_of_countless_small_values_takes_little_memory(start, item, end, 
     monkeypatch.setattr("proxy.protocol.json_body._MAX_VALUES", 20_000)  # tracing is slow
     body = b'{"model":"m","stream":true,%b%b%b}' % (start, item * (3_000_000 // len(item)), end)
     tracemalloc.start()
-    prepared = prepare(BodyOptions(RouteTable().find("POST", CHAT), 0.0, None, True), body)
+    prepared = prepare(BodyOptions(RouteTable().find("POST", CHAT)), body)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     request = prepared.inspection.request
@@ -222,7 +221,7 @@ def test_a_body_of_countless_small_values_takes_little_memory(start, item, end, 
 
 def test_many_attachments_make_no_long_key():
     read = prompt(chat([{"image_url": "a"}] * 20_000))
-    assert read.other_tokens == 20_000 * ATTACHMENT_TOKENS and read.key_bytes < 2_000_000
+    assert read.attachments == ((("image", 0), 20_000),) and read.key_bytes < 2_000_000
 
 
 def test_a_long_text_is_read_however_many_commas_it_has():
@@ -235,7 +234,7 @@ def test_a_string_that_never_closes_is_searched_only_once():
 
 
 def forwarded(body, path=CHAT):
-    options = BodyOptions(RouteTable().find("POST", path), 0.0, None, False)
+    options = BodyOptions(RouteTable().find("POST", path))
     return prepare(options, json.dumps(body).encode())
 
 

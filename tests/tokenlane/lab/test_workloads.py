@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tests.support.commands import run
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.synthetic import SYNTHETIC
 from tokenlane.lab.workload import Workload
@@ -134,3 +135,58 @@ def test_a_built_in_workload_follows_its_seed_and_rate(name):
         jobs == Workload(name, 9000, rate=5).jobs() != Workload(name, 9000, rate=5, seed=1).jobs()
     )
     assert len(jobs) == 9000 and max(job.at_s for job in jobs) == pytest.approx(1800, rel=0.2)
+
+
+BAILIAN = [
+    {
+        "chat_id": n,
+        "timestamp": 2.5 * n,
+        "input_length": 64,
+        "output_length": 9,
+        "hash_ids": [0, 1, 2, 9 + n],
+    }
+    for n in range(3)
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("Bailian", "\n".join(map(json.dumps, BAILIAN))),
+        (
+            "BurstGPT",
+            "Timestamp,Model,Request tokens,Response tokens\n5,a,64,9\n7.5,a,64,9\n10,a,64,9",
+        ),
+        ("Vidur", "arrived_at;num_prefill_tokens;num_decode_tokens\n0;64;9\n2,5;64;9\n5;64;9"),
+        ("Splitwise", "arrival_timestamp,prompt_size,token_size\n0,64,9\n2.5,64,9\n5e0,64,9"),
+        (
+            "Azure",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n1700000000,64,9\n1700000002.5,64,9\n1700000005,64,9",
+        ),
+    ],
+)
+def test_each_format_is_read_in_its_own_units_and_named(tmp_path, name, content):
+    jobs = jobs_of(tmp_path, content)
+    assert [(j.at_s, j.prompt_tokens, j.output_tokens) for j in jobs] == [
+        (s, 64, 9) for s in (0, 2.5, 5)
+    ]
+    assert (jobs[0].pieces[:3] == jobs[1].pieces[:3]) == (name == "Bailian")
+    printed = run("simulate", "--workload", next(tmp_path.iterdir())).output
+    assert f"is in {name}'s format, with 3 requests over 5.0 s, 0.6 a second." in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(ROWS[0] | {"hash_ids": [*range(38)]}), "line 1 has 38 hash_ids for 600 tokens"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n45246.76,1,1", "spreadsheet's count of days"),
+        (
+            "arrived_at,num_prefill_tokens,num_decode_tokens\n1700000000000,1,1",
+            "may be milliseconds",
+        ),
+        ("when,in,out\n1,1,1", "columns TIMESTAMP, ContextTokens, GeneratedTokens; or Timestamp"),
+    ],
+)
+def test_an_ambiguous_trace_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(LabError, match=message):
+        jobs_of(tmp_path, content)
