@@ -15,7 +15,7 @@ class Address(NamedTuple):
     """The path that goes before `/v1/...`, `/health` and `/metrics`."""
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, may_have_query: bool = False) -> Self:
         """Parses a URL. No error message repeats it, as it may hold a secret."""
         try:
             url = URL(text.strip())
@@ -24,8 +24,11 @@ class Address(NamedTuple):
             raise ValueError("the url's host or port is malformed") from None
         if url.scheme not in ("http", "https") or not host or not port:
             raise ValueError("the url must start with http:// or https:// and name a host")
-        if url.user or url.password or url.query_string or url.fragment:
-            raise ValueError("the url may hold no credentials, query or fragment; see api_key")
+        if url.user or url.password or url.fragment or (url.query_string and not may_have_query):
+            parts = (
+                "credentials or fragment" if may_have_query else "credentials, query or fragment"
+            )
+            raise ValueError(f"the url may hold no {parts}; see api_key")
         prefix = url.raw_path.rstrip("/").removesuffix("/v1")
         if prefix.endswith(("/completions", "/v1/responses", "/v1/messages", "/v1/models")):
             raise ValueError("the url names a route; end it at /v1 or before")
@@ -37,8 +40,12 @@ class Address(NamedTuple):
         return host if self.port == (443 if self.is_tls else 80) else f"{host}:{self.port}"
 
     @property
+    def origin(self) -> str:
+        return f"{'https' if self.is_tls else 'http'}://{self.authority}"
+
+    @property
     def root(self) -> str:
-        return f"{'https' if self.is_tls else 'http'}://{self.authority}{self.prefix}"
+        return self.origin + self.prefix
 
     @property
     def tag(self) -> str:

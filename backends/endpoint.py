@@ -4,9 +4,7 @@ These calls use a client of their own, so they never wait behind streams.
 """
 
 import logging
-import ssl
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import aiohttp
 from yarl import URL
@@ -23,6 +21,8 @@ log = logging.getLogger("tokenlane.backends")
 
 CALL_ERRORS = (aiohttp.ClientError, OSError, ValueError, RecursionError)
 """The errors that a call, or the decoding of its reply, can raise."""
+
+CREDENTIAL_HEADERS = frozenset({"authorization", "x-api-key", "api-key", "cookie"})
 
 _MAX_REPLY_BYTES = 4 << 20
 _MAX_LOGGED_LENGTH = 1000
@@ -76,13 +76,15 @@ class Endpoint:
 
     def configure(self, settings: BackendSettings, health: HealthSettings) -> None:
         self.settings, self.health_settings = settings, health
-        key = settings.api_key and settings.api_key.strip()
-        self.auth_headers = {"authorization": f"Bearer {key}"} if key else {}
-        if self.address.is_tls:
-            self.pool.tls = _tls_context(settings.ca_file)
+        self.own_headers, self.query_string = settings.own_headers, settings.query_string
+        self.has_own_key = not CREDENTIAL_HEADERS.isdisjoint(self.own_headers)
+        if settings.hosted:  # what it showed as an engine no longer holds
+            self.adapter, self.is_asleep, self.models = None, False, Models(None, settings.models)
         if settings.models != self.models.configured:
             self.models = Models(self.models.cards, settings.models)
-        self.set_num_ranks(max(1, len(self.servers)) if settings.ranks else 1)
+        self.set_num_ranks(
+            max(1, len(self.servers)) if settings.ranks and not settings.hosted else 1
+        )
 
     def set_num_ranks(self, num_ranks: int) -> None:
         """Adds or drops ranks. The rest keep their state, and a new one copies their draining."""
@@ -93,6 +95,7 @@ class Endpoint:
         for rank, server in enumerate(self.servers):
             server.backend.rank = rank if num_ranks > 1 else None
             server.backend.name, server.health.settings = self.name, self.health_settings
+            server.backend.is_hosted = self.settings.hosted
             server.backend.labels, server.backend.role = self.settings.labels, self.settings.role
         self._copy_models_to_ranks()
 
@@ -109,8 +112,20 @@ class Endpoint:
         warning = f"is given models that it does not list, which are not advertised: {names}"
         self.log_change("unlisted", warning if names else "", logging.WARNING)
 
+    def target(self, path: str) -> str:
+        """The path and the query of a call to this server. `path` may have a query too."""
+        prefix = self.address.prefix
+        if self.settings.hosted and not path.startswith("/v1/messages"):
+            # OpenAI's SDK adds no /v1 to a base URL, and providers give theirs for that SDK.
+            is_versioned = self.settings.shown_url.rstrip("/ ").endswith("/v1")
+            path = path.removeprefix("/v1") if prefix and not is_versioned else path
+        if not self.query_string:
+            return prefix + path
+        return f"{prefix}{path}{'&' if '?' in path else '?'}{self.query_string}"
+
     def mark_down(self, why: str) -> None:
-        for server in self.servers:
+        """Takes it out of service until a probe passes. A hosted one has none, and is left in."""
+        for server in () if self.settings.hosted else self.servers:
             server.health.mark_down(why)
 
     async def call(
@@ -128,10 +143,10 @@ class Endpoint:
             fair_timeout(timeout_s or self.health_settings.probe_timeout_s),
             self._session.request(
                 method or ("GET" if json is None and data is None else "POST"),
-                URL(self.address.root + path, encoded=True),
+                URL(self.address.origin + self.target(path), encoded=True),
                 json=json,
                 data=data,
-                headers=self.auth_headers or credentials,
+                headers={**({} if self.has_own_key else credentials or {}), **self.own_headers},
                 ssl=self.pool.tls or True,
                 allow_redirects=False,
             ) as reply,
@@ -152,14 +167,8 @@ class Endpoint:
 
 
 def describe_error(error: Exception) -> str:
+    if isinstance(
+        error, aiohttp.ClientResponseError
+    ):  # its text has the URL, with any secret query
+        return error.message
     return "no answer in time" if isinstance(error, TimeoutError) else str(error)
-
-
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
-
-
-@cache
-def _system_trust() -> ssl.SSLContext:
-    """The default TLS context. It is shared because loading it takes tens of milliseconds."""
-    return ssl.create_default_context()

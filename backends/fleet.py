@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, KeysView, Mapping, Sequence
+from functools import cache
 
 import aiohttp
 
@@ -16,6 +17,7 @@ from backends.models import ModelCard, Models
 from backends.monitor import MIN_MODELS_INTERVAL_S, Monitor
 from backends.server import Server
 from backends.settings import BackendSettings, HealthSettings
+from backends.tls import client_context
 from policies.scheduler.backend import Backend
 from policies.scheduler.scheduler import Scheduler
 from tracing.tasks import Background
@@ -25,6 +27,7 @@ log = logging.getLogger("tokenlane.backends")
 # However large the fleet is, clients can make the proxy read this many model lists a second.
 _LIST_READS_PER_S = 64
 _LIST_WAIT_S, _MAX_SEARCH_S = 1.0, 10.0
+_POLL_S = 0.02
 
 
 class Fleet:
@@ -33,7 +36,7 @@ class Fleet:
         self.servers: list[Server] = []
         self.feeds: dict[Server, Feed] = {}
         """The KV event feeds of the servers that have `kv_events`."""
-        self.needs_cache_salt = False
+        self.needs_cache_salt = self.is_discovering = False
         self._scheduler = scheduler
         self._clock = scheduler.clock
         self._on_ranks_changed = on_ranks_changed
@@ -41,7 +44,9 @@ class Fleet:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+        self._endpoints: dict[Endpoint, Monitor | None] = {}
         self._monitors: dict[Endpoint, Monitor] = {}
+        """The same without the hosted ones, which nothing watches."""
         # These also keep removed backends that still have streams, so one that is added back keeps
         # its load.
         self._by_address: dict[Address, Endpoint] = {}
@@ -52,29 +57,57 @@ class Fleet:
         scheduler.observe(ResetDetector(lambda backend: self.forget_cache(backend.name)))
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
-        removed, self._monitors = self._monitors, {}
+        removed, self._monitors, self._endpoints = self._endpoints, {}, {}
+        context_of = cache(client_context)  # files are read once for all who share them
         for settings in backends:
             if (endpoint := self._by_address.get(settings.address)) is None:
                 endpoint = Endpoint(settings, self._scheduler, self._session)
                 self._by_address[endpoint.address] = endpoint
             endpoint.configure(settings, health)
-            if (monitor := removed.pop(endpoint, None)) is None:
+            if endpoint.address.is_tls:
+                try:
+                    endpoint.pool.tls = context_of(*settings.tls)
+                except OSError as error:
+                    log.error("%s keeps its last TLS files: %s", endpoint.name, error)
+                    endpoint.pool.tls = endpoint.pool.tls or context_of(None, None, None)
+            if endpoint not in removed:
                 log.info("%s is %s", endpoint.name, endpoint.address.root)
-                monitor = Monitor(endpoint, self._scheduler, self._on_ranks_changed)
-            monitor.load.needs_cache_salt = self.needs_cache_salt
-            self._monitors[endpoint] = monitor
+            self._endpoints[endpoint] = self._watch(endpoint, removed.pop(endpoint, None))
         for endpoint, monitor in removed.items():
             log.info("%s is removed; its %d requests run on", endpoint.name, endpoint.num_in_flight)
-            monitor.stop()
-        self.servers = [server for endpoint in self._monitors for server in endpoint.servers]
+            if monitor:
+                monitor.stop()
+        self.servers = [server for endpoint in self._endpoints for server in endpoint.servers]
         # A stream that is set aside has no lease, but it still has its mover.
         busy = [s for s in self._by_backend.values() if s.backend.num_in_flight or s.health.movers]
         self._by_backend = {server.backend: server for server in (*busy, *self.servers)}
         self._configure_feeds()
         for endpoint in list(self._by_address.values()):
-            if endpoint not in self._monitors and not endpoint.num_in_flight:
+            if endpoint not in self._endpoints and not endpoint.num_in_flight:
                 endpoint.pool.close_idle(max_idle_s=0)
                 del self._by_address[endpoint.address]
+
+    def _watch(self, endpoint: Endpoint, monitor: Monitor | None) -> Monitor | None:
+        if endpoint.settings.hosted:
+            if monitor:
+                monitor.stop()
+                endpoint.servers[0].backend.take_report(None, self._clock())
+            if not endpoint.is_up:
+                self._searches.start(self._put_in_service(endpoint))
+            return None
+        monitor = monitor or Monitor(endpoint, self._scheduler, self._on_ranks_changed)
+        monitor.load.needs_cache_salt, self._monitors[endpoint] = self.needs_cache_salt, monitor
+        return monitor
+
+    async def _put_in_service(self, hosted: Endpoint) -> None:
+        """Waits for the first probes of the others, or every start would send it their requests."""
+        for _ in range(round(hosted.health_settings.probe_timeout_s / _POLL_S)):
+            await asyncio.sleep(_POLL_S)
+            if not self.is_discovering and all(
+                e.servers[0].health.is_known for e in self._monitors
+            ):
+                break
+        hosted.servers[0].health.put_in_service()
 
     def _configure_feeds(self) -> None:
         wanted = dict.fromkeys(each for each in self.servers if each.endpoint.settings.kv_events)
@@ -93,7 +126,7 @@ class Fleet:
 
     @property
     def endpoints(self) -> KeysView[Endpoint]:
-        return self._monitors.keys()
+        return self._endpoints.keys()
 
     @property
     def backends(self) -> list[Backend]:
@@ -126,15 +159,16 @@ class Fleet:
     # Models.
 
     def has_only(self, kind: Adapter) -> bool:
-        return all(endpoint.kind is kind for endpoint in self.endpoints)
+        return all(endpoint.kind is kind for endpoint in self._monitors)
 
-    def serves(self, model: str | None) -> bool:
-        return any(server.backend.serves(model) for server in self.servers)
+    def serves(self, model: str | None, with_hosted: bool = True) -> bool:
+        backends = (server.backend for server in self.servers)
+        return any(b.serves(model) and (with_hosted or not b.is_hosted) for b in backends)
 
     @property
     def model_names(self) -> list[str]:
         """The names that clients are shown, including those of backends that are down."""
-        cards = [card for endpoint in self._monitors for card in endpoint.models.advertised]
+        cards = [card for endpoint in self._endpoints for card in endpoint.models.advertised]
         return sorted({str(card["id"]) for card in cards})
 
     async def search_for_models(self) -> None:
@@ -162,21 +196,24 @@ class Fleet:
         if monitor := self._monitors.get(server.endpoint):
             monitor.reread_models()
 
-    async def model_cards(self, credentials: Mapping[str, str]) -> list[ModelCard]:
+    async def model_cards(
+        self, credentials: Mapping[str, str], with_hosted: bool
+    ) -> list[ModelCard]:
         """One card for each model. A backend that hides its list is asked with the client's key."""
         hiding = {e for e in self._monitors if credentials and e.is_up and e.models.cards is None}
         if hiding:
             await self._pace_list_reads(len(hiding))
 
-        async def cards_of(endpoint: Endpoint, monitor: Monitor) -> list[ModelCard]:
-            if endpoint in hiding:
+        async def cards_of(endpoint: Endpoint, monitor: Monitor | None) -> list[ModelCard]:
+            if monitor and endpoint in hiding:
                 reply = await monitor.read_models(credentials)
                 if not isinstance(reply, str):
                     return Models(reply, endpoint.settings.models).advertised
             return endpoint.models.advertised
 
         merged: dict[object, ModelCard] = {}
-        for cards in await asyncio.gather(*(cards_of(*pair) for pair in self._monitors.items())):
+        endpoints = self._endpoints if with_hosted else self._monitors
+        for cards in await asyncio.gather(*(cards_of(*pair) for pair in endpoints.items())):
             for card in cards:
                 merged.setdefault(card["id"], card)
         return list(merged.values())

@@ -17,7 +17,7 @@ log = logging.getLogger("tokenlane.backends")
 
 # After two refusals in a row, a backend is avoided for a time that doubles between these.
 _MIN_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 5.0
-_MAX_RETRY_AFTER_S = 60.0
+_MAX_RETRY_AFTER_S, _MAX_HOSTED_RETRY_AFTER_S = 60.0, 3600.0
 _RECENT_REFUSAL_S = 1.0
 _MOVE_RETRY_S = 1.0
 
@@ -28,7 +28,7 @@ class Health:
         self._backend = backend
         self._scheduler = scheduler
         self._clock = scheduler.clock
-        self._is_state_known = self._has_been_up = False
+        self.is_known = self._has_been_up = False
         self._num_passes = self._num_misses = self._num_faults = 0
         self._last_eject_s = 0.0
         self._backoff_s: float | None = None
@@ -44,9 +44,12 @@ class Health:
     def probe_passed(self) -> None:
         self._num_passes, self._num_misses = self._num_passes + 1, 0
         if not self._backend.is_up and self._num_passes >= self.settings.up_after_probes:
-            log.info("%s is up", self._backend.key)
-            self.begin_slow_start()
-            self._set_up(True)
+            self.put_in_service()
+
+    def put_in_service(self) -> None:
+        log.info("%s is up", self._backend.key)
+        self.begin_slow_start()
+        self._set_up(True)
 
     def probe_failed(self, why: str) -> None:
         self._num_passes, self._num_misses = 0, self._num_misses + 1
@@ -55,7 +58,7 @@ class Health:
 
     def mark_down(self, why: str) -> None:
         self._num_passes = 0
-        if self._backend.is_up or not self._is_state_known:
+        if self._backend.is_up or not self.is_known:
             log.warning("%s is down: %s", self._backend.key, why)
             self._set_up(False)
 
@@ -71,7 +74,8 @@ class Health:
             self._backoff_s = 0.0
         elif now >= backend.shunned_until:
             self._backoff_s = min(max(2 * self._backoff_s, _MIN_BACKOFF_S), _MAX_BACKOFF_S)
-        wait_s = max(self._backoff_s, min(retry_after_s or 0, _MAX_RETRY_AFTER_S))
+        longest_s = _MAX_HOSTED_RETRY_AFTER_S if backend.is_hosted else _MAX_RETRY_AFTER_S
+        wait_s = max(self._backoff_s, min(retry_after_s or 0, longest_s))
         backend.shunned_until, self._refused_at = max(backend.shunned_until, now + wait_s), now
 
     def request_accepted(self) -> None:
@@ -137,7 +141,7 @@ class Health:
     def _set_up(self, is_up: bool) -> None:
         backend, scheduler = self._backend, self._scheduler
         self._has_been_up |= is_up
-        self._is_state_known, backend.is_up = True, is_up
+        self.is_known, backend.is_up = True, is_up
         if not is_up:  # it will most likely come back restarted, with an empty cache
             scheduler.note_restart(backend)
             backend.take_report(None, self._clock())

@@ -57,7 +57,7 @@ class Monitor:
         try:
             status, body = await self._endpoint.call("/v1/models", credentials=credentials)
             if status in (401, 403):
-                has_key = bool(self._endpoint.auth_headers)
+                has_key = self._endpoint.has_own_key
                 reason = "its api_key was refused" if has_key else "it needs a key"
                 return f"HTTP {status}, {reason}"
             return read_cards(body) if status == 200 else f"HTTP {status}"

@@ -27,10 +27,6 @@ class Server:
         return self.backend.rank
 
     @property
-    def auth_headers(self) -> dict[str, str]:
-        return self.endpoint.auth_headers
-
-    @property
     def rank_headers(self) -> dict[str, str]:
         """The headers that send a request to this rank."""
         if self.backend.rank is None or (adapter := self.endpoint.adapter) is None:

@@ -85,6 +85,7 @@ def record_of(timeline: Timeline, run_started_at: float = 0.0, now: float = 0.0)
                 if attempt is timeline.attempts[-1]:  # this backend computed the prompt
                     record.cached_tokens = call.reply.cached_tokens
             legs.append(leg)
+            record.hosted = call.is_hosted
     if timeline.attempts:
         record.queue_ms = round(timeline.queue_ms_at(ended_at) * 1000) / 1000
     if choices:

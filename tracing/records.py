@@ -90,6 +90,8 @@ class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):
     model: str | None = None
     alias: str | None = None
     fingerprint: str | None = None
+    hosted: bool = False
+    """Whether its last call went to a hosted API."""
     streamed: bool
     outcome: Outcome
     status: int | None = None

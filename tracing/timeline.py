@@ -80,6 +80,7 @@ class UpstreamCall(Struct):
     """The data-parallel rank, if the backend has several."""
     host: str = ""
     port: int = 0
+    is_hosted: bool = False
     ended_at: float = 0.0
     error: str | None = None
     predicted_cached_tokens: int = 0

@@ -51,6 +51,10 @@ class UsageTotals:
     estimated_prompt_tokens: int = 0
     """The estimated prompt tokens of the requests whose backend gave no usage."""
     estimated_output_tokens: int = 0
+    hosted_requests: int = 0
+    """The part of all the above that went to a hosted API, with its tokens."""
+    hosted_prompt_tokens: int = 0
+    hosted_output_tokens: int = 0
 
 
 class UsageMeter:
@@ -65,6 +69,10 @@ class UsageMeter:
         totals = self.totals[tenant, self.models.label(record.model, is_whole)]
         totals.requests[grade] += 1
         totals.cached_tokens += tokens.cached
+        if record.hosted:
+            totals.hosted_requests += 1
+            totals.hosted_prompt_tokens += tokens.prompt
+            totals.hosted_output_tokens += tokens.output
         if record.tokens_estimated:
             totals.estimated_prompt_tokens += tokens.prompt
             totals.estimated_output_tokens += tokens.output
@@ -83,15 +91,29 @@ class UsageMeter:
             "Tokens by tenant and model, from the backend's usage or else from an estimate",
             labels=("tenant", "model", "kind", "source"),
         )
+        hosted_requests = CounterMetricFamily(
+            "tokenlane_hosted_requests",
+            "Requests that ended on a hosted API, by tenant and model",
+            labels=("tenant", "model"),
+        )
+        hosted_tokens = CounterMetricFamily(
+            "tokenlane_hosted_tokens",
+            "Tokens that a hosted API served, by tenant and model",
+            labels=("tenant", "model", "kind"),
+        )
         for names, totals in self.totals.items():
-            for result, count in totals.requests.items():
+            if totals.hosted_requests:
+                hosted_requests.add_metric(names, totals.hosted_requests)
+                hosted_tokens.add_metric((*names, "prompt"), totals.hosted_prompt_tokens)
+                hosted_tokens.add_metric((*names, "output"), totals.hosted_output_tokens)
+            for result, count in reversed(totals.requests.items()):
                 requests.add_metric((*names, result.value), count)
             tokens.add_metric((*names, "prompt", "usage"), totals.prompt_tokens)
             tokens.add_metric((*names, "cached", "usage"), totals.cached_tokens)
             tokens.add_metric((*names, "output", "usage"), totals.output_tokens)
             tokens.add_metric((*names, "prompt", "estimate"), totals.estimated_prompt_tokens)
             tokens.add_metric((*names, "output", "estimate"), totals.estimated_output_tokens)
-        yield from (requests, tokens)
+        yield from (requests, tokens, hosted_requests, hosted_tokens)
 
 
 def without_tenants(metric: Metric) -> Metric:

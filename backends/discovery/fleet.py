@@ -1,8 +1,6 @@
 """A fleet whose backends come and go, and are known by their IP addresses."""
 
-import ssl
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
 
 from backends.discovery.sources import Discovered
 from backends.fleet import Fleet
@@ -17,7 +15,6 @@ class ChangingFleet(Fleet):
     _expected_until: Mapping[str, float] = {}
     """For each model of a discovered backend that has gone, until when it is expected back."""
     _discovered: Mapping[str, Discovered] = {}
-    _tls: Mapping[tuple[str, str | None], ssl.SSLContext] = {}
 
     def configure(self, backends: Sequence[BackendSettings], health: HealthSettings) -> None:
         before = [each for each in self.endpoints if each.name in self._discovered]
@@ -34,15 +31,14 @@ class ChangingFleet(Fleet):
                 for model in endpoint.models.accepted or ()
             },
         }
-        self._check_certificates_by_name()
 
-    def serves(self, model: str | None) -> bool:
+    def serves(self, model: str | None, with_hosted: bool = True) -> bool:
         """Whether a backend serves the model, or is expected to soon.
 
         Clients then get a 503, which they retry, and not a 404.
         """
         return (
-            super().serves(model)
+            super().serves(model, with_hosted)
             or not self.endpoints
             or self._expected_until.get(model or "", 0.0) > self._clock()
             or any(
@@ -56,33 +52,3 @@ class ChangingFleet(Fleet):
         """The names that clients are shown, including those of sources that are scaled to zero."""
         expected = {name for source in self.empty_sources for name in source.models or ()}
         return sorted(expected.union(super().model_names) - {ANY_MODEL})
-
-    def _check_certificates_by_name(self) -> None:
-        contexts: dict[tuple[str, str | None], ssl.SSLContext] = {}
-        for endpoint in self.endpoints:
-            if endpoint.address.is_tls and (backend := self._discovered.get(endpoint.name)):
-                if (key := (backend.tls_name, backend.ca_file)) not in contexts:
-                    is_kept = key in self._tls and not backend.ca_file  # a file may have changed
-                    contexts[key] = self._tls[key] if is_kept else _NamedContext.trusting(*key)
-                endpoint.pool.tls = contexts[key]
-        self._tls = contexts
-
-
-class _NamedContext(ssl.SSLContext):
-    """A TLS context that checks certificates against one name, whichever address is dialled."""
-
-    _name: str
-
-    @classmethod
-    def trusting(cls, name: str, ca_file: str | None) -> Self:
-        context = cls(ssl.PROTOCOL_TLS_CLIENT)
-        context._name = name
-        if ca_file:
-            context.load_verify_locations(ca_file)
-        else:
-            context.load_default_certs()
-        return context
-
-    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
-        options["server_hostname"] = self._name
-        return super().wrap_bio(*arguments, **options)

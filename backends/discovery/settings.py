@@ -37,6 +37,8 @@ class _Source(BackendSettings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.hosted:
+            raise ValueError("a hosted backend is not discovered; list it under `backends`")
         for each in self.kv_events if isinstance(self.kv_events, tuple) else ():
             endpoints = filter(None, [each.endpoint, each.replay_endpoint])
             if each.bind or not all(endpoint.startswith("tcp://*:") for endpoint in endpoints):

@@ -38,6 +38,10 @@ class Discovered(BackendSettings, frozen=True, kw_only=True):
     def address(self) -> Address:
         return self.found_at
 
+    @property
+    def tls(self) -> tuple[str | None, str | None, str | None, str | None]:
+        return self.ca_file, self.cert_file, self.key_file, self.tls_name
+
 
 class SourceStatus(Struct, frozen=True):
     name: str
@@ -78,9 +82,9 @@ class Discovery:
         for query, search in ended.items():
             search.task.cancel()
             self._retained += self._found[query]
-        # An API key that has left the config is no longer covered by the config's checks.
-        keys = {None, *(source.api_key for source in self._sources)}
-        self._retained = [backend for backend in self._retained if backend.api_key in keys]
+        # A credential that has left the config is no longer covered by the config's checks.
+        kept = [(), *(source.credentials for source in self._sources)]
+        self._retained = [backend for backend in self._retained if backend.credentials in kept]
         self._rebuild()
 
     async def close(self) -> None:
@@ -154,7 +158,7 @@ def _backends_of(
         found_at = address._replace(host=host.ip)
         prefix = source.name or (None if host.name else "backend")
         own: dict[str, Any] = {
-            "url": found_at.root,
+            "url": "?".join(filter(None, [found_at.root, source.query_string])),
             "name": "-".join(filter(None, [prefix, host.name or found_at.tag])),
             "role": role or source.role,
             "labels": {**host.labels, **source.labels},

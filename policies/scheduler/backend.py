@@ -32,6 +32,8 @@ class Backend:
         """Its data-parallel rank. The ranks behind one URL are backends of the same name."""
         self.labels = labels or {}
         self.role: Role = "both"
+        self.is_hosted = False
+        """Whether it is someone else's API, which is neither modelled nor counted as capacity."""
         self.models: frozenset[str] | None = None
         """The models that it serves, or None if any may be sent to it."""
         self.context_tokens: Mapping[str | None, int] = {}
@@ -201,6 +203,8 @@ class Backend:
         )
 
     def forecast(self, request: Request, now: float) -> Forecast | None:
+        if self.is_hosted:
+            return None
         cached_tokens = self.cached_tokens(request)
         if request.stage != "decode":
             excess = Capacity(self, request, now).excess if self.load else 0.0

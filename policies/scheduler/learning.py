@@ -21,6 +21,8 @@ class CacheLearner(LeaseObserver):
     def on_arrival(self, lease: Lease, now: float) -> None:
         """Stores the prompt at once, so that a burst with one prefix follows its first request."""
         backend, request = lease.backend, lease.request
+        if backend.is_hosted:
+            return
         if request.stage != "decode" and lease.cached_tokens:
             _expect_hit(lease)
         if request.session and request.stage != "prefill":
@@ -96,6 +98,8 @@ class BatchLearner(LeaseObserver):
 
     def on_arrival(self, lease: Lease, now: float) -> None:
         request, backend, forecast = lease.request, lease.backend, lease.forecast
+        if backend.is_hosted:
+            return
         if request.stage == "decode":
             lease.sequence = backend.batch.take_over(request, lease.token_times or {}, now)
         else:

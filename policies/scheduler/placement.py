@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from policies.api import BackendView, Choice, Context, Refusal, Request
 from policies.scheduler import pools
 from policies.scheduler.backend import Backend
@@ -10,7 +12,7 @@ from policies.scheduler.candidates import preferred
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.peers import Peers
 from policies.scheduler.priorities import Priorities
-from policies.scheduler.waits import WAIT_FOR_SLOT, Reason, Split, Verdict, Wait
+from policies.scheduler.waits import HOSTED_BUSY, WAIT_FOR_SLOT, Reason, Scope, Split, Verdict, Wait
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,15 @@ class Placement:
     peers: Peers | None
     priorities: Priorities
     has_pools: bool
+    has_hosted: bool
 
     def consider(self, request: Request, able: list[Backend], context: Context) -> Verdict:
         """The verdict on a request that these backends could serve. Nothing is reserved."""
+        if self.has_hosted:  # those are the last resort
+            own = [each for each in able if not each.is_hosted]
+            if len(own) < len(able) and all(each.ejected_until > context.now for each in own):
+                return self._to_hosted(request, [b for b in able if b.is_hosted], context)
+            able = own
         if not self.has_pools:
             return self._route(request, able, context)
         if isinstance(plan := self._plan(request, able, context), Wait):
@@ -45,6 +53,16 @@ class Placement:
         split = Split(plan.prefill, choices[1], plan.decode, _explained(choices[0], plan.reason))
         return hold._replace(otherwise=split) if hold else split
 
+    def _to_hosted(self, request: Request, hosted: list[Backend], context: Context) -> Verdict:
+        """Sends nothing to a provider before the time that its last 429 named."""
+        if willing := [each for each in hosted if each.shunned_until <= context.now]:
+            return self._ask_policies(replace(request, may_defer_until=0.0), willing, context)
+        until = min(each.shunned_until for each in hosted)
+        refusal = replace(HOSTED_BUSY, retry_after_s=until - context.now)
+        if until >= request.arrived_at + self.policies.rules.limits.max_wait_s:
+            return refusal
+        return Wait(Reason.LIMIT, refusal.code, None, Scope.REQUEST, until, refusal)
+
     def _plan(self, request: Request, able: list[Backend], context: Context) -> pools.Plan:
         try:
             return pools.plan(request, able, self.policies.rules.split_mode, context)
@@ -60,6 +78,11 @@ class Placement:
             backends = self.priorities.with_slot(request, backends, context.now)
         if not backends:
             return WAIT_FOR_SLOT
+        return self._ask_policies(request, backends, context)
+
+    def _ask_policies(
+        self, request: Request, backends: Sequence[Backend], context: Context
+    ) -> Choice | Refusal | Wait:
         allowed: Sequence[BackendView] | Refusal | Wait
         allowed = self.peers.permitted(request, backends) if self.peers else backends
         if self.policies.admission and not isinstance(allowed, Wait | Refusal):

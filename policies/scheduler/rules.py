@@ -114,6 +114,8 @@ class Rules:
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
     sessions: SessionSettings = SessionSettings()
     aliases: Mapping[str, Alias] = field(default_factory=dict)
+    local_tenants: frozenset[str] = frozenset()
+    """The tenants that are kept off hosted backends."""
     top_priority: int | None = None
     """The highest priority that the config gives a request, or None if it gives all the same."""
 

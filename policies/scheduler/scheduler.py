@@ -114,7 +114,13 @@ class Scheduler:
         for backend in fleet:
             backend.join(self.estimates, self.clock)
         has_pools = any(backend.role != "both" for backend in fleet)
-        self._placement = Placement(self.policies, self.peers, self._priorities, has_pools)
+        self._placement = Placement(
+            self.policies,
+            self.peers,
+            self._priorities,
+            has_pools,
+            any(backend.is_hosted for backend in fleet),
+        )
         self._priorities.configure(rules.top_priority, self.policies.takes_turns)
         caches = {cache for b in fleet for cache in (b.approximate, b.cpu_tier)}
         self.estimates.prefix_index.configure(rules.prefix_index, caches)
@@ -211,7 +217,11 @@ class Scheduler:
             and (backend.models is None or model is None or model in backend.models)
             and (not labels or labels.items() <= backend.labels.items())
             and backend not in avoid
+            and not (backend.is_hosted and self._is_kept_local(request, only))
         ]
+
+    def _is_kept_local(self, request: Request, only: Backend | None) -> bool:
+        return request.tenant.name in self.rules.local_tenants or not (request.model or only)
 
     def preview(self, request: Request, only: Backend | None = None) -> Verdict:
         """What would become of a classified request if it were submitted to an empty queue."""
@@ -335,7 +345,8 @@ class Scheduler:
 
     def _consider(self, ticket: Ticket, context: Context) -> Verdict:
         if not (able := self.candidates(ticket.request, ticket.avoid, ticket.only)):
-            return WAIT_FOR_BACKEND
+            is_local = ticket.request.tenant.name in self.rules.local_tenants
+            return WAIT_FOR_BACKEND._replace(scope=Scope.FLOW) if is_local else WAIT_FOR_BACKEND
         if ticket.wait and ticket.wait.held_by == WAIT_FOR_BACKEND.held_by:
             fleet, model = self._backends.values(), ticket.request.model
             if not (able := sharing_backlog(able, fleet, model, len(self.waiting), context.now)):

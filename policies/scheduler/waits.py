@@ -14,6 +14,7 @@ from policies.scheduler.lease import Lease, SplitLeases
 from policies.scheduler.rules import Named, Rules
 
 NO_BACKEND = Refusal("no_backend", "No backend that can serve this request is up.", status=503)
+HOSTED_BUSY = Refusal("hosted_busy", "The hosted API has asked for a pause.")
 QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.")
 QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue's time limit.")
 

@@ -99,11 +99,16 @@ class Admin:
 
 def _without_secrets(config: Config) -> Json:
     tree: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
+    backends = [*tree["backends"], *(each for kind in tree["discovery"].values() for each in kind)]
+    for backend in backends:
+        url, _, query = backend["url"].partition("?")
+        backend["url"] = f"{url}?{_HIDDEN}" if query else url
     for section, key in [
         (tree["admin"], "key"),
         (tree["auth"], "secret"),
-        *((backend, "api_key") for backend in tree["backends"]),
-        *((source, "api_key") for kind in tree["discovery"].values() for source in kind),
+        (tree["auth"], "gateway_keys"),
+        *((backend, "api_key") for backend in backends),
+        *((backend["headers"], name) for backend in backends for name in backend["headers"]),
         *((tenant, "keys") for tenant in tree["tenants"]),
         *((tree["tracing"]["headers"], name) for name in tree["tracing"]["headers"]),
     ]:

@@ -88,7 +88,11 @@ def _endpoints_for(
     model: str | None, path: str, state: ProxyState
 ) -> list[Endpoint] | RequestError:
     """The model's backends, including those that are down, asleep or drained."""
-    endpoints = [each for each in state.fleet.endpoints if each.servers[0].backend.serves(model)]
+    endpoints = [
+        each
+        for each in state.fleet.endpoints
+        if not each.settings.hosted and each.servers[0].backend.serves(model)
+    ]
     if not endpoints:
         return not_found(model, state.fleet.model_names, None)
     lists = [each.models.accepted for each in endpoints if each.models.accepted]

@@ -173,7 +173,7 @@ def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
     # An autoscaler counts servers, so a rank counts as its share of one.
     needed: defaultdict[str, float] = defaultdict(float)
     usable: Counter[str] = Counter()
-    for endpoint in state.fleet.endpoints:
+    for endpoint in (each for each in state.fleet.endpoints if not each.settings.hosted):
         ranks, role = [server.backend for server in endpoint.servers], endpoint.settings.role
         needed[role] += backends_needed(ranks, now)[role] / len(ranks)
         usable[role] += any(rank.is_usable for rank in ranks)

@@ -37,6 +37,7 @@ class BackendStatus(Struct, kw_only=True):
     rank: int | None = None
     state: BackendState
     asleep: bool
+    hosted: bool
     role: str
     models: list[str] | None
     unlisted_models: list[str]
@@ -171,6 +172,7 @@ def _rank_status(server: Server, feed: Feed | None) -> BackendStatus:
         rank=server.rank,
         state=state,
         asleep=server.endpoint.is_asleep,
+        hosted=backend.is_hosted,
         role=backend.role,
         models=None if backend.models is None else sorted(backend.models),
         unlisted_models=server.endpoint.models.unlisted,

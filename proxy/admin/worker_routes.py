@@ -79,6 +79,7 @@ class WorkerRoutes:
             fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Spec))
             kind = fields.pop("worker_type")
             fields["role"] = None if kind == "regular" else kind
+            Address.parse(fields["url"])  # a query may be a secret, which Redis would hold in clear
             given = {key: value for key, value in fields.items() if value is not None}
             settings = msgspec.convert(given, BackendSettings)
         except (ValueError, RecursionError) as error:
@@ -111,7 +112,12 @@ class WorkerRoutes:
             await self._worker.ask_others(request.method, request.raw_path, await request.read())
         name = settings.display_name
         location = f"/workers/{name}"
-        reply = {"status": "accepted", "worker_id": name, "url": settings.url, "location": location}
+        reply = {
+            "status": "accepted",
+            "worker_id": name,
+            "url": settings.shown_url,
+            "location": location,
+        }
         return web.json_response(reply, status=202, headers={"location": location})
 
 
@@ -119,7 +125,7 @@ def _described(endpoint: Endpoint) -> Json:
     settings = endpoint.settings
     return {
         "id": endpoint.name,
-        "url": settings.url,
+        "url": settings.shown_url,
         "worker_type": "regular" if settings.role == "both" else settings.role,
         "model_id": next((card["id"] for card in endpoint.models.advertised), None),
         "is_healthy": endpoint.is_up,

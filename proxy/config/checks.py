@@ -19,6 +19,7 @@ def check(config: Config, rules: Rules, routes: RouteTable, host: str, num_worke
     _check_backends(config, host)
     _check_redis(config, num_workers)
     _check_classes(config, rules, routes)
+    _check_gateway(config, host)
     _check_tenants(config, rules)
     _check_models(config)
 
@@ -27,13 +28,17 @@ def check_keys_are_kept(before: Config, after: Config, content: bytes) -> None:
     """Refuses a reload that would let strangers in, as a file that is cut short would."""
     # This loader tells a written `null` from a value that is missing.
     written = yaml.load(content, yaml.BaseLoader)
-    old_keys, new_keys = ({k for each in c.tenants for k in each.keys} for c in (before, after))
+    old_keys, new_keys = before.client_keys, after.client_keys
     # It does not count if it was there before, where it could come ahead of the cut.
     is_opened = after.allow_anonymous and not before.allow_anonymous
-    if old_keys and not (new_keys or is_opened or written.get("tenants") == []):
-        raise ConfigError(
-            "tenants", "this would drop every client's key; if that is meant, write `tenants: []`"
-        )
+    auth = written.get("auth")
+    lists = {"tenants": written.get("tenants")} if any(t.keys for t in before.tenants) else {}
+    if before.auth.gateway_keys:
+        lists["gateway_keys"] = auth.get("gateway_keys") if isinstance(auth, dict) else None
+    for name, given in () if new_keys or is_opened else lists.items():
+        if given != []:
+            reason = f"this would drop every client's key; if that is meant, write `{name}: []`"
+            raise ConfigError(name, reason)
     admin = written.get("admin")
     is_null = isinstance(admin, dict) and admin.get("key") in ("null", "~")
     if before.admin.key and not (after.admin.key or is_null):
@@ -47,8 +52,7 @@ def check_keys_are_kept(before: Config, after: Config, content: bytes) -> None:
 
 def may_hold_backend_keys(config: Config, host: str) -> bool:
     """Whether the proxy may use backends' API keys, because no stranger can send it requests."""
-    has_client_keys = any(tenant.keys for tenant in config.tenants)
-    return has_client_keys or config.allow_anonymous or is_loopback(host)
+    return bool(config.client_keys) or config.allow_anonymous or is_loopback(host)
 
 
 def _check_backends(config: Config, host: str) -> None:
@@ -56,11 +60,11 @@ def _check_backends(config: Config, host: str) -> None:
     _check_unique("backends", "name", [backend.display_name for backend in config.backends])
     sources = config.discovery.sources
     _check_unique("discovery", "name", [source.display_name for source in sources])
-    has_keys = any(backend.api_key for backend in (*config.backends, *sources))
+    has_keys = any(backend.credentials for backend in (*config.backends, *sources))
     if has_keys and not may_hold_backend_keys(config, host):
         raise ConfigError(
             "allow_anonymous",
-            f"anyone who reaches {host} would use the backends' api_key; "
+            f"anyone who reaches {host} would use the backends' api_key or other credentials; "
             "set this to true if that is meant, or give the clients keys under `tenants`",
         )
 
@@ -102,16 +106,31 @@ def _may_have_backend(config: Config, labels: dict[str, str]) -> bool:
     )
 
 
+def _check_gateway(config: Config, host: str) -> None:
+    if config.auth.trust_gateway and config.auth.gateway_keys:
+        reason = "it would let every caller name a tenant, so leave it out beside gateway_keys"
+        raise ConfigError("auth.trust_gateway", reason)
+    if config.auth.trust_gateway and not (config.client_keys or is_loopback(host)):
+        reason = f"anyone who reaches {host} could pass for any tenant; use auth.gateway_keys"
+        raise ConfigError("auth.trust_gateway", reason)
+
+
 def _check_tenants(config: Config, rules: Rules) -> None:
     _check_unique("tenants", "name", names := [tenant.name for tenant in config.tenants])
     keys = {config.admin.key.strip()} if config.admin.key else set()
+    if not keys.isdisjoint(of_gateways := {key.strip() for key in config.auth.gateway_keys}):
+        raise ConfigError("auth.gateway_keys", "one is also the admin's")
+    keys |= of_gateways
     for index, tenant in enumerate(config.tenants):
         own = {key.strip() for key in tenant.keys}
-        if not (own or config.auth.trust_gateway):
-            raise ConfigError(f"tenants[{index}]", "needs `keys`, unless auth.trust_gateway is set")
+        if not (own or config.auth.has_gateway):
+            raise ConfigError(
+                f"tenants[{index}]",
+                "needs `keys`, unless a gateway names it; see auth.gateway_keys",
+            )
         if own & keys:
             raise ConfigError(
-                f"tenants[{index}].keys", "one is also another tenant's, or the admin's"
+                f"tenants[{index}].keys", "one is also another tenant's, a gateway's or the admin's"
             )
         keys |= own
     limits = [each.policy for each in rules.admission if isinstance(each.policy, RateLimit)]
@@ -123,7 +142,7 @@ def _check_tenants(config: Config, rules: Rules) -> None:
     for each in rules.admission:
         if isinstance(each.policy, RateLimit | Concurrency):
             named[f"admission: {each.name}.per_tenant"] = each.policy.per_tenant
-    for place, given in () if config.auth.trust_gateway else named.items():
+    for place, given in () if config.auth.has_gateway else named.items():
         for name in set(given).difference(names):
             raise unknown("tenant", name, names or ["(none)"], place)
 

@@ -121,13 +121,19 @@ class TenantSettings(Settings, frozen=True):
     priority: int = 0
     weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
     models: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    hosted: bool = True
 
 
 class Auth(Settings, frozen=True):
+    gateway_keys: tuple[_Key, ...] = ()
     trust_gateway: bool = False
     cache_salt_per_tenant: bool | None = None
     """None salts tenants' requests on the engines that are known to take a salt."""
     secret: _Key | None = None
+
+    @property
+    def has_gateway(self) -> bool:
+        return self.trust_gateway or bool(self.gateway_keys)
 
 
 class LogSettings(Settings, frozen=True):
@@ -179,7 +185,17 @@ class Config(Settings, frozen=True):
 
     @property
     def has_tenants(self) -> bool:
-        return bool(self.tenants) or self.auth.trust_gateway
+        return bool(self.tenants) or self.auth.has_gateway
+
+    @property
+    def client_keys(self) -> set[str]:
+        """The keys of tenants and gateways. If there are any, every request needs one."""
+        return {*self.auth.gateway_keys, *(key for each in self.tenants for key in each.keys)}
+
+    @property
+    def keeps_credentials(self) -> bool:
+        """Whether clients' credentials are the proxy's own, so that no backend may get them."""
+        return bool(self.tenants or self.auth.gateway_keys)
 
     @property
     def secrets(self) -> tuple[str, ...]:

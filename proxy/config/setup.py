@@ -1,7 +1,6 @@
 """Makes a checked, ready-to-apply set-up from a config file and the command line's flags."""
 
 import os
-import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from backends.discovery.settings import DiscoverySettings, PodSource
 from backends.settings import BackendSettings
+from backends.tls import client_context
 from policies.api.classes import UNMATCHED
 from policies.api.policy import AdmissionPolicy, Classifier, QueuePolicy, RoutingPolicy
 from policies.api.request import Stage, Tenant
@@ -121,7 +121,7 @@ class Source:
                 folder,
             ),
             log=replace(config.log, format=self.log_format or config.log.format),
-            backends=_with_ca_files(config.backends, "backends", folder),
+            backends=_with_tls_files(config.backends, "backends", folder),
             discovery=_with_discovery_files(config.discovery, folder),
             records=self._record_settings(config.records, folder),
         )
@@ -171,9 +171,9 @@ def _with_tls(listen: Listen, folder: Path) -> Listen:
 
 
 def _with_discovery_files(discovery: DiscoverySettings, folder: Path) -> DiscoverySettings:
-    pods = _with_ca_files(discovery.kubernetes, "discovery.kubernetes", folder)
+    pods = _with_tls_files(discovery.kubernetes, "discovery.kubernetes", folder)
     return DiscoverySettings(
-        _with_ca_files(discovery.dns, "discovery.dns", folder),
+        _with_tls_files(discovery.dns, "discovery.dns", folder),
         tuple(_with_kubeconfig(*pair, folder) for pair in enumerate(pods)),
     )
 
@@ -187,21 +187,26 @@ def _with_kubeconfig(index: int, source: PodSource, folder: Path) -> PodSource:
     return replace(source, kubeconfig=str(path))
 
 
-def _with_ca_files(
+def _with_tls_files(
     backends: tuple[_Backend, ...], place: str, folder: Path
 ) -> tuple[_Backend, ...]:
-    return tuple(_with_ca_file(each, f"{place}[{i}]", folder) for i, each in enumerate(backends))
+    return tuple(_with_files(each, f"{place}[{i}]", folder) for i, each in enumerate(backends))
 
 
-def _with_ca_file(backend: _Backend, place: str, folder: Path) -> _Backend:
-    if backend.ca_file is None:
+def _with_files(backend: _Backend, place: str, folder: Path) -> _Backend:
+    given = {key: getattr(backend, key) for key in ("ca_file", "cert_file", "key_file")}
+    paths = {key: str(folder / name) for key, name in given.items() if name}
+    if not paths:
         return backend
-    path = folder / backend.ca_file
-    try:
-        ssl.create_default_context(cafile=path)
-    except OSError as error:
-        raise ConfigError(f"{place}.ca_file", f"{path}: {error.strerror}") from None
-    return replace(backend, ca_file=str(path))
+    backend = replace(backend, **paths)
+    for key, files in ("ca_file", (backend.ca_file, None, None)), ("cert_file", backend.tls[:3]):
+        try:
+            if key in paths:
+                client_context(*files)
+        except OSError as error:
+            named = paths[key] if key == "ca_file" else " or ".join(filter(None, files[1:]))
+            raise ConfigError(f"{place}.{key}", f"{named}: {error.strerror}") from None
+    return backend
 
 
 def _top_priority(config: Config) -> int | None:
@@ -246,6 +251,7 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         ),
         stand_ins=STAND_INS,
         aliases={alias.name: alias for alias in config.models},
+        local_tenants=frozenset(each.name for each in config.tenants if not each.hosted),
         top_priority=_top_priority(config),
         prefix_index=config.prefix_index,
     )

@@ -34,11 +34,15 @@ class Tenants:
         """The only model names that a tenant may use and see, if it is kept to some."""
         # Found by digest, so the time of a look-up says nothing of how near a guess was.
         self._by_key = {_digest(key): self.by_name[t.name] for t in tenants for key in t.keys}
+        self._gateways = set(map(_digest, self._auth.gateway_keys))
 
     def identify(self, headers: Mapping[str, str]) -> Tenant | RequestError:
         tenant: Tenant | None = NOBODY
-        if self._by_key:
-            tenant = next(filter(None, map(self._by_key.get, _digests_in(headers))), None)
+        if self._by_key or self._gateways:
+            given = _digests_in(headers)
+            if not self._gateways.isdisjoint(given):
+                return self._as_the_gateway_says(NOBODY, headers)
+            tenant = next(filter(None, map(self._by_key.get, given)), None)
         if tenant is None:
             return _BAD_KEY
         return self._as_the_gateway_says(tenant, headers) if self._auth.trust_gateway else tenant
@@ -61,8 +65,9 @@ class Tenants:
         return ResponseIds(sealer, allows_plain=False)
 
     def _keys_of(self, tenant: Tenant) -> tuple[str, ...]:
-        """Its keys. One that only a gateway names has none, and borrows the first tenant's."""
-        return self._keys.get(tenant.name or "") or next(iter(self._keys.values()), ("",))
+        """Its keys. One that only a gateway names borrows the gateway's, or the first tenant's."""
+        own = self._keys.get(tenant.name or "") or self._auth.gateway_keys
+        return own or next(iter(self._keys.values()), ("",))
 
     def _as_the_gateway_says(
         self, tenant: Tenant, headers: Mapping[str, str]

@@ -131,13 +131,15 @@ class Ingress:
         """
         model, aliases, fleet = request.model, self.setup.rules.aliases, self.fleet
         allowed = self.setup.tenants.models.get(request.tenant.name or "")
+        with_hosted = request.tenant.name not in self.setup.rules.local_tenants
         if allowed is None or model in allowed or (is_reading and model is None):
-            if model in aliases or fleet.serves(model):
+            if model in aliases or fleet.serves(model, with_hosted):
                 return None
             await fleet.search_for_models()
-            if fleet.serves(model):
+            if fleet.serves(model, with_hosted):
                 return None
-        return not_found(model, [*aliases, *fleet.model_names], allowed)
+        names = [name for name in fleet.model_names if with_hosted or fleet.serves(name, False)]
+        return not_found(model, [*aliases, *names], allowed)
 
 
 def _for_model(query: TokenQuery | None, request: Request) -> TokenQuery | None:

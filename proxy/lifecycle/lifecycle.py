@@ -205,6 +205,7 @@ class Lifecycle:
         call = UpstreamCall(
             backend.name, lease.reason, self._clock(), lease.request.stage, backend.rank
         )
+        call.is_hosted = backend.is_hosted
         timeline.attempts[-1].calls.append(call)
         error = yield Call(lease, call, decoder)
         lease.begin()

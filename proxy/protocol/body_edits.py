@@ -22,6 +22,12 @@ _HOLDERS = ("vllm_xargs", "sampling_params", "extra_args")
 CONTROL_FIELDS = frozenset({*_TRANSFER_FIELDS, *_HOLDERS})
 TENANT_FIELDS = ("priority", "request_id", "rid", "routed_dp_rank", "data_parallel_rank")
 """With these a tenant could go ahead of others, take over their ids, or choose its own rank."""
+# These only tune an engine. One that shapes the answer, such as a grammar, is never dropped.
+_ENGINE_FIELDS = frozenset(
+    {*CONTROL_FIELDS, *TENANT_FIELDS, "cache_salt", "extra_key", "return_token_ids"}
+    | {"top_k", "min_p", "repetition_penalty", "length_penalty", "ignore_eos", "min_tokens"}
+    | {"skip_special_tokens", "spaces_between_special_tokens", "chat_template_kwargs"}
+)
 # LMCache takes a request's options, such as tags and a TTL, from among the transfer parameters.
 _HARMLESS_PREFIX = "lmcache."
 _MAX_HOLDER_DEPTH = 2
@@ -97,6 +103,17 @@ def _cleaned(fields: Fields, depth: int = 0) -> dict[str, object]:
         if isinstance(inner := fields_of(fields.get(name, b"")), dict):
             kept[name] = _cleaned(inner, depth + 1)
     return kept
+
+
+def without_engine_fields(body: bytes, keeps_top_k: bool) -> bytes | RequestError:
+    """The body for a hosted API, which refuses the keys that only engines know."""
+    if not body.lstrip().startswith(b"{"):
+        return body
+    if isinstance(fields := fields_of(body), RequestError):
+        return fields
+    dropped = (fields.keys() & _ENGINE_FIELDS) - ({"top_k"} if keeps_top_k else set())
+    kept = {name: raw for name, raw in fields.items() if name not in dropped}
+    return msgspec.json.encode(kept) if dropped else body
 
 
 def with_usage(body: bytes) -> bytes | None:

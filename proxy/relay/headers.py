@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from aiohttp import web
 from msgspec import Struct
 
+from backends.endpoint import CREDENTIAL_HEADERS
 from backends.server import Server
 from proxy.config.schema import Config
 from tracing.timeline import Timeline
@@ -19,8 +20,10 @@ _NOT_FORWARDED = _ONE_HOP | {b"host", b"expect", b"content-encoding", b"accept-e
 _NOT_FORWARDED |= {b"traceparent"}
 # SGLang lets these headers replace a body's priority, rank and transfer address.
 _NOT_FORWARDED_PREFIXES = (b"x-tokenlane-", b"x-override-")
-_CREDENTIALS = frozenset({b"authorization", b"x-api-key", b"api-key", b"cookie"})
+_CREDENTIALS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
 _PLACEMENT = frozenset({b"x-vllm-priority", b"x-data-parallel-rank"})
+_TO_HOSTED = {b"content-type", b"accept", b"anthropic-version", b"anthropic-beta", b"openai-beta"}
+_FROM_HOSTED = {b"content-type", b"content-encoding", b"cache-control", b"retry-after"}
 # Engines allow every origin by default.
 _NOT_RETURNED = _ONE_HOP | {b"access-control-allow-origin", b"access-control-allow-credentials"}
 _NOT_RETURNED |= {b"access-control-expose-headers"}
@@ -35,23 +38,32 @@ def request_head(
     target: str,
 ) -> bytes:
     """The head of a call on the client's behalf. `target` is its path and query."""
-    address = server.address
+    endpoint = server.endpoint
     start = (
-        f"{request.method} {address.prefix}{target} HTTP/1.1\r\nhost: {address.authority}\r\n"
+        f"{request.method} {endpoint.target(target)} HTTP/1.1\r\n"
+        f"host: {server.address.authority}\r\n"
         f"content-length: {body_bytes}\r\naccept-encoding: identity\r\n"
     )
+    given: Iterable[tuple[bytes, bytes]] = request.raw_headers
+    if server.backend.is_hosted:
+        given, own = [each for each in given if each[0].lower() in _TO_HOSTED], {}
     dropped = _NOT_FORWARDED
-    if server.auth_headers or config.tenants:  # then the client's credentials are not for it
+    if endpoint.has_own_key or config.keeps_credentials:  # then the client's are not for it
         dropped |= _CREDENTIALS
     if config.has_tenants:
         dropped |= _PLACEMENT | {b"cookie"}
-    if rank_headers := server.rank_headers:
-        dropped = dropped.union(map(str.encode, rank_headers))
+    if added := endpoint.own_headers | server.rank_headers:
+        dropped = dropped.union(map(str.encode, added))
     return b"%b%b%b\r\n" % (
         start.encode(errors="surrogateescape"),
-        _passed_on(request.raw_headers, dropped),
-        _lines({**own, **server.auth_headers, **rank_headers}),
+        _passed_on(given, dropped),
+        _lines({**own, **added}),
     )
+
+
+def from_hosted(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Leaves out a provider's cookies, and what it says of the account and its limits."""
+    return [each for each in headers if each[0] in _FROM_HOSTED]
 
 
 def reply_headers(from_backend: Iterable[tuple[bytes, bytes]], own: Mapping[str, str]) -> bytes:

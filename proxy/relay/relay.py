@@ -17,6 +17,7 @@ from proxy.protocol.routes import Route
 from proxy.protocol.sse import EventSplitter
 from proxy.relay.client import Client
 from proxy.relay.filters import Filter
+from proxy.relay.headers import from_hosted
 from proxy.relay.observers import Observer
 from proxy.relay.resume.transcript import Transcriber, Transcript
 from proxy.relay.token_observers import ALL_OBSERVERS
@@ -48,6 +49,7 @@ class RelayJob(Struct, frozen=True):
     """When the engine last made tokens that a parser may be keeping out of this stream."""
     lag_s: Callable[[float, float], float] = lambda start, end: 0.0
     """How long the event loop ran late between two moments."""
+    is_hosted: bool = False
 
 
 class Relay:
@@ -151,7 +153,8 @@ class Relay:
     # Called by the connection.
 
     def on_head(self, status: int, headers: Headers) -> None:
-        job, fields, self._status, self._headers = self._job, dict(headers), status, headers
+        job, fields, self._status = self._job, dict(headers), status
+        self._headers = from_hosted(headers) if job.is_hosted else headers
         content_type = fields.get(b"content-type", b"").lower()
         self._is_json = b"json" in content_type and b"ndjson" not in content_type
         self._length = int(fields[b"content-length"]) if b"content-length" in fields else None

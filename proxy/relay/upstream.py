@@ -18,13 +18,13 @@ from policies.scheduler.backend import Backend
 from proxy.config.schema import Config
 from proxy.lifecycle.lifecycle import Call, Lifecycle
 from proxy.protocol import errors
-from proxy.protocol.body_edits import with_cache_salt, with_model, with_usage
+from proxy.protocol.body_edits import with_cache_salt, with_model, with_usage, without_engine_fields
 from proxy.protocol.error_replies import in_backends_words
 from proxy.protocol.errors import RequestError
 from proxy.protocol.handshake import Handshake
 from proxy.protocol.intake import Intake
 from proxy.protocol.response_ids import place_of
-from proxy.protocol.routes import Route
+from proxy.protocol.routes import Api, Route
 from proxy.relay import background
 from proxy.relay.client import Client
 from proxy.relay.filters import Filter, IdSealer, UsageHider
@@ -170,7 +170,11 @@ class Upstream(Struct, eq=False):
     async def follow_in_background(self, call: Call) -> RequestError | None:
         """Waits for the end of a response that its backend has only accepted so far."""
         config, headers = self.egress.config, self.http.headers
-        names = () if config.tenants else ("authorization", "x-api-key")
+        names = (
+            ()
+            if config.keeps_credentials or call.lease.backend.is_hosted
+            else ("authorization", "x-api-key")
+        )
         return await background.follow(
             self.egress.fleet.server_of(call.lease.backend).endpoint,
             self.lifecycle.timeline.answer,
@@ -220,6 +224,7 @@ class Upstream(Struct, eq=False):
             editors,
             lambda: server.endpoint.tokens_counted_at if _MAY_HIDE_TOKENS.search(body) else 0.0,
             egress.lag_s,
+            server.backend.is_hosted,
         )
         relay = Relay(job, connection, self.client)
         connection.send(self._head(server, sent, path), sent, relay)
@@ -378,6 +383,8 @@ class Upstream(Struct, eq=False):
             if isinstance(named := with_model(body, asked, name), RequestError):
                 return named
             body = named
+        if server.backend.is_hosted:
+            return without_engine_fields(body, self.route.api is Api.ANTHROPIC)
         if self.intake.salt and runs_model:
             is_forced = self.egress.config.auth.cache_salt_per_tenant and self.route.operation
             if is_forced or (kind and path.startswith(kind.salted_routes)):
@@ -385,7 +392,7 @@ class Upstream(Struct, eq=False):
         return body
 
     def _head(self, server: Server, body: bytes, path: str | None) -> bytes:
-        query = self.http.rel_url.raw_query_string
+        query = "" if server.backend.is_hosted else self.http.rel_url.raw_query_string
         target = path or (f"{self.intake.path}?{query}" if query else self.intake.path)
         own = self.own_request_headers
         return request_head(self.http, server, len(body), own, self.egress.config, target)

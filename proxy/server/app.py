@@ -82,9 +82,11 @@ class Handlers:
         cors = cors_headers(request, service.config.cors_origins)
         if isinstance(tenant := service.setup.tenants.identify(request.headers), RequestError):
             return error_response(tenant, Api.OPENAI, cors)
-        names = () if service.config.tenants else ("authorization", "x-api-key")
+        names = () if service.config.keeps_credentials else ("authorization", "x-api-key")
         credentials = {name: request.headers[name] for name in names if name in request.headers}
-        cards = with_aliases(await service.fleet.model_cards(credentials), service.config.models)
+        with_hosted = tenant.name not in service.setup.rules.local_tenants
+        cards = await service.fleet.model_cards(credentials, with_hosted)
+        cards = with_aliases(cards, service.config.models)
         if allowed := service.setup.tenants.models.get(tenant.name or ""):
             cards = [card for card in cards if card["id"] in allowed]
         if (wanted := request.match_info.get("model")) is None:

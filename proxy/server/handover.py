@@ -110,6 +110,17 @@ class Handover:
         on_handed_over()
 
 
+def tell_systemd_ready() -> None:
+    """Ends `systemctl start` for a unit of Type=notify, so that an upgrade's next step can run."""
+    if not (address := os.environ.get("NOTIFY_SOCKET")):
+        return
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+    except OSError as error:
+        log.warning("systemd cannot be told that the proxy is ready: %s", error)
+
+
 def _is_trusted(connection: socket.socket) -> bool:
     """Whether the process at the other end is root's or this user's.
 

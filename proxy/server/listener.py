@@ -163,6 +163,14 @@ async def open_listener(
     return Listener(Acceptor(sockets, new_connection, certificate), runner)
 
 
+def create_server(address: tuple[Any, ...], family: int, reuse_port: bool = False) -> socket.socket:
+    """A listening socket. On `::` it takes IPv4 too, as a pod's probes may use either."""
+    is_dual = address[0] == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(
+        address, family=family, backlog=BACKLOG, reuse_port=reuse_port, dualstack_ipv6=is_dual
+    )
+
+
 def _bind(settings: Listen) -> list[socket.socket]:
     """A socket for each address of the host, leaving out those that this machine lacks."""
     found = socket.getaddrinfo(
@@ -172,7 +180,7 @@ def _bind(settings: Listen) -> list[socket.socket]:
     with contextlib.ExitStack() as on_failure:
         for family, *_, address in dict.fromkeys(found):
             try:
-                listening = socket.create_server(address, family=family, backlog=BACKLOG)
+                listening = create_server(address, family)
             except OSError as error:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise

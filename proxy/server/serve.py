@@ -6,6 +6,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import socket
@@ -23,7 +24,7 @@ from proxy.config.reader import ConfigError
 from proxy.config.schema import Config
 from proxy.config.setup import Setup, Source
 from proxy.server.app import listen, listen_to_siblings
-from proxy.server.handover import Handover
+from proxy.server.handover import Handover, tell_systemd_ready
 from proxy.server.logs import configure_logging, start_logging
 from proxy.server.service import Service
 from proxy.server.shutdown import Shutdown, close_listening, stop_accepting
@@ -112,6 +113,7 @@ async def _serve(
             stack.callback(handover.take_over(stops.sockets, stops.hand_over).cancel)
         if not worker:
             _announce(setup, listener.address)
+            tell_systemd_ready()
         await stops.stopping.wait()
         await service.shutdown.drain(service.config.timeouts, stops.hurrying)
         await stop_accepting(stops.sockets)
@@ -151,7 +153,10 @@ def _listening() -> Iterator[None]:
 
 def _announce(setup: Setup, address: tuple[str, int]) -> None:
     scheme = "https" if setup.config.listen.tls_cert_file else "http"
-    log.info("listening on %s://%s:%d (%s)", scheme, *address, setup.summary)
+    host, port = address
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    log.info("listening on %s (%s)", url, setup.summary)
+    log.info("the dashboard is at %s/ui", re.sub(r"(?<=//)(0\.0\.0\.0|\[::\])", "127.0.0.1", url))
 
 
 def _follow_the_supervisor(stops: _StopSignals) -> None:

@@ -151,6 +151,7 @@ class Service:
 
     def _configure_fleet(self) -> None:
         self.fleet.empty_sources = self.discovery.empty_sources
+        self.fleet.is_discovering = bool(self.discovery.empty_sources)
         self.fleet.needs_cache_salt = self.setup.tenants.cache_salt(NOBODY) is not None
         self.fleet.configure(self.registry.applied_to(self.discovery.backends), self.config.health)
         self.scheduler.configure(self.setup.rules, self.fleet.backends)
@@ -159,7 +160,7 @@ class Service:
 
     def _recorded_fleet(self) -> list[BackendRecord]:
         """The fleet for the records, with a name for each data-parallel rank."""
-        usable = [each for each in self.fleet.backends if each.is_usable]
+        usable = [each for each in self.fleet.backends if each.is_usable and not each.is_hosted]
         return [replace(backend_record(each), name=each.key.replace("/", ":")) for each in usable]
 
     def _join_replicas(self, config: Config) -> "Replica | None":

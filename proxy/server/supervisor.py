@@ -17,8 +17,8 @@ from pathlib import Path
 
 from proxy.admin.workers import Worker
 from proxy.config.schema import Listen
-from proxy.server.handover import Handover
-from proxy.server.listener import BACKLOG
+from proxy.server.handover import Handover, tell_systemd_ready
+from proxy.server.listener import create_server
 
 log = logging.getLogger("tokenlane")
 
@@ -38,12 +38,9 @@ def open_sockets(listen: Listen, count: int) -> list[socket.socket]:
     """
     family, *_, address = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0]
     # Alone first, or the port could silently be shared with another proxy's workers.
-    with socket.create_server(address, family=family) as alone:
+    with create_server(address, family) as alone:
         address = alone.getsockname()
-    return [
-        socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=True)
-        for _ in range(count)
-    ]
+    return [create_server(address, family, reuse_port=True) for _ in range(count)]
 
 
 class Supervisor:
@@ -74,14 +71,19 @@ class Supervisor:
             workers[0].keep_config(config)
             for worker in workers:
                 self._start(worker)
-            handing_over = None
+            is_ready, handing_over = False, None
             while self._processes:
                 await asyncio.sleep(_POLL_S)
                 self._kill_the_frozen()
                 self._replace_the_dead()
                 have_started = all(each.socket_of(each.number).exists() for each in workers)
-                if self._handover and have_started and not (handing_over or self._is_stopping):
-                    handing_over = self._handover.take_over(self._sockets, self._hand_over)
+                if have_started and not (is_ready or self._is_stopping):
+                    if self._handover:
+                        handing_over = self._handover.take_over(self._sockets, self._hand_over)
+                    is_ready = True
+                    tell_systemd_ready()
+            if handing_over:
+                handing_over.cancel()
         return max(self._failed_starts.values(), default=0) < _MAX_FAILED_STARTS
 
     def _start(self, worker: Worker) -> None:

@@ -201,7 +201,7 @@ class Lab:
             lambda: "listening on" in log.read_text() or process.returncode is not None
         )
         assert process.returncode is None, log.read_text()
-        port = int(re.search(r"listening on http://[\d.]+:(\d+)", log.read_text())[1])
+        port = int(re.search(r"listening on http://\S+:(\d+)", log.read_text())[1])
         front = Front(await self.session(), port)
         front.process, front.log = process, log
         return front

@@ -43,7 +43,7 @@ _FIGURES = (
     *("arrived_s", "streamed", "prompt_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "last_token_ms", "ended_ms", "num_gaps", "median_gap_ms"),
     *("ttft_target_ms", "tpot_target_ms", "total_target_ms", "transfer_ms", "decode_admission_ms"),
-    *("client_wait_ms", "loop_lag_ms", "turn", "room_wait_ms", "tokens_estimated"),
+    *("client_wait_ms", "loop_lag_ms", "turn", "room_wait_ms", "tokens_estimated", "hosted"),
 )
 _DERIVED = (
     *("good", "used_prompt_tokens", "used_cached_tokens", "used_output_tokens"),

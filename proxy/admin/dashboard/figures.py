@@ -85,6 +85,9 @@ class UsageRow(Struct, kw_only=True):
     output_tokens: int
     estimated_prompt_tokens: int
     estimated_output_tokens: int
+    hosted_requests: int
+    hosted_prompt_tokens: int
+    hosted_output_tokens: int
 
 
 class WorkerFigures(Struct):

@@ -39,7 +39,7 @@ def mark_outliers(backends: list[BackendRow]) -> None:
     """Sets each backend's `unlike` to the figure in which it differs and a sentence, or None."""
     groups = defaultdict(list)
     for backend in backends:
-        groups[backend.role, tuple(backend.models or ())].append(backend)
+        groups[backend.role, backend.hosted, tuple(backend.models or ())].append(backend)
     for group in groups.values():
         for backend in group:
             backend.unlike = _difference(backend, [each for each in group if each is not backend])

@@ -78,7 +78,8 @@ async def test_a_class_can_match_uncached_tokens_and_be_tied_to_labelled_backend
 async def test_conversations_on_one_system_prompt_spread_out_and_then_stay(lab):
     gate, system = asyncio.Event(), text(8000, seed="system")
     servers = await lab.servers(*[gated(gate)] * 3)
-    proxy = await lab.proxy(servers)
+    # On a real clock, the machine's noise would teach the cost model that these servers differ.
+    proxy = await lab.proxy(servers, clock=lambda: 1000.0)
     openings, asking = [text(4000, seed) for seed in range(18)], []
     for opening in openings:
         asking.append(proxy.start(chat(opening, system=system)))

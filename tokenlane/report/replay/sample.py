@@ -27,7 +27,8 @@ class Sample(NamedTuple):
 
 def take_sample(run: Columns, judged: Mask, missed: Mask, num_backends: int) -> Sample:
     size = min(max(_MIN_REQUESTS, _REQUESTS_PER_BACKEND * num_backends), _MAX_REQUESTS)
-    valid = np.flatnonzero(~run.has_outcome(Outcome.CLIENT_ERROR) & (run["prompt_tokens"] > 0))
+    is_own_work = ~run.has_outcome(Outcome.CLIENT_ERROR) & (run["hosted"] == 0)
+    valid = np.flatnonzero(is_own_work & (run["prompt_tokens"] > 0))
     in_order, lead_in = valid[np.argsort(run["arrived_s"][valid], kind="stable")], 0
     if not (is_whole_run := len(in_order) <= size):
         lead_in = int(size * _LEAD_IN_SHARE)

@@ -31,8 +31,8 @@ function gauge(share) {
   return [element("span", { class: "gauge" }, fill), element("span", { class: "share" }, `${number(share * 100)}%`)];
 }
 
-function remarksOn({ unlike, unlisted_models: unlisted }) {
-  return [unlike?.text, unlisted?.length && `does not list ${unlisted.join(", ")}`].filter(Boolean);
+function remarksOn({ hosted, unlike, unlisted_models: unlisted }) {
+  return [hosted && "hosted API", unlike?.text, unlisted?.length && `does not list ${unlisted.join(", ")}`].filter(Boolean);
 }
 
 /** A data-parallel server is followed by each of its ranks. */
@@ -99,6 +99,10 @@ function usageTable(kind, rows) {
     withEstimate("prompt"),
     { name: "cached tokens", show: (u) => (u.prompt_tokens ? number(u.cached_tokens) : null) },
     withEstimate("output"),
+    ...(rows.some((u) => u.hosted_requests) ? [
+      { name: "hosted requests", hint: "Those that went to a hosted API", show: (u) => number(u.hosted_requests) },
+      { name: "hosted tokens", show: (u) => number(u.hosted_prompt_tokens + u.hosted_output_tokens) },
+    ] : []),
   ];
   return table(columns, rows, keyed);
 }
