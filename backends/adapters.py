@@ -70,6 +70,7 @@ class Reading(NamedTuple):
             output_tokens=_sum_known(each.output_tokens for each in reports),
             offload_bytes=_sum_known(each.offload_bytes for each in reports),
             block_tokens=max(each.block_tokens or 0 for each in reports) or None,
+            preemptions=_sum_known(each.preemptions for each in reports),
             offload_tokens=_sum_known(each.offload_tokens for each in reports),
         )
 
@@ -81,6 +82,10 @@ def _sum_known(values: Iterable[int | None]) -> int | None:
 
 def _total(samples: Collection[Sample]) -> int:
     return round(sum(sample.value for sample in samples))
+
+
+def _count(samples: Collection[Sample]) -> int | None:
+    return _total(samples) if samples else None
 
 
 def _largest(samples: Collection[Sample]) -> float | None:
@@ -143,6 +148,7 @@ def _read_vllm(series: _Series) -> dict[int, EngineReport]:
             or None,
             caches_prefixes=config.get("enable_prefix_caching") != "False",
             output_tokens=_total(own["generation_tokens_total"]) or None,
+            preemptions=_count(own["num_preemptions_total"]),
             offload_bytes=round(offload_bytes) or None,
             offload_tokens=int(_label_number(tier, "cpu_kv_cache_size_tokens")) or None,
             block_tokens=block_tokens or None,
@@ -165,6 +171,7 @@ def _read_sglang(series: _Series) -> dict[int, EngineReport]:
             kv_capacity_tokens=gauge(own["max_total_num_tokens"]) or None,
             # Its generation_tokens_total moves only when a request ends.
             output_tokens=gauge(_labelled(own["realtime_tokens_total"], "mode", "decode")) or None,
+            preemptions=_count(own["num_retracted_requests_total"]),
             offload_tokens=gauge(own["hicache_host_total_tokens"]) or None,
         )
         for rank, own in _by_rank(series, "dp_rank", "num_running_reqs").items()
@@ -207,6 +214,7 @@ VLLM = Adapter(
         "cache_config_info",
         "generation_tokens_total",
         "engine_sleep_state",
+        "num_preemptions_total",
         "kv_offload_config_info",
     ),
     _read_vllm,
@@ -224,6 +232,7 @@ SGLANG = Adapter(
         "max_total_num_tokens",
         "realtime_tokens_total",
         "hicache_host_total_tokens",
+        "num_retracted_requests_total",
     ),
     _read_sglang,
     TokenizeRoute(path="/v1/tokenize"),

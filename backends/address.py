@@ -48,6 +48,12 @@ class Address(NamedTuple):
         return self.origin + self.prefix
 
     @property
+    def label(self) -> str:
+        """Its host and port. Servers under paths of one host are told apart by their tags."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{host}:{self.port}" + (f"-{self.tag}" if self.prefix else "")
+
+    @property
     def tag(self) -> str:
         """A short hash of the URL. It is the same on every replica and reveals no address."""
         return xxh32_hexdigest(self.root.encode())

@@ -95,6 +95,7 @@ class Endpoint:
         for rank, server in enumerate(self.servers):
             server.backend.rank = rank if num_ranks > 1 else None
             server.backend.name, server.health.settings = self.name, self.health_settings
+            server.backend.public_name = self.settings.public_name
             server.backend.is_hosted = self.settings.hosted
             server.backend.labels, server.backend.role = self.settings.labels, self.settings.role
         self._copy_models_to_ranks()

@@ -140,8 +140,15 @@ class Fleet:
 
     def named(self, name: str, rank: int | None = None) -> Server | None:
         """The server with that name. If it has ranks, it is the given rank or else the first."""
-        found = [server for server in self.servers if server.name == name]
+        found = [
+            server for server in self.servers if name in (server.name, server.backend.public_name)
+        ]
         return min(found, key=lambda server: server.rank != rank, default=None)
+
+    def public_names(self) -> Callable[[str], str]:
+        """What gives a backend's name for clients. One that has gone still has its series."""
+        known = {each.name: each.settings.public_name for each in self._by_address.values()}
+        return lambda name: known.get(name, "(removed)" if ":" in name else name)
 
     def forget_cache(self, name: str) -> None:
         """Empties the index of a backend whose cache was reset. A reset covers all its ranks."""

@@ -99,6 +99,12 @@ class BackendSettings(Settings, frozen=True):
 
     @property
     def display_name(self) -> str:
+        """Its name for operators, which says what to restart."""
+        return self.name or self.address.label
+
+    @property
+    def public_name(self) -> str:
+        """Its name for clients, which reveals no address."""
         return self.name or f"backend-{self.address.tag}"
 
 

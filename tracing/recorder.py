@@ -9,6 +9,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,7 +28,8 @@ from tracing.spans import encode_spans
 from tracing.tasks import Background
 from tracing.timeline import Timeline
 from tracing.tracer import Tracer
-from tracing.usage import UsageMeter
+from tracing.usage import NONE, UsageMeter
+from tracing.usage_store import UsageStore, store_path
 
 log = logging.getLogger("tokenlane.tracing")
 
@@ -52,6 +54,7 @@ class Recorder:
         self.running: dict[int, tuple[int, Timeline]] = {}
         """The trace id and timeline of each request that has not ended, oldest first."""
         self.record_log: RecordLog | None = None
+        self._usage_store: UsageStore | None = None
         self.loop_watch = LoopWatch(clock)
         self._ended: list[tuple[Trace, Timeline]] = []
         self._num_events = 0
@@ -72,14 +75,21 @@ class Recorder:
         """`setup` goes into the header, and `secret` is mixed into the hashes of prompts."""
         old_log = self.record_log
         if old_log and old_log.settings.path == settings.path:
-            old_log.settings, old_log.header = settings, replace(old_log.header, setup=setup)
+            old_log.settings = settings
+            if setup != old_log.header.setup:
+                old_log.header = replace(old_log.header, setup=setup, reloaded_unix_s=time.time())
             return
-        if old_log:
-            self._closing.start(asyncio.to_thread(old_log.close))
-        self.record_log = None
+        self._close_files()
         if settings.path:
             header = new_header("serve", {}, setup, self.started_unix_s)
             self.record_log = RecordLog(settings, header, self.record_counts, secret, take_fleet)
+            self._usage_store = UsageStore(store_path(Path(settings.path)))
+
+    def _close_files(self) -> None:
+        for each in (self.record_log, self._usage_store):
+            if each:
+                self._closing.start(asyncio.to_thread(each.close))
+        self.record_log = self._usage_store = None
 
     def begin(self, headers: Mapping[str, str], timeline: Timeline) -> Trace:
         self.loop_watch.enter()
@@ -121,9 +131,12 @@ class Recorder:
             self.tracer.export(encode_spans(timeline, record, trace, self.tracer.settings))
         if self.record_log:
             self.record_log.put(record, timeline.prefix, ended_at)
+        if self._usage_store:
+            # Only a request that used tokens adds a model's name, so that typos cannot fill a disk.
+            model = record.model if tokens.prompt else self.usage.models.label(record.model, False)
+            self._usage_store.add(record, model or NONE, grade, tokens, seen.arrived_unix_ms / 1000)
 
     async def close(self) -> None:
         self.flush()
-        if self.record_log:
-            await asyncio.to_thread(self.record_log.close)
+        self._close_files()
         await asyncio.gather(self.tracer.close(), self._closing.finish())

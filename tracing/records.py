@@ -22,6 +22,8 @@ class Header(Struct, kw_only=True):
     tokenlane_version: str
     started_unix_s: float
     """What `arrived_s` counts from; 0 in a simulation."""
+    reloaded_unix_s: float | None = None
+    """When a reload brought this set-up in, if the process did not start with it."""
     workload: dict[str, Any] = {}
     setup: dict[str, Any] = {}
 
@@ -72,6 +74,8 @@ class BackendRecord(Struct, omit_defaults=True):
     models: list[str] = []
     profile: dict[str, float] = {}
     """Those keys of a simulated server's profile that had been learnt."""
+    preemptions: int | None = None
+    """How many requests its engine had pre-empted since it started."""
 
 
 class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):

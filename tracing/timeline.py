@@ -81,6 +81,8 @@ class UpstreamCall(Struct):
     host: str = ""
     port: int = 0
     is_hosted: bool = False
+    public_name: str = ""
+    """The backend's name in the reply's headers."""
     ended_at: float = 0.0
     error: str | None = None
     predicted_cached_tokens: int = 0

@@ -116,13 +116,17 @@ class UsageMeter:
         yield from (requests, tokens, hosted_requests, hosted_tokens)
 
 
-def without_tenants(metric: Metric) -> Metric:
-    """The metric summed over tenants, for a reader who may not know their names."""
-    if not (metric.samples and "tenant" in metric.samples[0].labels):
+def for_strangers(metric: Metric, public_name: Callable[[str], str]) -> Metric:
+    """The metric for a reader who may not know tenants' names or backends' addresses."""
+    if not metric.samples or metric.samples[0].labels.keys().isdisjoint(("tenant", "backend")):
         return metric
-    sums: defaultdict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+    sums: defaultdict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
     for sample in metric.samples:
-        labels = frozenset(each for each in sample.labels.items() if each[0] != "tenant")
+        labels = tuple(
+            (name, public_name(value) if name == "backend" else value)
+            for name, value in sample.labels.items()
+            if name != "tenant"
+        )
         sums[sample.name, labels] += sample.value
     summed = Metric(metric.name, metric.documentation, metric.type)
     for (name, labels), value in sums.items():

@@ -30,6 +30,8 @@ class Discovered(BackendSettings, frozen=True, kw_only=True):
     found_at: Address
     tls_name: str
     """The name that its certificate must have, since its URL has only an IP address."""
+    shown_as: str | None = None
+    """Its name for operators, if `name` has only a hash of its address."""
 
     def __post_init__(self) -> None:
         """Skips the checks, which its source has passed already."""
@@ -37,6 +39,10 @@ class Discovered(BackendSettings, frozen=True, kw_only=True):
     @property
     def address(self) -> Address:
         return self.found_at
+
+    @property
+    def display_name(self) -> str:
+        return self.shown_as or self.public_name
 
     @property
     def tls(self) -> tuple[str | None, str | None, str | None, str | None]:
@@ -160,6 +166,9 @@ def _backends_of(
         own: dict[str, Any] = {
             "url": "?".join(filter(None, [found_at.root, source.query_string])),
             "name": "-".join(filter(None, [prefix, host.name or found_at.tag])),
+            "shown_as": None
+            if host.name
+            else "-".join(filter(None, [source.name, found_at.label])),
             "role": role or source.role,
             "labels": {**host.labels, **source.labels},
         }
@@ -175,7 +184,7 @@ def distinct(backends: Iterable[BackendSettings]) -> list[BackendSettings]:
         if (address := backend.address) in by_address:
             continue
         if backend.display_name in names:
-            backend = replace(backend, name=f"{backend.display_name}-{address.tag}")
+            backend = replace(backend, name=f"{backend.public_name}-{address.tag}")
         names.add(backend.display_name)
         by_address[address] = backend
     return list(by_address.values())

@@ -34,4 +34,8 @@ def learnt_profile(backend: Backend) -> dict[str, float]:
 
 def backend_record(backend: Backend) -> BackendRecord:
     labels, models = dict(backend.labels), sorted(backend.models or ())
-    return BackendRecord(backend.name, backend.role, labels, models, learnt_profile(backend))
+    profile, preemptions = (
+        learnt_profile(backend),
+        backend.report.preemptions if backend.report else None,
+    )
+    return BackendRecord(backend.name, backend.role, labels, models, profile, preemptions)

@@ -30,6 +30,8 @@ class EngineReport(Struct, frozen=True):
     """The size of a block of its cache. Only whole blocks are found there."""
     offload_tokens: int | None = None
     """The size of its cache tier in CPU memory, if it gives that in tokens."""
+    preemptions: int | None = None
+    """The requests that it has pre-empted since it started."""
 
 
 class Forecast(Struct, frozen=True, gc=False):

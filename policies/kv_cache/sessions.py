@@ -72,6 +72,7 @@ class Sessions:
     def __init__(self) -> None:
         self.settings = SessionSettings()
         self.pauses: defaultdict[TurnKind, Pauses] = defaultdict(Pauses)
+        self.num_later_turns = self.num_cold_turns = 0
         self._by_anchor: dict[int, LatestTurn] = {}
         self._running: dict[LatestTurn, None] = {}
         self._idle: OrderedDict[LatestTurn, None] = OrderedDict()
@@ -121,6 +122,12 @@ class Sessions:
             context.tokens = 0
         if len(self._idle) > _MAX_SESSIONS:
             self._forget(next(iter(self._idle)))
+
+    def note_cached(self, session: Session, cached_tokens: int) -> None:
+        """Counts a turn, and whether most of its session's history had been evicted."""
+        if session.kept_tokens:
+            self.num_later_turns += 1
+            self.num_cold_turns += cached_tokens < session.kept_tokens / 2
 
     def live(self, keep_s: Callable[[TurnKind], float], now: float) -> Iterator[LatestTurn]:
         """The contexts that are running, or are idle and expected back soon."""

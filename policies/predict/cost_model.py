@@ -1,5 +1,6 @@
 """The time that an engine takes, as a sum over the work it did."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from statistics import median
@@ -97,6 +98,7 @@ class CostModel:
         self.fleet = fleet
         self.is_unlike_fleet = False
         self._own = CostEstimate()
+        self._log_ratios: deque[float] = deque(maxlen=2 * _MIN_SAMPLES)
         self._own_error = self._fleet_error = self._learnt_at = 0.0
         self._num_samples, self._trial_after_s = _MIN_SAMPLES, _FIRST_TRIAL_S
 
@@ -104,9 +106,15 @@ class CostModel:
     def costs(self) -> Costs | None:
         return (self._own if self.is_unlike_fleet else self.fleet).costs
 
+    @property
+    def slowness(self) -> float | None:
+        """How many times longer than the fleet's costs predict its latest samples took."""
+        return math.exp(median(self._log_ratios)) if len(self._log_ratios) >= _MIN_SAMPLES else None
+
     def learn(self, work: Work, duration_s: float, now: float, step_budget: float | None) -> None:
-        own_error = self._own.learn(work, duration_s, step_budget)
-        fleet_error = self.fleet.learn(work, duration_s, step_budget)
+        own_error = abs(self._own.learn(work, duration_s, step_budget))
+        self._log_ratios.append(log_ratio := self.fleet.learn(work, duration_s, step_budget))
+        fleet_error = abs(log_ratio)
         self._num_samples = min(self._num_samples + 1, _MIN_SAMPLES)
         self._own_error += (min(own_error, 1) - self._own_error) / self._num_samples
         self._fleet_error += (min(fleet_error, 1) - self._fleet_error) / self._num_samples

@@ -47,7 +47,7 @@ class Fit:
         self._solve()
 
     def learn(self, features: Sequence[float], value: float) -> float:
-        """Returns how far off the prediction was, as the size of the log ratio."""
+        """Returns how far off the prediction was, as the log of the value over it."""
         self.num_samples += 1
         if self.num_samples <= _FIRST_SAMPLES:
             self._learn_first(features, value)
@@ -62,7 +62,7 @@ class Fit:
         self._add(features, value, importance)
         if not (is_settled and self.num_samples % _SOLVE_EVERY and error < _SURPRISE):
             self._solve()
-        return error
+        return ratio
 
     def _learn_first(self, features: Sequence[float], value: float) -> None:
         """Fits the first samples together, or one that is far too short would outweigh hundreds."""

@@ -27,7 +27,8 @@ _RELOAD_SHARE = 0.2
 
 class Backend:
     def __init__(self, name: str, labels: Mapping[str, str] | None = None) -> None:
-        self.name = name
+        self.name = self.public_name = name
+        """Operators see the first. Clients see the second, which reveals no address."""
         self.rank: int | None = None
         """Its data-parallel rank. The ranks behind one URL are backends of the same name."""
         self.labels = labels or {}

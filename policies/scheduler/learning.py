@@ -42,6 +42,11 @@ class CacheLearner(LeaseObserver):
         backend, request, usage = lease.backend, lease.request, lease.usage
         if lease.turn:
             self._sessions.end_turn(lease.turn, lease.ending != "fail", now)
+            if lease.ending == "finish" and not lease.is_remote:
+                cached_tokens = (
+                    lease.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+                )
+                self._sessions.note_cached(lease.turn.session, cached_tokens)
         was_computed = lease.ending == "finish" or _has_prefilled(lease, now)
         if (hit := lease.expected_hit) and was_computed:
             if usage.cached_tokens is not None and usage.prompt_tokens:

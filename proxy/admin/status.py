@@ -50,6 +50,7 @@ class BackendStatus(Struct, kw_only=True):
     shadow_tokens: int
     cache_tokens: int | None
     step_ms: float | None
+    slowness: float | None
     prefill_tokens_per_s: float | None
     profile: dict[str, float]
     kv_events: FeedStatus | None
@@ -77,6 +78,9 @@ class SessionStatus(Struct):
     waiting_tokens: int
     waits: int
     waits_at_bound: int
+    later_turns: int
+    cold_turns: int
+    """The turns after a session's first, and those that had to compute its history again."""
 
 
 class RedisStatus(Struct):
@@ -90,6 +94,8 @@ class PolicyNames(Struct):
     admission: list[str]
     queue: str
     routing: str
+    since_unix_s: float
+    """When the config that chose them came into force."""
 
 
 class ProxyStatus(Struct, kw_only=True):
@@ -128,9 +134,16 @@ def status_of(state: ProxyState) -> ProxyStatus:
             *(load.num_live, load.live_tokens, load.cache_tokens),
             *residency.own_deferred_tokens,
             *(residency.num_waits, residency.num_waits_at_bound),
+            *(
+                scheduler.estimates.sessions.num_later_turns,
+                scheduler.estimates.sessions.num_cold_turns,
+            ),
         ),
         policies=PolicyNames(
-            [each.name for each in rules.admission], rules.queue.name, rules.routing.name
+            [each.name for each in rules.admission],
+            rules.queue.name,
+            rules.routing.name,
+            state.reloads.applied_unix_s,
         ),
         discovery=state.discovery.status,
         redis=RedisStatus(link.state, link.error, replica.num_replicas, replica.fallback_share)
@@ -185,6 +198,7 @@ def _rank_status(server: Server, feed: Feed | None) -> BackendStatus:
         shadow_tokens=backend.approximate.num_tokens,
         cache_tokens=backend.cache_tokens,
         step_ms=(costs.step_s + costs.answer_s) * 1000 if costs else None,
+        slowness=backend.batch.model.slowness,
         prefill_tokens_per_s=1 / costs.prefill_token_s if costs else None,
         profile=learnt_profile(backend),
         kv_events=_feed_status(feed) if feed else None,
@@ -209,7 +223,7 @@ def _feed_status(feed: Feed) -> FeedStatus:
 def merged_status(everyone: Sequence[ProxyStatus]) -> ProxyStatus:
     own, queues = everyone[0], [each.queue for each in everyone]
     # The live sessions and their tokens are shared through Redis, but each counts its waits.
-    counted = "waiting", "waiting_tokens", "waits", "waits_at_bound"
+    counted = "waiting", "waiting_tokens", "waits", "waits_at_bound", "later_turns", "cold_turns"
     reloads = [each.last_reload for each in everyone if each.last_reload]
     return replace(
         own,

@@ -100,7 +100,14 @@ class WorkerRoutes:
         with contextlib.suppress(ValueError):
             address = Address.parse(name_or_url)
         endpoints = self._state.fleet.endpoints
-        return next((e for e in endpoints if e.name == name_or_url or e.address == address), None)
+        return next(
+            (
+                e
+                for e in endpoints
+                if name_or_url in (e.name, e.settings.public_name) or e.address == address
+            ),
+            None,
+        )
 
     def _apply(self, change: Registration) -> None:
         self._state.configure_fleet()

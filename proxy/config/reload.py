@@ -36,12 +36,16 @@ class Reloads:
 
     counts: Counter[str] = field(default_factory=lambda: Counter(applied=0, refused=0))
     last: Reload | None = None
+    applied_unix_s: float = field(default_factory=time.time)
+    """When the config in force was applied."""
     now: Callable[[], Awaitable[str | None]] | None = None
     """Reloads the file and returns why it was refused, if it was. None without a config file."""
 
     def note(self, error: str | None, needs_restart: tuple[str, ...] = ()) -> None:
         self.counts["applied" if error is None else "refused"] += 1
         self.last = Reload(time.time(), error, needs_restart)
+        if error is None:
+            self.applied_unix_s = time.time()
 
 
 class _Reading(NamedTuple):

@@ -205,7 +205,7 @@ class Lifecycle:
         call = UpstreamCall(
             backend.name, lease.reason, self._clock(), lease.request.stage, backend.rank
         )
-        call.is_hosted = backend.is_hosted
+        call.is_hosted, call.public_name = backend.is_hosted, backend.public_name
         timeline.attempts[-1].calls.append(call)
         error = yield Call(lease, call, decoder)
         lease.begin()

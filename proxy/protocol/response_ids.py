@@ -27,7 +27,7 @@ class StoredResponse(NamedTuple):
 
 def place_of(server: Server) -> int:
     """A hash of the server's name, above the 8 bits of its rank."""
-    return xxh32_intdigest(server.name.encode()) << 8 | (server.rank or 0)
+    return xxh32_intdigest(server.backend.public_name.encode()) << 8 | (server.rank or 0)
 
 
 def server_at(place: int | None, servers: list[Server]) -> Server | None:

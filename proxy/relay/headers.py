@@ -90,13 +90,13 @@ class ReplyHeaders(Struct):
         if timeline.attempts:
             headers["x-tokenlane-queue-ms"] = f"{timeline.queue_ms_at(self.clock()):.1f}"
         if call := timeline.last_call:
-            headers["x-tokenlane-backend"] = call.backend
+            headers["x-tokenlane-backend"] = call.public_name
             if call.rank is not None:
                 headers["x-tokenlane-rank"] = str(call.rank)
             if timeline.model and timeline.model.isascii():
                 headers["x-tokenlane-model"] = timeline.model
         if call := timeline.prefill_call:
-            headers["x-tokenlane-prefill-backend"] = call.backend
+            headers["x-tokenlane-prefill-backend"] = call.public_name
             if call.rank is not None:
                 headers["x-tokenlane-prefill-rank"] = str(call.rank)
         return headers

@@ -28,7 +28,8 @@ class Drains:
 
     def configure(self, fleet: Iterable[Backend]) -> None:
         """Forgets the changes for removed backends, and applies those for newly found ones."""
-        backends = ranks_by_name(fleet)
+        by_name = ranks_by_name(fleet)
+        backends = {ranks[0].public_name: ranks for ranks in by_name.values()}
         for name in self._backends.keys() - backends.keys():
             self._latest.pop(name, None)
         self._backends = backends
@@ -50,10 +51,10 @@ class Drains:
 
         The change is stamped later than any that is known, even if the clocks disagree.
         """
-        last = self._latest.get(backend.name)
+        last = self._latest.get(backend.public_name)
         unix_s = max(time.time(), last.unix_s + 0.001 if last else 0)
-        drain = Drain(backend.name, backend.is_draining, unix_s, deadline_s)
-        self._latest[backend.name] = drain
+        drain = Drain(backend.public_name, backend.is_draining, unix_s, deadline_s)
+        self._latest[backend.public_name] = drain
         return drain
 
     def receive(self, drain: Drain) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -28,7 +29,7 @@ from proxy.relay.headers import cors_headers
 from proxy.server.exchange import Exchange
 from proxy.server.listener import Listener, open_listener
 from proxy.server.service import Service
-from tracing.usage import without_tenants
+from tracing.usage import for_strangers
 
 # Codex falls back to HTTP at once on this status, and reconnects five times on any other.
 _NO_WEBSOCKET = errors.bad_request(
@@ -64,7 +65,8 @@ class Handlers:
             families[worker.number] = await asyncio.to_thread(as_families, metrics)
             metrics = await asyncio.to_thread(merged_metrics, families)
         if access.refusal(request, self._service.config, self._service.bound.host):
-            metrics = await asyncio.to_thread(list, map(without_tenants, metrics))
+            hidden = partial(for_strangers, public_name=self._service.fleet.public_names())
+            metrics = await asyncio.to_thread(list, map(hidden, metrics))
         page = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_LATEST})
 

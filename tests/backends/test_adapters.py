@@ -51,7 +51,7 @@ trtllm_kv_cache_tokens_per_block{engine_type="pytorch"} 32.0
         (
             fixture("vllm_metrics.txt").decode(),
             "vllm",
-            EngineReport(0, 0, 0.0, 11648, True, 125, None, 128),
+            EngineReport(0, 0, 0.0, 11648, True, 125, None, 128, preemptions=0),
         ),
         (OLD_VLLM, "vllm", EngineReport(3, 1, 0.5, 1600, caches_prefixes=False, block_tokens=16)),
         (TWO_ENGINES, "vllm", EngineReport(7, 45, 0.9, 280, block_tokens=16)),

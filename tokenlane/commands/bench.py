@@ -191,6 +191,7 @@ def _save_records(
     records = [run.records[index] for index in sorted(run.records)]
     if out and records:
         setup = {"url": target.address.root, "model": run.model_card, "salt": target.salt}
+        setup["preemptions"] = run.preemptions
         setup["classes"] = msgspec.to_builtins(target.classes)
         write_records(out, new_header("bench", workload, setup, run.started_unix_s), records)
     return records

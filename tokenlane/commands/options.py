@@ -12,6 +12,7 @@ from backends.simulated.profile import Profile
 from proxy.config.reader import ConfigError, convert
 from proxy.config.setup import Setup, Source
 from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.clock_time import ALL_TIME, TimeRange
 from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.record_files import describe_damage
 from tokenlane.lab.replay import Replay
@@ -69,6 +70,9 @@ ApiKey = Annotated[str | None, Option(envvar="TOKENLANE_API_KEY", help="The serv
 IgnoreEos = Annotated[
     bool, Option(help="Send ignore_eos, so that answers have the length asked for.")
 ]
+_TIME = "an ISO 8601 date or time, local unless it has an offset, or an age such as 2h or 7d"
+Since = Annotated[str | None, Option(metavar="T", help=f"Only what arrived from T on: {_TIME}.")]
+Until = Annotated[str | None, Option(metavar="T", help="Only what arrived before T.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML page, with plots.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Duration = Annotated[float, session_option("How long the users send turns.", callback=positive)]
@@ -99,9 +103,9 @@ def with_users(workload: Workload, users: Users) -> Workload:
     return replace(workload, users=users)
 
 
-def find_replay(workload: str) -> Replay | None:
+def find_replay(workload: str, period: TimeRange = ALL_TIME) -> Replay | None:
     """The recorded run, if the workload is a record file. It warns of lines that are left out."""
-    replay = Replay.find(workload)
+    replay = Replay.find(workload, period)
     for sentence in describe_damage(replay.torn_lines if replay else ()):
         typer.echo(sentence, err=True)
     return replay

@@ -10,7 +10,8 @@ from proxy.config.reader import ConfigError
 from tokenlane.commands import options
 from tokenlane.commands.output import check_output, show
 from tokenlane.commands.terminal import fail, reporting
-from tokenlane.lab.files import write_file
+from tokenlane.lab.clock_time import TimeRange, parse_time
+from tokenlane.lab.history import all_files, reload_times
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import describe_damage
 
@@ -29,8 +30,10 @@ Replay = Annotated[bool, Option(help="Test each cause by replaying the run witho
 
 def report(
     run: Annotated[
-        list[Path], Argument(help="A file of records, or the rotated files of one run.")
+        list[Path], Argument(help="A file of records, or the path that `serve` was given.")
     ],
+    since: options.Since = None,
+    until: options.Until = None,
     warm_up_s: WarmUp = None,
     html: options.Html = None,
     as_json: options.AsJson = False,
@@ -62,25 +65,25 @@ def report(
     from tokenlane.report.replay.recorded import ReplayOptions
     from tokenlane.report.sections import run_sections
     from tokenlane.report.trial import try_changes
-    from tokenlane.report.usage import as_csv, find_usage
+    from tokenlane.report.usage import find_usage, write_usage
 
     if changes and not replay:
         fail("--try is a replay, so it cannot go with --no-replay")
     given = {"--warm-up-s": warm_up_s, "--config": config, "--profile": profile}
     flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
     with reporting(ConfigError, config), reporting(LabError):
-        inputs = [*run, config, profile]
+        inputs = [*all_files(run), *run, config, profile]
         check_output("--html", html, inputs)
         check_output("--csv", csv, [*inputs, html])
         if config:
             options.read_setup(config)
         speed = options.read_profile(profile) if profile else None
         replays = ReplayOptions(replay, config, speed, flags)
-        columns = read_columns(run)
+        columns = read_columns(run, None, TimeRange.parse(since, until), is_detailed=bool(changes))
         steady = steady_state(columns, warm_up_s)
         title = f"Report on {', '.join(path.name for path in run)}"
-        if csv:  # the byte order mark tells a spreadsheet that it is UTF-8
-            write_file(csv, as_csv(find_usage(columns)).encode("utf-8-sig"))
+        if csv:
+            write_usage(csv, find_usage(columns))
         if changes:
             tried = try_changes(columns, steady, replays, tuple(changes))
             show(title, [tried_section(tried)], html, tried if as_json else None)
@@ -97,6 +100,15 @@ def compare(
         list[str] | None,
         Option("--model", help="Give it twice, in place of NEW, to compare two models in one run."),
     ] = None,
+    split: Annotated[
+        str | None,
+        Option(
+            metavar="T|reload",
+            help="In place of NEW, split one run at a time or at its last reload.",
+        ),
+    ] = None,
+    since: options.Since = None,
+    until: options.Until = None,
     expect: Annotated[str | None, Option(help="A note of the effect that you expect.")] = None,
     max_good_drop_pct: Annotated[
         float,
@@ -121,12 +133,14 @@ def compare(
     from tokenlane.report.replay.recorded import ReplayOptions
     from tokenlane.report.sections import comparison_sections
 
-    if len(models or ()) != (0 if new else 2):
-        fail("give two files of records, or one file and --model twice")
-    sides = [(base, None), (new, None)] if new else [(base, model) for model in models or ()]
+    if (bool(new), len(models or ()), bool(split)) not in [(1, 0, 0), (0, 2, 0), (0, 0, 1)]:
+        fail("give two files of records, or one file with --split or with --model twice")
     with reporting(ConfigError), reporting(LabError):
-        check_output("--html", html, [base, new])
-        before, after = (read_columns([path], model) for path, model in sides)
+        check_output("--html", html, [base, new, *all_files([base, new or base])])
+        period = TimeRange.parse(since, until)
+        periods = _halves(base, period, split) if split else (period, period)
+        sides = list(zip((base, new or base), models or (None, None), periods, strict=True))
+        before, after = (read_columns([path], model, half) for path, model, half in sides)
         for sentence in describe_damage(list(dict.fromkeys(before.torn_lines + after.torn_lines))):
             typer.echo(sentence, err=True)
         runs = {"base": before, "new": after}
@@ -134,7 +148,23 @@ def compare(
         comparison = compare_runs(before, after, warm_up_s, gate, expect, ReplayOptions(replay))
         steady = {name: (run, steady_state(run, warm_up_s)) for name, run in runs.items()}
         sections = comparison_sections(comparison, steady)
-        title = " against ".join(model or path.name for path, model in sides)
+        title = " against ".join(
+            f"{model or path.name} {half.in_words()}".strip() for path, model, half in sides
+        )
         show(title, sections, html, comparison if as_json else None)
     if comparison.regressions:
         raise typer.Exit(_REGRESSION_STATUS)
+
+
+def _halves(path: Path, period: TimeRange, split: str) -> tuple[TimeRange, TimeRange]:
+    """The period before and after a time. Before a reload, it is what the last config served."""
+    if split != "reload":
+        at_s = parse_time("--split", split)
+        return period._replace(until_s=at_s), period._replace(since_s=at_s)
+    reloads_s = [
+        at_s for at_s in reload_times(all_files([path])) if period.since_s < at_s < period.until_s
+    ]
+    if not reloads_s:
+        raise LabError(f"{path}: its records show no reload that changed a policy or a class")
+    *earlier_s, at_s = reloads_s
+    return TimeRange(max([period.since_s, *earlier_s]), at_s), period._replace(since_s=at_s)

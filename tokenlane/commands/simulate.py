@@ -14,6 +14,7 @@ from tokenlane.commands import options
 from tokenlane.commands import simulate_output as output
 from tokenlane.commands.output import check_output
 from tokenlane.commands.terminal import fail, reporting
+from tokenlane.lab.clock_time import TimeRange
 from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.experiment import Experiment
 from tokenlane.lab.experiment_plan import base_experiment, run_in_processes, variations
@@ -41,6 +42,8 @@ def simulate(
         Option("--routing", metavar="NAME", help="A routing policy; repeat to compare several."),
     ] = None,
     workload: options.WorkloadName = None,
+    since: options.Since = None,
+    until: options.Until = None,
     requests: options.Requests = None,
     rate: options.Rate = None,
     scale: options.Scale = 1.0,
@@ -107,16 +110,17 @@ def simulate(
     if prefill_backends and find_backends:
         fail("--find-backends would change the pools that --prefill-backends sets")
     with reporting(ConfigError, config), reporting(LabError):
+        period = TimeRange.parse(since, until)
         mix = tuple(map(Sender.parse, senders or ()))
         num_users = user_counts[0] if user_counts else _FIRST_USERS_TRIED if find_users else 0
         name = workload or (BUILT_IN_SESSIONS if num_users else "mix")
         work = options.with_users(
-            Workload(name, requests, rate, scale, unstreamed, seed, senders=mix),
+            Workload(name, requests, rate, scale, unstreamed, seed, senders=mix, period=period),
             Users(num_users, duration_s, warm_up_s, max_pause_s, anonymous, chat_rate),
         )
         for line in work.recognised():
             typer.echo(line, err=True)
-        replay = options.find_replay(name)
+        replay = options.find_replay(name, period)
         profile_files = [(path, options.read_profile(path)) for path in profiles or ()]
         base = base_experiment(
             work, Source(config), replay, profile_files, backends, tokens_per_event

@@ -76,6 +76,9 @@ class Experiment(NamedTuple):
             described = msgspec.to_builtins(self.fleet._asdict()) | setup.described
             described |= {
                 "hardware": self.hardware,
+                "preemptions": sum(
+                    s.scheduler.totals.preemptions for s in simulation.servers.values()
+                ),
                 "labels": [backend.labels for backend in simulation.servers],
                 "roles": [backend.role for backend in simulation.servers],
             }

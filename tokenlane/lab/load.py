@@ -55,6 +55,8 @@ class Run:
     started_unix_s: float = 0.0
     max_late_s: float = 0.0
     first_error: str | None = None
+    preemptions: int | None = None
+    """How many requests the server pre-empted meanwhile, if its metrics say."""
 
 
 class Load:
@@ -74,8 +76,11 @@ class Load:
             timeout=aiohttp.ClientTimeout(total=target.timeout_s),
         ) as self._session:
             self.run.model_card = await self._find_model()
+            before = await self.read_report()
             self._started_at, self.run.started_unix_s = time.monotonic(), time.time()
             yield
+            if before and before.preemptions is not None and (after := await self.read_report()):
+                self.run.preemptions = max(0, (after.preemptions or 0) - before.preemptions)
 
     async def send(self, jobs: Sequence[Job], on_progress: Callable[[], None]) -> None:
         """Sends each job on schedule, however slowly the server answers."""

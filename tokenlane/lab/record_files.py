@@ -7,7 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from tokenlane.lab.clock_time import ALL_TIME, TimeRange
 from tokenlane.lab.files import read_lines, write_file
+from tokenlane.lab.history import all_files, lines_near
 from tokenlane.lab.jobs import Job, LabError, Piece, ended_at_s
 from tracing.records import FORMAT, VERSION, Brief, Header, Record, new_header
 
@@ -49,24 +51,28 @@ def describe_damage(places: Sequence[str]) -> list[str]:
 
 
 def holds_records(path: Path) -> bool:
+    first = all_files([path])[0]
     try:
-        return path.is_file() and any(
-            _is_of_records(line) for _, line in islice(_lines_of(path), 2)
+        return first.is_file() and any(
+            _is_of_records(line) for _, line in islice(_lines_of(first), 2)
         )
     except LabError as error:
         raise LabError(f"{path}: {error}") from None
 
 
 class RecordReader:
-    """Reads record files as one run, with times that count from the first header's start."""
+    """Reads record files as one run, with times that count from `started_unix_s`."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Sequence[Path], period: TimeRange = ALL_TIME) -> None:
+        self._paths, self._period = paths, period
         self.headers: list[Header] = []
+        """The headers under which the records so far were written."""
+        self.started_unix_s = 0.0
         self.torn_lines: list[str] = []
         """The places of the lines that were left out, as a crash or a disk had damaged them."""
         self.is_brief = False
         """Whether to skip the long lists of each record. It may change between records."""
+        self._first: tuple[Path, Header] | None = None
 
     def __iter__(self) -> Iterator[Brief]:
         for path in self._paths:
@@ -74,48 +80,70 @@ class RecordReader:
                 yield from self._read(path)
             except LabError as error:
                 raise LabError(f"{path}: {error}") from None
+        # The newest is taken for the run's, and workers' files are not in the order of time.
+        self.headers.sort(key=lambda each: each.reloaded_unix_s or each.started_unix_s)
 
     def _read(self, path: Path) -> Iterator[Brief]:
-        offset_s, has_damage = None, False
-        for number, line in _lines_of(path):
+        since_s, until_s = self._period
+        header, is_header_kept, has_damage = None, False, False
+        lines: Iterable[tuple[int | str, str | bytes]] | None
+        lines = lines_near(path, self._period) if self._period.is_bounded else None
+        for place, line in lines or _lines_of(path):
             try:
                 record = _decode_brief(line) if self.is_brief else _decode_record(line)
-            except (msgspec.DecodeError, RecursionError):
-                if header := _header_in(line):
-                    self.headers.append(header)
-                    first_s = next(filter(None, (h.started_unix_s for h in self.headers)), 0.0)
-                    offset_s = header.started_unix_s and header.started_unix_s - first_s
-                elif offset_s is None and has_damage:
+            except (ValueError, RecursionError):
+                if found := _header_in(line):
+                    header, is_header_kept = self._checked(path, found), False
+                elif header is None and has_damage:
                     raise LabError(_NOT_RECORDS) from None
                 else:
                     has_damage = True
-                    self.torn_lines.append(f"{path}, line {number}")
+                    self.torn_lines.append(f"{path}, {'line ' * isinstance(place, int)}{place}")
                 continue
-            if offset_s is None:
+            if header is None:
                 if not has_damage:
                     raise LabError(_NOT_RECORDS)
                 # The header was the damaged line, so only the run's settings and start are lost.
-                self.headers += [] if self.headers else [new_header("serve", {}, {})]
-                offset_s = 0.0
-            record.arrived_s += offset_s
-            yield record
-        if offset_s is None:
+                header = self.headers[-1] if self.headers else new_header("serve", {}, {})
+            if since_s <= header.started_unix_s + record.arrived_s < until_s:
+                if not is_header_kept:
+                    self.headers.append(header)
+                    self.started_unix_s = self.started_unix_s or header.started_unix_s
+                    is_header_kept = True
+                if header.started_unix_s:
+                    record.arrived_s += header.started_unix_s - self.started_unix_s
+                yield record
+        if header is None:
             raise LabError(_NOT_RECORDS)
 
+    def _checked(self, path: Path, header: Header) -> Header:
+        """Refuses a header that does not belong with the first, or that has no clock to go by."""
+        if self._period.is_bounded and not header.started_unix_s:
+            raise LabError("a simulated run has no clock times for --since and --until to select")
+        first_path, first = self._first = self._first or (path, header)
+        if header != first and (first.source, header.source) != ("serve", "serve"):
+            raise LabError(
+                f"it has a run of `{header.source}` that is not the run of `{first.source}` in "
+                f"{first_path}; give one run at a time, or both to `compare`"
+            )
+        return header
 
-def _header_in(line: str) -> Header | None:
+
+def _header_in(line: str | bytes) -> Header | None:
     try:
         found = msgspec.json.decode(line, type=_Version)
         if found.format == FORMAT and found.version > VERSION:
             raise LabError(f"its records are of version {found.version}; upgrade Tokenlane")
         return msgspec.json.decode(line, type=Header) if found.format == FORMAT else None
-    except (msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return None
 
 
-def replay_jobs(path: Path, is_closed_loop: bool = True) -> list[Job]:
+def replay_jobs(path: Path, is_closed_loop: bool, period: TimeRange) -> list[Job]:
     """Reads a record file as a workload."""
-    records = [record for record in RecordReader([path]) if isinstance(record, Record)]
+    records = [
+        record for record in RecordReader(all_files([path]), period) if isinstance(record, Record)
+    ]
     try:
         return jobs_of(records, is_closed_loop)
     except LabError as error:

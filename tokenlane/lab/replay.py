@@ -4,6 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.config.recorded import RecordedConfig, recorded_config
+from tokenlane.lab.clock_time import ALL_TIME, TimeRange
+from tokenlane.lab.history import all_files
+from tokenlane.lab.jobs import LabError
 from tokenlane.lab.record_files import RecordReader, holds_records, is_replayed
 from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
@@ -22,13 +25,16 @@ class Replay(NamedTuple):
     torn_lines: list[str]
 
     @classmethod
-    def find(cls, source: str) -> "Replay | None":
+    def find(cls, source: str, period: TimeRange = ALL_TIME) -> "Replay | None":
         """Reads the run if the workload is a record file, and gives None otherwise."""
         if source in (*SYNTHETIC, BUILT_IN_SESSIONS) or not holds_records(Path(source)):
+            if period.is_bounded:
+                raise LabError(f"--since and --until select from records, and {source} has none")
             return None
-        reader = RecordReader([Path(source)])
+        reader = RecordReader(all_files([Path(source)]), period)
         reader.is_brief = True
-        records = list(reader)
+        if not (records := list(reader)) and period.is_bounded:
+            raise LabError(f"{source}: no request arrived {period.in_words()}")
         config = recorded_config(reader.headers[-1].setup if reader.headers else {})
         fleet = fleet_of(reader.headers, records)
         replayed = sorted(filter(is_replayed, records), key=lambda record: record.arrived_s)

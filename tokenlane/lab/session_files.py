@@ -10,7 +10,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
+from tokenlane.lab.clock_time import ALL_TIME, TimeRange
 from tokenlane.lab.files import read_lines
+from tokenlane.lab.history import all_files
 from tokenlane.lab.jobs import LabError, TokenCount, ended_at_s
 from tokenlane.lab.record_files import RecordReader, holds_records
 from tokenlane.lab.sessions import Session, SessionSet, Turn
@@ -51,10 +53,10 @@ def holds_sessions(first_line: str) -> bool:
     return bool(re.match(r'\s*\{(\s*$|.*"(turns|requests)"\s*:\s*\[)', first_line))
 
 
-def read_sessions(path: Path) -> SessionSet:
+def read_sessions(path: Path, period: TimeRange = ALL_TIME) -> SessionSet:
     """Reads the sessions of one file, or of all the JSON files in a folder."""
     if holds_records(path):
-        found = _recorded_sessions(path)
+        found = _recorded_sessions(path, period)
     else:
         paths = sorted(path.glob("*.[jJ][sS][oO][nN]*")) if path.is_dir() else [path]
         found = SessionSet([session for each in paths for session in _read_file(each) if session])
@@ -130,11 +132,11 @@ def _traced_session(entries: list[_Entry], block_tokens: int) -> Session:
     return tuple(turns)
 
 
-def _recorded_sessions(path: Path) -> SessionSet:
+def _recorded_sessions(path: Path, period: TimeRange) -> SessionSet:
     """Groups the served requests into sessions. The others were retried or given up."""
     records = [
         record
-        for record in RecordReader([path])
+        for record in RecordReader(all_files([path]), period)
         if isinstance(record, Record) and record.generates and record.outcome is Outcome.OK
     ]
     records.sort(key=lambda record: record.arrived_s)

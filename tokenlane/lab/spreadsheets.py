@@ -1,14 +1,17 @@
-"""Reads the columns of a CSV file, including one that a spreadsheet has saved."""
+"""Reads CSV files as spreadsheets save them, and writes ones that they read rightly."""
 
 import csv
+import io
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import product
+from pathlib import Path
 from typing import Any, TypeVar
 
 from dateutil import parser
 
+from tokenlane.lab.files import write_file
 from tokenlane.lab.jobs import LabError
 
 Lines = Sequence[tuple[int, str]]
@@ -28,7 +31,23 @@ _ORDERS: dict[str, dict[str, Any]] = {
 _NUMBER = re.compile(r"\d+([.,]\d+)?(e[+-]?\d\d?)?", re.IGNORECASE)
 _MAX_UNIX_S = 1e10
 _SERIAL_DAYS = 43_000, 55_000  # the years 2017 to 2050
+# Matches a name that a spreadsheet would take for a formula, a number, a truth value or a date.
+_NOT_TEXT = re.compile(
+    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I
+)
+_TIME_COLUMNS = "hour", "day", "month"
 _A_TIME = "a time such as 2023-11-16 18:15:46.680"
+
+
+def write_csv(path: Path, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    def shown(heading: str, value: object) -> object:
+        if isinstance(value, str) and heading not in _TIME_COLUMNS and _NOT_TEXT.match(value):
+            return f"'{value}"
+        return f"{value:.2f}" if isinstance(value, float) else value
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([headings, *(map(shown, headings, row) for row in rows)])
+    write_file(path, text.getvalue().encode("utf-8-sig"))  # the mark tells a spreadsheet of UTF-8
 
 
 def plain_name(name: str) -> str:

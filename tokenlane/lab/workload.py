@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
+from tokenlane.lab.clock_time import ALL_TIME, TimeRange
 from tokenlane.lab.closed_loop import ClosedLoop, Users
 from tokenlane.lab.files import read_lines
 from tokenlane.lab.jobs import Job, LabError, Piece
@@ -54,13 +55,17 @@ class Workload(Struct, frozen=True):
     """If set, the source holds sessions, and `closed_loop` takes the place of `jobs`."""
     senders: tuple[Sender, ...] = ()
     """If given, they divide the requests and the rate between them."""
+    period: TimeRange = ALL_TIME
+    """The part of a recorded run to take."""
 
     @property
     def described(self) -> dict[str, Any]:
         """The workload as the header of its records gives it."""
-        fields: dict[str, Any] = to_builtins(self)
+        fields: dict[str, Any] = to_builtins(self) | {"period": self.period.in_words()}
         return {
-            key: value for key, value in fields.items() if value or key not in ("users", "senders")
+            key: value
+            for key, value in fields.items()
+            if value or key not in ("users", "senders", "period")
         }
 
     def recognised(self) -> list[str]:
@@ -76,7 +81,9 @@ class Workload(Struct, frozen=True):
 
     def closed_loop(self) -> ClosedLoop:
         assert self.users
-        return ClosedLoop(self.users, _sessions(self.source, self.seed), self.seed, self.scale)
+        return ClosedLoop(
+            self.users, _sessions(self.source, self.seed, self.period), self.seed, self.scale
+        )
 
     def jobs(self) -> list[Job]:
         if self.senders:
@@ -124,7 +131,7 @@ class Workload(Struct, frozen=True):
 
     def _trace(self, is_closed_loop: bool) -> list[Job]:
         if holds_records(Path(self.source)):
-            return _replay(self.source, is_closed_loop)[: self.num_requests]
+            return _replay(self.source, is_closed_loop, self.period)[: self.num_requests]
         return _trace(self.source, self.seed).jobs[: self.num_requests]
 
     def _at_rate(self, jobs: list[Job]) -> list[Job]:
@@ -163,14 +170,14 @@ def _trace(source: str, seed: int) -> RequestTrace:
 
 
 @lru_cache(maxsize=2)
-def _replay(source: str, is_closed_loop: bool) -> list[Job]:
-    return replay_jobs(Path(source), is_closed_loop)
+def _replay(source: str, is_closed_loop: bool, period: TimeRange) -> list[Job]:
+    return replay_jobs(Path(source), is_closed_loop, period)
 
 
 @lru_cache(maxsize=1)
-def _sessions(source: str, seed: int) -> SessionSet:
+def _sessions(source: str, seed: int, period: TimeRange) -> SessionSet:
     if source == BUILT_IN_SESSIONS:
         return built_in_sessions(Random(seed))
-    if not Path(source).exists():
+    if not (Path(source).exists() or holds_records(Path(source))):
         raise LabError(f"--users needs {BUILT_IN_SESSIONS}, a file or a folder, not {source}")
-    return read_sessions(Path(source))
+    return read_sessions(Path(source), period)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from tokenlane.lab.history import numbers_in
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.summary import ALL
 from tokenlane.report.cache_use import CacheUse
@@ -15,6 +16,14 @@ from tokenlane.report.diagnosis.config_suspects import NO_POOLS
 from tokenlane.report.diagnosis.diagnose import Diagnosis
 from tokenlane.report.diagnosis.verdict import Verdict
 from tokenlane.report.gaps import GapHistogram
+from tokenlane.report.incidents import (
+    Event,
+    Incident,
+    diagnose_incidents,
+    find_events,
+    find_spans,
+    worst_stretch,
+)
 from tokenlane.report.phases import Phases
 from tokenlane.report.pools import Pools
 from tokenlane.report.replay.recorded import ReplayOptions
@@ -115,6 +124,12 @@ class Findings(Struct):
     workload: dict[str, Any]
     setup: dict[str, Any]
     torn_lines: list[str]
+    start: str | None
+    end: str | None
+    """The clock times of the first arrival and the last end. A simulated run has none."""
+    notes: list[str]
+    incidents: list[Incident]
+    events: list[Event]
     verdict: Verdict
     periods: dict[str, Period]
     cache_use: CacheUse | None
@@ -131,11 +146,15 @@ class Findings(Struct):
 
 def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
     if warm_up_s is None:
-        is_long = len(run) >= _MIN_REQUESTS_FOR_WARM_UP
+        is_long = len(run) >= _MIN_REQUESTS_FOR_WARM_UP and not _starts_midway(run)
         warm_up_s = is_long * min(_MAX_WARM_UP_S, _WARM_UP_SHARE * run["arrived_s"].max())
     if not (steady := run["arrived_s"] >= warm_up_s).any():
         raise LabError(f"{run.name}: no request arrived after a warm-up of {warm_up_s:g} s")
     return steady
+
+
+def _starts_midway(run: Columns) -> bool:
+    return run.period.since_s > run.headers[0].started_unix_s + _MAX_WARM_UP_S
 
 
 def _groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
@@ -144,15 +163,25 @@ def _groups_of(run: Columns, among: Mask) -> dict[str, Mask]:
 
 
 def analyse(run: Columns, steady: Mask, options: ReplayOptions) -> Findings:
-    header, case = run.headers[-1], Case.of(run, steady, options)
+    header, spans, notes = run.headers[-1], find_spans(run, steady), _notes_on(run)
+    detailed, its_steady = (run, steady) if run.is_detailed else worst_stretch(run, spans)
+    if detailed is not run:
+        notes.append(
+            f"The run is long, so its verdict, phases, stalls and sessions are of the stretch "
+            f"{detailed.period.in_words()}. --since and --until select another."
+        )
+    case = Case.of(detailed, its_steady, options)
     phases, pools, diagnosis = case.phases, case.pools, Diagnosis(case, options)
     verdict = diagnosis.verdict()
+    incidents = diagnose_incidents(run, spans, verdict, options)
+    if incidents and verdict.cause == "healthy":
+        verdict = max(incidents, key=lambda each: each.misses).verdict
+        notes.append("The rest of the run is healthy, so the verdict is on its worst incident.")
     if pools and (replays := diagnosis.faithful_replays()):
         pools.replayed_good_pct = replays.good_pct(())
         pools.good_pct_without_pools = replays.good_pct(NO_POOLS)
-    groups, served = _groups_of(run, steady), steady & phases.served
+    served, is_long = its_steady & phases.served, detailed["output_tokens"] > _LONG_ANSWER_TOKENS
     periods = {"warm-up": ~steady, "steady": steady}
-    is_long = run["output_tokens"] > _LONG_ANSWER_TOKENS
     answers = {"short answers": served & ~is_long, "long answers": served & is_long}
     models = [name for name, _ in run.counts("model", np.isnan(run["error"])).most_common()]
     return Findings(
@@ -164,26 +193,39 @@ def analyse(run: Columns, steady: Mask, options: ReplayOptions) -> Findings:
         header.workload,
         header.setup,
         run.torn_lines,
+        run.clock_time(0),
+        run.clock_time(run.moment_s(run["ended_ms"]).max()),
+        notes,
+        incidents,
+        find_events(run),
         verdict,
         {name: _period(run, mask) for name, mask in periods.items() if mask.any()},
         case.repeats.use,
-        {name: _class_figures(run, name, mask) for name, mask in groups.items()},
+        {name: _class_figures(run, name, mask) for name, mask in _groups_of(run, steady).items()},
         {
-            n: _time_spent(phases, mask & served)
-            for n, mask in groups.items()
-            if (mask & served).any()
+            n: _time_spent(phases, mask)
+            for n, mask in _groups_of(detailed, served).items()
+            if mask.any()
         },
-        find_stalls(run, phases, case.load, steady),
+        find_stalls(detailed, phases, case.load, its_steady),
         pools,
-        {name: _what_if(run, phases, mask) for name, mask in answers.items() if mask.any()},
+        {name: _what_if(detailed, phases, mask) for name, mask in answers.items() if mask.any()},
         case.sessions,
         find_usage(run),
         {
             name: _model_figures(run, mask)
             for name in models[:_MAX_MODELS]
-            if (mask := case.misses.judged & run.has("model", name)).any()
+            if (mask := steady & (run["good"] >= 0) & run.has("model", name)).any()
         },
     )
+
+
+def _notes_on(run: Columns) -> list[str]:
+    notes = [f"These are the records of {len(run.files)} files."] * (len(run.files) > 1)
+    others = [path for path in run.paths if not numbers_in(path.name, run.paths[0])]
+    if others or len({path.parent for path in run.paths}) > 1:
+        notes.append("Several paths were given, so they are read as replicas of one fleet.")
+    return notes
 
 
 def _spread(values: Floats) -> Spread:

@@ -7,6 +7,7 @@ from tokenlane.report.comparison import Comparison
 from tokenlane.report.findings import Findings
 from tokenlane.report.page import figures, plots
 from tokenlane.report.page.document import Plot, Section, Table
+from tokenlane.report.page.timeline import incident_sections, timeline_section
 from tokenlane.report.page.verdict import trials_sections, verdict_section
 
 
@@ -16,10 +17,16 @@ def run_sections(run: Columns, steady: Mask, findings: Findings) -> list[Section
     latency = [
         *figures.latency_parts(findings),
         Plot(lambda: plots.latencies(by_class)),
-        Plot(lambda: plots.by_length(run, steady)),
     ]
+    if run.is_detailed:
+        latency.append(Plot(lambda: plots.by_length(run, steady)))
+    has_timeline = findings.source == "serve" or any(
+        each.verdict is not findings.verdict for each in findings.incidents
+    )
     sections = [
+        *([timeline_section(run, findings)] if has_timeline or findings.notes else []),
         verdict_section("Verdict", findings.verdict),
+        *incident_sections(findings),
         *trials_sections(findings.verdict),
         Section("Workload", workload),
         Section("Latency by class, in steady state", latency),

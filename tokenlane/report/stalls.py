@@ -24,6 +24,7 @@ _PREFILL, _PREEMPTED, _BACKEND, _CLIENT, _PROXY, _HELD_BACK, _RESUMED = range(le
 
 
 class Stall(Struct):
+    at: str | None
     at_s: float
     gap_ms: float
     request: str
@@ -45,8 +46,10 @@ class Stalls(Struct):
 
 
 def find_stalls(run: Columns, phases: Phases, load: RecordedLoad, among: Mask) -> Stalls:
+    """The stalls from the first of those requests on, even of one that arrived before it."""
     table = np.frombuffer(run.stalls).reshape(-1, 4)
-    numbers, starts_ms, gaps_ms, recorded = table[among[table[:, 0].astype(np.intp)]].T
+    ends_s = run["arrived_s"][table[:, 0].astype(np.intp)] + (table[:, 1] + table[:, 2]) / 1000
+    numbers, starts_ms, gaps_ms, recorded = table[ends_s >= run["arrived_s"][among].min()].T
     rows = numbers.astype(np.intp)
     from_s = run["arrived_s"][rows] + starts_ms / 1000
     to_s, backends = from_s + gaps_ms / 1000, run["backend"][rows]
@@ -74,6 +77,7 @@ def find_stalls(run: Columns, phases: Phases, load: RecordedLoad, among: Mask) -
         left_ms[event] = left_ms[index] = 0
         worst.append(
             Stall(
+                run.clock_time(from_s[index]),
                 float(from_s[index]),
                 float(gaps_ms[index]),
                 run.ids[rows[index]],

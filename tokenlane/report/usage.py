@@ -1,23 +1,17 @@
 """Sums what each tenant, model and backend used over the whole run."""
 
-import csv
-import io
-import re
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from tokenlane.lab.spreadsheets import write_csv
 from tokenlane.report.columns import Columns, Floats, Mask, Names
 from tracing.judge import Grade
 
 Counts = dict[str, Floats | Mask]
-
-# Matches a name that a spreadsheet would take for a formula, a number, a truth value or a date.
-_NOT_TEXT = re.compile(
-    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d", re.I
-)
 
 
 class Usage(Struct):
@@ -93,12 +87,10 @@ def _summed(names: Names, parts: list[tuple[Floats, Counts]]) -> dict[str, Usage
     }
 
 
-def as_csv(usage: dict[str, dict[str, Usage]]) -> str:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(["by", "name", *Usage.__struct_fields__])
-    for group, by_name in usage.items():
-        for name, each in by_name.items():
-            *counts, good_pct = astuple(each)
-            shown = f"'{name}" if _NOT_TEXT.match(name) else name
-            writer.writerow([group, shown, *counts, "" if good_pct is None else f"{good_pct:.2f}"])
-    return text.getvalue()
+def write_usage(path: Path, usage: dict[str, dict[str, Usage]]) -> None:
+    rows = [
+        [group, name, *astuple(each)]
+        for group, named in usage.items()
+        for name, each in named.items()
+    ]
+    write_csv(path, ["by", "name", *Usage.__struct_fields__], rows)

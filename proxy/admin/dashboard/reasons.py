@@ -13,6 +13,7 @@ _FAILING_SHARE = 0.2
 _TPOT_FACTOR, _MIN_TPOT_EXCESS_MS = 1.5, 2.0
 # Routing sends long prompts to few backends on purpose, so TTFT has to differ by much more.
 _TTFT_FACTOR, _MIN_TTFT_EXCESS_MS = 4.0, 250.0
+_SLOWNESS_FACTOR, _MIN_STEP_EXCESS_MS = 1.5, 2.0
 _BUSIER_FACTOR = 2.0
 _CULPRIT_SHARE = 0.7
 _FULL_KV_USAGE = 0.9
@@ -61,6 +62,14 @@ def _difference(backend: BackendRow, peers: list[BackendRow]) -> Unlike | None:
         if not is_busier and own_ms > max(_TPOT_FACTOR * usual_ms, usual_ms + _MIN_TPOT_EXCESS_MS):
             against = f"{duration(own_ms)} a token at best, against {duration(usual_ms)}"
             return Unlike("tpot", f"decodes more slowly than its peers: {against}")
+    # The cost model still knows a backend that `slo` has learnt to avoid.
+    if backend.slowness and (others := [each.slowness for each in peers if each.slowness]):
+        factor = backend.slowness / median(others)
+        extra_ms = (factor - 1) * median(each.step_ms or 0 for each in peers)
+        if factor > _SLOWNESS_FACTOR and extra_ms > _MIN_STEP_EXCESS_MS:
+            return Unlike(
+                "tpot", f"takes {factor:.1f} times as long as its peers for the same work"
+            )
     timed = [each for each in peers if each.calls >= _MIN_CALLS and each.ttft_ms is not None]
     if timed and calls >= _MIN_CALLS and backend.ttft_ms is not None:
         own_ms, usual_ms = backend.ttft_ms, median(each.ttft_ms or 0 for each in timed)

@@ -84,7 +84,8 @@ class Query(Struct, frozen=True, forbid_unknown_fields=True):
     def admits(self, seen: SeenRequest) -> bool:
         record, results = seen.record, _RESULT_GROUPS.get(self.result or "", (self.result,))
         backends = (leg.backend for attempt in record.attempts for leg in attempt.legs)
-        return (
+        # No filter hides the request whose exact id was searched for.
+        return self.q == record.id or (
             (not self.class_name or self.class_name == record.class_name)
             and (not self.tenant or self.tenant == record.tenant)
             and (not self.model or self.model == record.model)

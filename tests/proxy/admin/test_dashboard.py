@@ -6,6 +6,7 @@ import base64
 import pytest
 from aiohttp import web
 
+from policies.predict.cost_model import Work
 from proxy.admin.dashboard import figures, reasons
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
@@ -20,7 +21,6 @@ IN_TURN = {"policy": "round_robin"}
 
 @pytest.fixture(autouse=True)
 def short_silences(monkeypatch):
-    monkeypatch.setattr(reasons, "SILENT_S", 0.2)
     monkeypatch.setattr(reasons, "SILENT_S", 0.2)
 
 
@@ -167,6 +167,18 @@ async def test_failures_are_named_and_an_empty_fleet_is_never_green(lab):
     await server.stop()
     verdict = await verdict_saying(proxy, "No backend is up")
     assert verdict["level"] == "bad" and verdict["notes"] == ["Backend a is down."]
+
+
+async def test_a_slow_backend_is_named_though_it_gets_no_traffic(lab):
+    proxy = await lab.proxy(await lab.servers(None, None, None), classes=[LAX])
+    await proxy.ask()
+    work = Work(steps=10, answer_steps=10, context_steps=1000)
+    for _ in range(40):
+        for backend, step_s in zip(proxy.service.fleet.backends, (0.01, 0.01, 0.02), strict=True):
+            backend.batch.model.learn(work, 10 * step_s, 0, None)
+    await verdict_saying(proxy, "times as long as its peers for the same work")
+    rows = (await state_of(proxy))["backends"]
+    assert [row["name"] for row in rows if row["unlike"]] == ["c"]
 
 
 async def test_a_backend_unlike_its_peers_is_named_in_a_healthy_fleet(lab):

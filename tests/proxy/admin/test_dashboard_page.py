@@ -20,7 +20,7 @@ from tests.support.lab import Front, Lab, config_text, end_process
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
-from tests.support.wire import ROLE, STOP, WORD, chat, text
+from tests.support.wire import ROLE, STOP, WORD, chat, sse, text
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("punctual_loop")]
 expect.set_options(timeout=30_000)
@@ -67,6 +67,12 @@ async def stalling(call):
     await call.send(ROLE, *[WORD] * 5)
     await asyncio.sleep(0.3)
     await call.send(WORD, STOP)
+
+
+async def forgetful(call):
+    counts = {"prompt_tokens": 5000, "completion_tokens": 1}
+    counts["prompt_tokens_details"] = {"cached_tokens": 0}
+    await call.send(ROLE, WORD, sse({"choices": [], "usage": counts}), STOP)
 
 
 async def test_an_outage_turns_the_page_red_and_its_requests_show_all_their_time(lab, visit):
@@ -175,10 +181,10 @@ async def test_it_works_by_keyboard_and_a_refresh_takes_neither_focus_nor_select
             break
     await page.keyboard.press("Enter")
     await has(page, "#detail", "within its targets")
-    await page.keyboard.press("Escape")
     await proxy.ask(headers={"x-request-id": "second"})
     await has(page, "#verdict", "2 of 2")
     await expect(page.locator("#requests")).to_have_attribute("data-paused", re.compile("Paused"))
+    await page.keyboard.press("Escape")
     await expect(link).to_be_focused()
 
     await link.blur()
@@ -190,6 +196,41 @@ async def test_it_works_by_keyboard_and_a_refresh_takes_neither_focus_nor_select
     await expect(page.locator("#backends")).to_have_attribute("data-paused", re.compile("selected"))
     await page.evaluate("getSelection().removeAllRanges()")
     await has(page, "#backends", "3 of 3")
+
+
+async def test_a_search_ignores_filters_for_an_exact_id_and_stays_fresh(lab, visit):
+    server = await lab.server(gated(gate := asyncio.Event()))
+    proxy = await lab.proxy([server], classes=[LAX])
+    running = proxy.start(headers={"x-request-id": "wanted"})
+    page = await visit(proxy)
+    await has(page, "#policies", "routing: slo", "in force since")
+    await page.get_by_label("Result").select_option("failed")
+    await search(page, "wanted")
+    await has(page, "#requests .badge", "running")
+    gate.set()
+    await running
+    await has(page, "#requests .badge", "good")
+
+
+async def test_the_list_holds_still_under_a_finger(lab, visit):
+    proxy = await lab.proxy([await lab.server()], classes=[LAX])
+    await proxy.ask(headers={"x-request-id": "first"})
+    page = await visit(proxy, viewport={"width": 390, "height": 800}, has_touch=True)
+    await has(page, "#requests", "first")
+    await page.evaluate("setInterval(() => dispatchEvent(new Event('touchmove')), 100)")
+    await expect(page.locator("#requests")).to_have_attribute("data-paused", re.compile("touch"))
+    await proxy.ask(headers={"x-request-id": "second"})
+    await has(page, "#verdict", "2 of 2")
+    await expect(page.locator("#requests a")).to_have_text(["first"])
+
+
+async def test_sessions_that_lose_their_cache_between_turns_are_pointed_out(lab, visit):
+    proxy = await lab.proxy([await lab.server(forgetful)], classes=[LAX])
+    turns = [text(20_000, 1)]
+    for _ in range(14):
+        await proxy.ask(chat(*turns), headers={"x-session-id": "agent"})
+        turns += ["Yes", "More"]
+    await has(await visit(proxy), "#sessions", "thrashing the caches", "100%")
 
 
 async def test_pods_pools_and_tenants_fit_a_dark_phone_behind_the_admin_key(lab, visit):

@@ -20,6 +20,7 @@ POSSIBLE_WASTE_PCT, NOTABLE_WASTE_PCT = 10, 40
 _NEAR_LIMIT = 0.6
 _MILDER_FACTORS, _AMPLE_FACTOR = (2, 4, 8), 16
 _MIN_TOKEN_BUDGET = 256
+_PREEMPTIONS_PER_MISS = 0.05
 
 
 def refusing_backends(case: Case) -> Suspect | None:
@@ -120,6 +121,8 @@ def _waited_for_slots(case: Case) -> Mask:
 
     At its slot limit an engine always has the same batch size. With a full cache the size varies.
     """
+    if case.scenario is None and _is_preempting(case):
+        return case.no_requests
     load, waited = case.load, case.waited_for_room
     backends, middles_s = np.where(waited, load.prefillers, np.nan), sum(case.engine_wait_s) / 2
     slots = {name: load.batch_size.peak(number) for name, number in case.run.backends.items()}
@@ -136,6 +139,11 @@ def _waited_for_slots(case: Case) -> Mask:
     return at_limit if is_varied and at_limit.sum() >= waited.sum() / 2 else case.no_requests
 
 
+def _is_preempting(case: Case) -> bool:
+    """Whether the engines pre-empted often enough that a full cache could explain the misses."""
+    return bool((case.run.num_preemptions or 0) > _PREEMPTIONS_PER_MISS * case.misses.missed.sum())
+
+
 def cache_size(case: Case) -> Suspect | None:
     """Suspects the KV cache, which running requests may fill or which may evict idle prefixes."""
     run, scenario, sessions = case.run, case.scenario, case.sessions
@@ -149,7 +157,14 @@ def cache_size(case: Case) -> Suspect | None:
     # A session that has lost its history is free to move, so it is computed again anywhere.
     is_by_slo = case.setup.get("routing") == "slo"
     waste_pct = case.evicted_pct + case.elsewhere_pct * is_by_slo
-    if not (for_room.any() or held.any() or is_nearly_full or waste_pct >= POSSIBLE_WASTE_PCT):
+    num_preempted = run.num_preemptions or 0
+    if not (
+        num_preempted
+        or for_room.any()
+        or held.any()
+        or is_nearly_full
+        or waste_pct >= POSSIBLE_WASTE_PCT
+    ):
         return None
 
     cause: Cause = "cache capacity"
@@ -158,6 +173,12 @@ def cache_size(case: Case) -> Suspect | None:
         evidence.append(
             f"A backend's KV cache holds {scenario.typical.profile.cache_tokens:,} tokens."
         )
+    if num_preempted:
+        evidence.append(
+            f"The engines pre-empted requests {num_preempted:,} times, for lack of cache."
+        )
+        if _is_preempting(case):
+            tied = tied | (case.misses.missed & ~case.had_slow_steps)
     if for_room.any():
         evidence.append(
             f"{for_room.sum():,} of the misses waited in an engine that was computing no prompt, "

@@ -69,7 +69,7 @@ class Case:
 
     def grep(self, text: str) -> list[str]:
         """A command that prints the first few records with that text."""
-        paths = self.run.paths
+        paths = self.run.files
         program = "zgrep" if any(path.suffix.lower() == ".gz" for path in paths) else "grep"
         return [program, "-m", "3", "-F", text, *map(str, paths)]
 

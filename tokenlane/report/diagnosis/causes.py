@@ -48,7 +48,8 @@ SUMMARIES: dict[Cause, str] = {
     "uneven load": "The routing policy sends requests to backends that are already busy.",
     "prefill interference": "Requests stall, or wait to start, while other requests' long "
     "prompts are computed.",
-    "cache capacity": "The backends' KV caches are too small for this traffic.",
+    "cache capacity": "The backends' KV caches are too small for this traffic, so requests wait "
+    "for room or are pre-empted.",
     "sessions outgrow the caches": "The live sessions do not fit the KV caches, so a session's "
     "history is evicted between its turns and computed again.",
     "not enough backends": "The fleet is too small for this load.",

@@ -4,6 +4,8 @@ import shlex
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tokenlane.lab.jobs import LabError
 from tokenlane.report.columns import Mask
 from tokenlane.report.diagnosis import backend_suspects, config_suspects
@@ -21,11 +23,23 @@ from tokenlane.report.wording import listed
 
 # A class or a tenant is failing with this share of misses, and this many or nothing else.
 _FAILING_SHARE, _MIN_FAILING = 0.05, 3
+_MAX_TENANTS, _MAX_SENDERS = 3, 50
+_WHATEVER_THE_LOAD = (
+    *("errors", "slow clients", "decode speed", "prefill speed"),
+    *("a backend refuses", "one slow backend"),
+)
 
 
 class Diagnosis:
     def __init__(self, case: Case, options: ReplayOptions) -> None:
-        self._command = ["tokenlane", "report", *map(str, case.run.paths), *options.flags]
+        run = case.run
+        self._command = [
+            "tokenlane",
+            "report",
+            *map(str, run.paths),
+            *run.period.flags,
+            *options.flags,
+        ]
         self._why_no_replay = case.recorded.doubt if options.is_wanted else "replay is turned off"
         self._replays: Replays | None = None
         self._examine(case)
@@ -80,7 +94,10 @@ class Diagnosis:
             ranked = self._ranked(replays)
         findings = [self._finding(each, replays) for each in ranked]
         cause: Cause = "healthy" if misses.is_healthy else findings[0].cause
-        how, failing = misses.in_words(), self._failing() if misses.is_healthy else []
+        how, failing = (
+            misses.in_words(),
+            self._failing() if misses.is_healthy else self._tenants(findings),
+        )
         is_replayed = replays is not None and not self._why_no_replay
         return Verdict(
             cause,
@@ -161,6 +178,34 @@ class Diagnosis:
                         f"The {group} `{name}` is failing: {count:,} of its {totals[name]:,} "
                         f"requests missed ({listed(ways)})."
                     )
+        return lines
+
+    def _tenants(self, findings: list[Finding]) -> list[str]:
+        """Which tenant suffers most and, if load is a cause, whose load it was."""
+        run, misses = self._case.run, self._misses
+        totals, suffering = run.counts("tenant", misses.judged), run.counts("tenant", misses.missed)
+        if len(totals) < 2:
+            return []
+        worst = sorted(suffering, key=lambda name: -suffering[name] / totals[name])
+        lines = [
+            f"The tenant `{name}` suffers: {suffering[name]:,} of its {totals[name]:,} "
+            "requests missed."
+            for name in worst[:_MAX_TENANTS]
+            if suffering[name] >= _FAILING_SHARE * totals[name]
+        ]
+        missed_s = run["arrived_s"][misses.missed]
+        then = (run["arrived_s"] >= missed_s.min()) & (run["arrived_s"] <= missed_s.max())
+        tokens = self._case.phases.uncached_tokens + np.nan_to_num(run["output_tokens"])
+        shares = {
+            name: tokens[then & run.has("tenant", name)].sum() / tokens[then].sum()
+            for name, _ in run.counts("tenant", then).most_common(_MAX_SENDERS)
+        }
+        heaviest = max(shares, key=shares.__getitem__, default=None)
+        if heaviest and shares[heaviest] > 0.5 and findings[0].cause not in _WHATEVER_THE_LOAD:
+            lines.append(
+                f"The load came mostly from the tenant `{heaviest}`, with {shares[heaviest]:.0%} "
+                "of the tokens to compute in that time."
+            )
         return lines
 
     def _basis(self, replays: Replays | None) -> str:

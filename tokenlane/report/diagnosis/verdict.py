@@ -55,7 +55,7 @@ class Verdict(Struct):
     misses: list[str]
     """The part of the evidence that says how requests missed."""
     failing: list[str]
-    """A sentence for each class or tenant that is failing although the run is healthy."""
+    """Sentences on the classes or tenants that are failing, and on whose load it was."""
     causes: list[Finding]
     """The causes, worst first. A healthy run may still have a slow or a refusing backend."""
     basis: Literal["replay", "evidence"]

@@ -36,6 +36,7 @@ def _range(ends_ms: tuple[float, float] | None) -> str:
 def workload_parts(findings: Findings) -> list[Part]:
     origin = "Simulated" if findings.source == "simulate" else f"Recorded by `{findings.source}`"
     facts = {
+        "Started": findings.start if findings.source != "serve" else None,
         "Workload": findings.workload.get("source"),
         "Models": ", ".join(findings.models),
         "Servers": ", ".join(findings.fingerprints),
@@ -203,11 +204,11 @@ def stalls_section(stalls: Stalls) -> Section:
     rows = [
         [
             *(_cause_of(each), each.backend, each.request),
-            *(figure(each.gap_ms), str(each.answers_stalled), figure(each.at_s, 1)),
+            *(figure(each.gap_ms), str(each.answers_stalled), each.at or f"{each.at_s:,.1f} s"),
         ]
         for each in stalls.worst
     ]
-    headings = ["cause", "backend", "worst hit request", "its gap, ms", "answers stalled", "at s"]
+    headings = ["cause", "backend", "worst hit request", "its gap, ms", "answers stalled", "at"]
     return Section(
         "Stalls", [line, Paragraph("note", "The worst events:"), Table(headings, rows, 3)]
     )

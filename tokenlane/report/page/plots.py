@@ -1,7 +1,8 @@
 """The reports' plots. Each panel is an SVG of its own, so that a narrow page can stack them."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from html import escape
 from itertools import cycle
 
@@ -11,14 +12,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from tokenlane.lab.clock_time import local
 from tokenlane.lab.sweep import SweepResult
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.diagnosis.misses import HEALTHY_MISS_SHARE
 from tokenlane.report.findings import TimeSpent, phases_in
+from tokenlane.report.incidents import Event, Incident
 from tracing.timeline import Outcome
 
 _MIN_POINTS, _MAX_DOTS = 10, 1000
-_NUM_BUCKETS = 40
+_NUM_BUCKETS, _NUM_TIMELINE_BUCKETS = 40, 240
+_CLOCK_STEPS_S = 1, 5, 15, 60, 300, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400, 604_800
 _LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "last_token_ms": "time to last token"}
 _TARGETS = {"ttft_ms": "ttft_target_ms", "tpot_ms": "tpot_target_ms"}
 _TARGETS |= {"last_token_ms": "total_target_ms"}
@@ -27,6 +31,8 @@ _TARGETS |= {"last_token_ms": "total_target_ms"}
 _INK = "#010203"
 _GOOD, _MISSED, _GREY = "#3b8fe0", "#e0563f", "#8d97a5"
 _SERIES = _GOOD, "#e3a52b", "#2fa876", "#a07be0", _MISSED, "#22b0bf", "#c98d5b", _GREY
+_EVENT_COLOURS = {"start": _GREY, "reload": "#e3a52b", "backends": "#a07be0"}
+_EVENT_NAMES = {"start": "start", "reload": "reload", "backends": "backends came or went"}
 _PHASE_COLOURS = {
     "proxy_queue": "#e3a52b",
     "engine_queue": _MISSED,
@@ -50,6 +56,48 @@ matplotlib.rcParams.update(
         "ytick.color": _INK,
     }
 )
+
+
+def timeline(run: Columns, incidents: Sequence[Incident], events: Sequence[Event]) -> str:
+    """Good and missed requests over the clock, with incidents shaded and changes marked."""
+    arrived_s, origin_s = run["arrived_s"], run.origin_unix_s
+    if len(run) < 2 * _MIN_POINTS or not arrived_s.max():
+        return ""
+    edges_s = np.linspace(0, arrived_s.max(), min(_NUM_TIMELINE_BUCKETS, len(run) // 10) + 2)
+    good, missed = (
+        np.histogram(arrived_s[run["good"] == n], edges_s)[0] / edges_s[1] for n in (1, 0)
+    )
+    drawn = []
+    for kind, width, num_ticks in ("for-wide", 11.5, 9), ("for-narrow", 3.6, 3):
+        panel = _panel("seconds", "requests a second", width)
+        panel.stairs(good, edges_s, fill=True, color=_GOOD)
+        panel.stairs(good + missed, edges_s, baseline=good, fill=True, color=_MISSED)
+        for each in incidents:
+            panel.axvspan(each.start_s, each.end_s, color=_MISSED, alpha=0.2, linewidth=2)
+        for event in events:
+            panel.axvline(event.at_s, color=_EVENT_COLOURS[event.kind], linewidth=1.2)
+        panel.set_xlim(0, edges_s[-1])
+        if origin_s is not None:
+            _label_with_clock(panel, origin_s, edges_s[-1], num_ticks)
+        drawn.append(
+            f'<div class="{kind}">{_svg(panel, labelled="x" * (origin_s is not None))}</div>'
+        )
+    legend = {"good": _GOOD, "missed": _MISSED} | (
+        {"incident": f"{_MISSED}33"} if incidents else {}
+    )
+    legend |= {_EVENT_NAMES[event.kind]: _EVENT_COLOURS[event.kind] for event in events}
+    return _legend(legend, None) + "".join(drawn)
+
+
+def _label_with_clock(panel: Axes, origin_unix_s: float, span_s: float, num_ticks: int) -> None:
+    """Puts the ticks at round local times."""
+    step_s = next((each for each in _CLOCK_STEPS_S if span_s / each <= num_ticks), span_s / 2)
+    first = local(origin_unix_s)
+    past_s = (origin_unix_s + (first.utcoffset() or timedelta()).total_seconds()) % step_s
+    ticks_s = np.arange(-past_s % step_s, span_s, step_s)
+    shape = "%H:%M:%S" if step_s < 60 else "%H:%M" if span_s < 86_400 else "%a %d\n%H:%M"
+    panel.set_xticks(ticks_s, [local(origin_unix_s + at_s).strftime(shape) for at_s in ticks_s])
+    panel.set_xlabel(f"time from {first:%a %d %b %Y}, UTC{first:%z}")
 
 
 def over_time(run: Columns, steady: Mask) -> str:
@@ -213,14 +261,15 @@ def _legend(colours: Mapping[str, str], target: str | None) -> str:
     return f'<div class="legend">{"".join(f"<span>{key}</span>" for key in keys)}</div>'
 
 
-def _panel(x_label: str, y_label: str) -> Axes:
-    panel = Figure(figsize=(3.6, 2.6), layout="constrained").subplots()
+def _panel(x_label: str, y_label: str, width: float = 3.6) -> Axes:
+    panel = Figure(figsize=(width, 2.6), layout="constrained").subplots()
     panel.set(xlabel=x_label, ylabel=y_label)
     return panel
 
 
-def _svg(panel: Axes, logarithmic: str = "") -> str:
-    for name in "xy":
+def _svg(panel: Axes, logarithmic: str = "", labelled: str = "") -> str:
+    """Draws the panel. The axes in `labelled` have their ticks already."""
+    for name in "xy".replace(labelled, ""):
         axis, (low, high) = getattr(panel, f"{name}axis"), getattr(panel.dataLim, f"interval{name}")
         # over a smaller range, a log scale has too few ticks
         if name in logarithmic and 0 < 30 * low < high:

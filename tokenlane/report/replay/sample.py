@@ -58,9 +58,9 @@ def _onset(missed: Mask, lead_in: int, size: int) -> int:
 
 def _read_again(run: Columns, rows: set[int]) -> dict[int, Record]:
     """Reads those rows whole, since the first reading kept few of the prompts' prefixes."""
-    if not all(path.is_file() for path in run.paths):
+    if not all(path.is_file() for path in run.files):
         raise LabError("the records came through a pipe, which cannot be read twice")
-    reader, found = RecordReader(run.paths), {}
+    reader, found = RecordReader(run.files, run.period), {}
     for row, record in enumerate(islice(reader, max(rows, default=-1) + 1)):
         if row in rows and isinstance(record, Record) and record.id == run.ids[row]:
             found[row] = record

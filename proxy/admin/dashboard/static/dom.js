@@ -95,8 +95,8 @@ function patch(live, fresh) {
 export function offer(select, names) {
   const chosen = select.value;
   const offered = [...new Set([...names, chosen])].filter(Boolean).sort();
-  select.closest("label").hidden = offered.length < 2 && !chosen;
   if (select === document.activeElement) return;
+  select.closest("label").hidden = offered.length < 2 && !chosen;
   show(select, ["", ...offered].map((name) => element("option", { value: name, label: name || "any" }, name)));
   select.value = chosen;
 }

@@ -22,10 +22,16 @@ export function percent(share) {
 export function time(unixMs) {
   const date = new Date(unixMs);
   const isToday = date.toDateString() === new Date().toDateString();
-  return isToday ? date.toLocaleTimeString() : date.toLocaleString();
+  const parts = { timeZoneName: "short" };
+  return isToday ? date.toLocaleTimeString([], parts) : date.toLocaleString([], parts);
 }
 
 /** A count of tokens, marked as approximate if the proxy estimated any of them. */
 export function tokens(count, estimated) {
   return `${estimated && isKnown(count) ? "≈ " : ""}${number(count)}`;
+}
+
+export function dateAndTime(unixMs) {
+  const parts = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short" };
+  return new Date(unixMs).toLocaleString([], parts);
 }

@@ -6,9 +6,14 @@ import { duration, number, time, tokens } from "./format.js";
 
 const [FIRST_LIMIT, MAX_LIMIT] = [25, 800];
 const MIN_LEFT_OUT = 12;
+// A search reads files, so it is repeated less often than the list, unless it has found a running request.
+const SEARCH_AGAIN_MS = 10_000;
+// A finger cannot hover, so the list holds still for this long after it has touched or scrolled the page.
+const TOUCH_PAUSE_MS = 4000;
 
 const [form, list] = [byId("search"), byId("requests")];
 let [searched, limit, numAsked, numPending, leftOut] = ["", FIRST_LIMIT, 0, 0, null];
+let [searchAgainAtMs, touchedAtMs] = [0, -Infinity];
 
 export const linkTo = (request) => `#${new URLSearchParams({ request: request.id, at: request.arrived_unix_ms })}`;
 
@@ -67,13 +72,16 @@ function requestTable(requests) {
 function whyPaused() {
   const rows = list.querySelector("tbody");
   if (rows && isInUse(rows)) return "Paused while a row has the focus or selected text.";
+  if (rows && byId("detail").open) return "Paused while a request is open."; // its link gets the focus back
+  if (rows && performance.now() - touchedAtMs < TOUCH_PAUSE_MS) return "Paused while you touch the page.";
   return rows?.matches(":hover") && matchMedia("(hover: hover)").matches && "Paused while you point at it.";
 }
 
 async function load(isAskedFor) {
   const turn = ++numAsked;
   const query = { ...Object.fromEntries(new FormData(form)), q: searched, limit };
-  if (searched) show(byId("requests-note"), "searching…");
+  searchAgainAtMs = performance.now() + SEARCH_AGAIN_MS;
+  if (searched && isAskedFor) show(byId("requests-note"), "searching…");
   numPending++;
   const listing = await get("requests", query, searched ? SEARCH_TIMEOUT_MS : undefined).catch((error) => ({ error }));
   numPending--;
@@ -84,6 +92,7 @@ async function load(isAskedFor) {
     else setPaused(list, `Not updated. ${listing.error.message}`);
     return;
   }
+  if (listing.requests.some((each) => ["running", "overdue"].includes(each.result))) searchAgainAtMs = 0;
   const remarks = [
     searched ? `found at ${time(Date.now())}` : "slow and failed ones are kept longer than good ones",
     !listing.complete && "incomplete: a worker did not answer, or time ran out in the record files",
@@ -92,16 +101,18 @@ async function load(isAskedFor) {
   if (!isAskedFor && whyPaused()) return setPaused(list, whyPaused());
   if (isAskedFor && list.querySelector("tbody")) list.querySelector("tbody").replaceChildren();
   show(list, listing.requests.length ? requestTable(listing.requests) : note("No request matches."));
-  byId("more").hidden = listing.requests.length < limit || limit >= MAX_LIMIT;
+  const isAll = listing.requests.length < limit || limit >= MAX_LIMIT;
+  if (isAll && isInUse(byId("more"))) list.querySelector("tbody tr:last-child a")?.focus();
+  byId("more").hidden = isAll;
 }
 
-/** Updates the filters and the list. A search reads files, so it is not repeated at each poll. */
+/** Updates the filters and the list. */
 export function refreshRequests({ classes, backends, usage }) {
   const namesOf = (items) => items.map((each) => each.name).filter((name) => !["(none)", "(other)"].includes(name));
   const choices = { class: classes, backend: backends, tenant: usage.tenant, model: usage.model };
   for (const [key, items] of Object.entries(choices)) offer(form.elements[key], namesOf(items));
   leftOut = backends.length > 1 && sharedStart(namesOf(backends));
-  if (!searched && !numPending) load(false);
+  if (!numPending && (!searched || performance.now() >= searchAgainAtMs)) load(false);
 }
 
 form.onsubmit = (event) => {
@@ -115,6 +126,7 @@ byId("more").onclick = () => {
   limit *= 2;
   load(true);
 };
+for (const kind of ["touchstart", "touchmove"]) addEventListener(kind, () => (touchedAtMs = performance.now()), { passive: true });
 list.onclick = ({ target, detail: numClicks }) => {
   const row = target.closest("tbody tr");
   if (target.dataset.sort) {

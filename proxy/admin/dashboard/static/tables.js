@@ -69,18 +69,26 @@ export function showBackends({ backends }) {
 }
 
 export function showSessions({ sessions }) {
-  byId("sessions-panel").hidden = !sessions.live && !sessions.waits;
+  byId("sessions-panel").hidden = !sessions.live && !sessions.waits && !sessions.later_turns;
+  const isThrashing = sessions.cold_turns >= 10 && sessions.cold_turns > sessions.later_turns / 4;
   const filled = (s) => (s.cache_tokens ? gauge(s.live_tokens / s.cache_tokens) : "cache size unknown");
   const columns = [
     { name: "share of the caches", text: true, show: filled },
     { name: "live sessions", show: (s) => number(s.live) },
     { name: "their tokens", show: (s) => number(s.live_tokens) },
     { name: "the caches hold", show: (s) => number(s.cache_tokens || null) },
+    {
+      name: "turns that lost their cache",
+      hint: "Of the turns after a session's first, since the start",
+      show: (s) => percent(s.later_turns ? s.cold_turns / s.later_turns : null),
+      tone: () => alarming(isThrashing),
+    },
     { name: "waiting for room", show: (s) => number(s.waiting), tone: (s) => alarming(s.waiting) },
     { name: "waits since start", show: (s) => number(s.waits) },
     { name: "waits at the bound", hint: "Those that lasted sessions.max_wait_s", show: (s) => number(s.waits_at_bound) },
   ];
-  show(byId("sessions"), table(columns, [sessions]));
+  const warning = "Sessions are thrashing the caches: their history is evicted between turns, and computed again.";
+  show(byId("sessions"), isThrashing && element("p", { class: "notice warning" }, warning), table(columns, [sessions]));
 }
 
 function usageTable(kind, rows) {

@@ -1,7 +1,7 @@
 // The top of the page: the verdict, or a warning that the figures are old, and the config's state.
 
 import { byId, element, isInUse, show } from "./dom.js";
-import { time } from "./format.js";
+import { dateAndTime, time } from "./format.js";
 
 const APPLIED_SHOWN_S = 60;
 const MARKS = { good: "✓", idle: "", warning: "!", bad: "✕", stale: "?" };
@@ -41,6 +41,7 @@ export function showSetup({ policies, redis, workers, last_reload: reload, now_u
     `routing: ${policies.routing}`,
     `queue: ${policies.queue}`,
     `admission: ${policies.admission.join(", ") || "open"}`,
+    `in force since ${dateAndTime(policies.since_unix_s * 1000)}`,
     workers > 1 && `workers: ${workers}`,
     redis?.state === "connected" && `replicas: ${redis.replicas}`,
   ];
