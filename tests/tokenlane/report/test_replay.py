@@ -220,3 +220,13 @@ def test_more_backends_keep_the_pools_in_proportion_and_copy_no_fault():
 def test_a_sample_of_the_fault_generator(seed, num_faults):
     result = score(planted(seed, num_faults, num_requests=80))
     assert result.leads and result.helps, result.line
+
+
+def test_a_slow_link_is_not_also_blamed_on_the_size_of_the_fleet(tmp_path):
+    (tmp_path / "c.yaml").write_text("disaggregation: {mode: always}")
+    (tmp_path / "slow.yaml").write_text("link_gb_per_s: 1")
+    files = "--config", tmp_path / "c.yaml", "--profile", tmp_path / "slow.yaml"
+    load = "--prefill-backends", 2, "--rate", 8, "--requests", 200
+    run("simulate", *files, *load, "--records", tmp_path / "r.jsonl")
+    verdict = report(tmp_path / "r.slo-2P2D-always.jsonl", "--json")["verdict"]
+    assert causes_in(verdict) == ["slow transfer"]

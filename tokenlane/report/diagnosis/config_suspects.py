@@ -83,8 +83,10 @@ def slow_transfer(case: Case) -> Suspect | None:
     faster = Remedy("Use a link ten times as fast between the pools.", ("link_gb_per_s=10x",))
     fastest = Remedy("Use a link fifty times as fast between the pools.", ("link_gb_per_s=50x",))
     milder = [*_auto_mode(case), faster]
+    # What a fleet can serve by keeping off a slow link is not for want of backends.
+    removals = [fastest, *(_fewer_splits(case) if _is_link_slow(case) else ())]
     return Suspect(
-        "slow transfer", evidence, tied, [fastest if case.scenario else milder[0]], milder
+        "slow transfer", evidence, tied, removals if case.scenario else milder[:1], milder
     )
 
 
@@ -112,14 +114,17 @@ def pool_imbalance(case: Case) -> Suspect | None:
         for count in counts
         if 0 < count < size
     ]
-    advice = "Use no pools: set `disaggregation: {mode: never}`, so that every backend does both."
-    # The order matters: the first is advised if there is no replay, or if several tie in one.
-    modes = [*_auto_mode(case), Remedy(advice, NO_POOLS)]
     # With a slow link, less disaggregation would help too, and so hide the real cause.
-    if not (removals := removals if _is_link_slow(case) else modes + removals):
+    if not (removals := removals if _is_link_slow(case) else _fewer_splits(case) + removals):
         return None
     tied = case.misses.missed & (pools.short_pool is not None)
     return Suspect("pool imbalance", [pools.balance_in_words], tied, removals)
+
+
+def _fewer_splits(case: Case) -> list[Remedy]:
+    advice = "Use no pools: set `disaggregation: {mode: never}`, so that every backend does both."
+    # The order matters: the first is advised if there is no replay, or if several tie in one.
+    return [*_auto_mode(case), Remedy(advice, NO_POOLS)]
 
 
 def _auto_mode(case: Case) -> list[Remedy]:
