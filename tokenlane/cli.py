@@ -5,13 +5,23 @@ from typing import Annotated
 
 import typer
 
-from tokenlane.commands import bench, calibrate, engine, policies, proxy, report, simulate, usage
+from tokenlane.commands import (
+    batch,
+    bench,
+    calibrate,
+    engine,
+    policies,
+    proxy,
+    report,
+    simulate,
+    usage,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     *(proxy.serve, proxy.check, policies.policies, engine.engine, engine.demo),
     *(bench.bench, calibrate.calibrate, simulate.simulate, report.report, report.compare),
-    usage.usage,
+    *(usage.usage, batch.batch),
 ):
     app.command()(command)
 

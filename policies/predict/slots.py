@@ -5,8 +5,9 @@ import math
 _MIN_REPORTS = 3
 # Above this, the next request may be waiting for cache, since one can need a quarter of it.
 _MAX_KV_USAGE = 0.7
-_FIRST_WINDOW = 32
-_PROBE_SHARE = 0.1
+_FIRST_WINDOW = 16
+# What a step overshoots waits in the engine, ahead of more urgent requests.
+_FIRST_PROBE_SHARE, _PROBE_SHARE = 0.5, 0.1
 # Without metrics, a first token this late, and this many times later than the quickest, was queued.
 _LATE_S, _LATE_FACTOR = 0.25, 4
 # A request's fixed cost is about that of this many prompt tokens.
@@ -59,8 +60,8 @@ class Slots:
         queueing_at, self._queueing_at = self._queueing_at, num_running if num_waiting else 0
         if num_waiting and queueing_at:
             self.window, self._has_queued = max(queueing_at, num_running), True
-        elif not num_waiting and self.is_holding_back and not self.limit:
-            step = math.ceil(_PROBE_SHARE * self.window) if self._has_queued else self.window
-            self.window += step
+        elif not num_waiting and self.is_holding_back and num_running and not self.limit:
+            share = _PROBE_SHARE if self._has_queued else _FIRST_PROBE_SHARE
+            self.window += math.ceil(share * self.window)
         self.window = min(self.window, self.limit or self.window)
         self.is_holding_back = False

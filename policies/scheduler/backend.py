@@ -14,6 +14,7 @@ from policies.kv_cache.sessions import Sessions, TurnKind
 from policies.predict.batch_state import BatchState
 from policies.predict.busy_share import BusyShare
 from policies.predict.cost_model import CostEstimate
+from policies.predict.demand import Demand
 from policies.predict.interference import interference_of, risk_of
 from policies.predict.slots import Slots
 from policies.predict.transfer import Inbound, TransferCost
@@ -68,6 +69,7 @@ class Backend:
         self.precise: PreciseCache | None = None
         self.batch = BatchState(CostEstimate())
         self.prefill_share = BusyShare()
+        self.demand = Demand()
 
         self.report: EngineReport | None = None
         self.num_reports = 0
@@ -145,6 +147,7 @@ class Backend:
         self.load = self.num_sequences + self.batch.num_foreign
         self.unreported_tokens = 0
         if report:
+            self.demand.note_engine_queue(report.num_waiting, now)
             is_prefilling = self.batch.is_prefilling(
                 min(report.num_running, self.num_sequences), now
             )

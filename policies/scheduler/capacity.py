@@ -50,8 +50,8 @@ class Capacity(Struct, frozen=True):
     def step_share(self) -> float:
         """The share of the tightest TPOT target that its prefills and its batch use up."""
         backend, batch = self.backend, self.backend.batch
-        if (costs := batch.model.costs) is None:
-            return min(1, backend.load)
+        if (costs := batch.model.costs) is None:  # a busy one is then neither spare nor short
+            return 0.0 if backend.slots.limit else min(_TARGET_UTILISATION, backend.load)
         prefill_share = backend.prefill_share.at(self.now) + batch.queued_s / _CATCH_UP_S
         target_s = batch.tightest_tpot_s
         # More backends do nothing for a target that an idle one would miss.
@@ -81,10 +81,13 @@ class Capacity(Struct, frozen=True):
 
 
 def backends_needed(backends: Iterable["Backend"], now: float) -> dict[Role, float]:
-    """How many backends the present load calls for, as a figure to scale them on."""
+    """How many backends the offered load calls for, including what waits or was refused."""
     needed: dict[Role, float] = {}
     for backend in backends:
         load = Capacity(backend, None, now)
-        share = max(load.slot_share, load.cache_share or 0, load.step_share) * backend.is_up
+        share = max(load.slot_share, load.cache_share or 0, load.step_share)
+        # What an engine says is queued counts as overload, and must not count twice.
+        share = min(1, share) if backend.report else share
+        share *= backend.demand.overload(now) * backend.is_up
         needed[backend.role] = needed.get(backend.role, 0.0) + share / _TARGET_UTILISATION
     return needed

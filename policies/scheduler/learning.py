@@ -110,6 +110,7 @@ class BatchLearner(LeaseObserver):
         else:
             lease.sequence = backend.batch.start(request, lease.cached_tokens, forecast, now)
         lease.sequence.is_remote = lease.is_remote
+        backend.demand.note_sent(request.num_choices, now)
         if forecast and request.stage != "decode":
             backend.prefill_share.add(forecast.prefill_s, now)
             budget_s = request.tpot_budget_s

@@ -30,6 +30,7 @@ from policies.scheduler.residency import Residency
 from policies.scheduler.rules import Rules
 from policies.scheduler.waits import (
     QUEUE_FULL,
+    QUEUE_TIMEOUT,
     WAIT_FOR_BACKEND,
     Decision,
     Reason,
@@ -48,6 +49,8 @@ _MAX_OFFERS_PER_PASS, _MAX_REVIEWS_PER_PASS = 64, 256
 _SWEEP_INTERVAL_S = 0.01
 # All turns that wait for cache room are offered together, and with many of them less often.
 _LOOK_INTERVAL_S, _LOOKS_PER_S = 0.5, 500
+# These refusals say that the fleet is full.
+_SHED_CODES = {"would_break_targets", "would_miss_target", QUEUE_TIMEOUT.code}
 _WAIT_FOR_TURN = Wait(Reason.LIMIT, "queue")
 
 
@@ -170,9 +173,16 @@ class Scheduler:
         else:  # the usual case, which needs no place in line
             decision = self._offer(ticket, now)
         if decision:
+            if isinstance(decision, Refusal) and decision.code in _SHED_CODES:
+                self._count_unserved(ticket, now)
             _announce([self._decide(ticket, decision)])
             return
         self._match()
+        # More backends would not lift a tenant's own limit.
+        if ticket in waiting and not (
+            ticket.hooks or (ticket.wait and ticket.wait.scope is Scope.FLOW)
+        ):
+            self._count_unserved(ticket, now)
         timed = [waiting.timed[reason] for reason in _MAX_TIMED]
         is_counted = ticket in waiting and not any(ticket in each for each in timed)
         if is_counted and len(waiting) - sum(map(len, timed)) > self.rules.limits.max_waiting:
@@ -428,7 +438,13 @@ class Scheduler:
         ticket.decision = decision
         if ticket in self.waiting:
             self._leave(ticket)
+        if ticket.unserved_by and not isinstance(decision, Refusal):
+            _share_demand(ticket, -1, self.clock())
         return ticket
+
+    def _count_unserved(self, ticket: Ticket, now: float) -> None:
+        ticket.unserved_by = self.candidates(ticket.request, ticket.avoid, ticket.only)
+        _share_demand(ticket, 1, now)
 
     def _leave(self, ticket: Ticket) -> None:
         self.waiting.remove(ticket)
@@ -461,6 +477,12 @@ class Scheduler:
         observers += [CacheLearner(self.estimates), BatchLearner(self.estimates), *self._observers]
         self._remote_ledger.use(observers)
         self._ledger.use([*observers, self.peers] if self.peers else observers)
+
+
+def _share_demand(ticket: Ticket, sign: int, now: float) -> None:
+    for backend in ticket.unserved_by:
+        share = ticket.request.num_choices / len(ticket.unserved_by)
+        backend.demand.note_unserved(sign * share, now)
 
 
 def _refusal_after(wait: Wait) -> Refusal:

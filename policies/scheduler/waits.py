@@ -95,6 +95,8 @@ class Ticket(Struct, eq=False):
     """When it began to wait, or last waited for a reason that has a longer limit of its own."""
     held_prefill_s: float = 0.0
     """While it is on hold, how long its prefill would take where it would go."""
+    unserved_by: Sequence[Backend] = ()
+    """The backends toward whose demand it counts until it is sent."""
     first_deferred_at: float | None = None
     wait: Wait | None = None
     """Why it, or those ahead of it, last had to wait."""

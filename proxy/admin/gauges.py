@@ -172,14 +172,25 @@ def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
     sources, now = state.discovery.status, state.scheduler.clock()
     # An autoscaler counts servers, so a rank counts as its share of one.
     needed: defaultdict[str, float] = defaultdict(float)
+    by_model: defaultdict[tuple[str, str], float] = defaultdict(float)
     usable: Counter[str] = Counter()
     for endpoint in (each for each in state.fleet.endpoints if not each.settings.hosted):
         ranks, role = [server.backend for server in endpoint.servers], endpoint.settings.role
-        needed[role] += backends_needed(ranks, now)[role] / len(ranks)
+        needed[role] += (share := backends_needed(ranks, now)[role] / len(ranks))
+        for model in ranks[0].models or ():
+            by_model[model, role] += share
         usable[role] += any(rank.is_usable for rank in ranks)
     yield _gauge(
-        "tokenlane_backends_needed", "Backends that the present load needs", "role", needed
+        "tokenlane_backends_needed", "Backends that the offered load needs", "role", needed
     )
+    for_models = GaugeMetricFamily(
+        "tokenlane_model_backends_needed",
+        "The same, of the backends that serve a model",
+        labels=("model", "role"),
+    )
+    for labels, count in by_model.items():
+        for_models.add_metric(labels, count)
+    yield for_models
     by_role = {role: usable[role] for role in needed}
     yield _gauge(
         "tokenlane_backends_usable", "Backends that are up and not draining", "role", by_role

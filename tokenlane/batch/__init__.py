@@ -1,0 +1,1 @@
+"""Runs a file in OpenAI's batch format against a server."""
