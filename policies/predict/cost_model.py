@@ -63,9 +63,12 @@ class CostEstimate:
         self.on_error: Callable[[Exception], None] = lambda error: None
         """Told when a sample could not be learnt."""
         self._step_budgets: deque[float] = deque([_USUAL_STEP_BUDGET], maxlen=9)
+        self._steps_s: deque[float] = deque(maxlen=64)
 
     def learn(self, work: Work, duration_s: float, step_budget: float | None) -> float:
         error = self.fit.learn(work, duration_s)
+        if work.steps and not work.prefill_tokens:
+            self._steps_s.append(duration_s / work.steps)
         if step_budget:
             self._step_budgets.append(step_budget)
         self._derive_costs()
@@ -79,7 +82,8 @@ class CostEstimate:
     def _derive_costs(self) -> None:
         if self.fit.num_samples >= _MIN_SAMPLES:
             request_s, step_s, answer_s, context_s, token_s, pair_s, encoder_s = self.fit.weights
-            fixed_s = step_s or answer_s or request_s
+            # Batches that are all alike do not show which part of a step is fixed.
+            fixed_s = max(step_s or answer_s or request_s, min(self._steps_s, default=0))
             answer_s = max(answer_s, fixed_s * _MIN_ANSWER_SHARE, 1e-9)
             token_s = max(token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12)
             budget = median(self._step_budgets)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
+from policies.predict.cost_model import CostEstimate, Work
 from policies.predict.fit import Fit
 from policies.scheduler.lease import ReportedUsage
 from tests.support.simulations import backend_of, job, simulation
@@ -163,3 +164,12 @@ def test_a_long_line_of_prefills_is_predicted_and_worked_off_in_any_order():
     for lease in Random(0).sample(leases, 200):
         lease.release()
     assert not list(batch.sequences) and batch.prefill_tokens == 0
+
+
+def test_a_cached_prefix_keeps_its_worth_when_the_fit_finds_no_fixed_step():
+    estimate = CostEstimate()
+    for contexts in [7000, 14_000] * 10:
+        estimate.learn(
+            Work(steps=10, answer_steps=10, context_steps=10 * contexts), contexts / 35_000, None
+        )
+    assert estimate.costs.step_s < 0.005 and estimate.costs.prefill_s(8000, 8000) > 0.03
