@@ -100,6 +100,30 @@ async def test_asking_for_usage_leaves_the_stream_as_vllm_sends_it(lab, model):
     assert (await collector.trace_of(through)).attributes["gen_ai.usage.output_tokens"] == 9
 
 
+async def test_the_proxy_counts_what_the_engine_counts(lab, model):
+    proxy = await lab.proxy(SERVERS[:1])
+
+    async def engine_counts():
+        async with proxy.session.get(URLS[0] + "/metrics") as reply:
+            page = await reply.text()
+        names = "prompt_tokens_total", "generation_tokens_total"
+        return [float(re.search(rf"^vllm:{name}{{.*}} (\S+)", page, re.M)[1]) for name in names]
+
+    before = await engine_counts()
+    body = {"model": model, "messages": QUESTION, "max_tokens": 9, "ignore_eos": True}
+    for more in {"stream": True}, {"stream": False}:
+        assert (await proxy.ask(body | more)).status == 200
+    await proxy.settled()
+    [row] = (await proxy.get("/ui/state")).json["usage"]["model"]
+    expected = [before[0] + row["prompt_tokens"], before[1] + row["output_tokens"]]
+
+    async def agree():
+        return await engine_counts() == expected
+
+    await eventually(agree)
+    assert row["output_tokens"] == 18
+
+
 async def test_a_hang_up_stops_the_engine(lab, model):
     proxy = await lab.proxy(SERVERS[:1], health={"metrics_interval_s": 0.1})
     body = {"model": model, "messages": QUESTION, "max_tokens": 1900, "ignore_eos": True}

@@ -16,7 +16,7 @@ from tracing.judge import Grade
 # Requests that are close in time are correlated, so the bootstrap resamples stretches of them.
 _NUM_STRETCHES = 20
 _NUM_RESAMPLES = 400
-_MAX_SAMPLE = 20_000
+_MAX_CANDIDATES = 2000
 _NOTABLE_DIFFERENCE = 0.1
 
 
@@ -81,28 +81,27 @@ def compare_runs(
 
 
 def _differences(base: Columns, in_base: Mask, new: Columns, in_new: Mask) -> dict[str, Difference]:
-    figures: dict[str, tuple[Callable[[Columns], Floats], Callable[[Floats], float]]] = {
-        "good_pct": (lambda run: 100 * run["good"], np.mean),
-        "error_pct": (lambda run: np.where(run.has_grade(Grade.FAILED), 100.0, 0.0), np.mean),
-        "refusal_pct": (lambda run: np.where(run.has_grade(Grade.REFUSED), 100.0, 0.0), np.mean),
+    # Each figure is a percentile of that rank, or else a mean.
+    figures: dict[str, tuple[Callable[[Columns], Floats], float | None]] = {
+        "good_pct": (lambda run: 100 * run["good"], None),
+        "error_pct": (lambda run: np.where(run.has_grade(Grade.FAILED), 100.0, 0.0), None),
+        "refusal_pct": (lambda run: np.where(run.has_grade(Grade.REFUSED), 100.0, 0.0), None),
     }
     for column in ("ttft_ms", "tpot_ms", "last_token_ms"):
         for rank in (50, 95):
             name = column.replace("_ms", f"_p{rank}_ms")
-            figures[name] = (partial(_column, column), partial(percentile, rank=rank))
+            figures[name] = (partial(_column, column), rank)
     differences, rng = {}, np.random.default_rng(0)
-    for name, (read, statistic) in figures.items():
+    for name, (read, of_rank) in figures.items():
         before, after = _in_order(base, read(base), in_base), _in_order(new, read(new), in_new)
         if len(before) and len(after):
-            resampled = _resample(after, statistic, rng) - _resample(before, statistic, rng)
-            low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+            (old, olds), (now, nows) = (_resample(each, of_rank, rng) for each in (before, after))
+            low, high = np.percentile(nows - olds, [2.5, 97.5]).tolist()
             is_higher_better = name == "good_pct"
             change: Literal["better", "worse", "unclear"] = "unclear"
             if low > 0 or high < 0:
                 change = "better" if (low > 0) == is_higher_better else "worse"
-            differences[name] = Difference(
-                float(statistic(before)), float(statistic(after)), low, high, change
-            )
+            differences[name] = Difference(old, now, low, high, change)
     return differences
 
 
@@ -115,16 +114,18 @@ def _in_order(run: Columns, values: Floats, among: Mask) -> Floats:
     return values[known][np.argsort(run["arrived_s"][known], kind="stable")]
 
 
-def _resample(
-    values: Floats, statistic: Callable[[Floats], float], rng: np.random.Generator
-) -> Floats:
-    sample = values[:: 1 + len(values) // _MAX_SAMPLE]
-    stretches = np.array_split(sample, min(_NUM_STRETCHES, len(sample)))
-    draws = rng.integers(len(stretches), size=(_NUM_RESAMPLES, len(stretches)))
-    found: Floats = np.array(
-        [statistic(np.concatenate([stretches[n] for n in draw])) for draw in draws]
-    )
-    return found + float(statistic(values) - statistic(sample))
+def _resample(values: Floats, rank: float | None, rng: np.random.Generator) -> tuple[float, Floats]:
+    """A figure, and its value in each resample. A resample is how often it draws each stretch."""
+    stretches = np.array_split(values, size := min(_NUM_STRETCHES, len(values)))
+    draws = rng.multinomial(size, [1 / size] * size, _NUM_RESAMPLES)
+    counts = draws @ [len(each) for each in stretches]
+    if rank is None:
+        return float(values.mean()), draws @ [each.sum() for each in stretches] / counts
+    places = np.linspace(0, len(values) - 1, min(len(values), _MAX_CANDIDATES)).round()
+    candidates = np.sort(values)[places.astype(int)]
+    at_most = draws @ [np.sort(each).searchsorted(candidates, "right") for each in stretches]
+    reached = at_most >= counts[:, None] * rank / 100
+    return percentile(values, rank), candidates[reached.argmax(axis=1)]
 
 
 def _unlike_workloads(base: Findings, new: Findings, is_one_run: bool) -> list[str]:
