@@ -52,7 +52,7 @@ def test_each_incident_has_its_own_times_and_cause(tmp_path, monkeypatch, most_d
     assert [seconds(each[end]) for each in (outage, queue) for end in ("start", "end")] == (
         pytest.approx([4000, 4060, 18_000, 18_080], abs=25)
     )
-    assert outage["verdict"]["cause"] != queue["verdict"]["cause"]
+    assert (outage["causes"], queue["causes"]) == (["errors"], ["cache capacity"])
     assert list(queue["tenants"]) == ["product"] and list(queue["classes"]) == ["chat"]
 
 

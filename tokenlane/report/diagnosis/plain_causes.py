@@ -34,7 +34,9 @@ _ADVICE_BY_OUTCOME: dict[str, str] = {
 
 
 def errors(case: Case, unexplained: Mask) -> Suspect | None:
-    run, failed = case.run, unexplained & case.misses.failed
+    run, misses = case.run, case.misses
+    # An outage refuses requests, but not because the fleet is too small.
+    failed = unexplained & (misses.failed | (misses.missed & run.has_outcome(Outcome.NO_BACKEND)))
     for backend in case.peers.failing.values():  # those have a cause of their own
         failed[backend.rows] = False
     if not failed.any():
