@@ -14,8 +14,8 @@ from policies.kv_cache.sessions import Sessions, TurnKind
 from policies.predict.batch_state import BatchState
 from policies.predict.busy_share import BusyShare
 from policies.predict.cost_model import CostEstimate
-from policies.predict.demand import Demand
 from policies.predict.interference import interference_of, risk_of
+from policies.predict.offered_load import OfferedLoad
 from policies.predict.slots import Slots
 from policies.predict.transfer import Inbound, TransferCost
 from policies.scheduler.capacity import Capacity
@@ -69,7 +69,7 @@ class Backend:
         self.precise: PreciseCache | None = None
         self.batch = BatchState(CostEstimate())
         self.prefill_share = BusyShare()
-        self.demand = Demand()
+        self.demand = OfferedLoad()
 
         self.report: EngineReport | None = None
         self.num_reports = 0

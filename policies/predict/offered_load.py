@@ -7,7 +7,7 @@ _MEMORY_S = 15.0
 _MAX_OVERLOAD = 10.0
 
 
-class Demand:
+class OfferedLoad:
     def __init__(self) -> None:
         self._started_per_s, self._unserved_per_s = BusyShare(), BusyShare()
         self._num_queued = 0
