@@ -107,13 +107,15 @@ async def test_it_stops_even_at_the_moment_of_an_answer(zone):
     await eventually(closing.done)
 
 
-async def test_every_replica_gives_a_backend_the_same_name_which_hides_its_address(lab, zone):
+async def test_every_replica_gives_a_backend_the_same_name_and_clients_see_no_address(lab, zone):
     servers, names = await servers_at(lab, 3), []
     for order in servers, servers[:0:-1]:
         zone[NAME] = order
         proxy = await lab.proxy([], **sections(source(servers[0], name="gpu")))
         await fleet_becomes(proxy, *order)
-        names.append({each.address: name for name, each in fleet_of(proxy).items()})
+        fleet = fleet_of(proxy)
+        assert all(name == f"gpu-{each.address.label}" for name, each in fleet.items())
+        names.append({each.address: each.backend.public_name for each in fleet.values()})
     assert names[1].items() < names[0].items() and len(set(names[0].values())) == 3
     assert all(name.startswith("gpu-") and "." not in name for name in names[0].values())
 

@@ -199,7 +199,9 @@ async def test_a_client_that_leaves_frees_its_blocks(served, stream):
     _, reports, *_ = read_metrics(page := (await served.front.get("/metrics")).body.decode())
     assert re.search(r"^vllm:prefix_cache_queries_total\S* 20", page, re.M)
     assert reports == {
-        0: EngineReport(1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, block_tokens=16)
+        0: EngineReport(
+            1, 0, kv_usage=2 / 64, kv_capacity_tokens=1024, block_tokens=16, preemptions=0
+        )
     }
     asking.cancel()
     await eventually(lambda: not scheduler.running)
