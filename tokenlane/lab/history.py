@@ -17,7 +17,7 @@ from tracing.records import FORMAT, Brief, Header
 _HEADER_START = 64
 _SAME_RELOAD_S = 2.0
 _NUM_PROBES = 256
-_MIN_SEARCHED_BYTES = 1 << 20
+_MIN_SEARCHED_BYTES, _PIECE_BYTES = 1 << 20, 1 << 24
 # Records are written as requests end, so one that arrived in the period may come this much later.
 _LONGEST_REQUEST_S = 2 * 3600.0
 
@@ -102,11 +102,21 @@ def _probes(data: mmap.mmap) -> list[tuple[int, float]]:
     return probes
 
 
+def _last_header_before(data: mmap.mmap, end: int) -> int:
+    """A place in that header. It searches a piece at a time, and keeps none in memory."""
+    mark = f'"{FORMAT}"'.encode()
+    for start in reversed(range(0, end, _PIECE_BYTES)):
+        stop = min(end, start + _PIECE_BYTES + len(mark))
+        if data.find(mark, start, stop) >= 0:  # which is far quicker than `rfind`
+            return data.rfind(mark, start, stop)
+        data.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    return 0
+
+
 def _lines(data: mmap.mmap, start: int, end: float) -> Iterator[tuple[str, bytes]]:
     with data:
         if start:
-            header_at = data.rfind(f'"{FORMAT}"'.encode(), 0, start)
-            data.seek(data.rfind(b"\n", 0, header_at) + 1)
+            data.seek(data.rfind(b"\n", 0, _last_header_before(data, start)) + 1)
             yield "its header", data.readline()
         data.seek(start)
         while (place := data.tell()) < end and (line := data.readline()):
