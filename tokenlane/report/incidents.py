@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from tokenlane.report.columns import MAX_DETAILED_RECORDS, Columns, Mask
+from tokenlane.report.columns import Columns, Mask
 from tokenlane.report.diagnosis.case import Case
 from tokenlane.report.diagnosis.causes import Cause
 from tokenlane.report.diagnosis.diagnose import Diagnosis
@@ -21,6 +21,7 @@ _MAX_PAUSE_S = 120.0
 # An incident has this many misses, and they are this share of the requests of a minute or more.
 _MIN_MISSES, _MIN_MISS_SHARE, _MIN_WINDOW_S = 20, 0.05, 60.0
 _MAX_NAMES = 50
+_MAX_STRETCH_RECORDS = 100_000
 _MAX_INCIDENTS, _MAX_REPLAYED = 20, 5
 _LEAD_IN_S, _SHORT_RUN_S = 120.0, 900.0
 # Workers start, reload and notice a backend within this time of each other.
@@ -123,13 +124,13 @@ def worst_stretch(run: Columns, spans: list[Span]) -> tuple[Columns, Mask]:
     """The details of a long run: those of its worst incident, or else of its end."""
     if spans:
         return _around(run, max(spans, key=lambda span: _num_misses(run, span)))
-    arrived_s = np.partition(run["arrived_s"], -MAX_DETAILED_RECORDS)[-MAX_DETAILED_RECORDS:]
+    arrived_s = np.sort(run["arrived_s"])[-_MAX_STRETCH_RECORDS:]
     return _around(run, Span(float(arrived_s.min()), float(arrived_s.max())))
 
 
 def _around(run: Columns, span: Span) -> tuple[Columns, Mask]:
     """A stretch with a lead-in, whose requests load the fleet but are not judged."""
-    arrived_s = np.sort(run["arrived_s"][span.arrivals(run)])[:MAX_DETAILED_RECORDS]
+    arrived_s = np.sort(run["arrived_s"][span.arrivals(run)])[:_MAX_STRETCH_RECORDS]
     stretch = run.stretch(span.start_s - _LEAD_IN_S, float(arrived_s[-1]))
     start_s = span.start_s + (run.origin_unix_s or 0) - (stretch.origin_unix_s or 0)
     return stretch, stretch["arrived_s"] >= start_s - 0.001
