@@ -76,6 +76,8 @@ class BackendRecord(Struct, omit_defaults=True):
     """Those keys of a simulated server's profile that had been learnt."""
     preemptions: int | None = None
     """How many requests its engine had pre-empted since it started."""
+    curve_ms: list[tuple[int, float]] = []
+    """The profile's curve. It stands apart because `profile` holds only numbers."""
 
 
 class Brief(Struct, kw_only=True, omit_defaults=True, gc=False):

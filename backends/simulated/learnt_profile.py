@@ -1,11 +1,13 @@
-"""Turns what the proxy has learnt about a backend into a simulated server's profile."""
+"""Turns fitted costs, and all else that the proxy knows of a backend, into a profile's keys."""
 
-from policies.predict.cost_model import Costs
+from typing import Any
+
+from policies.predict.step_time import Costs
 from policies.scheduler.backend import Backend
 from tracing.records import BackendRecord
 
 
-def cost_keys(costs: Costs) -> dict[str, float]:
+def cost_keys(costs: Costs) -> dict[str, Any]:
     scaled = {
         "request_ms": costs.request_s * 1e3,
         # A profile's step must take some time, but a fit may put it all on the sequences.
@@ -14,13 +16,16 @@ def cost_keys(costs: Costs) -> dict[str, float]:
         "attention_pair_ns": costs.attention_pair_s * 1e9,
         "answer_us": costs.answer_s * 1e6,
         "context_token_ns": costs.context_token_s * 1e9,
+        "mixed_context_token_ns": costs.mixed_context_token_s * 1e9,
     }
-    return {key: float(f"{value:.4g}") for key, value in scaled.items()}
+    points = zip(costs.knots[1:], costs.curve_s[1:], strict=True)
+    curve = [(tokens, _rounded(time_s * 1e3)) for tokens, time_s in points]
+    return {key: _rounded(value) for key, value in scaled.items()} | {"curve_ms": curve}
 
 
-def learnt_profile(backend: Backend) -> dict[str, float]:
+def learnt_profile(backend: Backend) -> dict[str, Any]:
     """The profile keys that are known. It is empty for a new backend with no metrics."""
-    profile: dict[str, float] = {}
+    profile: dict[str, Any] = {}
     if costs := backend.batch.model.costs:
         profile = cost_keys(costs) | {"token_budget": max(1, round(costs.step_budget))}
     if backend.report and backend.report.kv_capacity_tokens:
@@ -34,8 +39,11 @@ def learnt_profile(backend: Backend) -> dict[str, float]:
 
 def backend_record(backend: Backend) -> BackendRecord:
     labels, models = dict(backend.labels), sorted(backend.models or ())
-    profile, preemptions = (
-        learnt_profile(backend),
-        backend.report.preemptions if backend.report else None,
-    )
-    return BackendRecord(backend.name, backend.role, labels, models, profile, preemptions)
+    profile = learnt_profile(backend)
+    preemptions = backend.report.preemptions if backend.report else None
+    curve = profile.pop("curve_ms", [])
+    return BackendRecord(backend.name, backend.role, labels, models, profile, preemptions, curve)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

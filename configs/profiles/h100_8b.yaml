@@ -11,6 +11,10 @@ attention_pair_ns: 0.8    # per prompt token computed, times the tokens before i
 batch_ms: 0               # once if the batch has several requests, where a CPU switches kernels
 answer_us: 6              # per request in decode
 context_token_ns: 44      # per token of context that those requests read
+mixed_context_token_ns: 0 # the same again, on top, in a step that also computes a prompt
+# More time by the step's tokens, as [tokens, ms] from an implied [1, 0]. It is straight between the
+# points, and goes on past the last at the same slope.
+curve_ms: []
 
 token_budget: 8192        # the most tokens in one step
 max_running: 1024

@@ -53,6 +53,8 @@ class Forecast(Struct, frozen=True, gc=False):
     """The time of a decode step with only this request in the batch."""
     prefill_token_s: float
     """The backend's time for one prompt token, by which unlike backends can be compared."""
+    fill: float = 0.0
+    """The share of its slots or of its cache in use with this request, once answers have grown."""
     transfer_s: float = 0.0
     """The time to pull KV blocks from a prefill backend or the CPU tier. `ttft_s` includes it."""
 
@@ -106,6 +108,10 @@ class BackendView(Protocol):
     @property
     def is_idle_and_typical(self) -> bool:
         """Whether it has no requests, and is about as fast as the rest of the fleet."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has more requests than slots, or than its cache will hold as they grow."""
 
     @property
     def num_slots(self) -> int | None:

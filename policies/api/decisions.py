@@ -22,6 +22,8 @@ class Refusal(Struct, frozen=True):
     message: str
     status: int = 429
     retry_after_s: float | None = 1.0
+    is_overload: bool = False
+    """Whether more backends would have served the request, so that autoscaling counts it."""
 
     def __post_init__(self) -> None:
         if not (400 <= self.status < 500 or self.status == 503):

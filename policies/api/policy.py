@@ -139,6 +139,9 @@ class QueuePolicy(Policy):
 
 
 class RoutingPolicy(Policy):
+    binds_late: ClassVar[bool] = False
+    """Whether a request should wait in the proxy while every backend `is_full`."""
+
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context
     ) -> Choice | BackendView | Hold | Defer:

@@ -75,6 +75,8 @@ class Request(Struct, frozen=True, kw_only=True):
     session: Session | None = None
     may_defer_until: float = 0.0
     """The moment until which a routing policy may make it wait for cache room."""
+    may_wait_for_room: bool = True
+    """Whether the queue's limits let it wait while every backend is full."""
     flow: int = 0
     """A hash of the queue policy's flow key."""
     stage: Stage = "whole"
@@ -83,6 +85,11 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def priority(self) -> int:
         return self.request_class.priority + self.tenant.priority
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether only its end matters: it is not streamed, and its class sets no target."""
+        return not (self.streamed or self.request_class.has_targets)
 
     @property
     def expected_tokens(self) -> int:

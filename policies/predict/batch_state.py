@@ -10,15 +10,23 @@ from itertools import chain, islice
 
 from policies.api.backend import Forecast
 from policies.api.request import Request
-from policies.predict.cost_model import CostEstimate, CostModel, Costs, attention_pairs
+from policies.predict.answer_growth import AnswerGrowth
+from policies.predict.cost_model import CostEstimate, CostModel
 from policies.predict.cost_samples import CostSampler, InFlightRequest, WorkTotals
+from policies.predict.step_time import Costs, attention_pairs
 
 # A line of prompts that never empties is cut into samples of this many.
 _PREFILLS_PER_SAMPLE = 4
 # A first token this many times later than predicted is taken to be hidden, not still to come.
 _OVERDUE = 4
 _MAX_STRIDE = 8
+# Until a report has shown them, new answers count this many times over. Much of a burst then stays
+# in the proxy for a moment, where it can be put in order.
+_NEW_ANSWER_WEIGHT = 3
+_NO_CAP = 1 << 20
 _NUM_STREAMS = 4
+# In a smaller batch, requests come and go too much for the engine's count to time its steps.
+_MIN_COUNTED_BATCH = 8
 # Until there is a cost model, a prefill whose end cannot be seen is taken to run at this speed.
 _NOMINAL_TOKEN_S = 50e-6
 
@@ -49,6 +57,11 @@ class BatchState:
         self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
         self._attachment_tokens = 0.0
         self._stretch_start: WorkTotals | None = None
+        self._growth, self._made_tokens, self._allowed_tokens = AnswerGrowth(), 0.0, 0
+        self._counted: tuple[int, float] | None = None
+        """The engine's count of output tokens at its last report, and `_answer_seconds` then."""
+        self._counted_step_s: float | None = None
+        self._num_new = 0
 
     def learn_afresh(self, fleet: CostEstimate) -> None:
         self.model = CostModel(fleet)
@@ -70,28 +83,30 @@ class BatchState:
         return taken, total / len(taken)
 
     def forecast(
-        self, request: Request, cached_tokens: int, excess: float, now: float
+        self, request: Request, cached_tokens: int, fill: float, now: float
     ) -> Forecast | None:
         """How the request would fare here, or None until there is a cost model.
 
-        `excess` is the share of the running requests that must end before it can start.
+        `fill` is the backend's load with it. What is over 1 must end before it can start.
         """
         self.advance(now)
         if (costs := self.model.costs) is None:
             return None
         prompt_tokens, answer_tokens = request.prompt_tokens, request.expected_output_tokens
         tokens = prompt_tokens - cached_tokens
-        prefill_s = costs.prefill_s(tokens, prompt_tokens)
+        size = self._num_decoding + self.num_foreign + self._num_starting
+        context_tokens = self._context_tokens + self._waiting_tokens
+        prefill_s = costs.prefill_s(tokens, prompt_tokens, size, context_tokens)
         prefill_s += min(tokens, request.attachment_tokens) * costs.attachment_token_s
-        prefill_steps = max(1, math.ceil(tokens / costs.step_budget))
-        step_s = self.step_s(costs, self._num_starting, self._waiting_tokens)
-        own_s = costs.answer_s + (prompt_tokens + answer_tokens / 2) * costs.context_token_s
-        own_s *= request.num_choices
+        prefill_steps, choices = costs.prefill_steps(tokens), request.num_choices
+        own_tokens = choices * (prompt_tokens + answer_tokens / 2)
+        step_s = costs.decode_s(size, context_tokens)
+        own_s = costs.decode_s(size + choices, context_tokens + own_tokens) - step_s
 
         wait_s = self.queued_s
         if first := self._first:  # one that is overdue gets half as long again
             wait_s += max(first.due_at - now, (now - first.due_at) / 2)
-        wait_s += min(1, excess) * answer_tokens * step_s
+        wait_s += min(1, max(0.0, fill - 1)) * answer_tokens * step_s
         ttft_s = wait_s + costs.request_s + prefill_s + prefill_steps * step_s
         return Forecast(
             cached_tokens,
@@ -101,8 +116,9 @@ class BatchState:
             ttft_s,
             step_s + own_s,
             own_s,
-            costs.step_s + own_s,
-            costs.prefill_token_s,
+            costs.decode_s(choices, own_tokens),
+            costs.token_s,
+            fill,
         )
 
     def is_prefilling(self, num_running: int, now: float) -> bool:
@@ -110,10 +126,37 @@ class BatchState:
         is_young = self._first is not None and now < self._first.due_at
         return is_young or self._num_decoding < num_running
 
-    def step_s(self, costs: Costs, more_decoding: int = 0, more_tokens: float = 0) -> float:
-        num_decoding = self._num_decoding + self.num_foreign + more_decoding
-        context_tokens = self._context_tokens + more_tokens
-        return costs.step_s + num_decoding * costs.answer_s + context_tokens * costs.context_token_s
+    def step_s(self, costs: Costs, scale: float = 1.0) -> float:
+        """The time of a decode step, if the batch were `scale` times as large."""
+        size = self._num_decoding + self.num_foreign
+        return costs.decode_s(scale * size, scale * self._context_tokens)
+
+    @property
+    def tokens_to_come(self) -> float:
+        """How much more of the cache its answers will take, before enough of them have ended."""
+        num_answers = self._num_decoding + self._num_starting
+        num_answers += (_NEW_ANSWER_WEIGHT - 1) * min(self._num_new, num_answers)
+        to_come = self._growth.tokens_to_come(num_answers, self._made_tokens)
+        return min(to_come, max(0.0, self._allowed_tokens - self._made_tokens))
+
+    def newest_prefill_tokens(self, num_requests: int) -> int:
+        """The uncached prompt tokens of the requests that it was sent last."""
+        newest = chain(reversed(self.prefilling), reversed(self.decoding))
+        return sum([sequence.prefill_tokens for sequence in islice(newest, num_requests)])
+
+    def take_count(self, output_tokens: int | None, now: float) -> None:
+        """Takes the engine's count of tokens, which shows how fast unseen answers advance."""
+        self.advance(now)
+        self._num_new = 0
+        before, self._counted_step_s = self._counted, None
+        self._counted = None if output_tokens is None else (output_tokens, self._answer_seconds)
+        if (
+            before
+            and output_tokens
+            and self._num_decoding >= _MIN_COUNTED_BATCH
+            and output_tokens > before[0]
+        ):
+            self._counted_step_s = (self._answer_seconds - before[1]) / (output_tokens - before[0])
 
     def tokens_made(self, sequence: InFlightRequest) -> float:
         if sequence.events:
@@ -176,6 +219,8 @@ class BatchState:
         sequence.attachment_tokens = min(tokens, request.attachment_tokens)
         self.prefilling[sequence] = None
         self._num_starting += request.num_choices
+        self._num_new += request.num_choices
+        self._allowed_tokens += _allowed_tokens(request)
         if self._first:
             self.queued_s += sequence.due_at - sequence.starts_at
         else:
@@ -196,6 +241,7 @@ class BatchState:
         )
         sequence.events = next(iter(token_times.values()), None)
         self.tightest_tpot_s = min(self.tightest_tpot_s, sequence.tpot_target_s or math.inf)
+        self._allowed_tokens += _allowed_tokens(request)
         self._add_to_batch(sequence, now)
         return sequence
 
@@ -238,10 +284,12 @@ class BatchState:
             )
         del self.decoding[sequence]
         self._num_decoding -= request.num_choices
-        made = (self.steps - sequence.steps_before) * request.num_choices
-        self._context_tokens -= request.prompt_tokens + made
+        self._allowed_tokens -= _allowed_tokens(request)
+        self._growth.note_end(request.num_choices, steps := self.steps - sequence.steps_before)
+        self._made_tokens -= steps * request.num_choices
+        self._context_tokens -= request.prompt_tokens + steps * request.num_choices
         if not self.decoding:
-            self._context_tokens = 0.0  # rid of rounding
+            self._context_tokens = self._made_tokens = 0.0  # rid of rounding
 
     # Bookkeeping.
 
@@ -286,13 +334,14 @@ class BatchState:
     def _run_until(self, now: float) -> None:
         elapsed_s, self._at = now - self._at, now
         self._answer_seconds += (self._num_decoding + self.num_foreign) * elapsed_s
-        steps = 0.0
-        if costs := self.model.costs:
+        step_s = self._counted_step_s
+        if not step_s and (costs := self.model.costs):
             step_s = self.step_s(costs)
             if first := self._first:
                 step_s = max(step_s, (first.due_at - first.starts_at) / first.prefill_steps)
-            steps = elapsed_s / step_s if step_s else 0.0
-        added_tokens = steps * self._num_decoding
+        steps = elapsed_s / step_s if step_s else 0.0
+        self._growth.note_made(added_tokens := steps * self._num_decoding)
+        self._made_tokens += added_tokens
         self._context_token_seconds += (self._context_tokens + added_tokens / 2) * elapsed_s
         self._context_tokens += added_tokens
         self.steps += steps
@@ -319,3 +368,7 @@ class BatchState:
         if self._stretch_start and self.decoding:
             self.sampler.stretch(self._stretch_start, reading, self.decoding, ends_in_first_token)
         self._stretch_start = reading
+
+
+def _allowed_tokens(request: Request) -> int:
+    return request.num_choices * (_NO_CAP if request.max_tokens is None else request.max_tokens)

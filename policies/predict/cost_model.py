@@ -1,48 +1,19 @@
-"""The time that an engine takes, as a sum over the work it did."""
+"""Learns the step-time model's costs from traffic, for the fleet and for each backend."""
 
 import math
 from collections import deque
 from collections.abc import Callable
 from statistics import median
-from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from policies.predict.fit import Fit, Sums
+from policies.predict.step_time import Costs, Work
 
-
-class Work(NamedTuple):
-    requests: float = 0
-    steps: float = 0
-    answer_steps: float = 0
-    """The number of steps times the sequences in each."""
-    context_steps: float = 0
-    """The number of steps times the tokens of context that their sequences read."""
-    prefill_tokens: float = 0
-    attention_pairs: float = 0
-    attachment_tokens: float = 0
-    """The prefill tokens that also went through an encoder."""
-
-
-class Costs(Struct, frozen=True, gc=False):
-    """Seconds for one of each kind of `Work`, and the prefill tokens that fit in a step."""
-
-    request_s: float
-    step_s: float
-    answer_s: float
-    context_token_s: float
-    prefill_token_s: float
-    attention_pair_s: float
-    step_budget: float
-    attachment_token_s: float = 0.0
-
-    def prefill_s(self, num_tokens: int, prompt_tokens: int) -> float:
-        """The time to compute the last `num_tokens` of a prompt."""
-        pairs = attention_pairs(num_tokens, prompt_tokens)
-        return num_tokens * self.prefill_token_s + pairs * self.attention_pair_s
-
-
-_DOUBTS = Work(0.1, 0.002, 0.05, 0.02, 0.002, 0.1, 0.05)
+KNOTS = 1, 4, 16, 64, 256, 1024
+# In the order of `Work.amounts`. The curve has more than the linear costs, so it bends only if
+# the samples insist.
+_DOUBTS = 0.1, 0.002, 0.05, 0.02, 0.1, 0.002, 0.1, 0.05, *[0.1] * (len(KNOTS) - 1)
 _MIN_SAMPLES = 8
 _USUAL_STEP_BUDGET = 8192
 # No engine is cheaper than this beside its step, and at zero neither cache nor load would count.
@@ -66,7 +37,7 @@ class CostEstimate:
         self._steps_s: deque[float] = deque(maxlen=64)
 
     def learn(self, work: Work, duration_s: float, step_budget: float | None) -> float:
-        error = self.fit.learn(work, duration_s)
+        error = self.fit.learn(work.amounts(KNOTS), duration_s)
         if work.steps and not work.prefill_tokens:
             self._steps_s.append(duration_s / work.steps)
         if step_budget:
@@ -81,14 +52,14 @@ class CostEstimate:
 
     def _derive_costs(self) -> None:
         if self.fit.num_samples >= _MIN_SAMPLES:
-            request_s, step_s, answer_s, context_s, token_s, pair_s, encoder_s = self.fit.weights
+            costs = Costs.fitted(self.fit.weights, KNOTS, median(self._step_budgets))
             # Batches that are all alike do not show which part of a step is fixed.
-            fixed_s = max(step_s or answer_s or request_s, min(self._steps_s, default=0))
-            answer_s = max(answer_s, fixed_s * _MIN_ANSWER_SHARE, 1e-9)
-            token_s = max(token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12)
-            budget = median(self._step_budgets)
-            self.costs = Costs(
-                request_s, step_s, answer_s, context_s, token_s, pair_s, budget, encoder_s
+            fixed_s = costs.step_s or costs.answer_s or costs.request_s
+            fixed_s = max(fixed_s, min(self._steps_s, default=0))
+            self.costs = replace(
+                costs,
+                answer_s=max(costs.answer_s, fixed_s * _MIN_ANSWER_SHARE, 1e-9),
+                prefill_token_s=max(costs.prefill_token_s, fixed_s * _MIN_TOKEN_SHARE, 1e-12),
             )
 
 
@@ -136,7 +107,3 @@ class CostModel:
             # Its next sample alone decides, or the old ones would have it shunned again at once.
             self.is_unlike_fleet, self._num_samples = False, 0
             self._trial_after_s = min(2 * self._trial_after_s, _LONGEST_TRIAL_S)
-
-
-def attention_pairs(prefill_tokens: int, prompt_tokens: int) -> float:
-    return prefill_tokens * (prompt_tokens - prefill_tokens / 2)

@@ -4,6 +4,7 @@ A stream that runs through a stretch is its witness: it got one token a step, so
 of the time went on steps and how much on prefill, even if a prompt sat in the engine's queue.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, pairwise
@@ -11,7 +12,8 @@ from itertools import islice, pairwise
 from msgspec import Struct
 
 from policies.api.request import Request
-from policies.predict.cost_model import CostModel, Work
+from policies.predict.cost_model import CostModel
+from policies.predict.step_time import Work
 
 _NUM_WITNESSES, _MAX_ASKED = 3, 64
 _MIN_EVENTS = 4
@@ -86,18 +88,18 @@ class CostSampler:
         if not prefill_tokens:
             if len(events) > _MIN_EVENTS:  # the first is from before the stretch
                 steps = (len(events) - 2) * self.tokens_per_event
-                self._learn(kind, _work(start, end, 0, steps), events[-1] - events[1], end.at)
+                self._learn(kind, self._work(start, end, 0, steps), events[-1] - events[1], end.at)
         elif len(events) > 1:
-            work = _work(start, end, 1, (len(events) - 1) * self.tokens_per_event)
+            work = self._work(start, end, 1, (len(events) - 1) * self.tokens_per_event)
             self._learn(kind, work, end.at - start.at, end.at, self._step_budget(work, events))
         elif ends_in_first_token:
-            work = _work(start, end, 1, 1 + self._full_steps(prefill_tokens))
+            work = self._work(start, end, 1, 1 + self._full_steps(prefill_tokens))
             self._learn(kind, work, end.at - start.at, end.at)
 
     def whole_reply(self, sequence: InFlightRequest, end: WorkTotals, num_tokens: float) -> None:
         """Samples a reply that was not streamed, whose usage tells how many steps it took."""
         if self._is_due("whole", end.at):
-            work = _work(
+            work = self._work(
                 sequence.at_dispatch, end, 1, num_tokens + self._full_steps(sequence.prefill_tokens)
             )
             self._learn("whole", work, end.at - sequence.at_dispatch.at, end.at)
@@ -118,6 +120,23 @@ class CostSampler:
         except Exception as error:  # the batch state is in mid-update, and must finish it
             fleet.on_error(error)
 
+    def _work(self, start: WorkTotals, end: WorkTotals, requests: int, steps: float) -> Work:
+        elapsed_s, tokens = (
+            (end.at - start.at) or math.inf,
+            end.prefill_tokens - start.prefill_tokens,
+        )
+        prefill_steps = max(end.prefills - start.prefills, 1 + self._full_steps(tokens))
+        return Work(
+            requests,
+            steps,
+            (end.answer_seconds - start.answer_seconds) / elapsed_s,
+            (end.context_token_seconds - start.context_token_seconds) / elapsed_s,
+            min(steps, prefill_steps) if tokens > 0 else 0,
+            tokens,
+            end.attention_pairs - start.attention_pairs,
+            end.attachment_tokens - start.attachment_tokens,
+        )
+
     def _full_steps(self, prefill_tokens: float) -> float:
         costs = self._model.costs
         return prefill_tokens // costs.step_budget if costs else 0
@@ -126,9 +145,8 @@ class CostSampler:
         """The engine's token budget, judged from the number of steps that a long prefill slowed."""
         if (costs := self._model.costs) is None or not work.steps:
             return None
-        busy_s = work.answer_steps * costs.answer_s + work.context_steps * costs.context_token_s
-        step_s = costs.step_s + busy_s / work.steps
-        if work.prefill_tokens * costs.prefill_token_s < 4 * step_s:
+        step_s = costs.decode_s(work.num_decoding, work.context_tokens)
+        if work.prefill_tokens * costs.token_s < 4 * step_s:
             return None
         slow_s = 1.5 * step_s * self.tokens_per_event
         num_slow = sum(later - earlier > slow_s for earlier, later in pairwise(events))
@@ -149,16 +167,3 @@ def _witnessed(answers: Iterable[InFlightRequest], start: float, end: float) -> 
         for events in islice(witnesses, _NUM_WITNESSES)
     ]
     return max(seen, key=len, default=())
-
-
-def _work(start: WorkTotals, end: WorkTotals, requests: int, steps: float) -> Work:
-    steps_per_s = steps / (end.at - start.at) if end.at > start.at else 0
-    return Work(
-        requests,
-        steps,
-        (end.answer_seconds - start.answer_seconds) * steps_per_s,
-        (end.context_token_seconds - start.context_token_seconds) * steps_per_s,
-        end.prefill_tokens - start.prefill_tokens,
-        end.attention_pairs - start.attention_pairs,
-        end.attachment_tokens - start.attachment_tokens,
-    )

@@ -95,4 +95,4 @@ class Fit:
 
     def _solve(self) -> None:
         ridges = [doubt / min(self.num_samples, _MEMORY_SAMPLES) for doubt in self._doubts]
-        self.weights = solve_non_negative(self._gram, self._moments, ridges)
+        self.weights = solve_non_negative(self._gram, self._moments, ridges, self.weights)

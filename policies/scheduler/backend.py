@@ -56,7 +56,7 @@ class Backend:
         self.num_remote = 0
         """How many of the requests in flight are other replicas'."""
         self.unreported_tokens = 0
-        """The prompt tokens that it was sent after its last report."""
+        """The prompt tokens that its last report leaves out: those sent since, or in its queue."""
         self.inbound = Inbound(TransferCost())
 
         # The observers of leases keep these.
@@ -139,7 +139,7 @@ class Backend:
         """Takes the server's metrics. With None, only the proxy's own counts are left."""
         self.report = report
         self.num_reports += 1
-        self.batch.advance(now)
+        self.batch.take_count(report.output_tokens if report else None, now)
         # Against our peak, so that a request of ours that just ended is not taken for another's.
         num_reported = report.num_running + report.num_waiting if report else 0
         self.batch.num_foreign = max(0, num_reported - self.peak_sequences)
@@ -147,6 +147,7 @@ class Backend:
         self.load = self.num_sequences + self.batch.num_foreign
         self.unreported_tokens = 0
         if report:
+            self.unreported_tokens = self.batch.newest_prefill_tokens(report.num_waiting)
             self.demand.note_engine_queue(report.num_waiting, now)
             is_prefilling = self.batch.is_prefilling(
                 min(report.num_running, self.num_sequences), now
@@ -173,6 +174,10 @@ class Backend:
     @property
     def is_idle_and_typical(self) -> bool:
         return not (self.load or self.batch.model.is_unlike_fleet)
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.load) and Capacity(self, None, 0.0).is_full
 
     @property
     def num_slots(self) -> int | None:
@@ -211,8 +216,8 @@ class Backend:
             return None
         cached_tokens = self.cached_tokens(request)
         if request.stage != "decode":
-            excess = Capacity(self, request, now).excess if self.load else 0.0
-            forecast = self.batch.forecast(request, cached_tokens, excess, now)
+            fill = Capacity(self, request, now).fill if self.load else 0.0
+            forecast = self.batch.forecast(request, cached_tokens, fill, now)
             if not (forecast and self.has_cpu_tier):
                 return forecast
             reload_tokens = max(0, cached_tokens - self.gpu_cached_tokens(request))

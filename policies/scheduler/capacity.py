@@ -1,23 +1,24 @@
 """How full a backend is. Holds, priorities, sessions, pools and autoscaling all ask here."""
 
 import math
-from collections.abc import Iterable
+from bisect import bisect_right
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from policies.api.backend import Role
 from policies.api.request import Request
 
 if TYPE_CHECKING:
     from policies.scheduler.backend import Backend
 
-# Running answers grow, and need the rest of the cache for that.
+# The rest is for the error in predicting how far answers grow.
 _USABLE_CACHE_SHARE = 0.95
 # Bursts and uneven placement take the rest.
-_TARGET_UTILISATION = 0.75
+TARGET_UTILISATION = 0.75
 # A backlog of prefills counts as the load that would clear it in this time.
 _CATCH_UP_S = 30.0
+# The sizes of batch that are tried, as multiples of the present one.
+_SCALES = [1.05**power for power in range(-50, 140)]
 
 
 class Capacity(Struct, frozen=True):
@@ -47,47 +48,62 @@ class Capacity(Struct, frozen=True):
         return report.kv_usage + added_tokens / report.kv_capacity_tokens
 
     @property
-    def step_share(self) -> float:
-        """The share of the tightest TPOT target that its prefills and its batch use up."""
-        backend, batch = self.backend, self.backend.batch
-        if (costs := batch.model.costs) is None:  # a busy one is then neither spare nor short
-            return 0.0 if backend.slots.limit else min(_TARGET_UTILISATION, backend.load)
-        prefill_share = backend.prefill_share.at(self.now) + batch.queued_s / _CATCH_UP_S
-        target_s = batch.tightest_tpot_s
-        # More backends do nothing for a target that an idle one would miss.
-        if backend.role == "prefill" or not costs.step_s < target_s < math.inf:
-            return prefill_share
-        batch_s = batch.step_s(costs) - costs.step_s
-        return (prefill_share * target_s + batch_s) / (target_s - costs.step_s)
-
-    @property
-    def session_tokens(self) -> float:
-        """The tokens that it could still take and evict no live session."""
-        assert self.request
-        return self.backend.session_room.left_after(self.request, self.backend.tiers[-1], self.now)
+    def fill(self) -> float:
+        """The share of its slots or of its cache, whichever is larger, once answers have grown."""
+        backend, cache_share = self.backend, self.cache_share or 0.0
+        if backend.report and (capacity_tokens := backend.report.kv_capacity_tokens):
+            cache_share += backend.batch.tokens_to_come / capacity_tokens
+        return max(self.slot_share, cache_share / _USABLE_CACHE_SHARE)
 
     @property
     def excess(self) -> float:
         """The share of the running requests that must end before the engine starts another."""
-        if not self.backend.load:  # or a prompt as large as the cache would wait for ever
-            return 0.0
-        share = max(self.slot_share, (self.cache_share or 0) / _USABLE_CACHE_SHARE)
-        return max(0.0, share - 1)
+        # An idle one takes anything, or a prompt as large as the cache would wait for ever.
+        return max(0.0, self.fill - 1) if self.backend.load else 0.0
+
+    @property
+    def is_full(self) -> bool:
+        """Whether more requests should wait in the proxy.
+
+        Other clients do not wait their turn there, so it may always have as many as they do.
+        """
+        return self.backend.num_sequences > self.backend.batch.num_foreign and self.fill > 1
 
     @property
     def free_slots(self) -> int:
         """How many more requests it is sure to start at once."""
         return 0 if self.excess else max(0, self.backend.slots.window - self.backend.load)
 
-
-def backends_needed(backends: Iterable["Backend"], now: float) -> dict[Role, float]:
-    """How many backends the offered load calls for, including what waits or was refused."""
-    needed: dict[Role, float] = {}
-    for backend in backends:
-        load = Capacity(backend, None, now)
-        share = max(load.slot_share, load.cache_share or 0, load.step_share)
+    @property
+    def load_share(self) -> float:
+        """Its rate of requests, over the most that its slots, cache and TPOT target allow."""
+        backend, batch = self.backend, self.backend.batch
+        fill = max(self.slot_share, self.cache_share or 0)
         # What an engine says is queued counts as overload, and must not count twice.
-        share = min(1, share) if backend.report else share
-        share *= backend.demand.overload(now) * backend.is_up
-        needed[backend.role] = needed.get(backend.role, 0.0) + share / _TARGET_UTILISATION
-    return needed
+        most = 1.0 if backend.report else math.inf
+        if (costs := batch.model.costs) is None:  # a busy one is then neither spare nor short
+            guess = 0.0 if backend.slots.limit else min(TARGET_UTILISATION, backend.load)
+            return min(most, max(fill, guess))
+        prefill_share = backend.prefill_share.at(self.now) + batch.queued_s / _CATCH_UP_S
+        if backend.role == "prefill" or not backend.load or prefill_share >= 1:
+            return min(most, max(fill, prefill_share))
+        tpot_s = batch.step_s(costs) / (1 - prefill_share)
+
+        def tpot_at(scale: float) -> float:
+            """The TPOT with `scale` times the batch, and the prefills that would come with it."""
+            return batch.step_s(costs, scale) + scale * tpot_s * prefill_share
+
+        # More backends do nothing for a target that an idle one would miss.
+        target_s = (
+            batch.tightest_tpot_s if costs.decode_s(1, 0) < batch.tightest_tpot_s else math.inf
+        )
+        scales = [each for each in _SCALES if each * fill < 1] + [1 / max(fill, 1 / _SCALES[-1])]
+        scale = scales[max(0, bisect_right(scales, target_s, key=tpot_at) - 1)]
+        # By Little's law, a rate is the batch over the time that each request stays in it.
+        return min(most, tpot_at(scale) / (scale * tpot_s))
+
+    @property
+    def session_tokens(self) -> float:
+        """The tokens that it could still take and evict no live session."""
+        assert self.request
+        return self.backend.session_room.left_after(self.request, self.backend.tiers[-1], self.now)

@@ -19,6 +19,11 @@ class Peers(LeaseObserver, ABC):
 
     @property
     @abstractmethod
+    def num_replicas(self) -> int:
+        """How many replicas there are, with this one."""
+
+    @property
+    @abstractmethod
     def held_prefill_s(self) -> Mapping[BackendView, float]:
         """The prefill time of their held requests, by the backend that each is waiting for."""
 

@@ -12,7 +12,16 @@ from policies.scheduler.candidates import preferred
 from policies.scheduler.guarded import GuardedPolicies
 from policies.scheduler.peers import Peers
 from policies.scheduler.priorities import Priorities
-from policies.scheduler.waits import HOSTED_BUSY, WAIT_FOR_SLOT, Reason, Scope, Split, Verdict, Wait
+from policies.scheduler.waits import (
+    HOSTED_BUSY,
+    WAIT_FOR_ROOM,
+    WAIT_FOR_SLOT,
+    Reason,
+    Scope,
+    Split,
+    Verdict,
+    Wait,
+)
 
 
 @dataclass(frozen=True)
@@ -42,10 +51,11 @@ class Placement:
 
         choices, hold = [], None
         for stage, backends in (plan.decode, plan.decoders), (plan.prefill, plan.prefillers):
-            found: Verdict = self._route(stage, backends, context)
+            found: Verdict | None = self._route(stage, backends, context)
             if isinstance(found, Wait) and found.reason is Reason.HOLD:
                 hold, found = found, found.otherwise
             if not isinstance(found, Choice):
+                assert found
                 return (
                     hold._replace(otherwise=found) if hold and isinstance(found, Refusal) else found
                 )
@@ -89,6 +99,9 @@ class Placement:
             allowed = self.policies.admit(request, tuple(allowed), context)
         if isinstance(allowed, Wait | Refusal):
             return allowed
+        binds_late = self.policies.rules.routing.policy.binds_late and request.stage == "whole"
+        if binds_late and request.may_wait_for_room and all(each.is_full for each in allowed):
+            return WAIT_FOR_ROOM
         return self.policies.choose(request, tuple(allowed), context)
 
 

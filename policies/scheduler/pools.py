@@ -105,7 +105,7 @@ def _pools(backends: Sequence[Backend], now: float) -> tuple[list[Backend], list
 def _is_slower_than_prefill(decoder: Backend, now: float) -> bool:
     costs = decoder.batch.model.costs
     return costs is not None and decoder.inbound.cost.token_s(now) > (
-        costs.prefill_token_s + costs.attention_pair_s * _TYPICAL_SPLIT_TOKENS / 2
+        costs.token_s + costs.attention_pair_s * _TYPICAL_SPLIT_TOKENS / 2
     )
 
 

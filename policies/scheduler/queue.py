@@ -114,6 +114,13 @@ class Queue:
         rank = _FIRST if ticket.request.is_resumption else rank
         self._entries[ticket] = (rank, next(self._serials), ticket), flow_key
 
+    def move(self, ticket: Ticket, rank: SortKey) -> None:
+        """Gives a ticket that is in line a new rank."""
+        group = self._flow_of[ticket].group
+        self._take_out(ticket)
+        self.rank(ticket, rank, self._entries[ticket][1])
+        self._join_flow(ticket).group.wait = group.wait
+
     def line_up(self, ticket: Ticket) -> Wait | None:
         """Puts a ranked ticket in its flow, and returns the wait of those ahead of it, if any."""
         if (flow := self._flow_of.get(ticket)) is None:

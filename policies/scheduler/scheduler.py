@@ -28,10 +28,12 @@ from policies.scheduler.priorities import Priorities
 from policies.scheduler.queue import Queue
 from policies.scheduler.residency import Residency
 from policies.scheduler.rules import Rules
+from policies.scheduler.samples import Samples
 from policies.scheduler.waits import (
     QUEUE_FULL,
-    QUEUE_TIMEOUT,
     WAIT_FOR_BACKEND,
+    WAIT_FOR_ROOM,
+    WAIT_FOR_SLOT,
     Decision,
     Reason,
     Scope,
@@ -49,8 +51,6 @@ _MAX_OFFERS_PER_PASS, _MAX_REVIEWS_PER_PASS = 64, 256
 _SWEEP_INTERVAL_S = 0.01
 # All turns that wait for cache room are offered together, and with many of them less often.
 _LOOK_INTERVAL_S, _LOOKS_PER_S = 0.5, 500
-# These refusals say that the fleet is full.
-_SHED_CODES = {"would_break_targets", "would_miss_target", QUEUE_TIMEOUT.code}
 _WAIT_FOR_TURN = Wait(Reason.LIMIT, "queue")
 
 
@@ -79,6 +79,7 @@ class Scheduler:
         self.residency = Residency(self.estimates.sessions, clock)
         self.peers: Peers | None = None
         self._accounts, self._priorities = Accounts(), Priorities()
+        self._samples = Samples(self._rank_again)
         self._observers: list[LeaseObserver] = []
         self._set_timer, self._on_error = set_timer, on_error
         self._timer_at = math.inf
@@ -173,7 +174,7 @@ class Scheduler:
         else:  # the usual case, which needs no place in line
             decision = self._offer(ticket, now)
         if decision:
-            if isinstance(decision, Refusal) and decision.code in _SHED_CODES:
+            if isinstance(decision, Refusal) and decision.is_overload:
                 self._count_unserved(ticket, now)
             _announce([self._decide(ticket, decision)])
             return
@@ -186,7 +187,9 @@ class Scheduler:
         timed = [waiting.timed[reason] for reason in _MAX_TIMED]
         is_counted = ticket in waiting and not any(ticket in each for each in timed)
         if is_counted and len(waiting) - sum(map(len, timed)) > self.rules.limits.max_waiting:
-            _announce([self._decide(waiting.first_to_shed(ticket), QUEUE_FULL)])
+            shed = waiting.first_to_shed(ticket)
+            decision = self._offer_at_once(shed, now) if shed.wait is WAIT_FOR_ROOM else None
+            _announce([self._decide(shed, decision or QUEUE_FULL)])
 
     def close(self, ticket: Ticket) -> None:
         """Gives up whatever the ticket still has: its place in the queue, or its leases."""
@@ -239,8 +242,9 @@ class Scheduler:
         ticket = Ticket(request, self.rules, only=only)
         ticket.queued_at = ticket.counted_from = context.now
         verdict = self._consider(ticket, context)
-        is_over = isinstance(verdict, Wait) and self._deadline(ticket, verdict) <= context.now
-        return verdict.otherwise if is_over and isinstance(verdict, Wait) else verdict
+        if isinstance(verdict, Wait) and self._deadline(ticket, verdict) <= context.now:
+            return verdict.otherwise or verdict
+        return verdict
 
     def context(self) -> Context:
         if lease := self._last_lease:  # a policy must see it, even if it has not been sent yet
@@ -327,7 +331,11 @@ class Scheduler:
         self._note_wait(ticket, ahead, now)
         deadline = self._deadline(ticket, ahead or _WAIT_FOR_TURN)
         if was_in_line and deadline <= now:
+            if ahead is WAIT_FOR_ROOM:
+                return self._offer_at_once(ticket, now)
             return _refusal_after(ahead or _WAIT_FOR_TURN)
+        if ahead and ahead.reason is Reason.SLOT:
+            self._samples.add(ticket)
         # Those ahead of it may come to wait for another reason, which has a shorter limit.
         due_at = min(deadline, now + self.rules.limits.max_wait_s)
         self.waiting.set_due(ticket, due_at if due_at > now else now + MIN_HOLD_S)
@@ -371,9 +379,8 @@ class Scheduler:
         if isinstance(verdict, Wait):
             if self._keep_waiting(ticket, verdict, now):
                 return None
-            if verdict.reason is Reason.CACHE_ROOM:  # only its policy knows where it should go
-                ticket.request = replace(ticket.request, may_defer_until=now)
-                return self._offer(ticket, now)
+            if verdict.otherwise is None:
+                return self._offer_at_once(ticket, now)
             verdict = verdict.otherwise
         if isinstance(verdict, Choice):
             return self._dispatch(ticket.request, verdict)
@@ -381,6 +388,11 @@ class Scheduler:
             decode = self._dispatch(verdict.decode, verdict.decode_choice)
             return SplitLeases(self._dispatch(verdict.prefill, verdict.prefill_choice), decode)
         return verdict
+
+    def _offer_at_once(self, ticket: Ticket, now: float) -> Decision | None:
+        """Offers a ticket that may wait for room no longer. An engine would not refuse it."""
+        ticket.request = replace(ticket.request, may_defer_until=0.0, may_wait_for_room=False)
+        return self._offer(ticket, now)
 
     def _keep_waiting(self, ticket: Ticket, wait: Wait, now: float) -> bool:
         """Leaves the ticket in the queue with that wait, unless a limit forbids it."""
@@ -397,7 +409,7 @@ class Scheduler:
                 self._look_for_room_at = now + max(_LOOK_INTERVAL_S, len(waiting) / _LOOKS_PER_S)
             wait = wait._replace(look_again_at=self._look_for_room_at)
             self.residency.note_deferred(ticket, now)
-        elif reason is Reason.SLOT:
+        elif wait is WAIT_FOR_SLOT:
             for backend in self.candidates(ticket.request, ticket.avoid, ticket.only):
                 backend.slots.is_holding_back = True
         elif isinstance(wait.otherwise, Choice):
@@ -424,7 +436,11 @@ class Scheduler:
         if not self.waiting.is_ranked(ticket):
             request, policies = ticket.request, self.policies
             flow_key = request.tenant, request.flow, policies.admission_flows(request)
-            self.waiting.rank(ticket, policies.rank(request), flow_key)
+            self.waiting.rank(ticket, policies.rank(self._samples.as_ranked(ticket)), flow_key)
+
+    def _rank_again(self, ticket: Ticket) -> None:
+        if self.waiting.is_in_line(ticket):
+            self.waiting.move(ticket, self.policies.rank(self._samples.as_ranked(ticket)))
 
     def _turn(self, request: Request) -> tuple[float, ...]:
         return self.policies.turn(request, self._accounts.service(request))
@@ -439,16 +455,23 @@ class Scheduler:
         if ticket in self.waiting:
             self._leave(ticket)
         if ticket.unserved_by and not isinstance(decision, Refusal):
-            _share_demand(ticket, -1, self.clock())
+            self._share_demand(ticket, -1, self.clock())
         return ticket
 
     def _count_unserved(self, ticket: Ticket, now: float) -> None:
         ticket.unserved_by = self.candidates(ticket.request, ticket.avoid, ticket.only)
-        _share_demand(ticket, 1, now)
+        self._share_demand(ticket, 1, now)
+
+    def _share_demand(self, ticket: Ticket, sign: int, now: float) -> None:
+        # The other replicas' queues are taken to be like this one.
+        count = sign * ticket.request.num_choices * (self.peers.num_replicas if self.peers else 1)
+        for backend in ticket.unserved_by:
+            backend.demand.note_unserved(count / len(ticket.unserved_by), now)
 
     def _leave(self, ticket: Ticket) -> None:
         self.waiting.remove(ticket)
         self.residency.note_gone(ticket)
+        self._samples.remove(ticket)
 
     # Leases.
 
@@ -474,15 +497,10 @@ class Scheduler:
         observers: list[LeaseObserver] = [self._accounts] * self.policies.takes_turns
         observers += [self._priorities] * self._priorities.is_active
         observers += [TransferLearner()] * self._placement.has_pools
-        observers += [CacheLearner(self.estimates), BatchLearner(self.estimates), *self._observers]
+        observers += [self._samples, CacheLearner(self.estimates)]
+        observers += [BatchLearner(self.estimates), *self._observers]
         self._remote_ledger.use(observers)
         self._ledger.use([*observers, self.peers] if self.peers else observers)
-
-
-def _share_demand(ticket: Ticket, sign: int, now: float) -> None:
-    for backend in ticket.unserved_by:
-        share = ticket.request.num_choices / len(ticket.unserved_by)
-        backend.demand.note_unserved(sign * share, now)
 
 
 def _refusal_after(wait: Wait) -> Refusal:

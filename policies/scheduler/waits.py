@@ -16,7 +16,9 @@ from policies.scheduler.rules import Named, Rules
 NO_BACKEND = Refusal("no_backend", "No backend that can serve this request is up.", status=503)
 HOSTED_BUSY = Refusal("hosted_busy", "The hosted API has asked for a pause.")
 QUEUE_FULL = Refusal("queue_full", "Every backend is busy and the queue is full.")
-QUEUE_TIMEOUT = Refusal("queue_timeout", "No backend came free within the queue's time limit.")
+QUEUE_TIMEOUT = Refusal(
+    "queue_timeout", "No backend came free within the queue's time limit.", is_overload=True
+)
 
 
 class Reason(Enum):
@@ -27,7 +29,7 @@ class Reason(Enum):
     HOLD = auto()
     """A policy expects a better moment."""
     SLOT = auto()
-    """An engine would only queue it, ahead of more urgent requests."""
+    """An engine would only queue it, where it could neither move nor give way to others."""
     CACHE_ROOM = auto()
     """It would evict a live session."""
     BACKEND = auto()
@@ -63,8 +65,8 @@ class Wait(NamedTuple):
     scope: Scope = Scope.GROUP
     look_again_at: float = math.inf
     """When to offer it again in any case. One that waits alone is not offered before then."""
-    otherwise: Choice | Split | Refusal = QUEUE_TIMEOUT
-    """What happens to it if it may wait no longer."""
+    otherwise: Choice | Split | Refusal | None = QUEUE_TIMEOUT
+    """What happens to it if it may wait no longer. With None, it is routed without that wait."""
 
 
 Verdict = Choice | Split | Refusal | Wait
@@ -74,7 +76,8 @@ WAIT_FOR_BACKEND = Wait(Reason.BACKEND, NO_BACKEND.code, otherwise=NO_BACKEND)
 WAIT_FOR_DECODE_ROOM = Wait(Reason.LIMIT, "decode_room")
 WAIT_FOR_PERMIT = Wait(Reason.LIMIT, "concurrency")
 WAIT_FOR_SLOT = Wait(Reason.SLOT, "slots")
-WAIT_FOR_CACHE_ROOM = Wait(Reason.CACHE_ROOM, "cache_room", scope=Scope.REQUEST)
+WAIT_FOR_ROOM = Wait(Reason.SLOT, "slots", "every backend is full", otherwise=None)
+WAIT_FOR_CACHE_ROOM = Wait(Reason.CACHE_ROOM, "cache_room", scope=Scope.REQUEST, otherwise=None)
 
 
 class Ticket(Struct, eq=False):

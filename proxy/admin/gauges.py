@@ -11,7 +11,7 @@ from prometheus_client.samples import Sample
 from backends.fleet import Fleet
 from backends.kv_events.feed import Feed
 from backends.server import Server
-from policies.scheduler.capacity import backends_needed
+from policies.scheduler.demand import backends_needed
 from policies.scheduler.residency import Residency
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.waits import WAIT_FOR_BACKEND

@@ -52,7 +52,7 @@ class BackendStatus(Struct, kw_only=True):
     step_ms: float | None
     slowness: float | None
     prefill_tokens_per_s: float | None
-    profile: dict[str, float]
+    profile: dict[str, object]
     kv_events: FeedStatus | None
     ranks: "list[BackendStatus] | None" = None
 
@@ -197,9 +197,9 @@ def _rank_status(server: Server, feed: Feed | None) -> BackendStatus:
         kv_capacity_tokens=report.kv_capacity_tokens if report else None,
         shadow_tokens=backend.approximate.num_tokens,
         cache_tokens=backend.cache_tokens,
-        step_ms=(costs.step_s + costs.answer_s) * 1000 if costs else None,
+        step_ms=costs.decode_s(1, 0) * 1000 if costs else None,
         slowness=backend.batch.model.slowness,
-        prefill_tokens_per_s=1 / costs.prefill_token_s if costs else None,
+        prefill_tokens_per_s=1 / costs.token_s if costs else None,
         profile=learnt_profile(backend),
         kv_events=_feed_status(feed) if feed else None,
     )

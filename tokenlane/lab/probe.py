@@ -65,9 +65,13 @@ class SteadyBatch(NamedTuple):
     step_s: float
     num_left_waiting: int
     """The requests that were sent before that stretch, and did not start during it."""
+    mixed_share: float
+    """The share of its steps that also computed one of the short prompts sent beside it."""
 
     @classmethod
-    def among(cls, records: Sequence[Record]) -> "SteadyBatch | None":
+    def among(
+        cls, records: Sequence[Record], beside: Sequence[Record] = ()
+    ) -> "SteadyBatch | None":
         """Finds that stretch in the records, or gives None if it was too short to time."""
         streams = [(record, times) for record in records if (times := event_times_s(record))]
         if not streams:
@@ -88,4 +92,8 @@ class SteadyBatch(NamedTuple):
         )
         step_s = (seen[-1] - seen[0]) / (len(seen) - 1) / tokens_per_event
         num_waiting = sum(r.arrived_s < start_s and times[0] >= end_s for r, times in streams)
-        return cls(len(running), context_tokens, step_s, num_waiting)
+        # Those answers end with their first token, which comes with a step of the batch.
+        after_s, until_s = seen[0] + step_s / 2, seen[-1] + step_s / 2
+        num_mixed = sum(after_s < at <= until_s for each in beside for at in event_times_s(each))
+        mixed_share = min(1, num_mixed / (len(seen) - 1))
+        return cls(len(running), context_tokens, step_s, num_waiting, mixed_share)

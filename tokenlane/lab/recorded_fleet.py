@@ -139,31 +139,29 @@ def _simulated_backends(setup: dict[str, Any], roles: dict[str, str]) -> list[Re
 def _main_backends(snapshots: list[tuple[int, list[BackendRecord]]]) -> list[BackendRecord]:
     """The set that served most. A snapshot counts for the requests since the one before it."""
     num_served: Counter[tuple[str, ...]] = Counter()
-    latest: dict[str, BackendRecord] = {}
-    history: dict[str, list[tuple[int, dict[str, float]]]] = {}
+    history: dict[str, list[tuple[int, BackendRecord]]] = {}
     for weight, backends in snapshots:
         num_served[tuple(each.name for each in backends)] += weight
         for each in backends:
-            latest[each.name] = each
-            history.setdefault(each.name, []).append((weight, each.profile))
+            history.setdefault(each.name, []).append((weight, each))
     [(names, _)] = num_served.most_common(1)
-    return [
-        msgspec.structs.replace(latest[name], profile=_mean_profile(history[name]))
-        for name in names
-    ]
+    return [_mean_backend(history[name]) for name in names]
 
 
-def _mean_profile(history: list[tuple[int, dict[str, float]]]) -> dict[str, float]:
+def _mean_backend(history: list[tuple[int, BackendRecord]]) -> BackendRecord:
     """Averages a backend's learnt costs, and keeps its latest sizes.
 
     A step's time is linear in the costs, so their means give the mean step.
     """
-    profile = {key: value for _, each in history for key, value in each.items()}
+    profile = {key: value for _, each in history for key, value in each.profile.items()}
+    learnt = [(weight, each) for weight, each in history if "step_ms" in each.profile]
+    weights, curve = [weight for weight, _ in learnt], learnt[-1][1].curve_ms if learnt else []
     for key in profile:
-        if key.endswith(("_ms", "_us", "_ns")):
-            weights, values = zip(*((w, p[key]) for w, p in history if key in p), strict=True)
-            profile[key] = fmean(values, weights)
-    return profile
+        if learnt and key.endswith(("_ms", "_us", "_ns")):
+            profile[key] = fmean([each.profile.get(key, 0) for _, each in learnt], weights)
+    curves = [dict(each.curve_ms) for _, each in learnt]
+    curve = [(knot, fmean([each.get(knot, 0) for each in curves], weights)) for knot, _ in curve]
+    return msgspec.structs.replace(history[-1][1], profile=profile, curve_ms=curve)
 
 
 def _with_request_time(backend: RecordedBackend, served: list[Served]) -> RecordedBackend:
@@ -186,7 +184,7 @@ def _backend(recorded: BackendRecord) -> RecordedBackend:
     """Builds a backend from its record, and ignores profile keys that a later release added."""
     known = {k: v for k, v in recorded.profile.items() if k in Profile.__struct_fields__}
     try:
-        profile = msgspec.convert(known, Profile, strict=False)
+        profile = msgspec.convert({"curve_ms": recorded.curve_ms} | known, Profile, strict=False)
     except msgspec.ValidationError as error:
         raise LabError(f"the recorded profile of {recorded.name} is unusable: {error}") from None
     return RecordedBackend(

@@ -14,10 +14,14 @@ _RIVALS_PER_BACKEND = 3
 _HIGHER_PRIORITY_WEIGHT = 4
 
 _WOULD_BREAK = Refusal(
-    "would_break_targets", "Serving this now would make other requests miss their targets."
+    "would_break_targets",
+    "Serving this now would make other requests miss their targets.",
+    is_overload=True,
 )
 _WOULD_MISS = Refusal(
-    "would_miss_target", "No backend could serve this request within its latency targets now."
+    "would_miss_target",
+    "No backend could serve this request within its latency targets now.",
+    is_overload=True,
 )
 
 

@@ -23,6 +23,8 @@ _LEAST_DELAY_PRICE = 0.0007
 _COMMON_LONG_PREFILLS = 0.003
 # Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
+# The chance that a backend comes to queue or pre-empt rises steeply as it fills.
+_FILL_PRICE, _FILL_POWER = 1.0, 8
 
 _by_cost = attrgetter("cost")
 # A hold is looked at again after this share of the time that it may still last.
@@ -88,6 +90,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         if num_tokens > 1 and is_tpot_reachable:
             risk = tpot_risk(step_s, tpot_budget_s)
             cost += risk + load * (risk - tpot_risk(step_s - own_step_s, tpot_budget_s))
+        cost += _FILL_PRICE * min(forecast.fill, 1) ** _FILL_POWER
         if held_s := context.held_prefill_s.get(backend):
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
         own_s = forecast.ttft_s - wait_s

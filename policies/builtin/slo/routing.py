@@ -6,6 +6,7 @@ from policies.api import BackendView, Choice, Context, Defer, Hold, Request, Rou
 from policies.builtin.routing import PrefixLoad
 from policies.builtin.slo.pricing import MaxHold, Option, next_hold_s, price, with_interference
 from policies.builtin.slo.residency import with_room
+from policies.builtin.slo.room import with_room_or_prefix
 
 # The expected misses for which a request is worth holding.
 _NOTABLE_INTERFERENCE = 0.03
@@ -13,6 +14,8 @@ _NOTABLE_INTERFERENCE = 0.03
 
 class SloRouting(RoutingPolicy):
     """Where it costs the fewest missed targets, and at the moment when it does."""
+
+    binds_late = True
 
     max_hold_ms: MaxHold = 10_000
 
@@ -25,6 +28,7 @@ class SloRouting(RoutingPolicy):
         if not context.held and all(backend.is_idle_and_typical for backend in backends):
             warmest = max(backends, key=lambda backend: backend.cached_tokens(request))
             return Choice(warmest, "all are idle, and none has more of the prompt cached")
+        backends = with_room_or_prefix(request, backends)
         if context.is_saturated or not (options := price(request, backends, context)):
             backend, reason = PrefixLoad().choose(request, backends, context)
             why = "the proxy is short of CPU" if context.is_saturated else "no cost model yet"

@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 
 from backends.simulated.profile import Profile
-from policies.scheduler.capacity import backends_needed
+from policies.scheduler.demand import backends_needed
 from tests.support.simulations import good_share, job, simulation
 
 

@@ -94,7 +94,7 @@ async def test_a_profile_is_recovered_within_the_time_allowed(true):
     assert (found.max_running, found.block_tokens) == (true.max_running, true.block_tokens)
     if true.max_running > 1:
         assert found.token_budget == pytest.approx(true.token_budget, rel=0.1)
-    assert max(calibration.decode.held_out_errors()) < 0.05
+    assert max(error for work, error in calibration.errors if work.num_decoding) < 0.05
     assert probe.now() < 1.1 * Bounds().budget_s
     assert msgspec.yaml.decode(calibration.yaml("A heading"), type=Profile) == found
 

@@ -12,12 +12,14 @@ from tracing.records import Record
 
 T = TypeVar("T")
 
-_SHORT_PROMPT_TOKENS = 16
+SHORT_PROMPT_TOKENS = 16
 _OUTPUT_TOKENS = 20
 _NUM_PASSES = 3
+_NUM_MIXED_STEPS = 8
 # Larger batches are used only to find the slots, as the client's own time distorts them.
-_MAX_TIMED_BATCH = 64
-_ODD_BATCHES = (3, 6, 11)
+_MAX_TIMED_BATCH = 256
+_MAX_LONG_BATCH = 16
+_ODD_BATCHES = (3, 6, 11, 23, 47, 95)
 _MAX_CACHE_SHARE = 0.9
 _NUM_PREFIXES = 8
 _MIN_FILLER_TOKENS = 1025
@@ -46,6 +48,8 @@ class Measurements:
     """The requests that ran alone, by their prompts' length."""
     batches: dict[tuple[int, int], list[SteadyBatch]] = field(default_factory=dict)
     """The timed batches, by their size and their prompts' length."""
+    mixed: list[SteadyBatch] = field(default_factory=list)
+    """Batches of long prompts that ran while short prompts kept arriving."""
     interruptions: list[Interruption] = field(default_factory=list)
     template_tokens: int = 0
     """The tokens that the chat template adds to every prompt."""
@@ -80,8 +84,8 @@ class Measurer:
 
     async def run(self) -> Measurements:
         for _ in range(2):  # an engine's first requests are slow
-            [record] = await self._probe.batch(1, _SHORT_PROMPT_TOKENS, 2)
-        self._found.template_tokens = max(0, (record.prompt_tokens or 0) - _SHORT_PROMPT_TOKENS)
+            [record] = await self._probe.batch(1, SHORT_PROMPT_TOKENS, 2)
+        self._found.template_tokens = max(0, (record.prompt_tokens or 0) - SHORT_PROMPT_TOKENS)
         stages = [
             ("Prompts", self._time_prompts, 3),
             ("Token budget", self._interrupt_answers, 1.5),
@@ -100,7 +104,7 @@ class Measurer:
 
     async def _time_prompts(self) -> None:
         longest = int(min(self._bounds.max_prompt_tokens, self._room_tokens))
-        async for num_tokens in self._in_passes(_doubling(_SHORT_PROMPT_TOKENS, longest)):
+        async for num_tokens in self._in_passes(_doubling(SHORT_PROMPT_TOKENS, longest)):
             job = self._probe.new_job(num_tokens, _OUTPUT_TOKENS)
             [record] = records = await self._probe.send([job])
             self._found.prompts.setdefault(num_tokens, []).append(record)
@@ -129,7 +133,7 @@ class Measurer:
         num_tokens = max(self._found.prompts)
         output_tokens = _OUTPUT_TOKENS + num_tokens // 256
         async for _ in self._while_time_lasts(range(_NUM_PASSES + 2), growth=1.5):
-            answer = self._probe.new_job(_SHORT_PROMPT_TOKENS, output_tokens)
+            answer = self._probe.new_job(SHORT_PROMPT_TOKENS, output_tokens)
             jobs = [answer, self._probe.new_job(num_tokens, 2, lead_s)]
             running, long = await self._probe.send(jobs)
             times_s, long_times_s = event_times_s(running), event_times_s(long)
@@ -149,27 +153,40 @@ class Measurer:
 
         def sizes() -> Iterator[int]:
             candidates = range(2, self._bounds.max_concurrency + 1)
-            fitting = (size for size in candidates if self._fits(size, _SHORT_PROMPT_TOKENS))
+            fitting = (size for size in candidates if self._fits(size, SHORT_PROMPT_TOKENS))
             largest = max(fitting, default=2)
             # Kernels are fastest at powers of two, so some other sizes are timed too.
             ladder = sorted({*_doubling(2, largest), *(n for n in _ODD_BATCHES if n < largest)})
             return takewhile(lambda _: not found.is_peak_a_limit, ladder)
 
         async for size in self._while_time_lasts(sizes(), growth=2.5):
-            await self._time_batch(size, _SHORT_PROMPT_TOKENS, size // 6)
+            await self._time_batch(size)
         timed = [size for size, _ in found.batches if size > 1]
         async for size in self._while_time_lasts(timed * (_NUM_PASSES - 1), growth=2):
-            await self._time_batch(size, _SHORT_PROMPT_TOKENS, size // 6)
+            await self._time_batch(size)
 
     async def _time_contexts(self) -> None:
-        """Times small batches of long prompts."""
-        found = self._found
-        num_tokens = max(_SHORT_PROMPT_TOKENS + 1, max(found.prompts) // 3)
+        """Times small batches of long prompts, alone and then while short prompts arrive."""
+        found, probe = self._found, self._probe
+        num_tokens = max(SHORT_PROMPT_TOKENS + 1, max(found.prompts) // 3)
         steps_each = max((len(each.gaps_s) for each in found.interruptions), default=3) / 3
-        sizes = _doubling(2, min(found.peak_running, _MAX_TIMED_BATCH // 4))
+        sizes = _doubling(2, min(found.peak_running, _MAX_LONG_BATCH))
         fitting = [size for size in sizes if self._fits(size, num_tokens)]
         async for size in self._in_passes(fitting):
-            await self._time_batch(size, num_tokens, math.ceil(size * steps_each))
+            output_tokens = _OUTPUT_TOKENS + math.ceil(size * steps_each)
+            jobs = [probe.new_job(num_tokens, output_tokens) for _ in range(size)]
+            alone = self._note_batch(num_tokens, records := await probe.send(jobs))
+            if not alone or size >= min(found.peak_running, self._bounds.max_concurrency):
+                continue
+            # The prompts are now cached, so the batch starts at once.
+            lead_s = min(each.ended_ms - (each.ttft_ms or 0) for each in records) / 1000
+            count = min(_NUM_MIXED_STEPS, self._bounds.max_concurrency - size)
+            short = [
+                probe.new_job(SHORT_PROMPT_TOKENS, 1, lead_s * n / count) for n in range(count)
+            ]
+            records = await probe.send([*jobs, *short])
+            if (mixed := SteadyBatch.among(records[:size], records[size:])) and mixed.mixed_share:
+                found.mixed.append(mixed)
 
     @property
     def _room_tokens(self) -> float:
@@ -181,17 +198,14 @@ class Measurer:
         each = prompt_tokens + self._found.template_tokens + _OUTPUT_TOKENS
         return size * math.ceil((each + size // 6) / block) * block < self._room_tokens
 
-    async def _time_batch(self, size: int, prompt_tokens: int, steps_to_start: int) -> None:
-        records = await self._probe.batch(size, prompt_tokens, _OUTPUT_TOKENS + steps_to_start)
-        batch = self._note_batch(prompt_tokens, records)
-        if (
-            batch
-            and prompt_tokens == _SHORT_PROMPT_TOKENS
-            and batch.size >= self._found.peak_running
-        ):
-            self._found.is_peak_a_limit &= batch.size == self._found.peak_running
-            self._found.is_peak_a_limit |= batch.num_left_waiting > 0
-            self._found.peak_running = batch.size
+    async def _time_batch(self, size: int) -> None:
+        found, output_tokens = self._found, _OUTPUT_TOKENS + size // 6
+        records = await self._probe.batch(size, SHORT_PROMPT_TOKENS, output_tokens)
+        batch = self._note_batch(SHORT_PROMPT_TOKENS, records)
+        if batch and batch.size >= found.peak_running:
+            found.is_peak_a_limit &= batch.size == found.peak_running
+            found.is_peak_a_limit |= batch.num_left_waiting > 0
+            found.peak_running = batch.size
 
     def _note_batch(self, prompt_tokens: int, records: list[Record]) -> SteadyBatch | None:
         batch = SteadyBatch.among(records)

@@ -2,17 +2,24 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
+from decimal import Decimal
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from backends.simulated.learnt_profile import cost_keys
 from backends.simulated.profile import Profile
-from tokenlane.lab.calibration.measuring import Interruption, Measurements
+from policies.predict.step_time import NUM_LINEAR_COSTS, Costs, Work, attention_pairs
+from tokenlane.lab.calibration.measuring import SHORT_PROMPT_TOKENS, Interruption, Measurements
 from tokenlane.lab.fitting import CostFit, Timing
 from tokenlane.lab.jobs import LabError
 
-_MAX_RELATIVE_ERROR = 0.5
+_KNOTS = [2**power for power in range(11)]
+# Of `Work.amounts`: the rises of the curve, and then the costs of sequences and of attention.
+_OPTIONAL_COSTS = *range(NUM_LINEAR_COSTS, NUM_LINEAR_COSTS + len(_KNOTS)), 2, 3, 4, 6
+_NO_BUDGET = 1e9
 _MIN_POINTS = 3
 _MIN_BLOCK_TOKENS = 16
 # Operators choose powers of two, so a budget this near to one is taken to be it.
@@ -23,17 +30,17 @@ _TOO_SMALL = "too small to tell from the noise"
 class Estimate(NamedTuple):
     """The value of one key of the profile, and its comment in the file."""
 
-    value: float
+    value: Any
     note: str = ""
 
 
 class Calibration(NamedTuple):
-    """A measured profile, and the fits behind it."""
+    """A measured profile, and how well it predicts the measurements."""
 
     estimates: dict[str, Estimate]
     """The estimates, by the profile's keys."""
-    decode: CostFit
-    prefill: CostFit
+    errors: list[tuple[Work, float]]
+    """Each measured point, and its relative error in a fit to all the others."""
 
     @property
     def profile(self) -> Profile:
@@ -42,17 +49,18 @@ class Calibration(NamedTuple):
     @property
     def accuracy(self) -> list[str]:
         """Sentences on the sizes measured, and how well a fit to the rest predicts each point."""
-        _, _, batch, context = map(
-            max, zip(*(each.work for each in self.decode.samples), strict=True)
-        )
-        longest = max(each.work[1] for each in self.prefill.samples)
-        fits = {
-            f"Decode steps, up to {batch:g} answers with {context:,.0f} tokens in all": self.decode,
-            f"Prompts, up to {longest:,.0f} tokens": self.prefill,
+        steps = [(work, error) for work, error in self.errors if work.num_decoding]
+        prompts = [(work, error) for work, error in self.errors if not work.num_decoding]
+        size = max(work.num_decoding for work, _ in steps)
+        context = max(work.context_tokens for work, _ in steps)
+        longest = max(work.prefill_tokens for work, _ in prompts)
+        parts = {
+            f"Decode steps, up to {size:g} answers or {context:,.0f} tokens of context": steps,
+            f"Prompts, up to {longest:,.0f} tokens": prompts,
         }
         lines = []
-        for what, fit in fits.items():
-            errors = fit.held_out_errors()
+        for what, points in parts.items():
+            errors = [error for _, error in points]
             lines.append(
                 f"{what}: of {len(errors)} points, each held out in turn, the median is off by"
                 f" {median(errors):.1%} and the worst by {max(errors):.1%}."
@@ -62,66 +70,67 @@ class Calibration(NamedTuple):
     def yaml(self, heading: str) -> str:
         lines = [f"# {line}" for line in (*heading.splitlines(), *self.accuracy)] + [""]
         for key, (value, note) in self.estimates.items():
-            number = f"{value:.6f}".rstrip("0").rstrip(".")
-            lines.append(f"{f'{key}: {number}':<28}{note and f'# {note}'}".rstrip())
+            setting = f"{key}: {_written(value)}"
+            lines.append(f"{setting:<28}  # {note}" if note else setting)
         return "\n".join(lines) + "\n"
 
 
+def _written(value: Any) -> str:
+    """YAML reads a number with an exponent but no point as text, so this writes none."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_written, value))}]"
+    return format(Decimal(str(value)), "f")
+
+
 def calibration_of(found: Measurements) -> Calibration:
-    decode = _fit_decode(found)
-    prefill = _fit_prefill(found, decode, math.inf)
-    for _ in range(2):  # the budget sets a prompt's steps, and their costs give the budget
-        budget = _token_budget(found, decode, prefill)
-        prefill = _fit_prefill(found, decode, budget.value)
-    step_s, batch_s, answer_s, context_token_s = decode.costs
-    request_s, token_s, pair_s = prefill.costs
-    costs = {
-        "request_ms": request_s * 1e3,
-        "step_ms": max(step_s * 1e3, 1e-3),
-        "prefill_token_us": token_s * 1e6,
-        "attention_pair_ns": pair_s * 1e9,
-        "batch_ms": batch_s * 1e3,
-        "answer_us": answer_s * 1e6,
-        "context_token_ns": context_token_s * 1e9,
-    }
-    estimates = {
-        key: Estimate(float(f"{cost:.4g}")) if cost else Estimate(0, _TOO_SMALL)
-        for key, cost in costs.items()
-    }
-    estimates["token_budget"] = budget
-    return Calibration(estimates | _sizes(found), decode, prefill)
-
-
-def _fit_decode(found: Measurements) -> CostFit:
-    samples = [
-        Timing(
-            (1, size > 1, size, fmean(each.context_tokens for each in batches)),
-            median(each.step_s for each in batches),
-        )
-        for (size, _), batches in found.batches.items()
-    ]
-    if len(samples) < _MIN_POINTS:
+    steps = list(_timed_steps(found))
+    if len(steps) < _MIN_POINTS:
         raise LabError(
             "too few answers could be timed; the server must stream them token by token and honour"
             " ignore_eos, and a slow one needs a larger --budget-s"
         )
-    return CostFit(samples).without_uncertain((1, 2, 3), _MAX_RELATIVE_ERROR)
+    budget = Estimate(_NO_BUDGET)
+    for _ in range(3):  # the budget sets a prompt's steps, and their costs give the budget
+        points = [*steps, *_timed_prompts(found, budget.value)]
+        if len(points) < len(steps) + _MIN_POINTS:
+            raise LabError(
+                "too few prompts could be timed; raise --budget-s or --max-prompt-tokens"
+            )
+        # The last rise must be one that was measured, as larger steps go on at its slope.
+        largest = min(budget.value, max(work.prefill_tokens for work, _ in points))
+        knots = [knot for knot in _KNOTS if knot <= max(2, largest)]
+        timings = [Timing(work.amounts(knots), time_s) for work, time_s in points]
+        fit = CostFit(timings).without_needless(_OPTIONAL_COSTS)
+        costs = Costs.fitted(fit.costs, knots, budget.value)
+        budget = _token_budget(found, costs)
+    keys = cost_keys(costs)
+    curve = keys.pop("curve_ms")
+    estimates = {key: Estimate(cost, "" if cost else _TOO_SMALL) for key, cost in keys.items()}
+    estimates["curve_ms"] = Estimate(curve) if costs.curve_s[-1] else Estimate([], "no bend")
+    estimates["token_budget"] = budget
+    errors = zip((work for work, _ in points), fit.held_out_errors(), strict=True)
+    return Calibration(estimates | _sizes(found), list(errors))
 
 
-def _fit_prefill(found: Measurements, decode: CostFit, token_budget: float) -> CostFit:
-    samples = []
+def _timed_steps(found: Measurements) -> Iterator[tuple[Work, float]]:
+    for (size, _), batches in found.batches.items():
+        context_tokens = fmean(each.context_tokens for each in batches)
+        yield Work(0, 1, size, context_tokens), median(each.step_s for each in batches)
+    for each in found.mixed:
+        tokens = each.mixed_share * SHORT_PROMPT_TOKENS
+        yield Work(0, 1, each.size, each.context_tokens, each.mixed_share, tokens), each.step_s
+
+
+def _timed_prompts(found: Measurements, token_budget: float) -> Iterator[tuple[Work, float]]:
     for records in found.prompts.values():
         if ttfts_ms := [record.ttft_ms for record in records if record.ttft_ms]:
             size = median(map(found.own_tokens, records))
-            steps_s = math.ceil(size / token_budget) * decode.costs[0]
-            samples.append(Timing((1, size, size**2 / 2), median(ttfts_ms) / 1000, steps_s))
-    if len(samples) < _MIN_POINTS:
-        raise LabError("too few prompts could be timed; raise --budget-s or --max-prompt-tokens")
-    return CostFit(samples).without_uncertain((2,), _MAX_RELATIVE_ERROR)
+            steps, pairs = math.ceil(size / token_budget), attention_pairs(size, size)
+            yield Work(1, steps, 0, 0, steps, size, pairs), median(ttfts_ms) / 1000
 
 
-def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Estimate:
-    budgets = [_chunk_tokens(each, decode, prefill) for each in found.interruptions]
+def _token_budget(found: Measurements, costs: Costs) -> Estimate:
+    budgets = [_chunk_tokens(each, costs) for each in found.interruptions]
     if not budgets:
         return _unknown("token_budget", "no answer ran beside a prompt")
     if math.isinf(budget := median(budgets)):
@@ -131,18 +140,18 @@ def _token_budget(found: Measurements, decode: CostFit, prefill: CostFit) -> Est
     return Estimate(power if abs(budget / power - 1) < _ROUND_WITHIN else round(budget))
 
 
-def _chunk_tokens(interruption: Interruption, decode: CostFit, prefill: CostFit) -> float:
+def _chunk_tokens(interruption: Interruption, costs: Costs) -> float:
     """Estimates the token budget from one interruption.
 
     It goes by the number of slow steps, and the share of the prompt's time that the last one took.
     """
 
-    def cost_s(size: float) -> float:
-        return prefill.predict_s((0, size, size**2 / 2))
+    def cost_s(size: int) -> float:
+        return costs.prefill_s(size, size)
 
-    num_tokens, step_s = interruption.prompt_tokens, decode.predict_s((1, 1, 1, 0))
+    num_tokens, step_s = interruption.prompt_tokens, costs.decode_s(1, 0)
     extras_s = [gap_s - step_s for gap_s in interruption.gaps_s]
-    slow_s = cost_s(num_tokens / max(1, len(extras_s))) / 2
+    slow_s = cost_s(num_tokens // max(1, len(extras_s))) / 2
     while extras_s and extras_s[0] < slow_s:  # steps from before the prompt reached the engine
         del extras_s[0]
     if (num_full := len(extras_s) - 1) < 1 or sum(extras_s) <= 0:

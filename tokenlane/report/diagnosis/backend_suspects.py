@@ -221,7 +221,7 @@ def small_token_budget(case: Case) -> Suspect | None:
     if case.scenario is None:
         return None
     profile = case.scenario.typical.profile
-    chunk_ms, budget = profile.token_budget * profile.prefill_token_us / 1000, _fitting_budget(case)
+    chunk_ms, budget = 1000 * profile.token_budget * profile.costs.token_s, _fitting_budget(case)
     is_chunked = case.phases.uncached_tokens[case.phases.served] > profile.token_budget
     if chunk_ms > 2 * profile.step_ms or budget <= profile.token_budget or not is_chunked.any():
         return None
@@ -260,10 +260,10 @@ def _fitting_budget(case: Case) -> int:
     """The power of two at which a step that is full of prefill stays within the TPOT target."""
     assert case.scenario
     server, targets_ms = case.scenario.typical, case.run["tpot_target_ms"][case.misses.missed]
-    if not len(targets_ms := targets_ms[targets_ms > 0]) or not server.profile.prefill_token_us:
+    if not len(targets_ms := targets_ms[targets_ms > 0]) or not server.profile.costs.token_s:
         return server.profile.token_budget
     spare_ms = np.median(targets_ms) - server.decode_ms
-    tokens = 1000 * spare_ms / (1.5 * server.profile.prefill_token_us)
+    tokens = spare_ms / 1000 / (1.5 * server.profile.costs.token_s)
     return 1 << int(math.log2(max(tokens, _MIN_TOKEN_BUDGET)))
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
 from policies.api.backend import Role
@@ -19,8 +18,14 @@ from tokenlane.lab.search import MAX_BACKENDS
 from tokenlane.lab.simulation import SimulatedFleet
 from tokenlane.report.columns import Floats
 
-PREFILL_COSTS = "request_ms", "prefill_token_us", "attention_pair_ns"
-DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms"
+PREFILL_COSTS = (
+    "request_ms",
+    "prefill_token_us",
+    "attention_pair_ns",
+    "mixed_context_token_ns",
+    "curve_ms",
+)
+DECODE_COSTS = "step_ms", "answer_us", "context_token_ns", "batch_ms", "curve_ms"
 
 # The sizes at which two profiles are compared.
 _TYPICAL_BATCH, _TYPICAL_TOKENS = 8, 2048
@@ -44,25 +49,25 @@ class ReplayServer(NamedTuple):
     @property
     def prefill_ms(self) -> float:
         """The time to compute a typical prompt."""
-        token_ns = self.profile.attention_pair_ns * _TYPICAL_TOKENS / 2
-        return _TYPICAL_TOKENS * (self.profile.prefill_token_us / 1e3 + token_ns / 1e6)
+        return 1000 * self.profile.costs.prefill_s(_TYPICAL_TOKENS, _TYPICAL_TOKENS)
 
     def renewed(self, profile: Profile) -> "ReplayServer":
         return self._replace(profile=profile, error_share=0.0)
 
     def idle_prefill_ms(self, computed_tokens: Floats, prompt_tokens: Floats) -> Floats:
         """The time to the first token with nothing else to do, however small the token budget."""
-        each, pairs = self.profile, computed_tokens * (prompt_tokens - computed_tokens / 2).clip(0)
-        work_ms: Floats = (
-            computed_tokens * each.prefill_token_us / 1e3 + pairs * each.attention_pair_ns / 1e6
-        )
-        return each.request_ms + each.step_ms + work_ms
+        costs = self.profile.costs
+        pairs = computed_tokens * (prompt_tokens - computed_tokens / 2).clip(0)
+        work_s: Floats = computed_tokens * costs.token_s + pairs * costs.attention_pair_s
+        return 1000 * (costs.request_s + costs.step_s + work_s)
 
     def slowed(
         self, factor: float, costs: Sequence[str] = PREFILL_COSTS + DECODE_COSTS
     ) -> "ReplayServer":
-        scaled = {key: getattr(self.profile, key) * factor for key in costs}
-        return self._replace(profile=replace(self.profile, **scaled))
+        profile = self.profile
+        for key in dict.fromkeys(costs):
+            profile = profile.scaled(key, factor)
+        return self._replace(profile=profile)
 
 
 class Scenario(NamedTuple):
@@ -179,6 +184,10 @@ def _pooled(servers: Sequence[ReplayServer], num_prefill: int) -> tuple[ReplaySe
 
 def _profile(profile: Profile, key: str, value: str) -> Profile:
     fields, old = msgspec.structs.asdict(profile), getattr(profile, key)
+    if key == "curve_ms":
+        if not value.endswith("x") or not 0 <= float(value[:-1]) < math.inf:
+            raise ValueError("it must be a factor such as 2x")
+        return profile.scaled(key, float(value[:-1]))
     try:
         number = float(value[:-1]) * old if value.endswith("x") else float(value)
     except ValueError:
