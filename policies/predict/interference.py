@@ -12,7 +12,7 @@ from policies.api.request import Request
 from policies.predict.batch_state import BatchState
 
 # Of the time that a token saves against its target, later prefills take the rest.
-_PAYBACK_SHARE = 0.6
+_PAYBACK_SHARE = 0.3
 _PRIORITY_FACTOR = 4
 _MEAN_OVER_MEDIAN = 1 / math.log(2)
 # A larger batch is sampled, so that a decision costs the same under any load.
@@ -43,8 +43,11 @@ def interference_of(
             made, began_at = 1.0, min(max(sequence.due_at, now), starts_at)
         else:
             made, began_at = batch.tokens_made(sequence), sequence.first_token_at
+        allowed_s = (victim.targets.ttft_ms or 0) / 1000
         if not victim.streamed:  # only its total counts, so it keeps what it saved of its TTFT
-            began_at = victim.arrived_at + (victim.targets.ttft_ms or 0) / 1000
+            began_at = victim.arrived_at + allowed_s
+        elif began_at - victim.arrived_at > allowed_s > 0:
+            continue  # it has missed already
         debt_s = starts_at - began_at - (made - 1) * target_s
         if debt_s + stall_s <= 0:
             continue

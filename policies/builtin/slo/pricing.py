@@ -24,7 +24,10 @@ _COMMON_LONG_PREFILLS = 0.003
 # Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
 # The chance that a backend comes to queue or pre-empt rises steeply as it fills.
-_FILL_PRICE, _FILL_POWER = 1.0, 8
+_FILL_PRICE, _FILL_POWER = 1.0, 12
+
+# A first token can come later than forecast by this many TPOT targets, and this share of its time.
+_MARGIN_STEPS, _MARGIN_SHARE = 1.5, 0.03
 
 _by_cost = attrgetter("cost")
 # A hold is looked at again after this share of the time that it may still last.
@@ -41,6 +44,8 @@ class Option(Struct):
     cost: float
     slack_s: float
     """How much later it could be sent there and still meet its target."""
+    is_late: bool
+    """Whether it would miss that target even if the forecast held exactly."""
     is_within_reach: bool
     """Whether that backend could meet the targets if it had nothing else to do."""
     interference: Interference = Interference()
@@ -61,7 +66,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
     if not forecasts:
         return []
     allowed_s = (request.targets.ttft_ms or request.targets.total_ms or math.inf) / 1000
-    left_s = request.arrived_at + allowed_s - now - tpot_budget_s / 2
+    left_s = request.arrived_at + allowed_s - now
     commonness = context.long_prefill_share / _COMMON_LONG_PREFILLS
     delay_price = _LEAST_DELAY_PRICE + _DELAY_PRICE / (1 + commonness**2)
     unit_s = max(tpot_budget_s, min([forecast.idle_step_s for forecast in forecasts.values()]))
@@ -95,7 +100,9 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
         own_s = forecast.ttft_s - wait_s
         is_within_reach = is_tpot_reachable and own_s <= allowed_s
-        options.append(Option(backend, forecast, cost, left_s - wait_s - own_s, is_within_reach))
+        spare_s = left_s - forecast.ttft_s
+        slack_s = spare_s - _MARGIN_STEPS * tpot_budget_s - _MARGIN_SHARE * forecast.ttft_s
+        options.append(Option(backend, forecast, cost, slack_s, spare_s < 0, is_within_reach))
     return sorted(options, key=_by_cost)
 
 

@@ -1,5 +1,6 @@
 """The `slo` routing policy."""
 
+import math
 from collections.abc import Sequence
 
 from policies.api import BackendView, Choice, Context, Defer, Hold, Request, RoutingPolicy
@@ -10,6 +11,8 @@ from policies.builtin.slo.room import with_room_or_prefix
 
 # The expected misses for which a request is worth holding.
 _NOTABLE_INTERFERENCE = 0.03
+# The expected misses for which it is held past its own target.
+_SACRIFICE = 1.5
 
 
 class SloRouting(RoutingPolicy):
@@ -33,21 +36,23 @@ class SloRouting(RoutingPolicy):
             backend, reason = PrefixLoad().choose(request, backends, context)
             why = "the proxy is short of CPU" if context.is_saturated else "no cost model yet"
             return Choice(backend, f"{why}, so {reason}")
-        in_time = [option for option in options if option.slack_s >= 0]
+        in_time = [each for each in options if each.slack_s >= 0]
+        in_time = in_time or [each for each in options if not each.is_late]
         best, *others = with_interference(in_time or options, request, context.now)
         choice = Choice(best.backend, _explain(best, others))
         interference = best.interference.to_set_targets
-        may_hold = request.request_class.has_targets and best.is_within_reach
-        if not may_hold or interference <= _NOTABLE_INTERFERENCE:
+        if not request.request_class.has_targets or interference <= _NOTABLE_INTERFERENCE:
             return choice
-        if (for_s := next_hold_s(request, best.slack_s, self.max_hold_ms, context.now)) is None:
+        # One that misses anyway, or that would make several others miss, has no target to keep.
+        slack_s = math.inf if best.is_late or interference > _SACRIFICE else best.slack_s
+        if (for_s := next_hold_s(request, slack_s, self.max_hold_ms, context.now)) is None:
             return choice
         why = f"its prefill would make {interference:.2f} answers on {best.backend.name} miss"
         return Hold(for_s, why, choice)
 
 
 def _explain(best: Option, others: list[Option]) -> str:
-    forecast, late = best.forecast, "; late anywhere" if best.slack_s < 0 else ""
+    forecast, late = best.forecast, "; late anywhere" if best.is_late else ""
     runners_up = ", ".join([f"{other.backend.name} {other.cost:.3f}+" for other in others[:2]])
     return (
         f"cost {best.cost:.3f} (interference {best.interference.total:.2f}, "
