@@ -10,6 +10,9 @@ from policies.api.prompt import BLOCK_OFFSETS, Prompt, Tokenized
 
 Stage = Literal["whole", "prefill", "decode"]
 
+SHORT_PROMPT_TOKENS = 1024
+"""A prompt of up to this length is cheap to compute on several backends."""
+
 
 class Tenant(NamedTuple):
     name: str | None = None

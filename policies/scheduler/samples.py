@@ -12,10 +12,11 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from policies.api import Request
+from policies.api.request import SHORT_PROMPT_TOKENS
 from policies.scheduler.lease import Lease, LeaseObserver
 from policies.scheduler.waits import Ticket
 
-_MAX_PROMPT_TOKENS = 1024
+_TYPICAL_OUTPUT_TOKENS = 1000
 # No sample gives way for longer than twice this, so a steady stream cannot starve one.
 _GIVE_WAY_S = 30.0
 # This bounds the work of putting a prompt's samples in order again.
@@ -42,7 +43,7 @@ class Samples(LeaseObserver):
         if (
             ticket in self._key_of
             or not request.is_batch
-            or request.prompt_tokens > _MAX_PROMPT_TOKENS
+            or request.prompt_tokens > SHORT_PROMPT_TOKENS
         ):
             return
         self._key_of[ticket] = key = _key_of(request)
@@ -73,7 +74,7 @@ class Samples(LeaseObserver):
         if (key := self._key_of.get(ticket)) is None:
             return ticket.request
         if lengths := (prompt := self._prompts[key]).output_tokens:
-            share = 1 + _MAX_PROMPT_TOKENS / (_MAX_PROMPT_TOKENS + fmean(lengths))
+            share = 1 + _TYPICAL_OUTPUT_TOKENS / (_TYPICAL_OUTPUT_TOKENS + fmean(lengths))
         else:
             share = min(1, prompt.waiting[ticket] / _MAX_SAMPLES)
         return replace(ticket.request, arrived_at=ticket.request.arrived_at + share * _GIVE_WAY_S)

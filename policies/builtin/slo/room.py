@@ -1,51 +1,50 @@
 """Chooses among backends by their room, and keeps the samples of one prompt together."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from policies.api import BackendView, Request
+from policies.api.backend import shortlist
+from policies.api.request import SHORT_PROMPT_TOKENS
 
 # In a decode step, this many tokens of context take about as long as a prompt token does.
 _CONTEXT_PER_PROMPT_TOKEN = 400
 # A prefill delays the requests that run beside it. In a batch, at least this many soon will.
 _SOON_RUNNING = 16
-
-_load = attrgetter("load")
+# A prefix is long if it is not short, or if it is this many times as long as the answer.
+_ANSWERS_PER_LONG_PREFIX = 4
 
 
 def with_room_or_prefix(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
-    """The backends that would start the request at once, and the one that is worth a wait."""
-    roomy = [backend for backend in backends if not backend.is_full]
-    if not request.is_batch and len(roomy) in (0, len(backends)):
+    """The backends that would start the request at once, and any that its prefix makes better."""
+    roomy = [backend for backend in backends if not backend.is_full] or backends
+    if not request.is_batch and len(roomy) == len(backends):
         return backends
-    idlest = min(roomy or backends, key=_load)
-    warmest = max(backends, key=lambda backend: (backend.cached_tokens(request), -backend.load))
-    if not _is_worth_staying(request, warmest, idlest):
-        return _apart_from_its_samples(request, roomy or backends, warmest)
-    if request.is_batch and warmest.num_sharing(request):
-        return [warmest]
-    return [*roomy, warmest] if roomy and warmest.is_full else roomy or backends
-
-
-def _apart_from_its_samples(
-    request: Request, backends: Sequence[BackendView], warmest: BackendView
-) -> Sequence[BackendView]:
-    """Spreads the samples of a short prompt. If they are long, they would outgrow one cache."""
+    cached = {backend: backend.cached_tokens(request) for backend in shortlist(request, backends)}
+    home = _home(request, cached)
+    long_tokens = min(
+        SHORT_PROMPT_TOKENS, _ANSWERS_PER_LONG_PREFIX * request.expected_output_tokens
+    )
+    if cached[home] - min(cached.values()) > long_tokens:
+        if request.is_batch and home.num_sharing(request):
+            return [home]
+        return roomy if home in roomy else [*roomy, home]
     whole_tokens = request.tokens_in_blocks(len(request.prompt.blocks))
-    if not (request.is_batch and 0 < whole_tokens <= warmest.cached_tokens(request) + 1):
-        return backends
-    counts = [backend.num_sharing(request) for backend in backends]
-    return [each for each, count in zip(backends, counts, strict=True) if count == min(counts)]
+    if request.is_batch and 0 < whole_tokens <= min(long_tokens, max(cached.values()) + 1):
+        # The samples of a prompt are alike in length, so long ones would outgrow one cache.
+        counts = [backend.num_sharing(request) for backend in roomy]
+        return [each for each, count in zip(roomy, counts, strict=True) if count == min(counts)]
+    return roomy
 
 
-def _is_worth_staying(request: Request, warmest: BackendView, idlest: BackendView) -> bool:
-    """Whether a second prefill would delay more than the imbalance does. Both are in tokens.
+def _home(request: Request, cached_tokens: dict[BackendView, int]) -> BackendView:
+    """The backend at which the prefill saved most outweighs the load. Both are in prompt tokens.
 
     It needs no cost model, since a batch may be the first thing that a proxy sees.
     """
-    saved_tokens = warmest.cached_tokens(request) - idlest.cached_tokens(request)
-    if saved_tokens <= request.expected_output_tokens:
-        return False
+    num_delayed = min([backend.load for backend in cached_tokens]) + _SOON_RUNNING
     step_tokens = 1 + request.prompt_tokens / _CONTEXT_PER_PROMPT_TOKEN
-    imbalance_tokens = (warmest.load - idlest.load) * step_tokens * request.expected_output_tokens
-    return saved_tokens * (idlest.load + _SOON_RUNNING) > imbalance_tokens
+    answer_tokens = step_tokens * request.expected_output_tokens
+    return min(
+        cached_tokens,
+        key=lambda each: each.load * answer_tokens - cached_tokens[each] * num_delayed,
+    )
