@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # The rest is for the error in predicting how far answers grow.
 _USABLE_CACHE_SHARE = 0.95
 # Bursts and uneven placement take the rest.
-TARGET_UTILISATION = 0.75
+TARGET_UTILISATION = 0.65
 # A backlog of prefills counts as the load that would clear it in this time.
 _CATCH_UP_S = 30.0
 # The sizes of batch that are tried, as multiples of the present one.

@@ -51,11 +51,10 @@ class Placement:
 
         choices, hold = [], None
         for stage, backends in (plan.decode, plan.decoders), (plan.prefill, plan.prefillers):
-            found: Verdict | None = self._route(stage, backends, context)
-            if isinstance(found, Wait) and found.reason is Reason.HOLD:
+            found: Verdict = self._route(stage, backends, context)
+            if isinstance(found, Wait) and found.reason is Reason.HOLD and found.otherwise:
                 hold, found = found, found.otherwise
             if not isinstance(found, Choice):
-                assert found
                 return (
                     hold._replace(otherwise=found) if hold and isinstance(found, Refusal) else found
                 )

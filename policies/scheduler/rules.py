@@ -113,6 +113,8 @@ class Rules:
     limits: QueueLimits = QueueLimits()
     prefix_index: PrefixIndexSettings = PrefixIndexSettings()
     sessions: SessionSettings = SessionSettings()
+    start_s: float = 0.0
+    """How long a new backend takes to start, by which `backends_needed` leads a rising load."""
     aliases: Mapping[str, Alias] = field(default_factory=dict)
     local_tenants: frozenset[str] = frozenset()
     """The tenants that are kept off hosted backends."""

@@ -95,6 +95,7 @@ def _decision(verdict: Verdict | RequestError) -> Json:
             return {"action": "split", "prefill": _decision(prefill), "decode": _decision(decode)}
         case Wait(kind, held_by, why, otherwise=otherwise):
             waiting: Json = {"action": "wait", "reason": f"{held_by}: {why}" if why else held_by}
-            held = {"action": "hold", "then": _decision(otherwise)}
-            return waiting | held if kind is Reason.HOLD else waiting
+            if kind is Reason.HOLD and otherwise:
+                return waiting | {"action": "hold", "then": _decision(otherwise)}
+            return waiting
     return {"action": "refuse", "code": verdict.code, "reason": verdict.message}

@@ -1,7 +1,7 @@
 """The Prometheus metrics of the proxy's present state, which are read at each scrape."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Metric
@@ -11,7 +11,7 @@ from prometheus_client.samples import Sample
 from backends.fleet import Fleet
 from backends.kv_events.feed import Feed
 from backends.server import Server
-from policies.scheduler.demand import backends_needed
+from policies.scheduler.demand import Trend, backends_needed
 from policies.scheduler.residency import Residency
 from policies.scheduler.scheduler import Scheduler
 from policies.scheduler.waits import WAIT_FOR_BACKEND
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _MAX_UNKNOWN_MODELS, _MAX_NAME_LENGTH = 16, 256
+Trends = dict[Hashable, Trend]
 Family = tuple[str, str, str, list[tuple[str, dict[str, str], str]]]
 """Name, description, type and samples. Values are text, as JSON has no NaN."""
 _BY_BACKEND: dict[str, tuple[str, Callable[[Server], float]]] = {
@@ -68,6 +69,7 @@ _REPORTED = {
 class StateCollector:
     def __init__(self, state: ProxyState) -> None:
         self._state = state
+        self._trends: Trends = {}
 
     def collect(self) -> Iterator[Metric]:
         state = self._state
@@ -75,7 +77,7 @@ class StateCollector:
         yield from state.recorder.metrics.collect()
         yield from state.recorder.usage.collect()
         yield from backend_metrics(state.fleet)
-        yield from _fleet_metrics(state)
+        yield from _fleet_metrics(state, self._trends)
         yield from _scheduler_metrics(state.scheduler)
         yield from _process_metrics(state)
         yield from _session_metrics(state.scheduler.residency)
@@ -168,7 +170,7 @@ def _session_metrics(residency: Residency) -> Iterator[Metric]:
     )
 
 
-def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
+def _fleet_metrics(state: ProxyState, trends: Trends) -> Iterator[Metric]:
     sources, now = state.discovery.status, state.scheduler.clock()
     # An autoscaler counts servers, so a rank counts as its share of one.
     needed: defaultdict[str, float] = defaultdict(float)
@@ -180,6 +182,13 @@ def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
         for model in ranks[0].models or ():
             by_model[model, role] += share
         usable[role] += any(rank.is_usable for rank in ranks)
+    for gone in trends.keys() - needed.keys() - by_model.keys():
+        del trends[gone]
+
+    def led(key: Hashable, count: float) -> float:
+        return trends.setdefault(key, Trend()).lead(count, state.scheduler.rules.start_s, now)
+
+    needed.update({role: led(role, count) for role, count in needed.items()})
     yield _gauge(
         "tokenlane_backends_needed", "Backends that the offered load needs", "role", needed
     )
@@ -189,7 +198,7 @@ def _fleet_metrics(state: ProxyState) -> Iterator[Metric]:
         labels=("model", "role"),
     )
     for labels, count in by_model.items():
-        for_models.add_metric(labels, count)
+        for_models.add_metric(labels, led(labels, count))
     yield for_models
     by_role = {role: usable[role] for role in needed}
     yield _gauge(

@@ -154,6 +154,10 @@ class Disaggregation(Settings, frozen=True):
     decode_routing: dict[str, Any] | None = None
 
 
+class Autoscaling(Settings, frozen=True):
+    start_s: Annotated[float, Meta(ge=0, le=86_400)] = 180.0
+
+
 class Config(Settings, frozen=True):
     listen: Listen = Listen()
     backends: tuple[BackendSettings, ...] = ()
@@ -166,6 +170,7 @@ class Config(Settings, frozen=True):
     queue: dict[str, Any] = {}
     routing: dict[str, Any] = {}
     disaggregation: Disaggregation = Disaggregation()
+    autoscaling: Autoscaling = Autoscaling()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     resume: Resume = Resume()

@@ -249,6 +249,7 @@ def _build_rules(config: Config, folder: Path) -> Rules:
         sessions=replace(
             config.sessions, max_wait_s=queue_limits.long_wait_s(config.sessions.max_wait_s)
         ),
+        start_s=config.autoscaling.start_s,
         stand_ins=STAND_INS,
         aliases={alias.name: alias for alias in config.models},
         local_tenants=frozenset(each.name for each in config.tenants if not each.hosted),

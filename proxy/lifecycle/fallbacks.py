@@ -73,7 +73,7 @@ def _overfills(scheduler: Scheduler, request: Request, share: float) -> bool:
 def _is_overloaded(scheduler: Scheduler, request: Request) -> bool:
     """Whether it would be refused, or would wait in the proxy or past its target in an engine."""
     verdict = scheduler.preview(request)
-    if isinstance(verdict, Wait) and verdict.reason is Reason.HOLD:
+    if isinstance(verdict, Wait) and verdict.reason is Reason.HOLD and verdict.otherwise:
         verdict = verdict.otherwise
     if not isinstance(verdict, Choice):
         return isinstance(verdict, Wait | Refusal)

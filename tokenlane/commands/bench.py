@@ -120,7 +120,7 @@ def _run_requests(target: Target, workload: Workload, out: Path | None) -> None:
     if not (records := _save_records(target, run, workload.described, out)):
         fail("no request had ended")
     is_complete = len(records) == len(jobs)
-    title = f"{len(records)} requests of {workload.source} at {workload.mean_rate():.3g} a second"
+    title = f"{len(records)} requests of {workload.source} {workload.pace}"
     _print_result(
         title, target, run, RunSummary.of(jobs if is_complete else (), records), is_complete
     )

@@ -29,8 +29,8 @@ def positive(value: float | None) -> float | None:
     return value
 
 
-def _not_negative(value: float) -> float:
-    if not 0 <= value < math.inf:
+def not_negative(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
         raise typer.BadParameter("it must be 0 or more")
     return value
 
@@ -51,11 +51,14 @@ WorkloadName = Annotated[
     ),
 ]
 Requests = Annotated[
-    int | None, Option(min=1, help="Number of requests.", show_default="1000, or the whole trace")
+    int | None,
+    Option(min=1, help="Number of requests.", show_default="1000; 57,600 for day; a whole trace"),
 ]
 Rate = Annotated[
     float | None,
-    Option(callback=positive, help="Requests a second.", show_default="2, or the trace's own"),
+    Option(
+        callback=positive, help="Requests a second.", show_default="2; 8 for day; a trace's own"
+    ),
 ]
 Scale = Annotated[
     float, Option(callback=positive, help="Multiplies the length of every prompt and answer.")
@@ -77,14 +80,14 @@ Html = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML pa
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Duration = Annotated[float, session_option("How long the users send turns.", callback=positive)]
 WarmUp = Annotated[
-    float, session_option("Time at the start that the figures leave out.", callback=_not_negative)
+    float, session_option("Time at the start that the figures leave out.", callback=not_negative)
 ]
 MaxPause = Annotated[
-    float, session_option("Longest pause between two turns.", callback=_not_negative)
+    float, session_option("Longest pause between two turns.", callback=not_negative)
 ]
 Anonymous = Annotated[bool, session_option("Send no x-session-id header.", "--anonymous")]
 ChatRate = Annotated[
-    float, session_option("Short chats a second, in addition to the users.", callback=_not_negative)
+    float, session_option("Short chats a second, in addition to the users.", callback=not_negative)
 ]
 
 

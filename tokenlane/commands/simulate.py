@@ -12,6 +12,7 @@ from proxy.config.reader import ConfigError
 from proxy.config.setup import Source
 from tokenlane.commands import options
 from tokenlane.commands import simulate_output as output
+from tokenlane.commands import simulate_sizes as sizes
 from tokenlane.commands.output import check_output
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.clock_time import TimeRange
@@ -21,6 +22,7 @@ from tokenlane.lab.experiment_plan import base_experiment, run_in_processes, var
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.replay import Replay
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS
+from tokenlane.lab.synthetic import BATCHES
 from tokenlane.lab.tables import print_runs
 from tokenlane.lab.workload import Sender, Workload
 
@@ -83,6 +85,17 @@ def simulate(
         float | None,
         Option(min=1, max=100, metavar="PCT", help="Find the fewest servers with PCT% good."),
     ] = None,
+    autoscale: Annotated[
+        bool, Option("--autoscale", help="Scale the fleet by backends_needed, as an HPA would.")
+    ] = False,
+    start_s: Annotated[
+        float | None,
+        Option(
+            callback=options.not_negative,
+            help="How long an autoscaled server takes to start.",
+            show_default="the config's, or 180",
+        ),
+    ] = None,
     out: options.Records = None,
     user_counts: Annotated[
         list[int] | None,
@@ -103,6 +116,12 @@ def simulate(
     """Try policies on simulated servers, in virtual time."""
     if sum(option is not None for option in (find_rate, find_backends, find_users, out)) > 1:
         fail("use only one of --find-rate, --find-backends, --find-users and --records")
+    if autoscale and (find_rate or find_backends or find_users or user_counts or prefill_backends):
+        fail("--autoscale does not go with --find-..., --users or --prefill-backends")
+    if start_s is not None and not autoscale:
+        fail("--start-s needs --autoscale")
+    if workload in BATCHES and (rate or find_rate or find_backends or autoscale):
+        fail(f"{workload} is sent all at once and has no targets; compare its time by --backends")
     if user_counts and find_rate:
         fail("users set their own pace; use --find-users in place of --find-rate")
     if senders and (user_counts or find_users):
@@ -128,7 +147,9 @@ def simulate(
         compared_users = () if find_users else user_counts or ()
         experiments = variations(base, policies or (), prefill_backends or (), compared_users)
 
-        if good_pct := find_rate or find_users or find_backends:
+        if find_backends and sizes.is_long(base):
+            sizes.size_by_hour(output.title_of(base, with_fleet=False), experiments, find_backends)
+        elif good_pct := find_rate or find_users or find_backends:
             title = output.title_of(base, with_pace=not find_rate, with_fleet=not find_backends)
             varied = "rate" if find_rate else "users" if find_users else "backends"
             search, describe = _SEARCHES[varied]
@@ -141,7 +162,15 @@ def simulate(
             inputs = [config, workload, *(profiles or ()), *(each.workload for each in mix)]
             for path in paths.values():
                 check_output("--records", path, inputs)
-            _run(base, experiments, paths, replay)
+            if autoscale:
+                start_s = base.load().config.autoscaling.start_s if start_s is None else start_s
+                sizes.autoscale(
+                    output.title_of(base, with_fleet=False), experiments, start_s, paths
+                )
+            else:
+                _run(base, experiments, paths, replay)
+            for path in paths.values():
+                output.print_line(f"Records are in {path}")
         output.print_assumptions(base, replay)
 
 
@@ -159,8 +188,6 @@ def _run(
     if replay and not workload.users:
         runs = {"recorded": replay.summary(workload.num_requests), **runs}
     print_runs(title, runs, "policy")
-    for path in paths.values():
-        output.print_line(f"Records are in {path}")
 
 
 def _record_paths(out: Path, labels: list[str]) -> dict[str, Path]:

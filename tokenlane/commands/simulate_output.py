@@ -20,7 +20,7 @@ def title_of(base: Experiment, *, with_pace: bool = True, with_fleet: bool = Tru
     if workload.users:
         what, pace = "sessions", f"for {workload.closed_loop().users.duration_s:g} s"
     else:
-        what, pace = f"{len(workload.jobs())} requests", f"at {workload.mean_rate():.3g} a second"
+        what, pace = f"{len(workload.jobs())} requests", workload.pace
     title = f"Simulated: {what} of {workload.source}"
     if with_pace:
         title += f" {pace}"

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.config.setup import Setup, Source
+from tokenlane.lab.autoscaler import Autoscaler, FleetSize
 from tokenlane.lab.record_files import write_records
 from tokenlane.lab.search import fewest_backends, highest_rate, most_users
 from tokenlane.lab.simulation import SimulatedFleet, Simulation
@@ -24,6 +25,12 @@ class Limit(NamedTuple):
     value: float | None
     summary: AnySummary | None
     """The figures of the run at that value."""
+
+
+class Autoscaled(NamedTuple):
+    summary: AnySummary
+    history: list[FleetSize]
+    gpu_hours: float
 
 
 class Experiment(NamedTuple):
@@ -64,7 +71,19 @@ class Experiment(NamedTuple):
 
     def run(self, out: Path | None = None) -> AnySummary:
         setup = self.load()
-        simulation = Simulation(setup, self.fleet, self.workload.seed)
+        return self._run(Simulation(setup, self.fleet, self.workload.seed), setup, out)
+
+    def autoscale(self, start_s: float, out: Path | None = None) -> Autoscaled:
+        """Runs with an autoscaler, whose backends take that long to start."""
+        setup = self.load()
+        autoscaler = Autoscaler(
+            simulation := Simulation(setup, self.fleet, self.workload.seed), start_s
+        )
+        return Autoscaled(
+            self._run(simulation, setup, out), autoscaler.history, autoscaler.gpu_hours
+        )
+
+    def _run(self, simulation: Simulation, setup: Setup, out: Path | None) -> AnySummary:
         summary: AnySummary
         if self.workload.users:
             records = simulation.play(closed_loop := self.workload.closed_loop())

@@ -70,6 +70,10 @@ class Job(NamedTuple):
         return [*self.headers, *([(SESSION_HEADER, self.session)] if self.session else [])]
 
     @property
+    def opens_batch(self) -> bool:
+        return not (self.at_s or self.streamed) and self.follows is None
+
+    @property
     def prompt_tokens(self) -> int:
         return sum(piece.num_tokens for piece in self.pieces)
 

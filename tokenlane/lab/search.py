@@ -30,11 +30,15 @@ def highest_rate(is_good: Callable[[float], bool], start: float) -> float | None
 
 def fewest_backends(is_good: Callable[[int], bool], start: int) -> int | None:
     """The smallest good number of backends, or None if `MAX_BACKENDS` are too few."""
-    bad, good = 0, start
+    bad, good, step = 0, start, 1
     while not is_good(good):
         if good >= MAX_BACKENDS:
             return None
-        bad, good = good, min(2 * good, MAX_BACKENDS)
+        bad, good, step = good, min(good + step, MAX_BACKENDS), 3 * step
+    while not bad and good > step:  # `start` may be a close guess, so it goes down in small steps
+        bad, good, step = (
+            (0, good - step, 3 * step) if is_good(good - step) else (good - step, good, step)
+        )
     while good - bad > 1:
         middle = (good + bad) // 2
         bad, good = (bad, middle) if is_good(middle) else (middle, good)

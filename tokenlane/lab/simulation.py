@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
@@ -17,7 +16,10 @@ from tokenlane.lab.closed_loop import ClosedLoop
 from tokenlane.lab.jobs import Job, LabError
 from tokenlane.lab.virtual_exchange import SimulationState, VirtualExchange
 from tokenlane.lab.virtual_proxy import VirtualProxy
+from tracing.judge import Grade, grade_of
 from tracing.records import Record
+
+_CHECK_INTERVAL_S = 20.0
 
 
 class SimulatedFleet(NamedTuple):
@@ -38,20 +40,22 @@ class Simulation:
     """One run of the scheduler over simulated servers."""
 
     def __init__(self, setup: Setup, fleet: SimulatedFleet, seed: int = 0) -> None:
-        proxy = VirtualProxy(setup.rules, setup.config, seed, self._stop_at_policy_error)
+        self._proxy = proxy = VirtualProxy(
+            setup.rules, setup.config, seed, self._stop_at_policy_error
+        )
         self.clock, self.scheduler = proxy.clock, proxy.scheduler
-        backends = [_new_backend(n, setup, fleet.num_prefill) for n in range(fleet.num_backends)]
-        proxy.configure(setup.rules, backends)
-        self.servers = {
-            backend: VirtualServer(profile, self.clock)
-            for backend, profile in zip(backends, cycle(fleet.profiles))
-        }
+        self.servers: dict[Backend, VirtualServer] = {}
+        self._error_shares: dict[Backend, float] = {}
+        self._setup, self._fleet = setup, fleet
+        for _ in range(fleet.num_backends):
+            self._new_server()
+        proxy.configure(setup.rules, self.servers)
         self._state = SimulationState(
             self.clock,
             setup,
             proxy.shared,
             self.servers,
-            dict(zip(backends, cycle(fleet.error_shares))),
+            self._error_shares,
             Random(seed),
             fleet.tokens_per_event,
             fleet.gives_usage,
@@ -60,15 +64,47 @@ class Simulation:
         self._records: dict[int, Record] = {}
         self._followers: defaultdict[int | None, list[int]] = defaultdict(list)
 
+    @property
+    def has_ended(self) -> bool:
+        return len(self._records) == len(self._jobs)
+
+    def add_backend(self) -> None:
+        """Puts a backend with a cold cache into service."""
+        backend = self._new_server()
+        backend.slow_start = self.clock.now, self._setup.config.health.ramp_s
+        self._proxy.configure(self._setup.rules, self.servers)
+
+    def remove_backend(self, backend: Backend) -> None:
+        backend.is_up = False
+        del self.servers[backend]
+        self._proxy.configure(self._setup.rules, self.servers)
+
     def run(self, jobs: Sequence[Job]) -> list[Record]:
         """Runs the jobs, and returns one record for each, in the same order."""
+        self._start(jobs)
+        self.clock.run()
+        return [self._records[index] for index in range(len(jobs))]
+
+    def keeps_good(self, jobs: Sequence[Job], num_unscored: int, good_pct: float) -> bool:
+        """Whether that share of all but the first jobs is good. It stops once too many are not."""
+        self._start(jobs)
+        allowed = (len(jobs) - num_unscored) * (1 - good_pct / 100)
+        while not self.has_ended:
+            self.clock.run_until(self.clock.now + _CHECK_INTERVAL_S)
+            scored = (record for index, record in self._records.items() if index >= num_unscored)
+            if (
+                sum(not each.good and grade_of(each) is not Grade.CLIENT for each in scored)
+                > allowed
+            ):
+                return False
+        return True
+
+    def _start(self, jobs: Sequence[Job]) -> None:
         self._jobs = jobs
         for index, job in enumerate(jobs):
             self._followers[job.follows].append(index)
         self._scrape()
         self._release_followers(None)
-        self.clock.run()
-        return [self._records[index] for index in range(len(jobs))]
 
     def play(self, closed_loop: ClosedLoop) -> list[Record]:
         """Runs a closed loop, and returns its requests' records in the order of arrival."""
@@ -88,6 +124,15 @@ class Simulation:
         self._scrape()
         self.clock.run()
         return sorted(self._records.values(), key=lambda record: record.arrived_s)
+
+    def _new_server(self) -> Backend:
+        fleet, number = self._fleet, len(self._error_shares)
+        backend = _new_backend(number, self._setup, fleet.num_prefill)
+        self.servers[backend] = VirtualServer(
+            fleet.profiles[number % len(fleet.profiles)], self.clock
+        )
+        self._error_shares[backend] = fleet.error_shares[number % len(fleet.error_shares)]
+        return backend
 
     def _take_record(self, index: int, record: Record) -> None:
         self._records[index] = record
@@ -113,7 +158,7 @@ class Simulation:
         for backend, server in self.servers.items():
             backend.take_report(server.report(), now)
         self.scheduler.run_pass()
-        if len(self._records) < len(self._jobs):
+        if not self.has_ended:
             self.clock.call_at(now + self._scrape_interval_s, self._scrape)
 
 

@@ -68,6 +68,8 @@ class RunSummary(NamedTuple):
     classes: dict[str, Summary]
     conversation_s: float | None
     """The mean time from first request to last answer, where turns wait for each other."""
+    batch_s: float | None = None
+    """The time to the last answer of the requests that were all sent at the start, unstreamed."""
 
     @property
     def good_pct(self) -> float:
@@ -84,9 +86,16 @@ class RunSummary(NamedTuple):
             if job.follows is not None:
                 durations_s[start_s] = ended_at_s(record) - start_s
         mean_s = sum(durations_s.values()) / len(durations_s) if durations_s else None
+        ends_s = [ended_at_s(r) for job, r in zip(jobs, records, strict=False) if job.opens_batch]
         groups = by_class(records)
         groups |= _by("tenant", records, "tenant ") | _by("model", records, "model ")
-        return cls({name: summarise(each) for name, each in groups.items()}, mean_s)
+        summaries = {name: summarise(each) for name, each in groups.items()}
+        if len(ends_s) == len(records) > 1:  # a batch has no latency target to be good by
+            summaries = {
+                name: each._replace(good_pct=None, good_tokens_pct=None)
+                for name, each in summaries.items()
+            }
+        return cls(summaries, mean_s, max(ends_s) if len(ends_s) > 1 else None)
 
 
 class ClosedLoopSummary(NamedTuple):

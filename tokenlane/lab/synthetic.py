@@ -1,5 +1,6 @@
 """The built-in workloads. Each is a kind of conversation."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import accumulate, count
 from random import Random
@@ -9,6 +10,12 @@ from tokenlane.lab.jobs import Job, Piece
 _AGENT_TURNS = 30
 _MEAN_CHAT_TURNS = 4
 _NUM_DOCUMENTS = 50
+_GROUP_SIZE = 8
+_DAY_STEPS = 1440
+# The rate of a day swings this far around its mean. The burst is at its height at that share of
+# the day, and adds that much of the mean rate.
+_WAVE = 0.65
+_BURST_AT, _BURST_WIDTH, _BURST_HEIGHT = 0.72, 0.025, 0.5
 
 
 class _Conversations:
@@ -57,6 +64,22 @@ class _Conversations:
             history.append(Piece(next(self._ids), job.output_tokens))
         return jobs
 
+    def rollout(self) -> list[Job]:
+        """Samples of one short prompt. Lengths differ more between prompts than between samples."""
+        return self._samples(self._piece(150, 0.5), self._length(900), 4000)
+
+    def evaluation(self) -> list[Job]:
+        """Samples of one long prompt, with short answers."""
+        return self._samples(self._piece(7000, 0.3), self._length(300, 0.5), 1000)
+
+    def day(self) -> list[Job]:
+        """Half of the requests are questions on documents, and half are turns of chats."""
+        return self._rng.choices([self.chat, self.documents], [1, _MEAN_CHAT_TURNS])[0]()
+
+    def _samples(self, prompt: Piece, median_tokens: int, max_tokens: int) -> list[Job]:
+        lengths = [min(max_tokens, self._length(median_tokens, 0.3)) for _ in range(_GROUP_SIZE)]
+        return [Job(0, (prompt,), length, streamed=False) for length in lengths]
+
     def _piece(self, median_tokens: int, spread: float = 0.7) -> Piece:
         return Piece(next(self._ids), self._length(median_tokens, spread))
 
@@ -71,7 +94,17 @@ SYNTHETIC: dict[str, Callable[[_Conversations], list[Job]]] = {
     "mix": _Conversations.mix,
     "agent": _Conversations.agent,
     "interference": _Conversations.interference,
+    "rollout": _Conversations.rollout,
+    "evaluation": _Conversations.evaluation,
+    "day": _Conversations.day,
 }
+BATCHES = "rollout", "evaluation"
+"""The workloads that are sent all at once, whatever the rate."""
+
+
+def default_size(name: str) -> tuple[int, float]:
+    """The requests and the rate of a workload. A day is squeezed into two hours."""
+    return (57_600, 8.0) if name == "day" else (1000, 2.0)
 
 
 def synthetic_jobs(name: str, num_requests: int, rate: float, rng: Random) -> list[Job]:
@@ -84,11 +117,28 @@ def synthetic_jobs(name: str, num_requests: int, rate: float, rng: Random) -> li
                 jobs.append(job._replace(follows=len(jobs) - 1))
         if len(jobs) == num_requests:
             break
-    if name in ("chat", "mix"):
+    if name in BATCHES:
+        return [job._replace(at_s=0) for job in jobs]
+    if name in ("chat", "mix", "day"):
         # Chats last minutes, so a run would ramp up and trail off. Only their order is kept.
-        moments_s = accumulate(rng.expovariate(rate) for _ in jobs)
+        moments_s = list(accumulate(rng.expovariate(rate) for _ in jobs))
+        if name == "day":
+            moments_s = _over_a_day(len(jobs), len(jobs) / rate, rng)
         return [job._replace(at_s=at_s) for job, at_s in zip(sorted(jobs), moments_s, strict=True)]
     return jobs
+
+
+def _over_a_day(num_requests: int, duration_s: float, rng: Random) -> list[float]:
+    """Random arrivals whose rate rises from the night to a peak and falls, with one burst."""
+    shares = [step / _DAY_STEPS for step in range(_DAY_STEPS)]
+    rates = [
+        1
+        - _WAVE * math.cos(2 * math.pi * share)
+        + _BURST_HEIGHT * math.exp(-(((share - _BURST_AT) / _BURST_WIDTH) ** 2))
+        for share in shares
+    ]
+    drawn = rng.choices(shares, rates, k=num_requests)
+    return sorted((share + rng.random() / _DAY_STEPS) * duration_s for share in drawn)
 
 
 def _timed_conversations(name: str, rate: float, rng: Random) -> Iterator[tuple[float, list[Job]]]:

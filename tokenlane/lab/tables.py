@@ -1,6 +1,6 @@
 """Prints the summaries of runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -21,6 +21,13 @@ def plain_console() -> Console:
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 150) if not console.is_terminal else console.width
     return console
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headings, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    plain_console().print(table)
 
 
 def print_runs(title: str, runs: Mapping[str, AnySummary], heading: str = "run") -> None:
@@ -64,6 +71,8 @@ def _print_classes(table: Table, runs: Mapping[str, RunSummary]) -> None:
     console = plain_console()
     console.print(table)
     for label, run in runs.items():
+        if run.batch_s is not None:
+            console.print(f"{label}: the batch takes {run.batch_s:.1f} s to finish")
         if run.conversation_s is not None:
             console.print(f"{label}: a conversation takes {run.conversation_s:.1f} s on average")
 

@@ -1,6 +1,7 @@
 """Turns a workload's name or file into the jobs that `bench` and `simulate` run."""
 
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any
@@ -15,11 +16,8 @@ from tokenlane.lab.jobs import Job, LabError, Piece
 from tokenlane.lab.record_files import holds_records, replay_jobs
 from tokenlane.lab.session_files import holds_sessions, read_sessions
 from tokenlane.lab.sessions import BUILT_IN_SESSIONS, SessionSet, built_in_sessions
-from tokenlane.lab.synthetic import SYNTHETIC, synthetic_jobs
+from tokenlane.lab.synthetic import BATCHES, SYNTHETIC, default_size, synthetic_jobs
 from tokenlane.lab.trace_files import RequestTrace, read_trace
-
-_SYNTHETIC_REQUESTS = 1000
-_SYNTHETIC_RATE = 2.0
 
 
 class Sender(Struct, frozen=True, forbid_unknown_fields=True):
@@ -89,23 +87,37 @@ class Workload(Struct, frozen=True):
         if self.senders:
             return self._mixed()
         if self.source in SYNTHETIC:
-            size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.rate or _SYNTHETIC_RATE
+            size, rate = self.num_requests or default_size(self.source)[0], self.mean_rate()
             jobs = synthetic_jobs(self.source, size, rate, Random(self.seed))
         else:
             jobs = self._at_rate(self._trace(is_closed_loop=self.rate is None))
         rng = Random(self.seed)
         return [self._adjusted(job, rng) for job in jobs]
 
+    def timed_jobs(self) -> list[Job]:
+        """The jobs in order of time, with none that waits for another."""
+        is_replay = self.source not in SYNTHETIC and holds_records(Path(self.source))
+        jobs = (replace(self, rate=self.mean_rate()) if is_replay else self).jobs()
+        for index, job in enumerate(jobs):
+            if job.follows is not None:
+                jobs[index] = job._replace(at_s=jobs[job.follows].at_s + job.at_s, follows=None)
+        return sorted(jobs, key=attrgetter("at_s"))
+
+    @property
+    def pace(self) -> str:
+        is_batch = self.source in BATCHES and not self.senders
+        return "all at once" if is_batch else f"at {self.mean_rate():.3g} a second"
+
     def mean_rate(self) -> float:
         if self.rate or self.source in SYNTHETIC:
-            return self.rate or _SYNTHETIC_RATE
+            return self.rate or default_size(self.source)[1]
         jobs = self._trace(is_closed_loop=False)
         return len(jobs) / (jobs[-1].at_s or 1)
 
     def _mixed(self) -> list[Job]:
         """Makes the jobs of all the senders."""
         jobs: list[Job] = []
-        size, rate = self.num_requests or _SYNTHETIC_REQUESTS, self.mean_rate()
+        size, rate = self.num_requests or default_size(self.source)[0], self.mean_rate()
         for number, sender in enumerate(self.senders):
             share = sender.share / sum(each.share for each in self.senders)
             own = replace(

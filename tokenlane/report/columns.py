@@ -19,11 +19,13 @@ import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+from policies.scheduler.waits import WAIT_FOR_ROOM
 from tokenlane.lab.clock_time import ALL_TIME, TimeRange, iso
 from tokenlane.lab.history import all_files
 from tokenlane.lab.jobs import LabError, ended_at_s
 from tokenlane.lab.record_files import RecordReader
 from tokenlane.lab.recorded_fleet import RecordedFleet, fleet_of
+from tokenlane.report.bursts import batches_among
 from tokenlane.report.gaps import GapHistogram
 from tracing.judge import Grade, grade_of, place_of_rank, tokens_of
 from tracing.records import AttemptRecord, Brief, Header, Record
@@ -43,6 +45,7 @@ _FLEET_STRIDE = 8
 MAX_DETAILED_RECORDS = 300_000
 """A longer run keeps only what its totals need, and its details are read for one stretch."""
 _MAX_ANSWER_HASHES = 200_000
+_TARGET_KEYS = "ttft_ms", "ttft_ms_per_1k_tokens", "tpot_ms", "total_ms"
 
 _FIGURES = (
     *("arrived_s", "streamed", "prompt_tokens", "cached_tokens", "output_tokens"),
@@ -57,17 +60,8 @@ _DERIVED = (
     *("predicted_cached_tokens", "engine_queue_ms", "engine_prefill_ms"),
 )
 _FOR_TOTALS = (
-    *(
-        "good",
-        "grade",
-        "class",
-        "outcome",
-        "error",
-        "tenant",
-        "model",
-        "backend",
-        "prefill_backend",
-    ),
+    *("good", "grade", "class", "outcome", "error", "tenant", "model", "held_by"),
+    *("backend", "prefill_backend", "streamed", "dispatched_ms"),
     *("prompt_tokens", "cached_tokens", "output_tokens", "tokens_estimated", "handed_over_ms"),
     *("used_prompt_tokens", "used_cached_tokens", "used_output_tokens"),
     *("ttft_ms", "tpot_ms", "last_token_ms", "ended_ms"),
@@ -125,6 +119,7 @@ class Columns:
     prefixes: list[tuple[Sequence[int], Sequence[int]]] = field(default_factory=list)
     """The prefix hashes and their token counts, for the first records only."""
     answer_hashes: dict[str, str] = field(default_factory=dict)
+    batches: list[Rows] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Floats:
         return self.figures[name]
@@ -222,7 +217,23 @@ def read_columns(
     reader = RecordReader(files := all_files(paths), period)
     run = Columns(paths, files, reader.headers, reader.torn_lines, only_model, period)
     run.fleet = fleet_of(reader.headers, _tabulate(reader, run, is_detailed))
+    _set_batches_apart(run)
     return run
+
+
+def _set_batches_apart(run: Columns) -> None:
+    """Finds the batches, and takes the default targets off their requests, as nobody set those."""
+    classes = [each for header in run.headers for each in header.setup.get("classes") or ()]
+    with_targets = [each["name"] for each in classes if any(map(each.get, _TARGET_KEYS))]
+    candidates = (run["streamed"] == 0) & ~run.has("class", *with_targets)
+    times_s = run["arrived_s"], run.moment_s(run["ended_ms"])
+    waited = run.has("held_by", WAIT_FOR_ROOM.held_by)
+    run.batches = list(batches_among(candidates, run["tenant"], *times_s, waited))
+    is_only_slow = run.has_grade(Grade.SLOW) & run.has_outcome(Outcome.OK)
+    for rows in run.batches:
+        slow = rows[is_only_slow[rows]]
+        run["good"][slow], run["grade"][slow] = 1, run.names["grade"][Grade.GOOD]
+        run["ttft_target_ms"][rows] = run["tpot_target_ms"][rows] = math.nan
 
 
 def _tabulate(reader: RecordReader, run: Columns, is_detailed: bool) -> Iterator[Brief]:

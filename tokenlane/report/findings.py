@@ -9,6 +9,7 @@ from msgspec import Struct
 from tokenlane.lab.history import numbers_in
 from tokenlane.lab.jobs import LabError
 from tokenlane.lab.summary import ALL
+from tokenlane.report.batches import Batch, find_batches, in_batch
 from tokenlane.report.cache_use import CacheUse
 from tokenlane.report.columns import Columns, Floats, Mask, percentile
 from tokenlane.report.diagnosis.case import Case
@@ -130,6 +131,7 @@ class Findings(Struct):
     notes: list[str]
     incidents: list[Incident]
     events: list[Event]
+    batches: list[Batch]
     verdict: Verdict
     periods: dict[str, Period]
     cache_use: CacheUse | None
@@ -150,7 +152,10 @@ def steady_state(run: Columns, warm_up_s: float | None) -> Mask:
         warm_up_s = is_long * min(_MAX_WARM_UP_S, _WARM_UP_SHARE * run["arrived_s"].max())
     if not (steady := run["arrived_s"] >= warm_up_s).any():
         raise LabError(f"{run.name}: no request arrived after a warm-up of {warm_up_s:g} s")
-    return steady
+    if not (batch := in_batch(run)).any():
+        return steady
+    # Beside other traffic a batch is only load, and alone it has no warm-up.
+    return steady & ~batch if (steady & ~batch).any() else np.ones_like(steady)
 
 
 def _starts_midway(run: Columns) -> bool:
@@ -198,6 +203,7 @@ def analyse(run: Columns, steady: Mask, options: ReplayOptions) -> Findings:
         notes,
         incidents,
         find_events(run),
+        find_batches(run),
         verdict,
         {name: _period(run, mask) for name, mask in periods.items() if mask.any()},
         case.repeats.use,

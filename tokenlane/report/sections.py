@@ -6,6 +6,7 @@ from tokenlane.report.columns import Columns, Mask
 from tokenlane.report.comparison import Comparison
 from tokenlane.report.findings import Findings
 from tokenlane.report.page import figures, plots
+from tokenlane.report.page.batches import batches_section
 from tokenlane.report.page.document import Plot, Section, Table
 from tokenlane.report.page.timeline import incident_sections, timeline_section
 from tokenlane.report.page.verdict import trials_sections, verdict_section
@@ -25,6 +26,11 @@ def run_sections(run: Columns, steady: Mask, findings: Findings) -> list[Section
     )
     sections = [
         *([timeline_section(run, findings)] if has_timeline or findings.notes else []),
+        *(
+            [batches_section(findings.batches, findings.setup.get("routing"))]
+            if findings.batches
+            else []
+        ),
         verdict_section("Verdict", findings.verdict),
         *incident_sections(findings),
         *trials_sections(findings.verdict),

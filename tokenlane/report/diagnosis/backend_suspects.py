@@ -103,7 +103,9 @@ def engine_slots(case: Case) -> Suspect | None:
         return None
     evidence = [f"An engine runs at most {slots:,} requests at once."]
     if tied.any():
-        evidence.append(f"{tied.sum():,} of the misses waited in an engine that was at that limit.")
+        evidence.append(
+            f"{tied.sum():,} of the misses waited for an engine that was at that limit."
+        )
 
     def raised(factor: int) -> Remedy:
         advice = (
@@ -124,7 +126,7 @@ def _waited_for_slots(case: Case) -> Mask:
     if case.scenario is None and _is_preempting(case):
         return case.no_requests
     load, waited = case.load, case.waited_for_room
-    backends, middles_s = np.where(waited, load.prefillers, np.nan), sum(case.engine_wait_s) / 2
+    backends, middles_s = np.where(waited, load.prefillers, np.nan), sum(case.room_wait_s) / 2
     slots = {name: load.batch_size.peak(number) for name, number in case.run.backends.items()}
     if case.scenario:
         slots |= {server.name: server.profile.max_running for server in case.scenario.servers}
@@ -181,7 +183,7 @@ def cache_size(case: Case) -> Suspect | None:
             tied = tied | (case.misses.missed & ~case.had_slow_steps)
     if for_room.any():
         evidence.append(
-            f"{for_room.sum():,} of the misses waited in an engine that was computing no prompt, "
+            f"{for_room.sum():,} of the misses waited for an engine that was computing no prompt, "
             + (
                 "and had slots free."
                 if scenario

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from policies.scheduler.waits import WAIT_FOR_ROOM
 from tokenlane.report.cache_use import Repeats, find_repeats
 from tokenlane.report.columns import Columns, Floats, Mask
 from tokenlane.report.diagnosis.misses import Misses
@@ -92,15 +93,22 @@ class Case:
         return self.prefill_share >= _SATURATED_PREFILL_SHARE
 
     @cached_property
-    def engine_wait_s(self) -> tuple[Floats, Floats]:
+    def held_for_room(self) -> Mask:
+        """The misses that waited in the proxy because every engine was full."""
+        return self.misses.mostly_in("proxy_queue") & self.run.has("held_by", WAIT_FOR_ROOM.held_by)
+
+    @cached_property
+    def room_wait_s(self) -> tuple[Floats, Floats]:
+        """When each request waited for room: in its engine, and in the proxy if held for that."""
         from_s = self.run.moment_s(self.phases.proxy_queue)
-        return from_s, from_s + self.phases.engine_queue / 1000
+        to_s = from_s + self.phases.engine_queue / 1000
+        return np.where(self.held_for_room, self.run["arrived_s"], from_s), to_s
 
     @cached_property
     def waited_for_room(self) -> Mask:
-        """The misses that queued in an engine that was mostly not prefilling, so lacked room."""
-        prefill_share = self.load.prefilling.mean(self.load.prefillers, *self.engine_wait_s)
-        return self.misses.mostly_in("engine_queue") & (prefill_share < 0.5)
+        """The misses that waited for an engine that was mostly not prefilling, so lacked room."""
+        prefill_share = self.load.prefilling.mean(self.load.prefillers, *self.room_wait_s)
+        return (self.misses.mostly_in("engine_queue") | self.held_for_room) & (prefill_share < 0.5)
 
     @cached_property
     def had_slow_steps(self) -> Mask:
@@ -116,7 +124,8 @@ class Case:
     def behind_prompts(self) -> Mask:
         """The misses that waited behind other prompts, in the engine or held by `slo`."""
         held = self.misses.mostly_in("proxy_queue") & self.run.has("held_by", "slo")
-        return held | (self.misses.mostly_in("engine_queue") & ~self.waited_for_room)
+        queued = self.misses.mostly_in("engine_queue") | self.held_for_room
+        return held | (queued & ~self.waited_for_room)
 
     @cached_property
     def idle_prefill_ms(self) -> Floats:
