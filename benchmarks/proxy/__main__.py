@@ -3,5 +3,14 @@ from benchmarks.command import run_one
 if __name__ == "__main__":
     run_one(
         "benchmarks.proxy",
-        ["relay", "resume", "scale", "bursts", "upgrade", "replica_costs", "replica_goodput"],
+        [
+            "peers",
+            "relay",
+            "resume",
+            "scale",
+            "bursts",
+            "upgrade",
+            "replica_costs",
+            "replica_goodput",
+        ],
     )

@@ -79,7 +79,7 @@ class Request(Struct, frozen=True, kw_only=True):
     may_defer_until: float = 0.0
     """The moment until which a routing policy may make it wait for cache room."""
     may_wait_for_room: bool = True
-    """Whether the queue's limits let it wait while every backend is full."""
+    """Whether it may still wait for a full or a busy fleet, once its own target is lost."""
     flow: int = 0
     """A hash of the queue policy's flow key."""
     stage: Stage = "whole"

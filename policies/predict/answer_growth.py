@@ -6,9 +6,14 @@ made, and not from the lengths of finished answers, because the first to finish 
 
 import math
 
+from policies.predict.busy_share import BusyShare
+
 # Until answers have ended, they are taken to be long. The guess counts as this many answers.
 _GUESSED_TOKENS, _GUESS_WEIGHT = 1200, 4
 _KEPT_PER_END = 0.99
+# Idle cache costs more than a pre-emption now and then, so not all of the growth is reserved.
+_RESERVED_SHARE = 0.5
+_NEW_S = 3.0
 
 
 class AnswerGrowth:
@@ -16,6 +21,10 @@ class AnswerGrowth:
         self._tokens = float(_GUESSED_TOKENS * _GUESS_WEIGHT)
         self._num_ended = float(_GUESS_WEIGHT)
         self._longest_tokens = float(_GUESSED_TOKENS)
+        self._starts_per_s = BusyShare()
+
+    def note_start(self, num_answers: int, now: float) -> None:
+        self._starts_per_s.add(num_answers, now, _NEW_S)
 
     def note_made(self, num_tokens: float) -> None:
         self._tokens += num_tokens
@@ -25,10 +34,18 @@ class AnswerGrowth:
         self._num_ended = self._num_ended * _KEPT_PER_END + num_answers
         self._longest_tokens = max(self._longest_tokens, tokens_each)
 
-    def tokens_to_come(self, num_answers: int, made_tokens: float) -> float:
-        """How far the answers' total length will rise before it starts to fall."""
+    def tokens_to_come(self, num_answers: int, made_tokens: float, now: float) -> float:
+        """The cache to keep free for that many answers, which have made that many tokens."""
         # While none has ended, the rate is unknown and not zero.
         mean_tokens = min(self._tokens / self._num_ended, self._longest_tokens)
-        if made_tokens >= (whole_tokens := num_answers * mean_tokens):
-            return 0.0
-        return whole_tokens * math.exp(made_tokens / whole_tokens - 1) - made_tokens
+        # Old answers hide the growth of new ones in the total, so new ones count on their own too.
+        num_new = min(num_answers, self._starts_per_s.at(now) * _NEW_S)
+        reserve = _rise(num_new * mean_tokens, 0)
+        return reserve + _RESERVED_SHARE * _rise(num_answers * mean_tokens, made_tokens)
+
+
+def _rise(whole_tokens: float, made_tokens: float) -> float:
+    """How far the total length of running answers rises before it starts to fall."""
+    if made_tokens >= whole_tokens:
+        return 0.0
+    return whole_tokens * math.exp(made_tokens / whole_tokens - 1) - made_tokens

@@ -20,9 +20,6 @@ _PREFILLS_PER_SAMPLE = 4
 # A first token this many times later than predicted is taken to be hidden, not still to come.
 _OVERDUE = 4
 _MAX_STRIDE = 8
-# Until a report has shown them, new answers count this many times over. Much of a burst then stays
-# in the proxy for a moment, where it can be put in order.
-_NEW_ANSWER_WEIGHT = 3
 _NO_CAP = 1 << 20
 _NUM_STREAMS = 4
 # In a smaller batch, requests come and go too much for the engine's count to time its steps.
@@ -61,7 +58,6 @@ class BatchState:
         self._counted: tuple[int, float] | None = None
         """The engine's count of output tokens at its last report, and `_answer_seconds` then."""
         self._counted_step_s: float | None = None
-        self._num_new = 0
 
     def learn_afresh(self, fleet: CostEstimate) -> None:
         self.model = CostModel(fleet)
@@ -135,8 +131,7 @@ class BatchState:
     def tokens_to_come(self) -> float:
         """How much more of the cache its answers will take, before enough of them have ended."""
         num_answers = self._num_decoding + self._num_starting
-        num_answers += (_NEW_ANSWER_WEIGHT - 1) * min(self._num_new, num_answers)
-        to_come = self._growth.tokens_to_come(num_answers, self._made_tokens)
+        to_come = self._growth.tokens_to_come(num_answers, self._made_tokens, self._at)
         return min(to_come, max(0.0, self._allowed_tokens - self._made_tokens))
 
     def newest_prefill_tokens(self, num_requests: int) -> int:
@@ -147,7 +142,6 @@ class BatchState:
     def take_count(self, output_tokens: int | None, now: float) -> None:
         """Takes the engine's count of tokens, which shows how fast unseen answers advance."""
         self.advance(now)
-        self._num_new = 0
         before, self._counted_step_s = self._counted, None
         self._counted = None if output_tokens is None else (output_tokens, self._answer_seconds)
         if (
@@ -219,7 +213,7 @@ class BatchState:
         sequence.attachment_tokens = min(tokens, request.attachment_tokens)
         self.prefilling[sequence] = None
         self._num_starting += request.num_choices
-        self._num_new += request.num_choices
+        self._growth.note_start(request.num_choices, now)
         self._allowed_tokens += _allowed_tokens(request)
         if self._first:
             self.queued_s += sequence.due_at - sequence.starts_at

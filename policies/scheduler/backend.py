@@ -56,7 +56,7 @@ class Backend:
         self.num_remote = 0
         """How many of the requests in flight are other replicas'."""
         self.unreported_tokens = 0
-        """The prompt tokens that its last report leaves out: those sent since, or in its queue."""
+        """The prompt tokens that it was sent after its last report."""
         self.inbound = Inbound(TransferCost())
 
         # The observers of leases keep these.
@@ -73,6 +73,8 @@ class Backend:
 
         self.report: EngineReport | None = None
         self.num_reports = 0
+        self.queued_tokens = 0
+        """The prompt tokens in its own queue at that report, which take no cache yet."""
         self.slots = Slots()
         self._sessions = Sessions()
         self.session_room = SessionRoom(self.keep_s)
@@ -146,8 +148,8 @@ class Backend:
         self.peak_sequences = self.num_sequences
         self.load = self.num_sequences + self.batch.num_foreign
         self.unreported_tokens = 0
+        self.queued_tokens = self.batch.newest_prefill_tokens(report.num_waiting if report else 0)
         if report:
-            self.unreported_tokens = self.batch.newest_prefill_tokens(report.num_waiting)
             self.demand.note_engine_queue(report.num_waiting, now)
             is_prefilling = self.batch.is_prefilling(
                 min(report.num_running, self.num_sequences), now

@@ -43,7 +43,7 @@ class Capacity(Struct, frozen=True):
             return None
         if not report.kv_capacity_tokens:
             return report.kv_usage
-        added_tokens = backend.unreported_tokens + backend.inbound.tokens
+        added_tokens = backend.unreported_tokens + backend.queued_tokens + backend.inbound.tokens
         added_tokens += request.prompt_tokens - backend.cached_tokens(request) if request else 0
         return report.kv_usage + added_tokens / report.kv_capacity_tokens
 
@@ -85,9 +85,10 @@ class Capacity(Struct, frozen=True):
             guess = 0.0 if backend.slots.limit else min(TARGET_UTILISATION, backend.load)
             return min(most, max(fill, guess))
         prefill_share = backend.prefill_share.at(self.now) + batch.queued_s / _CATCH_UP_S
-        if backend.role == "prefill" or not backend.load or prefill_share >= 1:
+        step_s = batch.step_s(costs)
+        if backend.role == "prefill" or not (backend.load and step_s) or prefill_share >= 1:
             return min(most, max(fill, prefill_share))
-        tpot_s = batch.step_s(costs) / (1 - prefill_share)
+        tpot_s = step_s / (1 - prefill_share)
 
         def tpot_at(scale: float) -> float:
             """The TPOT with `scale` times the batch, and the prefills that would come with it."""

@@ -409,6 +409,7 @@ class Scheduler:
                 self._look_for_room_at = now + max(_LOOK_INTERVAL_S, len(waiting) / _LOOKS_PER_S)
             wait = wait._replace(look_again_at=self._look_for_room_at)
             self.residency.note_deferred(ticket, now)
+            ticket.request = replace(ticket.request, may_wait_for_room=False)  # it has a limit
         elif wait is WAIT_FOR_SLOT:
             for backend in self.candidates(ticket.request, ticket.avoid, ticket.only):
                 backend.slots.is_holding_back = True
@@ -419,6 +420,8 @@ class Scheduler:
         if not ticket.hooks:
             self._rank(ticket)
         waiting.block(ticket, wait, min(deadline, wait.look_again_at, now + limits.max_wait_s))
+        if reason is Reason.SLOT:
+            self._samples.add(ticket)
         if self.peers and reason in _MAX_TIMED:
             self.peers.on_hold()
         return True

@@ -14,6 +14,7 @@ from tests.support.lab import config_text
 from tests.support.scripted_server import gated, silence
 from tests.support.waiting import eventually
 from tests.support.wire import ROLE, STOP, WORD
+from tokenlane.cli import app
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -116,3 +117,11 @@ async def test_a_collector_that_hangs_does_not_hold_up_the_exit(lab, monkeypatch
     assert (await proxy.ask()).is_ok
     proxy.process.send_signal(signal.SIGTERM)
     await eventually(lambda: proxy.process.returncode == 0)
+
+
+@pytest.mark.parametrize(
+    "command", [[], *([each.callback.__name__] for each in app.registered_commands)]
+)
+def test_help_shows_no_python_type(command):
+    output = run(*command, "--help").output
+    assert "--help" in output and not re.search(r"<[a-zA-Z]+[] >[]", output)

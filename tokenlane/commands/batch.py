@@ -6,8 +6,6 @@ from typing import Annotated
 
 import typer
 import uvloop
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Option
 
 from backends.address import Address
@@ -15,7 +13,7 @@ from proxy.server.serve import raise_open_file_limit
 from tokenlane.batch.files import open_batch
 from tokenlane.batch.runner import BatchRunner
 from tokenlane.commands import options
-from tokenlane.commands.output import check_output
+from tokenlane.commands.output import check_output, new_progress
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.jobs import LabError
 
@@ -38,8 +36,7 @@ def batch(
     raise_open_file_limit()
     with reporting(LabError):
         check_output("--out", out, [source])
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        progress = Progress(*columns, console=Console(stderr=True), transient=True)
+        progress = new_progress()
         with open_batch(source, out) as files:
             bar = progress.add_task(
                 "Running", total=files.num_lines, completed=files.counts.total()

@@ -11,15 +11,13 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import typer
 import uvloop
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from typer import Option
 
 from backends.address import Address
 from proxy.config.reader import ConfigError
 from proxy.server.serve import raise_open_file_limit
 from tokenlane.commands import options
-from tokenlane.commands.output import check_output, show
+from tokenlane.commands.output import check_output, new_progress, show
 from tokenlane.commands.terminal import fail, reporting
 from tokenlane.lab.closed_loop import Users
 from tokenlane.lab.jobs import LabError
@@ -178,8 +176,7 @@ def _with_progress(
             return await work(lambda: progress.advance(bar))
 
     raise_open_file_limit()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+    with new_progress() as progress:
         bar = progress.add_task("Sending", total=total)
         return uvloop.run(run())
 

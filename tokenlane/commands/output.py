@@ -5,6 +5,8 @@ from pathlib import Path
 
 import msgspec
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from tokenlane.lab.files import check_writable, write_file
 from tokenlane.lab.jobs import LabError
@@ -18,6 +20,12 @@ def check_output(flag: str, path: Path | None, others: Sequence[Path | str | Non
     if path.resolve() in [Path(each).resolve() for each in others if each]:
         raise LabError(f"{flag} would overwrite {path}, which this command also uses")
     check_writable(path)
+
+
+def new_progress() -> Progress:
+    """A bar on standard error, with the count and the time left."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=True)
 
 
 def show(title: str, sections: Sequence[Section], html: Path | None, as_json: object) -> None:

@@ -1,6 +1,5 @@
 """Decides which experiments one `simulate` command runs, and runs them side by side."""
 
-import gc
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -107,15 +106,7 @@ def _pools(prefill_counts: Sequence[int], num_backends: int) -> dict[str, tuple[
 
 
 def run_in_processes(tasks: Mapping[str, Callable[[], T]]) -> dict[str, T]:
-    with ProcessPoolExecutor(
-        min(len(tasks), os.cpu_count() or 1), initializer=_collect_rarely
-    ) as pool:
+    with ProcessPoolExecutor(min(len(tasks), os.cpu_count() or 1)) as pool:
         futures = {name: pool.submit(task) for name, task in tasks.items()}
         shown = track(futures.items(), "Simulating", console=Console(stderr=True), transient=True)
         return {name: future.result() for name, future in shown}
-
-
-def _collect_rarely() -> None:
-    """A long run keeps many records, and the collector would go through them again and again."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)

@@ -51,11 +51,14 @@ class SloAdmission(AdmissionPolicy):
             # An idle backend takes anything, or a wrong forecast could never be put right.
             return [backend for backend in backends if not backend.load] or _too_late(options)
         tolerable = _tolerable_interference(request, len(backends), context)
+        # Going ahead of a more urgent request that is held would make that one late.
+        is_outranked = any(other.priority > request.priority for other in context.held)
         if harmless := [
             option.backend
             for option in in_time
             if option.backend.interference(request, option.forecast, context.now).to_set_targets
             <= tolerable
+            and not (is_outranked and context.held_prefill_s.get(option.backend))
         ]:
             return harmless
         slack_s = max(option.slack_s for option in in_time)

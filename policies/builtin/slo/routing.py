@@ -43,8 +43,8 @@ class SloRouting(RoutingPolicy):
         interference = best.interference.to_set_targets
         if not request.request_class.has_targets or interference <= _NOTABLE_INTERFERENCE:
             return choice
-        # One that misses anyway, or that would make several others miss, has no target to keep.
-        slack_s = math.inf if best.is_late or interference > _SACRIFICE else best.slack_s
+        is_lost = request.may_wait_for_room and (best.is_late or interference > _SACRIFICE)
+        slack_s = math.inf if is_lost else best.slack_s
         if (for_s := next_hold_s(request, slack_s, self.max_hold_ms, context.now)) is None:
             return choice
         why = f"its prefill would make {interference:.2f} answers on {best.backend.name} miss"

@@ -38,17 +38,22 @@ def test_a_long_prefill_is_held_until_young_answers_are_safe():
         ({"queue": {"max_waiting": 0}}, 0),
         ({"classes": [{"name": "no_targets"}]}, 0),
         ({"classes": [{"name": "long", "min_prompt_tokens": 9000, **TARGETS}]}, 0),
-        ({"classes": [{"name": "all", "ttft_ms": 500, "tpot_ms": 50}]}, 0),
+        ({"classes": [{"name": "all", "ttft_ms": 5, "tpot_ms": 50}]}, 0),
         ({"classes": [{"name": "all", "ttft_ms": 60_000, "tpot_ms": 2}]}, 0),
     ],
     ids=[
         *("max_hold_ms", "no holding", "the queue's time", "the queue's size", "no targets"),
-        *("victims have no targets", "TTFT out of reach", "TPOT out of reach"),
+        *("victims have no targets", "TTFT out of reach for all", "TPOT out of reach"),
     ],
 )
 def test_a_hold_keeps_within_its_limits_and_never_ends_in_a_refusal(sections, longest_ms):
     _, long = clash(**sections)
     assert long.status == 200 and long.queue_ms <= longest_ms
+
+
+def test_a_request_that_misses_anyway_is_held_for_those_that_need_not():
+    young, long = clash(classes=[{"name": "all", "ttft_ms": 500, "tpot_ms": 50}])
+    assert good_share(young) == 1 and long.status == 200 and 500 < long.queue_ms <= 10_000
 
 
 def test_an_idle_fleet_adds_no_delay_and_a_choice_names_its_runners_up():
@@ -96,9 +101,10 @@ def test_slower_backends_carry_their_share_of_a_mixed_fleet():
 
 
 def test_overload_starves_nobody_without_admission():
-    records = simulation(1).run(Workload("documents", 150, rate=10).jobs())
+    records = simulation(1).run(jobs := Workload("documents", 150, rate=10).jobs())
     assert {record.status for record in records} == {200}
-    assert all(record.queue_ms <= record.ttft_target_ms * 1.01 for record in records)
+    plain = simulation(1, routing={"policy": "round_robin"}).run(jobs)
+    assert max(each.ttft_ms for each in records) < 1.25 * max(each.ttft_ms for each in plain)
 
 
 def test_admission_keeps_what_it_takes_within_target():

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from backends.simulated.profile import Profile
-from policies.predict.cost_model import CostEstimate, Work
+from policies.predict.cost_model import CostEstimate
 from policies.predict.fit import Fit
+from policies.predict.step_time import Work
 from policies.scheduler.lease import ReportedUsage
 from tests.support.simulations import backend_of, job, simulation
 from tests.support.virtual_fleet import VirtualFleet, prompt_of, request
@@ -54,10 +55,9 @@ def test_the_costs_are_learnt(profile, jobs, tokens_per_event):
     run = simulation(2, [profile], tokens_per_event)
     run.run(jobs)
     costs, tokens = run.scheduler.estimates.costs.costs, 2 * profile.token_budget
-    prefill_s = tokens * (costs.prefill_token_s + costs.attention_pair_s * tokens / 2)
-    true_prefill_s = tokens * (profile.prefill_token_us + profile.attention_pair_ns * tokens / 2000)
-    assert prefill_s == pytest.approx(true_prefill_s / 1e6, rel=0.15)
-    step_s = costs.step_s + 2 * costs.answer_s + tokens * costs.context_token_s
+    expected_s = profile.costs.prefill_s(tokens, tokens)
+    assert costs.prefill_s(tokens, tokens) == pytest.approx(expected_s, rel=0.15)
+    step_s = costs.decode_s(2, tokens)
     assert step_s == pytest.approx(profile.decode_s(2, tokens), rel=0.15)
     if jobs[0].streamed and tokens_per_event == 1:
         assert costs.step_budget == pytest.approx(profile.token_budget, rel=0.35)
@@ -170,6 +170,6 @@ def test_a_cached_prefix_keeps_its_worth_when_the_fit_finds_no_fixed_step():
     estimate = CostEstimate()
     for contexts in [7000, 14_000] * 10:
         estimate.learn(
-            Work(steps=10, answer_steps=10, context_steps=10 * contexts), contexts / 35_000, None
+            Work(steps=10, num_decoding=1, context_tokens=contexts), contexts / 35_000, None
         )
     assert estimate.costs.step_s < 0.005 and estimate.costs.prefill_s(8000, 8000) > 0.03

@@ -1,12 +1,15 @@
 """The figure that backends are scaled on, in simulated fleets."""
 
+from pathlib import Path
 from statistics import mean
 
 import pytest
 
 from backends.simulated.profile import Profile
-from policies.scheduler.demand import backends_needed
+from policies.scheduler.capacity import TARGET_UTILISATION
+from policies.scheduler.demand import Trend, backends_needed
 from tests.support.simulations import good_share, job, simulation
+from tokenlane.commands.options import read_profile
 
 
 def needed_by(backends, rate, lengths=(12_000, 40), **options):
@@ -48,4 +51,20 @@ def test_load_for_five_asks_for_five_and_a_reserve_wherever_the_excess_goes(limi
     """Four slots and answers of two seconds finish two requests a second."""
     profile = Profile(max_running=4, step_ms=20)
     needed, _ = needed_by(2, 10, (100, 100), profiles=[profile], **limits)
-    assert 5 <= needed["both"] <= 8
+    assert 5 <= needed["both"] <= 5 / TARGET_UTILISATION * 1.2
+
+
+def test_it_does_not_depend_on_the_fleet_where_a_step_is_concave():
+    """On a mixture of experts, a spread load costs every backend most of a full step."""
+    moe = [read_profile(Path(__file__).parents[3] / "configs/profiles/rtx_pro_6000_moe_30b.yaml")]
+    few, many = (needed_by(count, 6, (1000, 100), profiles=moe)[0]["both"] for count in (2, 8))
+    assert many == pytest.approx(few, rel=0.35) and many < 4
+
+
+def test_it_leads_a_rise_but_neither_a_fall_nor_the_first_minute():
+    trend, readings = Trend(), {}
+    for at_s in range(0, 7200, 15):
+        needed = 10 + min(at_s, 7200 - at_s) / 180
+        readings[at_s] = trend.lead(needed, 180, at_s) - needed
+    assert readings[60] == readings[7185] == 0
+    assert readings[3000] == pytest.approx(1, rel=0.05)

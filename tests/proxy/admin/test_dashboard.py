@@ -6,7 +6,7 @@ import base64
 import pytest
 from aiohttp import web
 
-from policies.predict.cost_model import Work
+from policies.predict.step_time import Work
 from proxy.admin.dashboard import figures, reasons
 from tests.support.scripted_server import gated, silence, status, words
 from tests.support.waiting import eventually
@@ -172,7 +172,7 @@ async def test_failures_are_named_and_an_empty_fleet_is_never_green(lab):
 async def test_a_slow_backend_is_named_though_it_gets_no_traffic(lab):
     proxy = await lab.proxy(await lab.servers(None, None, None), classes=[LAX])
     await proxy.ask()
-    work = Work(steps=10, answer_steps=10, context_steps=1000)
+    work = Work(steps=10, num_decoding=1, context_tokens=100)
     for _ in range(40):
         for backend, step_s in zip(proxy.service.fleet.backends, (0.01, 0.01, 0.02), strict=True):
             backend.batch.model.learn(work, 10 * step_s, 0, None)

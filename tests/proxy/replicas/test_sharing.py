@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from backends.simulated.profile import Profile
-from policies.predict.cost_model import Work
+from policies.predict.step_time import Work
 from tests.support.scripted_server import gated, silence
 from tests.support.waiting import eventually
 from tests.support.wire import chat, text
@@ -99,7 +99,7 @@ class Holds(RoutingPolicy):
 def teach_costs(proxy):
     costs = proxy.service.scheduler.estimates.costs
     for size in range(1, 20):
-        work = Work(steps=size, answer_steps=size * size)
+        work = Work(steps=size, num_decoding=size)
         costs.learn(work, size * Profile().decode_s(size, 0), None)
     return costs.fit.sums
 

@@ -1,5 +1,6 @@
 """`calibrate`, on simulated servers whose true profiles are known."""
 
+from pathlib import Path
 from random import Random
 
 import msgspec
@@ -18,6 +19,7 @@ from tokenlane.lab.calibration.profiling import calibration_of
 from tokenlane.lab.probe import Probe
 from tracing.figures import whole_record_of
 
+PROFILES = Path(__file__).parents[3] / "configs/profiles"
 GPU = Profile(request_ms=3, max_running=48, token_budget=2048, cache_tokens=100_000)
 CPU = Profile(
     step_ms=45,
@@ -82,6 +84,7 @@ async def calibrated(probe, cache_tokens=None, **bounds):
         replace(GPU, token_budget=256),
         Profile(max_running=1),
         replace(GPU, token_budget=6000),
+        *(replace(read_profile(path), max_running=48) for path in sorted(PROFILES.glob("rtx_*"))),
     ],
 )
 async def test_a_profile_is_recovered_within_the_time_allowed(true):
@@ -91,6 +94,8 @@ async def test_a_profile_is_recovered_within_the_time_allowed(true):
         true.decode_s(batch, batch * 700), 0.05
     )
     assert found.prefill_s(0, 150) == pytest.approx(true.prefill_s(0, 150), rel=0.1)
+    mixed_s = [each.costs.prefill_s(150, 150, batch, 10_000) for each in (found, true)]
+    assert not true.curve_ms or mixed_s[0] == pytest.approx(mixed_s[1], rel=0.2)
     assert (found.max_running, found.block_tokens) == (true.max_running, true.block_tokens)
     if true.max_running > 1:
         assert found.token_budget == pytest.approx(true.token_budget, rel=0.1)

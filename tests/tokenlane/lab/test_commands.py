@@ -31,6 +31,7 @@ def test_simulate_compares_policies_and_plugins_and_repeats_itself(tmp_path, mon
     plugins += [f"benchmarks.baselines:{name}" for name in ("Dynamo", "LeastTtft")]
     flags = [f"--routing={name}" for name in ("slo", *plugins)]
     flags += [f"--profile={path}" for path in sorted(ROOT.glob("configs/profiles/*"))]
+    flags += ["--scale=0.4"]
     flags += ["--config=benchmarks/mooncake.yaml", *SMALL, "--records", tmp_path / "run.jsonl"]
     result = run("simulate", *flags)
     assert result.exit_code == 0 and result.output.count("all classes") == 5

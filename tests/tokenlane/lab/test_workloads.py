@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.commands import run
 from tokenlane.lab.jobs import LabError
-from tokenlane.lab.synthetic import SYNTHETIC
+from tokenlane.lab.synthetic import BATCHES, SYNTHETIC
 from tokenlane.lab.workload import Workload
 
 ROWS = [
@@ -134,7 +134,8 @@ def test_a_built_in_workload_follows_its_seed_and_rate(name):
     assert (
         jobs == Workload(name, 9000, rate=5).jobs() != Workload(name, 9000, rate=5, seed=1).jobs()
     )
-    assert len(jobs) == 9000 and max(job.at_s for job in jobs) == pytest.approx(1800, rel=0.2)
+    span_s = 0 if name in BATCHES else 1800
+    assert len(jobs) == 9000 and max(job.at_s for job in jobs) == pytest.approx(span_s, rel=0.2)
 
 
 BAILIAN = [

@@ -55,7 +55,9 @@ def test_the_gap_of_a_resumed_stream_is_not_blamed_on_the_backend_that_took_over
 
 def test_an_answer_that_waits_in_a_full_cache_was_preempted(tmp_path):
     jobs = [job(n / 100, 100, 600 + 100 * n) for n in range(8)]
-    records = simulation(1, [Profile(cache_tokens=3000, block_tokens=16)]).run(jobs)
+    records = simulation(
+        1, [Profile(cache_tokens=3000, block_tokens=16)], routing={"policy": "round_robin"}
+    ).run(jobs)
     setup, path = {"profiles": [{"cache_tokens": 3000}]}, tmp_path / "run.jsonl"
     write_records(path, new_header("simulate", {}, setup), records)
     worst = report(path, "--json")["stalls"]["worst"]

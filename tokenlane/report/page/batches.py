@@ -32,7 +32,7 @@ def batches_section(batches: list[Batch], routing: str | None) -> Section:
             "note",
             "A batch is a burst of requests that are not streamed and have no targets of their "
             "own, so each is good if it was served. Its idle tail begins when the first backend "
-            "runs out of its work. The idle share is the backends' time that was lost in that tail.",
+            "runs out of its work. The idle share is the backends' time lost in that tail.",
         ),
     ]
     if is_uneven := largest.idle_pct > _NOTABLE_IDLE_PCT:
