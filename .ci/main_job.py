@@ -76,6 +76,14 @@ def check_a_stream(proxy: str) -> None:
     assert stream.count('"content"') >= 8 and stream.endswith("data: [DONE]\n\n"), stream
 
 
+def check_a_batch(proxy: str) -> None:
+    body = {"model": "simulated", "prompt": "Hello", "max_tokens": 4}
+    line = {"custom_id": "one", "method": "POST", "url": "/v1/completions", "body": body}
+    Path("in.jsonl").write_text(json.dumps(line))
+    tokenlane("batch", "in.jsonl", proxy, "--out=out.jsonl")
+    assert json.loads(Path("out.jsonl").read_text())["response"]["status_code"] == 200
+
+
 def check_the_dashboard(proxy: str) -> None:
     """Follows the page's links, and the imports of its scripts."""
     urls = [f"{proxy}/ui"]
@@ -100,6 +108,7 @@ def check_serving() -> None:
         with serving("serve", "--config=config.yaml", "--records=served.jsonl") as proxy:
             wait_for("Redis", lambda: "tokenlane_redis_up 1" in fetch(f"{proxy}/metrics"))
             check_a_stream(proxy)
+            check_a_batch(proxy)
             check_the_dashboard(proxy)
             assert "tokenlane_redis_up 1" in fetch(f"{proxy}/metrics")
     assert "simulated" in Path("served.jsonl").read_text()

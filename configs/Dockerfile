@@ -1,5 +1,5 @@
 # This image has the proxy, without torch. Build it from the repository's root:
-#   docker build --file configs/Dockerfile --tag tokenlane:0.2.0 .
+#   docker build --file configs/Dockerfile --tag tokenlane:0.3.0 .
 
 FROM python:3.11-slim AS build
 # Set this to [grpc], or to [engine] for an image that can run the bundled engine.

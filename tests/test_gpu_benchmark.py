@@ -14,7 +14,13 @@ COMMAND = [sys.executable, "-m", "benchmarks.gpu"]
 
 
 def test_every_step_runs_on_a_cpu_and_saves_its_figures(tmp_path):
-    flags = ["--device=cpu", "--rounds=1", "--seconds=0.5", f"--out={tmp_path / 'figures.json'}"]
+    flags = [
+        "--device=cpu",
+        "--rounds=1",
+        "--seconds=0.5",
+        "--against=round_robin",
+        f"--out={tmp_path / 'figures.json'}",
+    ]
 
     done = subprocess.run([*COMMAND, *flags], cwd=ROOT, capture_output=True, text=True)
 
@@ -29,7 +35,7 @@ def test_every_step_runs_on_a_cpu_and_saves_its_figures(tmp_path):
     assert [set(load) for load in loads] == [{"bench", "simulated", "replayed"}] * 2
     assert "share one device" in figures["routing"]["note"]
     for name in ("chat_good_pct", "agent_turns_per_s", "batch_s"):
-        assert set(figures["routing"][name]) == {"slo", "prefix_load", "round_robin"}
+        assert set(figures["routing"][name]) == {"slo", "round_robin"}
 
 
 def test_a_machine_without_a_gpu_is_pointed_to_the_cpu_form(monkeypatch):

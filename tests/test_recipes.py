@@ -11,44 +11,57 @@ import pytest
 
 from tests.support.commands import run_apart
 from tests.support.ports import free_ports
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, program
 
 ROOT = Path(__file__).parents[1]
 RECIPES = dict(
     re.findall(r"\n## (.*?)\n.*?```sh\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
 )
-KEYS = {"PRODUCT_KEY": "p", "BATCH_KEY": "b"}
+KEYS = {"PRODUCT_KEY": "p", "BATCH_KEY": "b", "ADMIN_KEY": "a"}
 
 
 async def prepare(lab, script):
     """Starts the engines that the script needs, and gives it its own copy of the configs."""
     shutil.copytree(ROOT / "configs", lab.folder / "configs")
     if "tokenlane serve" not in script:
-        return
+        return script
     models = ["llama-v1", "llama-v2" if "llama-v2" in script else "llama-v1"]
-    engines = [await lab.started("engine", "--simulate", "--served-name", m) for m in models]
+    flags = "--simulate", "--kv-events", "--served-name"
+    engines = await asyncio.gather(*(lab.started("engine", *flags, model) for model in models))
+
+    def on_free_ports(text):
+        return re.sub(r":800([01])", lambda found: f":{engines[int(found[1])].port}", text)
+
     for path in (lab.folder / "configs/recipes").iterdir():
-        text = re.sub(r":800([01])", lambda n: f":{engines[int(n[1])].port}", path.read_text())
-        path.write_text(text.replace("${HOME}", str(lab.folder)))
+        path.write_text(on_free_ports(path.read_text()).replace("${HOME}", str(lab.folder)))
+    return on_free_ports(script)
 
 
 @pytest.mark.parametrize("title", RECIPES)
 async def test_a_recipe_runs(lab, monkeypatch, title):
-    await prepare(lab, RECIPES[title])
+    script = await prepare(lab, RECIPES[title])
     monkeypatch.chdir(lab.folder)
     for name, key in KEYS.items():
         monkeypatch.setenv(name, key)
     [port], proxies = free_ports(1), []
-    script = Template(RECIPES[title]).substitute(KEYS).replace(":8080", f":{port}")
+    script = Template(script).substitute(KEYS).replace(":8080", f":{port}")
     for line in script.replace("\\\n", "").splitlines():
-        _, command, *arguments = shlex.split(line)
+        name, command, *arguments = shlex.split(line)
+        if name == "curl":
+            curl = await asyncio.create_subprocess_exec(program(name), command, *arguments)
+            assert await curl.wait() == 0
+            continue
         if command == "serve":
             proxies.append(await lab.command(*arguments[:-1], "--port", str(port)))
+            if "/workers" in script:
+                continue
+        if proxies:
             await eventually(lambda: proxies[-1].log.read_text().count(" is up") == 2)
+        if command == "serve":
             continue
         status, output = await run_apart(command, *arguments)
         assert status == 0, output
-        if command == "bench":
+        if command in ("bench", "batch"):
             assert await proxies[-1].metric("requests_total", outcome="ok")
             assert not await proxies[-1].metric("requests_total", outcome="client_error")
     for replaced in proxies[:-1]:

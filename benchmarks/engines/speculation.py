@@ -1,6 +1,6 @@
 """Tokens a second of running engines on code edits and prose. The first is the subject.
 
-Start them alike but for `--speculative-tokens`; docs/engine.md has the commands.
+Start them alike but for `--speculative-tokens`, and name them as NAME=URL.
 """
 
 import argparse

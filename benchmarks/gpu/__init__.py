@@ -1,1 +1,1 @@
-"""The whole product on one GPU, in one command. docs/gpu.md describes it."""
+"""The whole product on one GPU, in one command. docs/engine.md describes it."""

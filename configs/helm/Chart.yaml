@@ -1,6 +1,6 @@
 apiVersion: v2
 name: tokenlane
 description: A scheduling proxy for LLM servers that traces every token
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.27.0-0"

@@ -91,8 +91,9 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def is_batch(self) -> bool:
-        """Whether only its end matters: it is not streamed, and its class sets no target."""
-        return not (self.streamed or self.request_class.has_targets)
+        """Whether only its end matters: it is not streamed, and has no target or a long total."""
+        is_patient = not self.request_class.has_targets or (self.targets.total_ms or 0) >= 60_000
+        return is_patient and not self.streamed
 
     @property
     def expected_tokens(self) -> int:

@@ -1,6 +1,8 @@
 """Against one real vLLM with KV events on, named in TOKENLANE_VLLM_KV_EVENTS_URL.
 
-docs/policies.md says how to start it. Run with -s to see the figures.
+Start vLLM with VLLM_SERVER_DEV_MODE=1, `--dtype float32 --block-size 32 --kv-cache-memory-bytes
+141557760 --enable-prompt-tokens-details`, and KV events on ipc:// endpoints with "buffer_steps" 50.
+Name it in TOKENLANE_VLLM_KV_EVENTS_URL, and run with -s to see the figures.
 """
 
 import os

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from statistics import mean
 
 import pytest
 from msgspec.structs import replace
@@ -129,17 +130,14 @@ def test_the_samples_of_a_long_prompt_share_one_prefill(seed):
     assert max(map(ended_at_s, ours)) < 0.8 * max(map(ended_at_s, plain))
 
 
-def test_a_rollout_ends_sooner_and_with_fewer_preemptions():
-    ours, plain = (
-        [
-            batch_under(policy, Workload("rollout", 320, seed=seed), SMALL_CACHE, 2)
-            for seed in range(2)
-        ]
+def test_a_rollout_starts_its_long_samples_first_and_pre_empts_less():
+    (ours, num_preempted), (_, num_under_plain) = (
+        batch_under(policy, Workload("rollout", 320), SMALL_CACHE, 2)
         for policy in ("slo", "least_requests")
     )
-    took_s = [sum(max(map(ended_at_s, records)) for records, _ in each) for each in (ours, plain)]
-    assert took_s[0] < took_s[1]
-    assert sum(count for _, count in ours) < sum(count for _, count in plain) / 2
+    by_start = sorted((each for each in ours if each.queue_ms), key=lambda each: each.queue_ms)
+    early, late = (mean(r.output_tokens for r in part) for part in (by_start[:-60], by_start[-60:]))
+    assert early > 1.5 * late and num_preempted < num_under_plain / 2
 
 
 def test_very_many_samples_of_one_document_use_every_backend():

@@ -106,7 +106,7 @@ async def test_a_higher_rate_on_one_replica_leaves_the_other_its_part(lab, repli
 
 
 async def test_the_documented_acl_is_enough(lab):
-    manual = (Path(__file__).parents[3] / "docs/scaling.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/deployment.md").read_text()
     rule = re.search(r"^ACL SETUSER (.*)$", manual, re.MULTILINE)[1]
     redis = await lab.start(RedisServer(lab.folder, f"user {rule}"))
     replicas, server = Replicas(lab, redis), await lab.server()
