@@ -109,9 +109,8 @@ class BackendView(Protocol):
     def is_idle_and_typical(self) -> bool:
         """Whether it has no requests, and is about as fast as the rest of the fleet."""
 
-    @property
-    def is_full(self) -> bool:
-        """Whether it has more requests than slots, or than its cache will hold as they grow."""
+    def is_full_for(self, request: Request) -> bool:
+        """Whether it has more than its slots or its cache hold. For a batch, growth counts too."""
 
     @property
     def num_slots(self) -> int | None:

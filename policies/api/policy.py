@@ -140,7 +140,7 @@ class QueuePolicy(Policy):
 
 class RoutingPolicy(Policy):
     binds_late: ClassVar[bool] = False
-    """Whether a request should wait in the proxy while every backend `is_full`."""
+    """Whether a request should wait in the proxy while every backend is full."""
 
     def choose(
         self, request: Request, backends: Sequence[BackendView], context: Context

@@ -79,11 +79,11 @@ class BatchState:
         return taken, total / len(taken)
 
     def forecast(
-        self, request: Request, cached_tokens: int, fill: float, now: float
+        self, request: Request, cached_tokens: int, excess: float, fill: float, now: float
     ) -> Forecast | None:
         """How the request would fare here, or None until there is a cost model.
 
-        `fill` is the backend's load with it. What is over 1 must end before it can start.
+        `excess` is the share of the running requests that must end before it can start.
         """
         self.advance(now)
         if (costs := self.model.costs) is None:
@@ -102,7 +102,7 @@ class BatchState:
         wait_s = self.queued_s
         if first := self._first:  # one that is overdue gets half as long again
             wait_s += max(first.due_at - now, (now - first.due_at) / 2)
-        wait_s += min(1, max(0.0, fill - 1)) * answer_tokens * step_s
+        wait_s += min(1, excess) * answer_tokens * step_s
         ttft_s = wait_s + costs.request_s + prefill_s + prefill_steps * step_s
         return Forecast(
             cached_tokens,
@@ -134,10 +134,10 @@ class BatchState:
         to_come = self._growth.tokens_to_come(num_answers, self._made_tokens, self._at)
         return min(to_come, max(0.0, self._allowed_tokens - self._made_tokens))
 
-    def newest_prefill_tokens(self, num_requests: int) -> int:
-        """The uncached prompt tokens of the requests that it was sent last."""
-        newest = chain(reversed(self.prefilling), reversed(self.decoding))
-        return sum([sequence.prefill_tokens for sequence in islice(newest, num_requests)])
+    def newest_tokens(self, num_requests: int) -> int:
+        """The tokens that the newest requests must compute, if they wait or were pre-empted."""
+        newest = islice(chain(reversed(self.prefilling), reversed(self.decoding)), num_requests)
+        return sum([each.prefill_tokens + len(each.events or ()) for each in newest])
 
     def take_count(self, output_tokens: int | None, now: float) -> None:
         """Takes the engine's count of tokens, which shows how fast unseen answers advance."""

@@ -74,7 +74,7 @@ class Backend:
         self.report: EngineReport | None = None
         self.num_reports = 0
         self.queued_tokens = 0
-        """The prompt tokens in its own queue at that report, which take no cache yet."""
+        """The tokens of the requests in its own queue at that report, which take no cache yet."""
         self.slots = Slots()
         self._sessions = Sessions()
         self.session_room = SessionRoom(self.keep_s)
@@ -148,7 +148,7 @@ class Backend:
         self.peak_sequences = self.num_sequences
         self.load = self.num_sequences + self.batch.num_foreign
         self.unreported_tokens = 0
-        self.queued_tokens = self.batch.newest_prefill_tokens(report.num_waiting if report else 0)
+        self.queued_tokens = self.batch.newest_tokens(report.num_waiting if report else 0)
         if report:
             self.demand.note_engine_queue(report.num_waiting, now)
             is_prefilling = self.batch.is_prefilling(
@@ -177,9 +177,9 @@ class Backend:
     def is_idle_and_typical(self) -> bool:
         return not (self.load or self.batch.model.is_unlike_fleet)
 
-    @property
-    def is_full(self) -> bool:
-        return bool(self.load) and Capacity(self, None, 0.0).is_full
+    def is_full_for(self, request: Request) -> bool:
+        # Its size does not count, or a stream of small requests could keep a large one waiting.
+        return bool(self.load) and Capacity(self, None, 0.0).is_full(can_wait=request.is_batch)
 
     @property
     def num_slots(self) -> int | None:
@@ -218,15 +218,16 @@ class Backend:
             return None
         cached_tokens = self.cached_tokens(request)
         if request.stage != "decode":
-            fill = Capacity(self, request, now).fill if self.load else 0.0
-            forecast = self.batch.forecast(request, cached_tokens, fill, now)
+            capacity = Capacity(self, request, now)
+            excess, fill = (capacity.excess, capacity.fill) if self.load else (0.0, 0.0)
+            forecast = self.batch.forecast(request, cached_tokens, excess, fill, now)
             if not (forecast and self.has_cpu_tier):
                 return forecast
             reload_tokens = max(0, cached_tokens - self.gpu_cached_tokens(request))
             reload_s = reload_tokens * forecast.prefill_token_s * _RELOAD_SHARE
             return replace(forecast, ttft_s=forecast.ttft_s + reload_s, transfer_s=reload_s)
         # It has only the last token to compute, and its wait is over before the prefill is.
-        alone = self.batch.forecast(request, request.prompt_tokens - 1, 0.0, now)
+        alone = self.batch.forecast(request, request.prompt_tokens - 1, 0.0, 0.0, now)
         transfer_s = self.inbound.transfer_s(request.prompt_tokens - cached_tokens, now)
         return alone and replace(
             alone,

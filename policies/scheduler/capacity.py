@@ -11,10 +11,12 @@ from policies.api.request import Request
 if TYPE_CHECKING:
     from policies.scheduler.backend import Backend
 
-# The rest is for the error in predicting how far answers grow.
+# Answers go on growing between two reports, and need the rest.
 _USABLE_CACHE_SHARE = 0.95
 # Bursts and uneven placement take the rest.
-TARGET_UTILISATION = 0.65
+TARGET_UTILISATION = 0.75
+# Prefills come in lumps that stall answers, so they need more reserve than the rest of the load.
+_PREFILL_RESERVE = 0.3
 # A backlog of prefills counts as the load that would clear it in this time.
 _CATCH_UP_S = 30.0
 # The sizes of batch that are tried, as multiples of the present one.
@@ -50,29 +52,33 @@ class Capacity(Struct, frozen=True):
     @property
     def fill(self) -> float:
         """The share of its slots or of its cache, whichever is larger, once answers have grown."""
-        backend, cache_share = self.backend, self.cache_share or 0.0
-        if backend.report and (capacity_tokens := backend.report.kv_capacity_tokens):
-            cache_share += backend.batch.tokens_to_come / capacity_tokens
+        report, cache_share = self.backend.report, self.cache_share or 0.0
+        if report and report.kv_capacity_tokens:
+            cache_share += self.backend.batch.tokens_to_come / report.kv_capacity_tokens
         return max(self.slot_share, cache_share / _USABLE_CACHE_SHARE)
 
     @property
     def excess(self) -> float:
         """The share of the running requests that must end before the engine starts another."""
-        # An idle one takes anything, or a prompt as large as the cache would wait for ever.
-        return max(0.0, self.fill - 1) if self.backend.load else 0.0
+        if not self.backend.load:  # or a prompt as large as the cache would wait for ever
+            return 0.0
+        return max(0.0, max(self.slot_share, (self.cache_share or 0) / _USABLE_CACHE_SHARE) - 1)
 
-    @property
-    def is_full(self) -> bool:
+    def is_full(self, can_wait: bool) -> bool:
         """Whether more requests should wait in the proxy.
 
-        Other clients do not wait their turn there, so it may always have as many as they do.
+        For one that cannot wait without missing its target, a pre-emption is the lesser risk, so
+        growth does not count. Other clients do not wait their turn in the proxy, so it may always
+        have as many requests there as they do.
         """
-        return self.backend.num_sequences > self.backend.batch.num_foreign and self.fill > 1
+        is_ours = self.backend.num_sequences > self.backend.batch.num_foreign
+        return is_ours and (self.fill > 1 if can_wait else self.excess > 0)
 
     @property
     def free_slots(self) -> int:
         """How many more requests it is sure to start at once."""
-        return 0 if self.excess else max(0, self.backend.slots.window - self.backend.load)
+        is_full = self.backend.load and self.fill > 1
+        return 0 if is_full else max(0, self.backend.slots.window - self.backend.load)
 
     @property
     def load_share(self) -> float:
@@ -86,8 +92,9 @@ class Capacity(Struct, frozen=True):
             return min(most, max(fill, guess))
         prefill_share = backend.prefill_share.at(self.now) + batch.queued_s / _CATCH_UP_S
         step_s = batch.step_s(costs)
+        reserve = _PREFILL_RESERVE * min(1, prefill_share)
         if backend.role == "prefill" or not (backend.load and step_s) or prefill_share >= 1:
-            return min(most, max(fill, prefill_share))
+            return min(most, max(fill, prefill_share)) + reserve
         tpot_s = step_s / (1 - prefill_share)
 
         def tpot_at(scale: float) -> float:
@@ -101,7 +108,7 @@ class Capacity(Struct, frozen=True):
         scales = [each for each in _SCALES if each * fill < 1] + [1 / max(fill, 1 / _SCALES[-1])]
         scale = scales[max(0, bisect_right(scales, target_s, key=tpot_at) - 1)]
         # By Little's law, a rate is the batch over the time that each request stays in it.
-        return min(most, tpot_at(scale) / (scale * tpot_s))
+        return min(most, tpot_at(scale) / (scale * tpot_s)) + reserve
 
     @property
     def session_tokens(self) -> float:

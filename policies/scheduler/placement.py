@@ -99,7 +99,11 @@ class Placement:
         if isinstance(allowed, Wait | Refusal):
             return allowed
         binds_late = self.policies.rules.routing.policy.binds_late and request.stage == "whole"
-        if binds_late and request.may_wait_for_room and all(each.is_full for each in allowed):
+        if (
+            binds_late
+            and request.may_wait_for_room
+            and all(each.is_full_for(request) for each in allowed)
+        ):
             return WAIT_FOR_ROOM
         return self.policies.choose(request, tuple(allowed), context)
 

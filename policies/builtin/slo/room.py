@@ -16,7 +16,7 @@ _ANSWERS_PER_LONG_PREFIX = 4
 
 def with_room_or_prefix(request: Request, backends: Sequence[BackendView]) -> Sequence[BackendView]:
     """The backends that would start the request at once, and any that its prefix makes better."""
-    roomy = [backend for backend in backends if not backend.is_full] or backends
+    roomy = [backend for backend in backends if not backend.is_full_for(request)] or backends
     if not request.is_batch and len(roomy) == len(backends):
         return backends
     cached = {backend: backend.cached_tokens(request) for backend in shortlist(request, backends)}

@@ -6,7 +6,6 @@ from statistics import mean
 import pytest
 
 from backends.simulated.profile import Profile
-from policies.scheduler.capacity import TARGET_UTILISATION
 from policies.scheduler.demand import Trend, backends_needed
 from tests.support.simulations import good_share, job, simulation
 from tokenlane.commands.options import read_profile
@@ -51,7 +50,7 @@ def test_load_for_five_asks_for_five_and_a_reserve_wherever_the_excess_goes(limi
     """Four slots and answers of two seconds finish two requests a second."""
     profile = Profile(max_running=4, step_ms=20)
     needed, _ = needed_by(2, 10, (100, 100), profiles=[profile], **limits)
-    assert 5 <= needed["both"] <= 5 / TARGET_UTILISATION * 1.2
+    assert 5 <= needed["both"] <= 8
 
 
 def test_it_does_not_depend_on_the_fleet_where_a_step_is_concave():
