@@ -79,7 +79,7 @@ class Request(Struct, frozen=True, kw_only=True):
     may_defer_until: float = 0.0
     """The moment until which a routing policy may make it wait for cache room."""
     may_wait_for_room: bool = True
-    """Whether it may still wait for a full or a busy fleet, once its own target is lost."""
+    """False once it has waited for cache room, or to a limit. No other long wait may follow."""
     flow: int = 0
     """A hash of the queue policy's flow key."""
     stage: Stage = "whole"

@@ -57,6 +57,7 @@ class ApproximateCache:
         self.num_tokens = self._pinned_tokens = 0
         self.version = 0
         """A number that changes whenever the content does."""
+        self._last_match: tuple[Sequence[int], int, int] = (), 0, 0
         self._owners: dict[int, BlockRun] = {}
         self._runs: OrderedDict[BlockRun, None] = OrderedDict()
 
@@ -77,7 +78,11 @@ class ApproximateCache:
         blocks, owners = request.prompt.blocks, self._owners
         if not blocks or blocks[0] not in owners:
             return 0
-        return bisect_left(blocks, True, key=lambda block: block not in owners)
+        # One decision asks about one prompt many times.
+        if self._last_match[0] is not blocks or self._last_match[1] != self.version:
+            count = bisect_left(blocks, True, key=lambda block: block not in owners)
+            self._last_match = blocks, self.version, count
+        return self._last_match[2]
 
     def cached_tokens(self, request: Request) -> int:
         blocks = request.prompt.blocks

@@ -54,7 +54,9 @@ class BatchState:
         self._prefills, self._prefill_tokens, self._attention_pairs = 0, 0.0, 0.0
         self._attachment_tokens = 0.0
         self._stretch_start: WorkTotals | None = None
-        self._growth, self._made_tokens, self._allowed_tokens = AnswerGrowth(), 0.0, 0
+        self._growth = AnswerGrowth()
+        self._made_tokens, self._allowed_tokens = 0.0, 0
+        """The output of its requests so far, and the most that `max_tokens` allows them."""
         self._counted: tuple[int, float] | None = None
         """The engine's count of output tokens at its last report, and `_answer_seconds` then."""
         self._counted_step_s: float | None = None
@@ -144,13 +146,9 @@ class BatchState:
         self.advance(now)
         before, self._counted_step_s = self._counted, None
         self._counted = None if output_tokens is None else (output_tokens, self._answer_seconds)
-        if (
-            before
-            and output_tokens
-            and self._num_decoding >= _MIN_COUNTED_BATCH
-            and output_tokens > before[0]
-        ):
-            self._counted_step_s = (self._answer_seconds - before[1]) / (output_tokens - before[0])
+        num_made = (output_tokens or 0) - before[0] if before else 0
+        if before and num_made > 0 and self._num_decoding >= _MIN_COUNTED_BATCH:
+            self._counted_step_s = (self._answer_seconds - before[1]) / num_made
 
     def tokens_made(self, sequence: InFlightRequest) -> float:
         if sequence.events:

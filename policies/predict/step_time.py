@@ -10,6 +10,7 @@ The time is linear in every cost, so a least-squares fit to `Work.amounts` learn
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class Work(NamedTuple):
 NUM_LINEAR_COSTS = 8
 
 
-class Costs(Struct, frozen=True, gc=False):
+class Costs(Struct, frozen=True, dict=True):
     """The seconds that an engine takes for each kind of work."""
 
     request_s: float
@@ -78,7 +79,7 @@ class Costs(Struct, frozen=True, gc=False):
         linear = request, step, answer, context, mixed, token, pair, attachment
         return cls(*linear, step_budget, tuple(knots), tuple(accumulate(rises, initial=0.0)))
 
-    @property
+    @cached_property
     def token_s(self) -> float:
         """The time of a prompt token in a full step, with its part of the curve."""
         return self.prefill_token_s + self.on_curve_s(self.step_budget) / self.step_budget

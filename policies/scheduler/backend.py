@@ -218,8 +218,7 @@ class Backend:
             return None
         cached_tokens = self.cached_tokens(request)
         if request.stage != "decode":
-            capacity = Capacity(self, request, now)
-            excess, fill = (capacity.excess, capacity.fill) if self.load else (0.0, 0.0)
+            excess, fill = Capacity(self, request, now).excess_and_fill()
             forecast = self.batch.forecast(request, cached_tokens, excess, fill, now)
             if not (forecast and self.has_cpu_tier):
                 return forecast

@@ -50,19 +50,19 @@ class Capacity(Struct, frozen=True):
         return report.kv_usage + added_tokens / report.kv_capacity_tokens
 
     @property
-    def fill(self) -> float:
-        """The share of its slots or of its cache, whichever is larger, once answers have grown."""
-        report, cache_share = self.backend.report, self.cache_share or 0.0
-        if report and report.kv_capacity_tokens:
-            cache_share += self.backend.batch.tokens_to_come / report.kv_capacity_tokens
-        return max(self.slot_share, cache_share / _USABLE_CACHE_SHARE)
-
-    @property
     def excess(self) -> float:
         """The share of the running requests that must end before the engine starts another."""
-        if not self.backend.load:  # or a prompt as large as the cache would wait for ever
-            return 0.0
-        return max(0.0, max(self.slot_share, (self.cache_share or 0) / _USABLE_CACHE_SHARE) - 1)
+        return self.excess_and_fill(with_growth=False)[0]
+
+    def excess_and_fill(self, with_growth: bool = True) -> tuple[float, float]:
+        """The excess, and the larger share of its slots or its cache once answers have grown."""
+        if not (backend := self.backend).load:  # or the largest prompts would never start
+            return 0.0, 0.0
+        slot_share, cache_share = self.slot_share, self.cache_share or 0.0
+        excess = max(1.0, slot_share, cache_share / _USABLE_CACHE_SHARE) - 1
+        if with_growth and backend.report and backend.report.kv_capacity_tokens:
+            cache_share += backend.batch.tokens_to_come / backend.report.kv_capacity_tokens
+        return excess, max(slot_share, cache_share / _USABLE_CACHE_SHARE)
 
     def is_full(self, can_wait: bool) -> bool:
         """Whether more requests should wait in the proxy.
@@ -72,12 +72,12 @@ class Capacity(Struct, frozen=True):
         have as many requests there as they do.
         """
         is_ours = self.backend.num_sequences > self.backend.batch.num_foreign
-        return is_ours and (self.fill > 1 if can_wait else self.excess > 0)
+        return is_ours and self.excess_and_fill(with_growth=can_wait)[1] > 1
 
     @property
     def free_slots(self) -> int:
         """How many more requests it is sure to start at once."""
-        is_full = self.backend.load and self.fill > 1
+        is_full = self.excess_and_fill()[1] > 1
         return 0 if is_full else max(0, self.backend.slots.window - self.backend.load)
 
     @property

@@ -409,7 +409,7 @@ class Scheduler:
                 self._look_for_room_at = now + max(_LOOK_INTERVAL_S, len(waiting) / _LOOKS_PER_S)
             wait = wait._replace(look_again_at=self._look_for_room_at)
             self.residency.note_deferred(ticket, now)
-            ticket.request = replace(ticket.request, may_wait_for_room=False)  # it has a limit
+            ticket.request = replace(ticket.request, may_wait_for_room=False)
         elif wait is WAIT_FOR_SLOT:
             for backend in self.candidates(ticket.request, ticket.avoid, ticket.only):
                 backend.slots.is_holding_back = True

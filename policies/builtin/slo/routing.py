@@ -12,7 +12,7 @@ from policies.builtin.slo.room import with_room_or_prefix
 # The expected misses for which a request is worth holding.
 _NOTABLE_INTERFERENCE = 0.03
 # The expected misses for which it is held past its own target.
-_SACRIFICE = 1.5
+_INTOLERABLE_INTERFERENCE = 1.5
 
 
 class SloRouting(RoutingPolicy):
@@ -43,8 +43,8 @@ class SloRouting(RoutingPolicy):
         interference = best.interference.to_set_targets
         if not request.request_class.has_targets or interference <= _NOTABLE_INTERFERENCE:
             return choice
-        is_lost = request.may_wait_for_room and (best.is_late or interference > _SACRIFICE)
-        slack_s = math.inf if is_lost else best.slack_s
+        is_lost = best.is_late or interference > _INTOLERABLE_INTERFERENCE
+        slack_s = math.inf if is_lost and request.may_wait_for_room else best.slack_s
         if (for_s := next_hold_s(request, slack_s, self.max_hold_ms, context.now)) is None:
             return choice
         why = f"its prefill would make {interference:.2f} answers on {best.backend.name} miss"
