@@ -79,7 +79,7 @@ class Request(Struct, frozen=True, kw_only=True):
     may_defer_until: float = 0.0
     """The moment until which a routing policy may make it wait for cache room."""
     may_wait_for_room: bool = True
-    """False once it has waited for cache room, or to a limit. No other long wait may follow."""
+    """Whether it may wait for a full fleet, or past its target. It may do so only once."""
     flow: int = 0
     """A hash of the queue policy's flow key."""
     stage: Stage = "whole"

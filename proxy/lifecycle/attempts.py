@@ -170,6 +170,7 @@ def _resumption(
         is_resumption=True,
         may_split=False,
         may_defer_until=0.0,
+        may_wait_for_room=False,
         stage="whole",
         prompt_tokens=sent.prompt_tokens + num_events,
         expected_output_tokens=max(1, sent.expected_output_tokens - num_events),

@@ -22,6 +22,7 @@ _MAX_NAMED = 3
 _HELD_BY = {
     "no_backend": "They wait in the proxy, because no backend that can serve them is up.",
     "cache_room": "They wait in the proxy for cache room: live sessions have outgrown the caches.",
+    "slots": "They wait in the proxy, because the engines have no slot or no cache to spare.",
     "decode_room": "They wait in the proxy for room on a decode backend.",
     "concurrency": "They wait in the proxy behind a concurrency limit.",
     None: "They wait in the proxy's queue.",

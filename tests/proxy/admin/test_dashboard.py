@@ -223,3 +223,11 @@ async def test_beyond_loopback_it_takes_the_admin_key(lab, admin, authorization,
         headers["host"] = "rebound.example"
     for path in ("/ui", "/ui/state", "/ui/requests", "/admin/requests"):
         assert (await proxy.get(path, headers=headers)).status == status
+
+
+async def test_a_wait_for_full_engines_is_not_blamed_on_a_policy(lab):
+    proxy = await lab.proxy([await lab.server(paced(0, first_s=0.3))], classes=[STRICT])
+    [backend] = proxy.service.fleet.backends
+    backend.slots.limit = 1
+    await asyncio.gather(*(proxy.ask() for _ in range(10)))
+    await verdict_saying(proxy, "the engines have no slot or no cache to spare")
