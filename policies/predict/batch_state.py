@@ -26,6 +26,8 @@ _NUM_STREAMS = 4
 _MIN_COUNTED_BATCH = 8
 # Until there is a cost model, a prefill whose end cannot be seen is taken to run at this speed.
 _NOMINAL_TOKEN_S = 50e-6
+# An engine with room starts a request within this time, once the step under way has ended.
+_START_S = 0.1
 
 
 class BatchState:
@@ -121,7 +123,8 @@ class BatchState:
 
     def is_prefilling(self, num_running: int, now: float) -> bool:
         """Whether a prompt is being computed, or was sent so lately that it may not have begun."""
-        is_young = self._first is not None and now < self._first.due_at
+        first = self._first
+        is_young = first is not None and now < max(first.due_at, first.at_dispatch.at + _START_S)
         return is_young or self._num_decoding < num_running
 
     def step_s(self, costs: Costs, scale: float = 1.0) -> float:

@@ -94,9 +94,9 @@ class Priorities(LeaseObserver):
         self._started_at[lease] = max(self._started_at[lease], now - prefill_s)
 
     def on_end(self, lease: Lease, now: float) -> None:
-        if lease not in self._started_at:
+        if lease not in self._started_at or (demand := self._demands.get(lease.backend)) is None:
             return
-        demand, priority = self._demands[lease.backend], lease.request.priority
+        priority = lease.request.priority
         demand.num_decoding -= lease.token_times is not None
         demand.running[priority] -= 1
         if not demand.running[priority]:

@@ -67,3 +67,9 @@ def test_it_leads_a_rise_but_neither_a_fall_nor_the_first_minute():
         readings[at_s] = trend.lead(needed, 180, at_s) - needed
     assert readings[60] == readings[7185] == 0
     assert readings[3000] == pytest.approx(1, rel=0.05)
+
+
+def test_requests_that_arrive_just_before_each_report_are_not_taken_for_a_queue():
+    run = simulation(1, [Profile(step_ms=40)])
+    run.run([job(at_s, 50, 50) for at_s in range(20)])
+    assert [backend.slots.limit for backend in run.servers] == [None]
