@@ -101,7 +101,7 @@ def engine_slots(case: Case) -> Suspect | None:
         slots = min(full)
     else:
         return None
-    evidence = [f"An engine runs at most {slots:,} requests at once."]
+    evidence = [f"An engine's limit on running requests is {slots:,}."]
     if tied.any():
         evidence.append(
             f"{tied.sum():,} of the misses waited for an engine that was at that limit."

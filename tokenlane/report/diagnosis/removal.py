@@ -15,8 +15,8 @@ from tokenlane.report.diagnosis.causes import Remedy, Suspect
 from tokenlane.report.diagnosis.misses import HEALTHY_MISS_SHARE
 from tokenlane.report.replay.replays import Changes, Replays
 
-# A cause must account for this share of the requests, or for a third of the misses.
-_MIN_EFFECT_SHARE = 0.02
+# A cause must account for this share and this number of requests, or for a third of the misses.
+_MIN_EFFECT_SHARE, _MIN_EFFECT = 0.02, 3
 # The share of the misses that makes an effect large, and the share that more backends must save.
 _LARGE_SHARE, _SHARE_FOR_GROWTH = 0.2, 0.1
 # On a fleet that is only just large enough any small gain shows, so suspects are tried on one that
@@ -51,9 +51,8 @@ class Removal:
         self._size = len(replays.scenario.servers)
         self._base_misses = replays.misses(())
         self._allowed_misses = HEALTHY_MISS_SHARE * replays.num_counted
-        self._min_effect = max(
-            1.0, min(_MIN_EFFECT_SHARE * replays.num_counted, self._base_misses / 3)
-        )
+        beyond_chance = max(_MIN_EFFECT, _MIN_EFFECT_SHARE * replays.num_counted)
+        self._min_effect = max(1.0, min(beyond_chance, self._base_misses / 3))
         self._large_effect = max(self._min_effect, _LARGE_SHARE * self._base_misses)
 
     def find_causes(
