@@ -46,13 +46,13 @@ async def test_a_recipe_runs(lab, monkeypatch, title):
     [port], proxies = free_ports(1), []
     script = Template(script).substitute(KEYS).replace(":8080", f":{port}")
     for line in script.replace("\\\n", "").splitlines():
-        name, command, *arguments = shlex.split(line)
+        name, command, *arguments = shlex.split(line, comments=True)
         if name == "curl":
             curl = await asyncio.create_subprocess_exec(program(name), command, *arguments)
             assert await curl.wait() == 0
             continue
         if command == "serve":
-            proxies.append(await lab.command(*arguments[:-1], "--port", str(port)))
+            proxies.append(await lab.started("serve", *arguments[:-1], "--port", str(port)))
             if "/workers" in script:
                 continue
         if proxies:

@@ -51,13 +51,13 @@ def test_a_long_run_is_sized_for_its_peak_and_not_for_its_mean(tmp_path, slotted
 def test_backends_start_late_and_drain_when_they_leave():
     fleet = simulation(1, [Profile(**SLOTTED)])
     autoscaler = Autoscaler(fleet, start_s=90)
-    records = fleet.run(at_rates((60, 1), (300, 5), (600, 0.5)))
+    records = fleet.run(at_rates((60, 1), (480, 5), (600, 0.5)))
     history = autoscaler.history
     ordered_s = next(each.at_s for each in history if each.paid > 1)
     assert next(each.at_s for each in history if each.serving > 1) == ordered_s + 90
     assert max(each.serving for each in history) >= 3 and history[-1].paid == 1
     assert all(record.outcome == "ok" for record in records)
-    assert good_share([each for each in records if each.arrived_s > 300]) > 0.99
+    assert good_share([each for each in records if 420 < each.arrived_s < 540]) == 1
 
 
 def test_the_command_compares_three_fleets(slotted):
