@@ -34,14 +34,25 @@ class AnswerGrowth:
         self._num_ended = self._num_ended * _KEPT_PER_END + num_answers
         self._longest_tokens = max(self._longest_tokens, tokens_each)
 
-    def tokens_to_come(self, num_answers: int, made_tokens: float, now: float) -> float:
-        """The cache to keep free for that many answers, which have made that many tokens."""
+    @property
+    def mean_tokens(self) -> float:
         # While none has ended, the rate is unknown and not zero.
-        mean_tokens = min(self._tokens / self._num_ended, self._longest_tokens)
+        return min(self._tokens / self._num_ended, self._longest_tokens)
+
+    def tokens_to_come(
+        self, num_answers: int, made_tokens: float, extra_tokens: float, now: float
+    ) -> float:
+        """The cache to keep free for that many answers, which have made that many tokens.
+
+        Together they are known to be longer than the mean by `extra_tokens`.
+        """
+        mean_tokens = self.mean_tokens
         # Old answers hide the growth of new ones in the total, so new ones count on their own too.
         num_new = min(num_answers, self._starts_per_s.at(now) * _NEW_S)
         reserve = _rise(num_new * mean_tokens, 0)
-        return reserve + _RESERVED_SHARE * _rise(num_answers * mean_tokens, made_tokens)
+        return reserve + _RESERVED_SHARE * _rise(
+            num_answers * mean_tokens + extra_tokens, made_tokens
+        )
 
 
 def _rise(whole_tokens: float, made_tokens: float) -> float:

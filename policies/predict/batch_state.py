@@ -59,6 +59,7 @@ class BatchState:
         self._growth = AnswerGrowth()
         self._made_tokens, self._allowed_tokens = 0.0, 0
         """The output of its requests so far, and the most that `max_tokens` allows them."""
+        self._extra_tokens = 0
         self._counted: tuple[int, float] | None = None
         """The engine's count of output tokens at its last report, and `_answer_seconds` then."""
         self._counted_step_s: float | None = None
@@ -136,8 +137,16 @@ class BatchState:
     def tokens_to_come(self) -> float:
         """How much more of the cache its answers will take, before enough of them have ended."""
         num_answers = self._num_decoding + self._num_starting
-        to_come = self._growth.tokens_to_come(num_answers, self._made_tokens, self._at)
+        to_come = self._growth.tokens_to_come(
+            num_answers, self._made_tokens, self._extra_tokens, self._at
+        )
         return min(to_come, max(0.0, self._allowed_tokens - self._made_tokens))
+
+    def expect_length(self, sequence: InFlightRequest, output_tokens: float) -> None:
+        """Notes how long a request's answers are likely to be, if that is above the mean."""
+        extra_tokens = max(0, int(output_tokens - self._growth.mean_tokens))
+        sequence.extra_tokens = extra_tokens * sequence.request.num_choices
+        self._extra_tokens += sequence.extra_tokens
 
     def newest_tokens(self, num_requests: int) -> int:
         """The tokens that the newest requests must compute, if they wait or were pre-empted."""
@@ -280,6 +289,7 @@ class BatchState:
         del self.decoding[sequence]
         self._num_decoding -= request.num_choices
         self._allowed_tokens -= _allowed_tokens(request)
+        self._extra_tokens -= sequence.extra_tokens
         self._growth.note_end(request.num_choices, steps := self.steps - sequence.steps_before)
         self._made_tokens -= steps * request.num_choices
         self._context_tokens -= request.prompt_tokens + steps * request.num_choices

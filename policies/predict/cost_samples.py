@@ -60,6 +60,8 @@ class InFlightRequest(Struct, eq=False):
     """Another replica relays it, so its tokens never show here."""
     attachment_tokens: float = 0.0
     """The part of `prefill_tokens` that goes through an encoder."""
+    extra_tokens: int = 0
+    """How much longer than the mean its output is expected to be."""
 
 
 class CostSampler:

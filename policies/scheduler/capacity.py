@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Answers go on growing between two reports, and need the rest.
 _USABLE_CACHE_SHARE = 0.95
+# Up to this, an engine still starts most requests at once.
+_FULL_CACHE_SHARE = 0.99
 # Bursts and uneven placement take the rest.
 TARGET_UTILISATION = 0.75
 # Prefills come in lumps that stall answers, so they need more reserve than the rest of the load.
@@ -71,8 +73,11 @@ class Capacity(Struct, frozen=True):
         growth does not count. Other clients do not wait their turn in the proxy, so it may always
         have as many requests there as they do.
         """
-        is_ours = self.backend.num_sequences > self.backend.batch.num_foreign
-        return is_ours and self.excess_and_fill(with_growth=can_wait)[1] > 1
+        if self.backend.num_sequences <= self.backend.batch.num_foreign:
+            return False
+        if can_wait:
+            return self.excess_and_fill()[1] > 1
+        return self.slot_share > 1 or (self.cache_share or 0) > _FULL_CACHE_SHARE
 
     @property
     def free_slots(self) -> int:

@@ -21,12 +21,15 @@ _TYPICAL_OUTPUT_TOKENS = 1000
 _GIVE_WAY_S = 30.0
 # This bounds the work of putting a prompt's samples in order again.
 _MAX_SAMPLES = 64
+# A sample that still runs is expected to reach this many times its length so far.
+_FURTHER = 1.5
 
 
 @dataclass(slots=True)
 class _Prompt:
     waiting: dict[Ticket, int] = field(default_factory=dict)
     """Each waiting sample, with the number of those that came before it."""
+    running: dict[Lease, None] = field(default_factory=dict)
     num_seen: int = 0
     output_tokens: list[float] = field(default_factory=list)
 
@@ -56,18 +59,27 @@ class Samples(LeaseObserver):
     def remove(self, ticket: Ticket) -> None:
         if (key := self._key_of.pop(ticket, None)) is not None:
             del self._prompts[key].waiting[ticket]
-            if not self._prompts[key].waiting:
-                del self._prompts[key]
+            self._forget_if_done(key)
+
+    def on_arrival(self, lease: Lease, now: float) -> None:
+        """Tells its backend how long the sample will be, so that cache is kept for it."""
+        if not (self._prompts and (prompt := self._prompts.get(_key_of(lease.request)))):
+            return
+        prompt.running[lease] = None
+        oldest = next(iter(prompt.running))
+        if lease.sequence and oldest.sequence and oldest.is_decoding:
+            num_tokens = _FURTHER * oldest.backend.batch.tokens_made(oldest.sequence)
+            lease.backend.batch.expect_length(lease.sequence, num_tokens)
 
     def on_end(self, lease: Lease, now: float) -> None:
-        if not (self._prompts and lease.usage.output_tokens):
+        if not (self._prompts and (prompt := self._prompts.get(key := _key_of(lease.request)))):
             return
-        if (
-            prompt := self._prompts.get(_key_of(lease.request))
-        ) and prompt.num_seen <= _MAX_SAMPLES:
+        prompt.running.pop(lease, None)
+        if lease.usage.output_tokens and prompt.waiting and prompt.num_seen <= _MAX_SAMPLES:
             prompt.output_tokens.append(lease.usage.output_tokens / lease.request.num_choices)
             for ticket in prompt.waiting:
                 self._rank_again(ticket)
+        self._forget_if_done(key)
 
     def as_ranked(self, ticket: Ticket) -> Request:
         """The request for the queue policy to rank. One that gives way seems to have come later."""
@@ -78,6 +90,10 @@ class Samples(LeaseObserver):
         else:
             share = min(1, prompt.waiting[ticket] / _MAX_SAMPLES)
         return replace(ticket.request, arrived_at=ticket.request.arrived_at + share * _GIVE_WAY_S)
+
+    def _forget_if_done(self, key: Hashable) -> None:
+        if not (self._prompts[key].waiting or self._prompts[key].running):
+            del self._prompts[key]
 
 
 def _key_of(request: Request) -> Hashable:

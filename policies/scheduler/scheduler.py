@@ -500,8 +500,8 @@ class Scheduler:
         observers: list[LeaseObserver] = [self._accounts] * self.policies.takes_turns
         observers += [self._priorities] * self._priorities.is_active
         observers += [TransferLearner()] * self._placement.has_pools
-        observers += [self._samples, CacheLearner(self.estimates)]
-        observers += [BatchLearner(self.estimates), *self._observers]
+        observers += [CacheLearner(self.estimates), BatchLearner(self.estimates)]
+        observers += [self._samples, *self._observers]
         self._remote_ledger.use(observers)
         self._ledger.use([*observers, self.peers] if self.peers else observers)
 

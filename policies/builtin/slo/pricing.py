@@ -23,8 +23,8 @@ _LEAST_DELAY_PRICE = 0.0007
 _COMMON_LONG_PREFILLS = 0.003
 # Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
-# The chance that a backend comes to queue or pre-empt rises steeply as it fills.
-_FILL_POWER, _MAX_FILL = 12, 1.2
+# A backend that fills up queues or pre-empts many requests, and the chance of that rises steeply.
+_FILL_PRICE, _FILL_POWER, _MAX_FILL = 20, 6, 1.2
 
 # A first token can come later than forecast by this many TPOT targets, and this share of its time.
 _MARGIN_STEPS, _MARGIN_SHARE = 1.5, 0.03
@@ -95,7 +95,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         if num_tokens > 1 and is_tpot_reachable:
             risk = tpot_risk(step_s, tpot_budget_s)
             cost += risk + load * (risk - tpot_risk(step_s - own_step_s, tpot_budget_s))
-        cost += min(forecast.fill, _MAX_FILL) ** _FILL_POWER
+        cost += _FILL_PRICE * min(forecast.fill, _MAX_FILL) ** _FILL_POWER
         if held_s := context.held_prefill_s.get(backend):
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
         own_s = forecast.ttft_s - wait_s

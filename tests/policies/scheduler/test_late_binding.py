@@ -111,6 +111,24 @@ def test_one_sample_of_each_prompt_goes_first_and_a_short_one_sends_the_rest_bac
     assert "".join(names[each] for each in order[-2:]) == "aa"
 
 
+def test_a_sample_that_runs_long_keeps_more_cache_for_the_next_of_its_prompt():
+    def kept_for(next_prompt):
+        fleet = with_slots(1, 2)
+        [backend] = fleet.backends
+        first = submit(fleet, 3, streamed=False)
+        long, *others = [
+            fleet.submit(prompt_of(100, name), streamed=False) for name in ("a", next_prompt)
+        ]
+        first[0].decision.finish(ReportedUsage(50, 5))
+        long.decision.mark_first_token({0: [fleet.now] * 3000})
+        first[1].decision.finish(ReportedUsage(50, 5))
+        fleet.advance(1)
+        assert verdicts([long, *others]) == {"running": 2}
+        return backend.batch.tokens_to_come
+
+    assert kept_for("a") > 1.1 * kept_for("b")
+
+
 def batch_under(policy, workload, profile, num_backends):
     run = simulation(num_backends, [profile], classes=NO_TARGETS, routing={"policy": policy})
     records = run.run(workload.jobs())
