@@ -23,8 +23,10 @@ _LEAST_DELAY_PRICE = 0.0007
 _COMMON_LONG_PREFILLS = 0.003
 # Keeps new requests off a backend that a held prefill is waiting for.
 _RESERVATION_PRICE = 1.5
-# A backend that fills up queues or pre-empts many requests, and the chance of that rises steeply.
-_FILL_PRICE, _FILL_POWER, _MAX_FILL = 20, 6, 1.2
+# The chance that a backend comes to queue or pre-empt rises steeply as it fills.
+_FILL_POWER, _MAX_FILL = 8, 1.2
+# A prompt that does not fit only waits, but an answer that outgrows the cache pre-empts others.
+_GROWTH_PRICE = 6
 
 # A first token can come later than forecast by this many TPOT targets, and this share of its time.
 _MARGIN_STEPS, _MARGIN_SHARE = 1.5, 0.03
@@ -75,6 +77,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
     warmest = max(forecasts, key=lambda backend: forecasts[backend].cached_tokens)
     shared_tokens = forecasts[warmest].cached_tokens
     discount = 1 - 1 / max(1, warmest.num_sharing(request)) ** 2 if shared_tokens else 0
+    fill_price = 1 + _GROWTH_PRICE * num_tokens / (num_tokens + request.prompt_tokens)
 
     options = []
     for backend, forecast in forecasts.items():
@@ -95,7 +98,7 @@ def price(request: Request, backends: Sequence[BackendView], context: Context) -
         if num_tokens > 1 and is_tpot_reachable:
             risk = tpot_risk(step_s, tpot_budget_s)
             cost += risk + load * (risk - tpot_risk(step_s - own_step_s, tpot_budget_s))
-        cost += _FILL_PRICE * min(forecast.fill, _MAX_FILL) ** _FILL_POWER
+        cost += fill_price * min(forecast.fill, _MAX_FILL) ** _FILL_POWER
         if held_s := context.held_prefill_s.get(backend):
             cost += _RESERVATION_PRICE * backend.risk(request, forecast, held_s)
         own_s = forecast.ttft_s - wait_s
