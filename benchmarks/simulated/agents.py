@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--profile", type=Path)
     parser.add_argument("--duration-s", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("docs/agents.png"))
+    parser.add_argument("--out", type=Path, default=Path("agents.png"))
     options = parser.parse_args()
 
     workload = Workload(options.workload, seed=options.seed, users=Users(1, options.duration_s))
