@@ -61,7 +61,7 @@ async def fleet_behind(router: str, kind: str, profile: Path) -> AsyncIterator[L
 
 async def send(load: Load, kind: str, options: argparse.Namespace) -> str:
     if kind == "agents":
-        users = Users(16, duration_s=240, warm_up_s=90, max_pause_s=10)
+        users = Users(16, max_pause_s=10)
         closed_loop = Workload(options.sessions, seed=options.seed, users=users).closed_loop()
         with contextlib.suppress(TimeoutError):  # later turns would not count
             await asyncio.wait_for(load.play(closed_loop, lambda: None), users.duration_s)
