@@ -44,5 +44,5 @@ def main() -> None:
     panel.set_title(f"Simulated, with a start of {options.start_s:g} s: {result}", fontsize=10)
     panel.set(xlabel="minutes", ylabel="backends", xlim=(0, edges[-1]), ylim=(0, None))
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(loc="lower center", frameon=False)
+    panel.legend(loc="lower center", framealpha=1)
     figure.savefig(options.out, dpi=110)
