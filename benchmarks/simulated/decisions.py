@@ -42,7 +42,7 @@ def time_calls(
 def main() -> None:
     cases = {
         "a routing decision, with 2,000 answers running": partial(
-            time_calls, "consider", Workload("mix", 6000, rate=400), 2000, 0
+            time_calls, "_consider", Workload("mix", 6000, rate=400), 2000, 0
         ),
         "a pass, with 10,000 waiting": partial(
             time_calls,
