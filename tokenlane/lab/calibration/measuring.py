@@ -13,8 +13,6 @@ from tracing.records import Record
 T = TypeVar("T")
 
 SHORT_PROMPT_TOKENS = 16
-# Only prompts from before the curve bends can tell it from the fixed cost of a request.
-_TINY_PROMPT_TOKENS = 2
 _OUTPUT_TOKENS = 20
 _NUM_PASSES = 3
 _NUM_MIXED_STEPS = 8
@@ -106,7 +104,8 @@ class Measurer:
 
     async def _time_prompts(self) -> None:
         longest = int(min(self._bounds.max_prompt_tokens, self._room_tokens))
-        async for num_tokens in self._in_passes(_doubling(_TINY_PROMPT_TOKENS, longest)):
+        # Only a prompt of one token tells a request's fixed cost from the start of the curve.
+        async for num_tokens in self._in_passes([1, *_doubling(SHORT_PROMPT_TOKENS, longest)]):
             job = self._probe.new_job(num_tokens, _OUTPUT_TOKENS)
             [record] = records = await self._probe.send([job])
             self._found.prompts.setdefault(num_tokens, []).append(record)
