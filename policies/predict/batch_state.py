@@ -142,6 +142,11 @@ class BatchState:
         )
         return min(to_come, max(0.0, self._allowed_tokens - self._made_tokens))
 
+    @property
+    def mean_prompt_tokens(self) -> float:
+        """Of the requests that are decoding."""
+        return max(0.0, self._context_tokens - self._made_tokens) / max(1, len(self.decoding))
+
     def expect_length(self, sequence: InFlightRequest, output_tokens: float) -> None:
         """Notes how long a request's answers are likely to be, if that is above the mean."""
         extra_tokens = max(0, int(output_tokens - self._growth.mean_tokens))

@@ -179,7 +179,7 @@ class Backend:
 
     def is_full_for(self, request: Request) -> bool:
         # Its size does not count, or a stream of small requests could keep a large one waiting.
-        return bool(self.load) and Capacity(self, None, 0.0).is_full_for(request)
+        return bool(self.load) and Capacity(self, None, 0.0).is_full(can_wait=request.is_batch)
 
     @property
     def num_slots(self) -> int | None:

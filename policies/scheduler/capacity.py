@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Answers go on growing between two reports, and need the rest.
 _USABLE_CACHE_SHARE = 0.95
-# Up to this, an engine still starts a short prompt at once.
+# Up to this, an engine still starts a short prompt at once. Long prompts need more of a margin.
 _FULL_CACHE_SHARE = 0.99
 # Bursts and uneven placement take the rest.
 TARGET_UTILISATION = 0.75
@@ -66,8 +66,8 @@ class Capacity(Struct, frozen=True):
             cache_share += backend.batch.tokens_to_come / backend.report.kv_capacity_tokens
         return excess, max(slot_share, cache_share / _USABLE_CACHE_SHARE)
 
-    def is_full_for(self, request: Request) -> bool:
-        """Whether that request should wait in the proxy.
+    def is_full(self, can_wait: bool) -> bool:
+        """Whether more requests should wait in the proxy.
 
         For one that cannot wait without missing its target, a pre-emption is the lesser risk, so
         growth does not count. Other clients do not wait their turn in the proxy, so it may always
@@ -75,10 +75,10 @@ class Capacity(Struct, frozen=True):
         """
         if self.backend.num_sequences <= self.backend.batch.num_foreign:
             return False
-        if request.is_batch:
+        if can_wait:
             return self.excess_and_fill()[1] > 1
-        report = self.backend.report
-        prompt_share = request.prompt_tokens / ((report and report.kv_capacity_tokens) or math.inf)
+        report, prompt_tokens = self.backend.report, self.backend.batch.mean_prompt_tokens
+        prompt_share = prompt_tokens / ((report and report.kv_capacity_tokens) or math.inf)
         limit = max(_USABLE_CACHE_SHARE, _FULL_CACHE_SHARE - prompt_share)
         return self.slot_share > 1 or (self.cache_share or 0) > limit
 
