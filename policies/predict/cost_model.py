@@ -19,6 +19,9 @@ _USUAL_STEP_BUDGET = 8192
 # No engine is cheaper than this beside its step, and at zero neither cache nor load would count.
 _MIN_TOKEN_SHARE = 1 / 4000
 _MIN_ANSWER_SHARE = 1 / 1000
+# How much smaller a backend's own relative error must be. Like backends differ by less, and
+# taking that for speed would move chats away from their caches.
+_LEAD_TO_PART = 0.1
 # A backend that is unlike the fleet is tried again after this long idle, doubling each time.
 _FIRST_TRIAL_S, _LONGEST_TRIAL_S = 5.0, 30.0
 
@@ -94,9 +97,8 @@ class CostModel:
         self._own_error += (min(own_error, 1) - self._own_error) / self._num_samples
         self._fleet_error += (min(fleet_error, 1) - self._fleet_error) / self._num_samples
         lead = self._fleet_error - 1.5 * self._own_error
-        self.is_unlike_fleet = bool(self._own.costs) and lead > (
-            0 if self.is_unlike_fleet else 0.05
-        )
+        needed_lead = 0 if self.is_unlike_fleet else _LEAD_TO_PART
+        self.is_unlike_fleet = bool(self._own.costs) and lead > needed_lead
         self._learnt_at = now
         if self._num_samples == _MIN_SAMPLES and not self.is_unlike_fleet:
             self._trial_after_s = _FIRST_TRIAL_S
